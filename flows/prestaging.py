@@ -1,0 +1,30 @@
+"""allocate, with no GPUs → probe each node → stage each node → clean each node"""
+
+from typing import Any
+
+from prefect import flow
+
+from nodestage.plan import plan_upkeep
+from nodestage.spec import Job
+from nodestage.tasks.allocate import allocated
+from nodestage.tasks.jobs import for_each_job, run_name
+from nodestage.tasks.probe import probe_node
+from nodestage.tasks.stage import check_copies_agree, stage_node
+
+
+@flow(name="nodestage-prestage", flow_run_name=run_name)
+def prestage(job: str | list[str]) -> dict[str, Any]:
+    """Fill every node's cache with the job's datasets, without training.
+
+    Args:
+        job: The URL of a job file, or its absolute path on the worker; or a list of them.
+    """
+    return for_each_job(job, _prestage)
+
+
+def _prestage(job: Job) -> dict[str, Any]:
+    with allocated(plan_upkeep(job, "stage")) as run:
+        run.on_each_node(probe_node)
+        run.on_each_node(stage_node, together=False)  # each warm node is a gain by itself
+        check_copies_agree(run)
+    return run.report.to_json()

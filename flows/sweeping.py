@@ -1,0 +1,31 @@
+"""allocate, with no GPUs → release dead allocations → probe each node → sweep each node"""
+
+from typing import Any
+
+from prefect import flow
+
+from nodestage.plan import plan_upkeep
+from nodestage.spec import Job
+from nodestage.tasks.allocate import allocated
+from nodestage.tasks.clean import release_dead_allocations, sweep_node
+from nodestage.tasks.jobs import for_each_job, run_name
+from nodestage.tasks.probe import probe_node
+
+
+@flow(name="nodestage-sweep", flow_run_name=run_name)
+def sweep(job: str | list[str]) -> dict[str, Any]:
+    """Remove what dead runs left on the job's nodes, and trim their caches.
+
+    Args:
+        job: The URL of a job file, or its absolute path on the worker; or a list of them.
+    """
+    return for_each_job(job, _sweep)
+
+
+def _sweep(job: Job) -> dict[str, Any]:
+    with allocated(plan_upkeep(job, "sweep")) as run:
+        released = run.once(release_dead_allocations)
+        run.on_each_node(probe_node)
+        swept = run.on_each_node(sweep_node, together=False)
+    nodes = [{"name": node, **found} for node, found in swept.items()]
+    return {"status": "completed", "released": released, "nodes": nodes}

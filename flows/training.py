@@ -1,0 +1,77 @@
+"""allocate → probe each node → stage each node → train → checkpoint → clean each node"""
+
+import json
+from typing import Any
+
+from prefect import flow
+from prefect.runtime import flow_run
+
+from nodestage.errors import AttemptFailed
+from nodestage.plan import Plan, plan_training
+from nodestage.tasks.allocate import allocated
+from nodestage.tasks.checkpoint import drain_checkpoints
+from nodestage.tasks.jobs import read_job, run_name
+from nodestage.tasks.probe import probe_node
+from nodestage.tasks.run import say
+from nodestage.tasks.stage import check_copies_agree, stage_node
+from nodestage.tasks.train import claim_output, inspect_output, train_nodes
+
+
+@flow(name="nodestage-train", flow_run_name=run_name)
+def train(
+    job: str,
+    fresh: bool = False,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    nodes: str | None = None,
+    output: str | None = None,
+) -> dict[str, Any]:
+    """Stage the job's datasets onto every node, train, checkpoint and clean up.
+
+    Run again, it resumes from the job's output.
+
+    Args:
+        job: The URL of a job file, or its absolute path on the worker.
+        fresh: Start over, and keep the earlier results aside.
+        epochs: Overrides train.epochs.
+        batch_size: Overrides train.batch_size.
+        lr: Overrides train.lr.
+        nodes: Overrides cluster.nodes, such as a:2,b:1.
+        output: Overrides output.
+    """
+    given = {"train.epochs": epochs, "train.batch_size": batch_size, "train.lr": lr}
+    settings = {**given, "cluster.nodes": nodes, "output": output}
+    overrides = [
+        f"{key}={json.dumps(value, ensure_ascii=False)}"
+        for key, value in settings.items()
+        if value not in (None, "")
+    ]
+    spec = read_job(job, overrides, training=True)
+    # A retry keeps its flow run's id, and so resumes where a new run would start over again.
+    plan = plan_training(spec, fresh_token=str(flow_run.id) if fresh else None)
+    restarts = spec.train.restarts if spec.train else 0
+    for restart in range(1, restarts + 1):
+        try:
+            return _attempt(plan, will_restart=True)
+        except AttemptFailed as error:
+            say(f"{error}\nrestart {restart} of {restarts}", warning=True)
+    return _attempt(plan, will_restart=False)
+
+
+def _attempt(plan: Plan, will_restart: bool) -> dict[str, Any]:
+    with allocated(plan, will_restart=will_restart) as run:
+        run.on_each_node(probe_node)
+        finished = run.once(inspect_output)
+        run.on_each_node(stage_node, bool(finished))
+        if not finished:
+            check_copies_agree(run)
+            rendezvous = run.once(claim_output)
+            finished = rendezvous["finished"]
+        if finished:
+            say("this job is finished; nothing is trained again")
+            run.report.take_result(finished)
+        else:
+            failure = train_nodes(run, rendezvous)
+            drain_checkpoints(run, failure)
+    return run.report.to_json()

@@ -1,0 +1,3 @@
+from nodestage.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,67 @@
+"""Running a flow from the command line, under the configured Prefect server or a temporary one."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+from typing import Any
+
+from nodestage import wire
+from nodestage.cli.display import Display
+from nodestage.errors import JobError, NodestageError, Stopped
+from nodestage.redact import public_url
+from nodestage.report import observed_by
+from nodestage.spec import Job
+from nodestage.stores import scheme_of
+
+_SETTINGS = {
+    "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "true",
+    # A first start migrates the database, which a busy machine cannot do in the default 20 s.
+    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    # The display shows the run. Its log still reaches the server whole.
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": str(logging.getLevelName(logging.CRITICAL)),
+}
+
+
+def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> wire.Json:
+    for variable, value in _SETTINGS.items():
+        os.environ.setdefault(variable, value)
+    shown = public_url(location) if scheme_of(location) else os.path.abspath(location)
+    with Display() as display, observed_by(display), contextlib.redirect_stdout(sys.stderr):
+        try:
+            with display.waiting("starting Prefect"):
+                from nodestage import flows
+                from nodestage.tasks.jobs import already_checked
+
+                _connect()
+            with already_checked(job):
+                result: wire.Json = getattr(flows, name)(shown, **parameters)
+        except (KeyboardInterrupt, Stopped):
+            return display.result("cancelled")
+        except JobError:
+            raise
+        except NodestageError as error:
+            return {**display.result("failed"), "error": str(error)}
+    return result
+
+
+def _connect() -> None:
+    from prefect import get_client
+    from prefect.settings import get_current_settings
+
+    url = get_current_settings().api.url
+    try:
+        with get_client(sync_client=True) as client:
+            failure = client.api_healthcheck()
+    except (RuntimeError, ValueError) as error:
+        failure = error
+    if failure and url:
+        raise NodestageError(
+            f"The Prefect server at {public_url(url)} does not answer ({failure}). "
+            "Start it, or unset PREFECT_API_URL to use a temporary one."
+        )
+    if failure:
+        raise NodestageError(f"Prefect's temporary server did not start: {failure}")

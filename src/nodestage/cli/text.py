@@ -1,0 +1,95 @@
+"""Commands' results as text for people."""
+
+from __future__ import annotations
+
+import time
+
+from nodestage import wire
+from nodestage.units import format_size
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
+    return "\n".join(lines)
+
+
+def run_summary(result: wire.Json) -> str:
+    rows = [
+        [
+            *(node["name"], name, f"{copy['files']:,}", format_size(copy["bytes"])),
+            *(format_size(copy["origin_bytes"]), f"{copy['seconds']:.1f} s", copy["path"]),
+        ]
+        for node in result["nodes"]
+        for name, copy in node["datasets"].items()
+    ]
+    header = ["NODE", "DATASET", "FILES", "SIZE", "READ", "TIME", "PATH"]
+    lines = [table(header, rows)] if rows else []
+    if training := result["training"]:
+        figures = [f"step {training['step']}"]
+        if training["resumed_from"] is not None:
+            figures.append(f"resumed from step {training['resumed_from']}")
+        if training["loss"] is not None:
+            figures.append(f"loss {training['loss']:.4f}")
+        if training["val_samples"]:
+            figures.append(
+                f"top-1 {training['val_top1']:.1%} and top-5 {training['val_top5']:.1%} "
+                f"on {training['val_samples']:,} images"
+            )
+        lines.append(f"training: {', '.join(figures)}")
+    if result["checkpoint"]:
+        lines.append(f"checkpoint: {result['checkpoint']}")
+    return "\n".join([*lines, result["status"]])
+
+
+def sweep_summary(result: wire.Json) -> str:
+    if result["status"] != "completed":
+        return ""
+    rows = [
+        [
+            *(node["name"], str(len(node["dead_runs"])), str(len(node["evicted"]))),
+            format_size(sum(entry["disk_bytes"] for entry in node["evicted"])),
+        ]
+        for node in result["nodes"]
+    ]
+    return table(["NODE", "DEAD RUNS", "EVICTED", "CACHE FREED"], rows)
+
+
+def cache_table(nodes: list[wire.Json]) -> str:
+    rows = []
+    for node in nodes:
+        for group in ("entries", "evicted", "in_use"):
+            for entry in node.get(group, []):
+                used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["last_used"]))
+                size, files = format_size(entry["disk_bytes"]), f"{entry['files']:,}"
+                rows.append(
+                    [node["name"], _state(entry, group), files, size, used, entry["source"]]
+                )
+    header = ["NODE", "STATE", "FILES", "ON DISK", "LAST USED", "SOURCE"]
+    kept = [
+        f"{node['name']}: undelivered checkpoint in {path}"
+        for node in nodes
+        for path in node.get("undelivered", [])
+    ]
+    return "\n".join([table(header, rows) if rows else "Nothing is cached.", *kept])
+
+
+def _state(entry: wire.Json, group: str) -> str:
+    if group == "evicted":
+        return group
+    if "damaged" in entry:
+        return "damaged" if entry["damaged"] else "verified"
+    return f"{entry['state']}, in use" if entry["in_use"] else str(entry["state"])
+
+
+def cache_problem(nodes: list[wire.Json]) -> str:
+    lines = []
+    for node in nodes:
+        for entry in node.get("entries", []):
+            if damaged := entry.get("damaged"):
+                names = ", ".join(damaged[:5]) + (" and more" if len(damaged) > 5 else "")
+                remedy = "Verify again once it is idle" if entry["path"] else "Stage it to mend it"
+                lines.append(f"{node['name']}: {entry['source']} is damaged in {names}. {remedy}.")
+        for entry in node.get("in_use", []):
+            lines.append(f"{node['name']}: {entry['source']} is in use. Evict it after that run.")
+    return "\n".join(lines)

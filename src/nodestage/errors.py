@@ -1,0 +1,82 @@
+"""Errors for the operator. Each gives a cause and a remedy, and says whether to try again."""
+
+from __future__ import annotations
+
+import errno
+from typing import Any
+
+
+class NodestageError(Exception):
+    """A failure that trying again will not mend."""
+
+
+class JobError(NodestageError):
+    """The job file or the command line is wrong. Nothing was started."""
+
+
+class TransientError(NodestageError):
+    """A failure that may pass, such as a time-out or a busy server."""
+
+
+class SourceChanged(TransientError):
+    """A file is no longer the one that was listed. Only a new listing helps."""
+
+
+class NotFound(NodestageError):
+    """The store answered, and has no such file."""
+
+
+class AttemptFailed(NodestageError):
+    """A rank failed or a node was lost. A new attempt may get further."""
+
+
+class NodeLost(AttemptFailed):
+    """A node's agent died or fell silent."""
+
+
+class Stopped(NodestageError):
+    """The step was given up because the run is ending."""
+
+
+_BY_NAME = {
+    kind.__name__: kind
+    for kind in (JobError, TransientError, SourceChanged, NotFound, AttemptFailed, Stopped)
+}
+_PASSING_ERRNOS = {
+    errno.EIO,
+    errno.ESTALE,
+    errno.EAGAIN,
+    errno.EBUSY,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENETDOWN,
+    errno.ENETUNREACH,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.ENOTCONN,
+}
+
+
+def explain(error: BaseException, doing: str) -> NodestageError:
+    """Turn any exception into one of ours, sorted into permanent and transient."""
+    if isinstance(error, NodestageError):
+        return error
+    if isinstance(error, FileNotFoundError):
+        return NotFound(f"{doing}: it does not exist. Check the path.")
+    if isinstance(error, PermissionError):
+        return NodestageError(f"{doing}: {error}. Check this user's access rights.")
+    if isinstance(error, TimeoutError | ConnectionError) or (
+        isinstance(error, OSError) and error.errno in _PASSING_ERRNOS
+    ):
+        return TransientError(f"{doing}: {str(error) or type(error).__name__}")
+    if isinstance(error, OSError):
+        return NodestageError(f"{doing}: {error}")
+    return NodestageError(f"{doing}: {type(error).__name__}: {error}")
+
+
+def to_wire(error: NodestageError) -> dict[str, Any]:
+    return {"type": type(error).__name__, "message": str(error)}
+
+
+def from_wire(record: dict[str, Any], prefix: str = "") -> NodestageError:
+    return _BY_NAME.get(record["type"], NodestageError)(prefix + record["message"])

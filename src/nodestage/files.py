@@ -1,0 +1,106 @@
+"""Local file operations that survive a crash, and locks that end with their holder."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import json
+import os
+import shutil
+import stat
+import uuid
+from pathlib import Path
+from typing import Any
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Replace the file in one step: a reader sees the old content or the new."""
+    aside = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        aside.write_text(json.dumps(value))
+        os.replace(aside, path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def sync_path(path: str | Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def sync_filesystem(path: Path) -> None:
+    """Flush the one file system that holds `path`: far cheaper than an fsync per small file."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(fd) != 0:
+            code = ctypes.get_errno()
+            raise OSError(code, os.strerror(code), str(path))
+    finally:
+        os.close(fd)
+
+
+def remove_tree(path: str | Path) -> None:
+    """Remove a file or a folder, read-only or not. Links are removed, never followed."""
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISDIR(os.lstat(path).st_mode):
+            os.unlink(path)
+            return
+        unlock_folders(path)
+        shutil.rmtree(path)
+
+
+def unlock_folders(path: str | Path) -> None:
+    """Make a folder and all below it writable again."""
+    os.chmod(path, 0o700)
+    with os.scandir(path) as entries:
+        folders = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+    for folder in folders:
+        unlock_folders(folder)
+
+
+def private_folder(path: Path) -> Path:
+    """Create a folder for this user alone. Refuse one that someone else planted there."""
+    path.mkdir(mode=0o700, exist_ok=True)
+    found = path.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        raise PermissionError(f"{path} is not a folder of this user's own")
+    return path
+
+
+class Lock:
+    """An `flock` on a file. The kernel releases it when the holder dies, however it dies."""
+
+    def __init__(self, path: Path) -> None:
+        self._fd: int | None = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+    def acquire(self, *, shared: bool = False) -> bool:
+        """Take the lock if that needs no wait."""
+        assert self._fd is not None
+        try:
+            fcntl.flock(self._fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def __enter__(self) -> Lock:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with Lock(path) as lock:
+            return not lock.acquire()
+    except (FileNotFoundError, NotADirectoryError):
+        return False

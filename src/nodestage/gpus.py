@@ -1,0 +1,17 @@
+"""Counting the GPUs that CUDA would show a process, without importing torch."""
+
+from __future__ import annotations
+
+import ctypes
+
+
+def visible_gpus() -> int:
+    """Asks the driver, so CUDA_VISIBLE_DEVICES, cgroups and MIG all count. Opens no context."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
+        return 0
+    return count.value

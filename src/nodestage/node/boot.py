@@ -1,0 +1,37 @@
+"""The bundle's `__main__`: `python BUNDLE agent ...` or `python BUNDLE trainer RECIPE`.
+
+It keeps to syntax that old Pythons can parse, so that they get a message and not a SyntaxError.
+"""
+
+import json
+import os
+import platform
+import sys
+
+
+def main() -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit(
+            sys.executable + " is Python " + platform.python_version() + ", and nodestage needs "
+            "3.10 or later. Point `cluster.python` at one."
+        )
+    if sys.argv[1] == "trainer":
+        # By name, so that the agent's imports provably stay clear of torch.
+        __import__("nodestage.trainer.main", fromlist=["main"]).main(sys.argv[2])
+        return
+    bundle = os.path.dirname(os.path.abspath(__file__))
+    with open(os.path.join(bundle, "native", "built-for.json")) as file:
+        built_for = json.load(file)
+    if built_for["machine"] == platform.machine() and (
+        built_for["oldest"] <= list(sys.version_info[:2]) <= built_for["newest"]
+    ):
+        sys.path.insert(1, os.path.join(bundle, "native"))
+    # Last, because a node's own fsspec drivers are pinned to the node's own fsspec.
+    sys.path.append(os.path.join(bundle, "pure"))
+    from nodestage.node.agent import main as run_agent
+
+    run_agent(*sys.argv[2:])
+
+
+if __name__ == "__main__":
+    main()

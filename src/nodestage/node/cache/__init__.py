@@ -1,0 +1,1 @@
+"""A node's cache of datasets: entries, leases, checksums and room."""

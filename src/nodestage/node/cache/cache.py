@@ -1,0 +1,116 @@
+"""The cache as a whole: leasing entries, making room, evicting. Data in use is never evicted."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Callable
+
+from nodestage.files import Lock, private_folder, sync_path
+from nodestage.node.cache import room
+from nodestage.node.cache.entry import Entry
+from nodestage.node.cache.room import Space
+from nodestage.node.scratch import LEASE, Scratch
+
+# Left free for ledgers and logs: this much, or a hundredth of a small disk.
+_MARGIN_BYTES = 64 << 20
+_MARGIN_INODES = 16
+
+
+class Lease:
+    """Keeps an entry from being evicted, until it is released or its holder dies."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.lock = Lock(entry.folder / LEASE)
+        self.lock.acquire(shared=True)
+        os.utime(entry.folder / LEASE)
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.entry.folder / LEASE)
+        self.lock.close()
+
+
+class Cache:
+    def __init__(self, scratch: Scratch, limit_bytes: int | None) -> None:
+        self.scratch = scratch
+        self._limit_bytes = math.inf if limit_bytes is None else limit_bytes
+
+    def entries(self) -> list[Entry]:
+        return [Entry(f) for f in sorted(self.scratch.datasets.iterdir()) if f.is_dir()]
+
+    def lease(self, source_id: str, fingerprint: str) -> Lease:
+        with self.scratch.locked():
+            folder = private_folder(self.scratch.datasets / f"{source_id}-{fingerprint}")
+            return Lease(Entry(folder))
+
+    def lease_newest(self, source_id: str) -> Lease | None:
+        """The most recently listed of a source's published versions."""
+        with self.scratch.locked():
+            ready = [e for e in self.entries() if e.source_id == source_id and e.published]
+            return Lease(max(ready, key=lambda e: e.facts().listed_at)) if ready else None
+
+    def lease_for_reading(self, key: str) -> Lock | None:
+        """Hold a published entry without counting that as a use."""
+        with self.scratch.locked():
+            entry = Entry(self.scratch.datasets / key)
+            if not entry.published:
+                return None
+            lock = Lock(entry.folder / LEASE)
+            lock.acquire(shared=True)
+            return lock
+
+    def unpublish(self, entry: Entry, own_lease: Lock) -> bool:
+        """Turn a damaged copy back into a partial one, unless another run is using it."""
+        with self.scratch.locked():
+            alone = own_lease.acquire()
+            own_lease.acquire(shared=True)
+            if alone and entry.published:
+                os.rename(entry.data, entry.partial)
+                sync_path(entry.folder)
+            return alone
+
+    def reserve(self, entry: Entry, held: Space, needed: Space, wished: Space) -> Space:
+        """Evict until `needed` fits in all, and grant up to `wished` if that evicts no more."""
+        with self.scratch.locked():
+            tenants = [e.as_tenant() for e in self.entries() if e.key != entry.key]
+            victims, most = room.make_room(needed, self.free() + held, self._limit_bytes, tenants)
+            for key in victims:
+                self.scratch.discard(self.scratch.datasets / key)
+            granted = Space(min(wished.bytes, most.bytes), min(wished.inodes, most.inodes))
+            entry.update(reserved_bytes=granted.bytes, reserved_inodes=granted.inodes)
+        self.scratch.empty_trash()
+        return granted
+
+    def free(self) -> Space:
+        usage = os.statvfs(self.scratch.root)
+        margin_bytes = min(_MARGIN_BYTES, usage.f_blocks * usage.f_frsize // 100)
+        inodes = usage.f_favail - _MARGIN_INODES if usage.f_files else math.inf
+        return Space(usage.f_bavail * usage.f_frsize - margin_bytes, inodes)
+
+    def evict(self, wanted: Callable[[Entry], bool]) -> list[dict[str, object]]:
+        """Remove the idle entries that are `wanted`, and describe them."""
+        with self.scratch.locked():
+            victims = [e for e in self.entries() if not e.in_use and wanted(e)]
+            described = [entry.describe() for entry in victims]
+            for entry in victims:
+                self.scratch.discard(entry.folder)
+        self.scratch.empty_trash()
+        return described
+
+    def trim(self) -> list[dict[str, object]]:
+        """Evict the least recently used entries until the cache is within its limit."""
+        with self.scratch.locked():
+            keys = room.over_limit(self._limit_bytes, [e.as_tenant() for e in self.entries()])
+        return self.evict(lambda entry: entry.key in keys)
+
+    def evict_superseded(self) -> list[dict[str, object]]:
+        """Evict versions that a source no longer has, once a newer one is published."""
+        newest: dict[str, float] = {}
+        for entry in self.entries():
+            if entry.published:
+                listed_at = entry.facts().listed_at
+                newest[entry.source_id] = max(newest.get(entry.source_id, 0), listed_at)
+        return self.evict(lambda e: e.facts().listed_at < newest.get(e.source_id, 0))

@@ -1,0 +1,107 @@
+"""One version of one dataset on one node.
+
+KEY/entry.json    what it is and how much room it takes
+    lease         share-locked by every run that uses it; its mtime is the last use
+    filling       locked by the one agent that is filling it
+    ledger.jsonl  checksums
+    partial/      the tree while it is being filled, renamed to
+    data/         the published tree, read-only
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodestage.files import is_locked, sync_filesystem, sync_path, write_json
+from nodestage.node.cache.ledger import Ledger
+from nodestage.node.cache.room import NOTHING, Space, Tenant
+from nodestage.node.scratch import LEASE
+from nodestage.wire import Json, require_version
+
+FORMAT = 1
+
+
+@dataclass
+class Facts:
+    source: str = ""
+    files: int = 0
+    bytes: int = 0
+    digest: str = ""
+    disk_bytes: float = 0
+    inodes: float = 0
+    reserved_bytes: float = 0
+    reserved_inodes: float = 0
+    listed_at: float = 0  # when the source was last seen to be this version
+
+
+class Entry:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.key = folder.name
+        self.source_id, _, self.fingerprint = folder.name.partition("-")
+        self.data = folder / "data"
+        self.partial = folder / "partial"
+        self.filling = folder / "filling"
+        self.ledger = Ledger(folder / "ledger.jsonl")
+
+    @property
+    def published(self) -> bool:
+        return self.data.is_dir()
+
+    @property
+    def in_use(self) -> bool:
+        return is_locked(self.folder / LEASE)
+
+    @property
+    def last_used(self) -> float:
+        try:
+            return (self.folder / LEASE).stat().st_mtime
+        except FileNotFoundError:
+            return 0.0
+
+    def facts(self) -> Facts:
+        try:
+            fields = json.loads((self.folder / "entry.json").read_text())
+        except (FileNotFoundError, ValueError):
+            return Facts()
+        require_version(fields.pop("version"), FORMAT, f"The cache entry {self.folder}")
+        return Facts(**fields)
+
+    def update(self, **changes: float | str) -> None:
+        record = {"version": FORMAT, **dataclasses.asdict(self.facts()), **changes}
+        write_json(self.folder / "entry.json", record)
+
+    def publish(self) -> None:
+        """The tree, its ledger and its facts reach the disk before the name `data` does."""
+        sync_filesystem(self.folder)
+        os.rename(self.partial, self.data)
+        sync_path(self.folder)
+
+    def as_tenant(self) -> Tenant:
+        facts, in_use = self.facts(), self.in_use
+        taken = Space(facts.disk_bytes, facts.inodes)
+        promised = NOTHING
+        if in_use and not self.published:
+            promised = Space(
+                max(facts.reserved_bytes - taken.bytes, 0),
+                max(facts.reserved_inodes - taken.inodes, 0),
+            )
+        return Tenant(self.key, taken, promised, in_use, self.last_used)
+
+    def describe(self) -> Json:
+        facts = self.facts()
+        return {
+            "key": self.key,
+            "source": facts.source,
+            "state": "ready" if self.published else "partial",
+            "path": str(self.data) if self.published else None,
+            "files": facts.files,
+            "bytes": facts.bytes,
+            "disk_bytes": int(facts.disk_bytes),
+            "in_use": self.in_use,
+            "last_used": self.last_used,
+        }

@@ -1,0 +1,1 @@
+"""Filling a cache entry from a source."""

@@ -1,0 +1,202 @@
+"""Writing a dataset's files into an entry's unpublished tree, and sealing it.
+
+Links are made only when the tree is sealed, so no write can ever pass through one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import stat
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from nodestage.errors import NodestageError, TransientError
+from nodestage.files import unlock_folders
+from nodestage.node.cache.ledger import PIECE_BYTES, Contents, Piece
+from nodestage.node.cache.room import Space
+from nodestage.node.staging.budget import Budget
+
+_FOLDER_BYTES = 4096
+
+
+def inside_path(name: str) -> str:
+    """A name from a source as a path within the dataset; empty for the dataset itself."""
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if name.startswith("/") or ".." in parts or "\0" in name:
+        raise NodestageError(
+            f"{name!r} would land outside the dataset. Pack it again with relative paths."
+        )
+    return "/".join(parts)
+
+
+def leads_out(path: str, target: str) -> NodestageError:
+    return NodestageError(
+        f"{path!r} is a link to {target!r}, outside the dataset. Pack the file itself instead."
+    )
+
+
+def check_link(path: str, target: str) -> None:
+    lands = posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
+    if lands.startswith("/") or lands.partition("/")[0] == "..":
+        raise leads_out(path, target)
+
+
+def walk(root: Path, folder: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Every path under `root`, with a folder after its contents. Links are not followed."""
+    with os.scandir(root / folder) as found:
+        entries = list(found)
+    for entry in entries:
+        path = f"{folder}/{entry.name}" if folder else entry.name
+        if entry.is_dir(follow_symlinks=False):
+            yield from walk(root, path)
+        yield path, entry
+
+
+def census(root: Path) -> tuple[int, int]:
+    """The number of files in a tree, and their bytes."""
+    sizes = [e.stat().st_size for _, e in walk(root) if e.is_file(follow_symlinks=False)]
+    return len(sizes), sum(sizes)
+
+
+class Tree:
+    def __init__(self, root: Path, budget: Budget) -> None:
+        self.root = root
+        self.budget = budget
+        self._folders = {""}
+
+    def start(self, finished: Contents) -> None:
+        """Remove all that an earlier try left unfinished, and count what stays."""
+        self.root.mkdir(mode=0o700, exist_ok=True)
+        unlock_folders(self.root)
+        size_bytes = files = 0
+        for path, entry in walk(self.root):
+            if entry.is_dir(follow_symlinks=False):
+                try:
+                    os.rmdir(entry.path)
+                except OSError:
+                    self._folders.add(path)
+            elif path in finished.sizes and entry.is_file(follow_symlinks=False):
+                if entry.stat().st_size > finished.sizes[path]:
+                    os.chmod(entry.path, 0o644)
+                    os.truncate(entry.path, finished.sizes[path])
+                size_bytes += self.budget.on_disk(finished.sizes[path])
+                files += 1
+            else:
+                os.unlink(entry.path)
+        folders = len(self._folders) - 1
+        self.budget.used = Space(size_bytes + folders * _FOLDER_BYTES, files + folders)
+
+    def space_for(self, files: Iterable[tuple[str, int]]) -> Space:
+        """The room that these (path, size) would add."""
+        size_bytes = count = 0
+        folders = set()
+        for path, size in files:
+            size_bytes += self.budget.on_disk(size)
+            count += 1
+            while (path := path.rpartition("/")[0]) not in self._folders and path not in folders:
+                folders.add(path)
+        return Space(size_bytes + len(folders) * _FOLDER_BYTES, count + len(folders))
+
+    def make_folder(self, path: str) -> None:
+        if path in self._folders:
+            return
+        self.make_folder(path.rpartition("/")[0])
+        try:
+            os.mkdir(f"{self.root}/{path}", 0o755)
+            self.budget.spend(_FOLDER_BYTES, 1)
+        except FileExistsError:
+            if not os.path.isdir(f"{self.root}/{path}"):
+                raise _both(path) from None
+        self._folders.add(path)
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> list[Piece]:
+        """Write a whole file, in place of any earlier one."""
+        self._clear(path)
+        fd = os.open(f"{self.root}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444)
+        return self._fill(fd, path, 0, chunks)
+
+    def write_at(self, path: str, offset: int, chunks: Iterable[bytes]) -> list[Piece]:
+        """Write a stretch of a file, from the start of one of its pieces."""
+        self.make_folder(path.rpartition("/")[0])
+        with contextlib.suppress(FileNotFoundError):
+            os.chmod(f"{self.root}/{path}", 0o644)
+        fd = os.open(f"{self.root}/{path}", os.O_WRONLY | os.O_CREAT, 0o644)
+        return self._fill(fd, path, offset, chunks)
+
+    def hard_link(self, path: str, target: str) -> list[Piece]:
+        if not os.path.isfile(f"{self.root}/{target}"):
+            raise NodestageError(
+                f"{path!r} is a hard link to {target!r}, which the archive lacks. Pack it again."
+            )
+        if path != target:
+            self._clear(path)
+            os.link(f"{self.root}/{target}", f"{self.root}/{path}")
+        pieces: list[Piece] = []
+        with open(f"{self.root}/{path}", "rb") as file:
+            while (data := file.read(PIECE_BYTES)) or not pieces:
+                pieces.append(Piece(path, len(pieces) * PIECE_BYTES, len(data), zlib.crc32(data)))
+        return pieces
+
+    def _clear(self, path: str) -> None:
+        self.make_folder(path.rpartition("/")[0])
+        if path in self._folders:
+            raise _both(path)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self.root}/{path}")
+
+    def _fill(self, fd: int, path: str, offset: int, chunks: Iterable[bytes]) -> list[Piece]:
+        pieces: list[Piece] = []
+        length = crc32 = charged = total = 0
+        inodes = int(offset == 0)
+        try:
+            for chunk in chunks:
+                total += len(chunk)
+                self.budget.spend(self.budget.on_disk(total) - charged, inodes)
+                charged, inodes = self.budget.on_disk(total), 0
+                rest = memoryview(chunk)
+                while rest:
+                    count = os.pwrite(fd, rest[: PIECE_BYTES - length], offset + length)
+                    crc32 = zlib.crc32(rest[:count], crc32)
+                    length, rest = length + count, rest[count:]
+                    if length == PIECE_BYTES:
+                        pieces.append(Piece(path, offset, length, crc32))
+                        offset, length, crc32 = offset + length, 0, 0
+        finally:
+            os.close(fd)
+        if inodes:
+            self.budget.spend(0, inodes)
+        if length or not pieces:
+            pieces.append(Piece(path, offset, length, crc32))
+        return pieces
+
+    def seal(self, contents: Contents) -> None:
+        """Add the links, check the tree against its ledger, and make it read-only."""
+        for folder in contents.folders:
+            self.make_folder(folder)
+        for path in contents.links:
+            self.make_folder(path.rpartition("/")[0])
+        for path, target in contents.links.items():
+            self._clear(path)
+            os.symlink(target, self.root / path)
+        for path, target in contents.links.items():
+            if not Path(os.path.realpath(self.root / path)).is_relative_to(self.root):
+                raise leads_out(path, target)
+        matching = 0
+        for path, entry in walk(self.root):
+            found = entry.stat(follow_symlinks=False)
+            if stat.S_ISDIR(found.st_mode):
+                os.chmod(entry.path, 0o555)
+            elif stat.S_ISREG(found.st_mode):
+                matching += found.st_size == contents.sizes.get(path)
+                if found.st_mode & 0o222:
+                    os.chmod(entry.path, 0o444)
+        if matching != len(contents.sizes):
+            raise TransientError(f"Something else changed {self.root} while it was being filled.")
+        self.root.chmod(0o555)
+
+
+def _both(path: str) -> NodestageError:
+    return NodestageError(f"{path!r} is both a folder and a file or link. Rename one of them.")

@@ -1,0 +1,188 @@
+"""What an agent can be asked to do. Each public method is a step, and takes and returns JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import socket
+import threading
+from concurrent.futures import Future
+
+from nodestage import wire
+from nodestage.errors import NodestageError, Stopped
+from nodestage.node.cache import upkeep
+from nodestage.node.context import Context
+from nodestage.node.probe import probe
+from nodestage.node.staging.stager import Stager
+from nodestage.node.training import claim
+from nodestage.node.training.lead import Lead
+from nodestage.node.training.member import Member
+from nodestage.node.training.output import Output
+from nodestage.node.training.scribe import Scribe
+
+NAMES = (
+    *("probe", "stage", "inspect", "begin", "train", "checkpoint", "clean"),
+    *("cache_ls", "cache_verify", "cache_evict", "sweep"),
+)
+
+
+class Steps:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._stagers: dict[str, Stager] = {}
+        self._paths: dict[str, str] = {}
+        self._lead: Lead | None = None
+        self._member: Member | None = None
+        self._result: Future[wire.Json] = Future()
+        self._cleaning = threading.Lock()
+        self._cleaned = False
+
+    @property
+    def training(self) -> bool:
+        leading = self._lead is not None and self._lead.thread.is_alive()
+        return leading or (self._member is not None and not self._result.done())
+
+    @property
+    def spent(self) -> bool:
+        """Whether this agent's work is over or ending, so that a new run needs a new agent."""
+        attempted = bool(self._lead or self._member) and not self.training
+        return attempted or self._context.stop.is_set()
+
+    def _stager(self, name: str) -> Stager:
+        context = self._context
+        if name not in self._stagers:
+            dataset, location = context.job.datasets[name], context.secrets.sources[name]
+            self._stagers[name] = Stager(
+                name, dataset, location, context.cache, context.journal, context.stop
+            )
+        return self._stagers[name]
+
+    def _output(self) -> tuple[Output, wire.Training]:
+        assert self._context.secrets.output and self._context.job.training
+        return Output(self._context.secrets.output), self._context.job.training
+
+    def _refuse_if_stopping(self) -> None:
+        if self._context.stop.is_set():
+            raise Stopped("Stopped on request.")
+
+    def probe(self) -> wire.Json:
+        report = probe(self._context.job, self._context.node)
+        _ = self._context.cache  # finds out now whether the folder can be written and locked
+        return report
+
+    def stage(self, dataset: str, cached_only: bool) -> wire.Json | None:
+        self._refuse_if_stopping()
+        self._context.cache.scratch.remove_dead_runs()
+        staged = self._stager(dataset).stage(cached_only)
+        if staged:
+            self._paths[dataset] = staged["path"]
+        return staged
+
+    def inspect(self) -> wire.Json | None:
+        """On the lead, before a long staging: refuse a changed job, or return a finished one."""
+        output, training = self._output()
+        history = claim.read_history(output, self._context.job.fresh_token)
+        identity = claim.identity_of(training, None)
+        claim.refuse_changes(output, history, identity)
+        result = claim.finished_result(history, training, identity)
+        if result is None:
+            return None
+        sources = result["sources"]
+        unchanged = set(sources) == set(self._context.job.datasets) and all(
+            (stager := self._stager(name)).source_id == source_id and stager.still_is(fingerprint)
+            for name, (source_id, fingerprint) in sources.items()
+        )
+        return result if unchanged else None
+
+    def begin(self, place: str, datasets: wire.Json) -> wire.Json:
+        """On the lead: claim `output`, and say where the nodes meet and what they resume from."""
+        context = self._context
+        self._refuse_if_stopping()
+        output, training = self._output()
+        history = claim.read_history(output, self._context.job.fresh_token)
+        if claim.wait_until_free(output, history, place, context.journal, context.stop):
+            history = claim.read_history(output, self._context.job.fresh_token)
+        identity = claim.identity_of(training, {n: d["digest"] for n, d in datasets.items()})
+        claim.refuse_changes(output, history, identity)
+        if result := claim.finished_result(history, training, identity):
+            return {"finished": result}
+        owner = {"place": place, "run": context.run, "host": socket.gethostname()}
+        attempt = claim.claim_attempt(output, history, owner, context.journal)
+        output.remove_uncommitted()
+        output.set_aside(history.first_attempt)
+        facts = {
+            "identity": identity,
+            "epochs": training.recipe and training.recipe["epochs"],
+            "sources": {
+                n: [self._stager(n).source_id, d["fingerprint"]] for n, d in datasets.items()
+            },
+        }
+        keep = training.keep_checkpoints
+        scribe = Scribe(output, attempt, history.commits, facts, keep, context.journal)
+        if resume := scribe.newest:
+            context.journal.notice(f"resuming from {output.url_of(resume)}")
+        self._lead = Lead(context, scribe)
+        return {
+            "finished": None,
+            "attempt": attempt,
+            "address": context.address,
+            "port": self._lead.port,
+            "resume": resume and dataclasses.asdict(resume),
+            "checkpoint": resume and output.url_of(resume),
+        }
+
+    def train(self, rendezvous: wire.Json) -> wire.Json:
+        """Returns when this node's ranks have ended. The attempt goes on to its end by itself."""
+        if self._member is None:
+            self._refuse_if_stopping()
+            self._member = Member(self._context, rendezvous, self._paths)
+            threading.Thread(target=self._take_part, daemon=True, name="member").start()
+        self._member.ranks_ended.wait()
+        return {"failures": [failure["message"] for failure in self._member.failures]}
+
+    def _take_part(self) -> None:
+        assert self._member is not None
+        try:
+            self._result.set_result(self._member.run())
+        except Exception as error:
+            self._result.set_exception(error)
+
+    def checkpoint(self) -> wire.Json:
+        """Returns the attempt's result, once the drain is over and the result recorded."""
+        if self._member is None:
+            raise Stopped("Training did not start here.")
+        result = self._result.result()
+        if self._lead:
+            self._lead.thread.join()
+        return result
+
+    def clean(self, drop: bool) -> wire.Json:
+        """Remove this run's files and leases. With `drop`, also data that is not to be kept."""
+        context = self._context
+        with self._cleaning:
+            if self._member:
+                self._result.exception()
+            if self._lead:
+                self._lead.thread.join()
+            if self._cleaned or not context.touched_scratch:
+                return {}
+            context.let_go_of_run_folder()
+            for name, stager in self._stagers.items():
+                with contextlib.suppress(NodestageError):
+                    stager.release(drop=drop and not context.job.datasets[name].keep)
+            context.cache.scratch.remove_dead_runs()
+            self._cleaned = True
+            return {}
+
+    def cache_ls(self) -> wire.Json:
+        return upkeep.list_entries(self._context.cache)
+
+    def cache_verify(self) -> wire.Json:
+        return upkeep.verify(self._context.cache)
+
+    def cache_evict(self, datasets: list[str] | None) -> wire.Json:
+        ids = None if datasets is None else {self._stager(name).source_id for name in datasets}
+        return upkeep.evict(self._context.cache, ids)
+
+    def sweep(self) -> wire.Json:
+        return upkeep.sweep(self._context.cache)

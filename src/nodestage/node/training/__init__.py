@@ -1,0 +1,1 @@
+"""One attempt at training: its ranks, its checkpoints and its records."""

@@ -1,0 +1,83 @@
+"""How the agents of one attempt talk, with no orchestrator between them.
+
+Several times a second each node sends the lead its whole state and gets the lead's whole order
+back, so a lost message needs no repair. A peer must prove that it holds the run's token.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import json
+import os
+import socket
+import socketserver
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from nodestage.wire import Json
+
+SILENT_S = 30.0
+_TIMEOUT_S = 10.0
+_NONCE_BYTES = 32
+_LONGEST_LINE = 64 << 20
+
+
+def _proof(token: str, nonce: bytes) -> bytes:
+    return hmac.digest(token.encode(), nonce, "sha256")
+
+
+def serve(address: str, token: str, answer: Callable[[Json], Json]) -> socketserver.TCPServer:
+    """Listen on a free port until the process ends."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        timeout = _TIMEOUT_S
+        disable_nagle_algorithm = True
+
+        def handle(self) -> None:
+            with contextlib.suppress(OSError, ValueError):
+                nonce = os.urandom(_NONCE_BYTES)
+                self.wfile.write(nonce)
+                expected = _proof(token, nonce)
+                if not hmac.compare_digest(self.rfile.read(len(expected)), expected):
+                    return
+                while line := self.rfile.readline(_LONGEST_LINE):
+                    self.wfile.write(json.dumps(answer(json.loads(line))).encode() + b"\n")
+
+    class Server(socketserver.ThreadingTCPServer):
+        daemon_threads = True
+        request_queue_size = 1024
+
+    server = Server((address, 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True, name="gang").start()
+    return server
+
+
+class Client:
+    def __init__(self, address: str, port: int, token: str) -> None:
+        self._lead = (address, port)
+        self._token = token
+        self._stream: Any = None
+
+    def exchange(self, report: Json) -> Json | None:
+        """The lead's order, or None if it cannot be reached just now."""
+        try:
+            if self._stream is None:
+                with socket.create_connection(self._lead, _TIMEOUT_S) as connection:
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._stream = connection.makefile("rwb")
+                self._stream.write(_proof(self._token, self._stream.read(_NONCE_BYTES)))
+            self._stream.write(json.dumps(report).encode() + b"\n")
+            self._stream.flush()
+            order: Json = json.loads(self._stream.readline(_LONGEST_LINE))
+        except (OSError, ValueError):
+            self.close()
+            return None
+        return order
+
+    def close(self) -> None:
+        if self._stream is not None:
+            with contextlib.suppress(OSError):
+                self._stream.close()
+            self._stream = None

@@ -1,0 +1,200 @@
+"""The first node's extra duty: starting and stopping the gang, committing, recording the result."""
+
+from __future__ import annotations
+
+import socket
+import threading
+import time
+
+from nodestage import errors, wire
+from nodestage.errors import AttemptFailed, NodestageError, TransientError, explain
+from nodestage.node.context import Context
+from nodestage.node.training import gang
+from nodestage.node.training.drain import Drain
+from nodestage.node.training.scribe import Scribe
+
+_TICK_S = 0.05
+_JOIN_S = 120.0
+# A rank that fails because a peer vanished may exit before the peer that really failed.
+_ECHO_WAIT_S = 3.0
+# A stop waits past `stop_grace` for a checkpoint that is under way, but no longer than this.
+_SAVE_LIMIT_S = 120.0
+# Once the ranks have ended, how long `output` may keep failing before the drain is given up.
+_DRAIN_PATIENCE_S = 60.0
+
+
+class Lead:
+    def __init__(self, context: Context, scribe: Scribe) -> None:
+        assert context.job.training is not None
+        self._context = context
+        self._training = training = context.job.training
+        self._scribe = scribe
+        self._names = [node.name for node in context.job.nodes]
+        self._drain = Drain(scribe.attempt, training.settle_s, training.keep_checkpoints)
+        if scribe.newest:
+            self._drain.learn_from(scribe.newest, self._names)
+        self._lock = threading.Lock()
+        self._reports: dict[str, wire.Json] = {}
+        self._heard_at = dict.fromkeys(self._names, time.monotonic() + _JOIN_S - gang.SILENT_S)
+        self._lost: set[str] = set()
+        self._told_result: set[str] = set()
+        self._master_port: int | None = None
+        self._stop: str | None = None
+        self._cancelled_at: float | None = None
+        self._failed_at: float | None = None
+        self._troubled_at: float | None = None
+        self._result: wire.Json | None = None
+        server = gang.serve(context.address, context.secrets.token, self._answer)
+        self.port = server.server_address[1]
+        self.thread = threading.Thread(target=self._run, daemon=True, name="lead")
+        self.thread.start()
+
+    def _answer(self, report: wire.Json) -> wire.Json:
+        node = report["node"]
+        with self._lock:
+            if node not in self._lost:
+                self._reports[node], self._heard_at[node] = report, time.monotonic()
+            if self._result:
+                self._told_result.add(node)
+            return {
+                "start": self._master_port is not None,
+                "master_port": self._master_port,
+                "stop": "kill" if node in self._lost else self._stop,
+                "wanted": [w.order_for(node) for w in self._drain.queue if node in w.signatures],
+                "result": self._result,
+            }
+
+    def _run(self) -> None:
+        try:
+            error = self._lead()
+        except Exception as caught:
+            error = explain(caught, f"{self._context.node.name}: the lead agent failed")
+        status = "failed" if error else "cancelled" if self._cancelled_at else "completed"
+        with self._lock:
+            self._stop = "kill"
+            summary = self._reports.get(self._names[0], {}).get("summary")
+        self._result = self._scribe.finish(
+            status, errors.to_wire(error) if error else None, summary
+        )
+        deadline = time.monotonic() + 5
+        while set(self._names) - self._lost - self._told_result and time.monotonic() < deadline:
+            time.sleep(_TICK_S)
+
+    def _lead(self) -> NodestageError | None:
+        """Steer until the ranks have ended and the drain is done. Returns what went wrong."""
+        while True:
+            time.sleep(_TICK_S)
+            with self._lock:
+                self._notice_losses()
+                self._steer_ranks()
+                self._steer_drain()
+                if self._all_in("closed"):
+                    trouble = self._hopeless_trouble()
+                    if not self._drain.queue or trouble or self._drain_needs_lost_node():
+                        return self._verdict(trouble)
+
+    def _of_each(self, field: str) -> wire.Json:
+        return {name: self._reports[name][field] for name in self._names if name in self._reports}
+
+    def _all_in(self, *phases: str) -> bool:
+        found = self._of_each("phase")
+        return all(found.get(name) in phases for name in self._names if name not in self._lost)
+
+    def _failures(self) -> list[tuple[str, wire.Json]]:
+        """The likeliest cause first."""
+        found = [(node, f) for node, each in self._of_each("failures").items() for f in each]
+        return sorted(found, key=lambda pair: (pair[1]["echo"], pair[1]["at"]))
+
+    def _notice_losses(self) -> None:
+        stopping = self._context.stop.is_set()
+        for name, heard_at in self._heard_at.items():
+            silent = time.monotonic() - heard_at > gang.SILENT_S
+            never_came = stopping and name not in self._reports
+            if silent or never_came or name in self._context.lost_nodes:
+                self._lost.add(name)
+
+    def _steer_ranks(self) -> None:
+        now = time.monotonic()
+        asked = [stop for stop in self._of_each("stop").values() if stop]
+        failures = self._failures()
+        if failures:
+            self._failed_at = self._failed_at or now
+        cancelled = "cancel" in (*asked, self._context.stop_request)
+        if cancelled and not self._stop and not failures and not self._all_succeeded():
+            self._stop, self._cancelled_at = "save", now
+        if (
+            self._lost
+            or self._scribe.superseded
+            or "abort" in asked
+            or (failures and not failures[0][1]["echo"])
+            or now - (self._failed_at or now) > _ECHO_WAIT_S
+            or self._saving_time_is_up(now)
+        ):
+            self._stop = "kill"
+        if self._master_port is None and not self._stop and self._all_in("ready"):
+            with socket.socket() as probe:
+                probe.bind(("", 0))
+                self._master_port = probe.getsockname()[1]
+
+    def _all_succeeded(self) -> bool:
+        ended = self._all_in("ended", "closed") and not self._lost
+        return ended and not self._failures() and not any(self._of_each("killed").values())
+
+    def _saving_time_is_up(self, now: float) -> bool:
+        if self._cancelled_at is None:
+            return False
+        waited_s, grace_s = now - self._cancelled_at, self._training.stop_grace_s
+        saving = self._drain.unsettled(self._of_each("entries"))
+        return waited_s > (max(grace_s, _SAVE_LIMIT_S) if saving else grace_s)
+
+    def _steer_drain(self) -> None:
+        shares = self._of_each("shares")
+        exited = self._all_succeeded()
+        healthy = self._stop != "kill" and not self._failures()
+        for warning in self._drain.advance(shares):
+            self._context.journal.notice(warning, warning=True)
+        if exited or healthy or self._training.recipe is not None:
+            self._drain.consider(self._of_each("entries"), exited=exited)
+        if (wanted := self._drain.uploaded(shares)) and self._scribe.commit(wanted):
+            self._drain.queue.remove(wanted)
+
+    def _drain_needs_lost_node(self) -> bool:
+        head = self._drain.queue[0]
+        durable = self._drain.uploaded(self._of_each("shares"))
+        return bool(self._lost & set(head.signatures)) and not durable
+
+    def _hopeless_trouble(self) -> str | None:
+        found = [(node, t) for node, t in self._of_each("trouble").items() if t]
+        if error := self._scribe.trouble:
+            passing = isinstance(error, TransientError)
+            found.append((self._names[0], {"message": str(error), "transient": passing}))
+        if not found or not self._drain.queue:
+            self._troubled_at = None
+            return None
+        self._troubled_at = self._troubled_at or time.monotonic()
+        node, trouble = found[0]
+        # What cannot be delivered must at least be safe in the nodes' outboxes.
+        worth_waiting = trouble["transient"] or self._drain.snapshots_pending(
+            self._of_each("shares")
+        )
+        if worth_waiting and time.monotonic() - self._troubled_at < _DRAIN_PATIENCE_S:
+            return None
+        return f"{node}: {trouble['message']}"
+
+    def _verdict(self, trouble: str | None) -> NodestageError | None:
+        if self._scribe.superseded:
+            return self._scribe.superseded
+        unsaved = f"A checkpoint could not be saved. {trouble}" if trouble else ""
+        failures = self._failures()
+        if self._lost and not (self._cancelled_at and self._master_port is None):
+            message = "the node was lost. Check that it is up and can be reached."
+            return AttemptFailed(f"{', '.join(sorted(self._lost))}: {message} {unsaved}".strip())
+        if failures and not self._cancelled_at:
+            node, failure = failures[0]
+            kind = AttemptFailed if failure["restartable"] else NodestageError
+            return kind(f"{node}: {failure['message']}\n{unsaved}".strip())
+        if unsaved:
+            return NodestageError(unsaved)
+        if not self._cancelled_at and not self._all_succeeded():
+            return AttemptFailed("The attempt was given up before its ranks had finished.")
+        return None

@@ -1,0 +1,155 @@
+"""A node's side of the drain: snapshots on its own disk, uploaded in the background."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from nodestage.errors import TransientError, explain
+from nodestage.files import remove_tree
+from nodestage.node.journal import Journal
+from nodestage.node.staging.streams import chunks_of
+from nodestage.node.training.entries import Watcher, stamps_of
+from nodestage.node.training.output import checkpoint_path
+from nodestage.stores import WritableStore
+from nodestage.stores.base import back_off, retrying
+from nodestage.wire import Json, digest
+
+_UPLOADS_AT_ONCE = 4
+
+
+class Outbox:
+    """Follows the lead's list of wanted checkpoints, and reports this node's share of each."""
+
+    def __init__(
+        self, folder: Path, watcher: Watcher, store: WritableStore, journal: Journal, move: bool
+    ) -> None:
+        self.writers_ended = False
+        self._folder = folder
+        self._watcher = watcher
+        self._store = store
+        self._journal = journal
+        self._move = move  # the built-in trainer never looks at a checkpoint again
+        self._wanted: dict[str, Json] = {}
+        self._shares: dict[str, Json] = {}
+        self._sent: set[tuple[str, str]] = set()
+        self._trouble: dict[str, Json] = {}
+        self._closed = threading.Event()
+        folder.mkdir(parents=True, exist_ok=True)
+        self._snapshots = self._repeat("take a snapshot of", self._snapshot_next)
+        self._repeat("upload", self._upload_next)
+
+    def follow(self, wanted: list[Json]) -> None:
+        self._wanted = {each["id"]: each for each in wanted}
+
+    def report(self) -> Json:
+        trouble = next(iter(self._trouble.copy().values()), None)
+        return {"shares": self._shares.copy(), "trouble": trouble}
+
+    def close(self) -> list[Path]:
+        """Stop, and return the snapshots that are still wanted. They stay on the disk."""
+        self._closed.set()
+        self._snapshots.join()
+        self._drop_unwanted()
+        return [self._folder / id_ for id_, share in self._shares.items() if "files" in share]
+
+    def _repeat(self, verb: str, work: Callable[[], None]) -> threading.Thread:
+        """Never gives up: training goes on while `output` is down. The lead decides when to."""
+
+        def loop() -> None:
+            failures = 0
+            while not self._closed.wait(0.05):
+                try:
+                    work()
+                except Exception as caught:
+                    error = explain(caught, f"Cannot {verb} a checkpoint")
+                    if not failures:
+                        self._journal.notice(f"{error} (trying again)", warning=True)
+                    passing = isinstance(error, TransientError)
+                    self._trouble[verb] = {"message": str(error), "transient": passing}
+                    failures += 1
+                    if not self._closed.is_set():
+                        back_off(min(failures, 3))
+                else:
+                    failures = 0
+                    self._trouble.pop(verb, None)
+
+        thread = threading.Thread(target=loop, daemon=True, name="outbox")
+        thread.start()
+        return thread
+
+    def _drop_unwanted(self) -> None:
+        for id_ in [id_ for id_ in self._shares if id_ not in self._wanted]:
+            del self._shares[id_]
+            remove_tree(self._folder / id_)
+
+    def _snapshot_next(self) -> None:
+        self._drop_unwanted()
+        for id_, wanted in self._wanted.items():
+            if id_ not in self._shares:
+                self._shares[id_] = self._snapshot(wanted)
+                return
+
+    def _snapshot(self, wanted: Json) -> Json:
+        """A private copy, since a script may rewrite or delete its own during a slow upload."""
+        source, name = self._watcher.folder, wanted["name"]
+        stamps = stamps_of(source, name)
+        aside = self._folder / f".{wanted['id']}"
+        remove_tree(aside)
+        try:
+            for path in stamps:
+                (aside / path).parent.mkdir(parents=True, exist_ok=True)
+                self._duplicate(source / path, aside / path)
+        except FileNotFoundError:
+            stamps = {}
+        if not digest(stamps) == digest(stamps_of(source, name)) == wanted["signature"]:
+            remove_tree(aside)
+            return {"stale": True}
+        files = [
+            {
+                "path": path,
+                "size": stamp[0],
+                "crc32": _crc32(aside / path),
+                "restored": self._watcher.restored.get(path) == stamp,
+            }
+            for path, stamp in stamps.items()
+        ]
+        aside.rename(self._folder / wanted["id"])
+        if self._move:
+            remove_tree(source / name)
+        return {"files": files}
+
+    def _duplicate(self, source: Path, target: Path) -> None:
+        if (self._move or self.writers_ended) and not source.is_symlink():
+            os.link(source, target)
+        else:
+            shutil.copyfile(source, target)
+
+    def _upload_next(self) -> None:
+        for id_, wanted in self._wanted.items():
+            share = self._shares.get(id_)
+            if share and wanted["upload"] is not None and not share.get("uploaded"):
+                with ThreadPoolExecutor(min(_UPLOADS_AT_ONCE, self._store.readers)) as pool:
+                    list(pool.map(self._upload, [(id_, path) for path in wanted["upload"]]))
+                if not self._closed.is_set():
+                    self._shares[id_] = {**share, "uploaded": True}
+                return
+
+    def _upload(self, file: tuple[str, str]) -> None:
+        if file not in self._sent and not self._closed.is_set():
+            id_, path = file
+            retrying(lambda: self._store.put(checkpoint_path(id_, path), self._folder / id_ / path))
+            self._sent.add(file)
+
+
+def _crc32(path: Path) -> int:
+    crc32 = 0
+    with path.open("rb") as file:
+        for chunk in chunks_of(file):
+            crc32 = zlib.crc32(chunk, crc32)
+    return crc32

@@ -1,0 +1,143 @@
+"""A job's durable folder.
+
+checkpoints/ATTEMPT-NUMBER/NAME   a checkpoint's plain files
+checkpoints/ATTEMPT-NUMBER.json   its commit record, written last and removed first
+records/ATTEMPT.claim.json        created exclusively: the right to write here
+records/ATTEMPT.alive.json        rewritten while the attempt lives
+records/ATTEMPT.result.json       how it ended
+logs/ATTEMPT/rank-N.log
+metrics.jsonl
+earlier/before-ATTEMPT/           what a fresh start set aside
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from nodestage.errors import NodestageError, NotFound
+from nodestage.stores import WritableStore, open_store
+from nodestage.stores.base import retrying
+from nodestage.wire import Json, Location, require_version
+
+FORMAT = 1
+METRICS = "metrics.jsonl"
+_CHECKPOINT = re.compile(r"((\d{4,})-\d{6,})(\.json)?")
+_CLAIM = re.compile(r"(\d{4,})\.claim\.json")
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: str
+    name: str
+    files: list[Json]  # path (starting with the name), size, crc32
+    nodes: list[str]  # those that wrote a part of it
+    written_ns: int
+    identity: Json  # what must stay the same for it to be resumed from
+
+    @property
+    def age_order(self) -> tuple[int, int, str]:
+        return int(self.id.partition("-")[0]), self.written_ns, self.id
+
+
+def checkpoint_id(attempt: int, number: int) -> str:
+    return f"{attempt:04d}-{number:06d}"
+
+
+def checkpoint_path(commit_id: str, path: str) -> str:
+    return f"checkpoints/{commit_id}/{path}"
+
+
+class Output:
+    """Each call tries a few times before it raises a transient error."""
+
+    def __init__(self, location: Location) -> None:
+        store = open_store(location)
+        if not isinstance(store, WritableStore):
+            raise NodestageError(f"{store.url} cannot be written to. Choose another `output`.")
+        self.store = store
+
+    def _read(self, path: str) -> Json | None:
+        try:
+            record: Json = json.loads(retrying(lambda: self.store.get(path)))
+        except NotFound:
+            return None
+        except ValueError:
+            raise NodestageError(
+                f"{self.store.url_of(path)} is damaged. Remove it to go on without it."
+            ) from None
+        require_version(record.pop("version", None), FORMAT, self.store.url_of(path))
+        return record
+
+    def _names(self, folder: str) -> list[str]:
+        return retrying(lambda: self.store.names(folder))
+
+    def attempts(self) -> list[int]:
+        return sorted(int(m[1]) for m in map(_CLAIM.fullmatch, self._names("records")) if m)
+
+    def next_attempt(self) -> int:
+        """Counts checkpoints too, so that a copied `checkpoints/` is never written over."""
+        return max([0, *self.attempts(), *(attempt for attempt, _ in self._checkpoints())]) + 1
+
+    def record(self, attempt: int, kind: str) -> Json | None:
+        return self._read(f"records/{attempt:04d}.{kind}.json")
+
+    def write_record(self, attempt: int, kind: str, record: Json) -> None:
+        retrying(lambda: self.store.put(f"records/{attempt:04d}.{kind}.json", _encode(record)))
+
+    def create_claim(self, attempt: int, claim: Json) -> bool:
+        path = f"records/{attempt:04d}.claim.json"
+        # A create whose answer was lost is refused the second time, though it was ours.
+        created = retrying(lambda: self.store.create(path, _encode(claim)))
+        return created or self._read(path) == claim
+
+    def _checkpoints(self) -> list[tuple[int, str]]:
+        matches = map(_CHECKPOINT.fullmatch, self._names("checkpoints"))
+        return [(int(match[2]), match[0]) for match in matches if match]
+
+    def commits(self, since_attempt: int) -> list[Commit]:
+        """Oldest first."""
+        paths = [
+            f"checkpoints/{name}"
+            for attempt, name in self._checkpoints()
+            if attempt >= since_attempt and name.endswith(".json")
+        ]
+        with ThreadPoolExecutor(self.store.readers) as pool:
+            commits = [Commit(**record) for record in pool.map(self._read, paths) if record]
+        return sorted(commits, key=lambda commit: commit.age_order)
+
+    def commit(self, commit: Commit) -> None:
+        content = _encode(dataclasses.asdict(commit))
+        retrying(lambda: self.store.put(f"checkpoints/{commit.id}.json", content))
+
+    def remove_checkpoint(self, commit_id: str) -> None:
+        retrying(lambda: self.store.remove(f"checkpoints/{commit_id}.json"))
+        retrying(lambda: self.store.remove(f"checkpoints/{commit_id}"))
+
+    def remove_uncommitted(self) -> None:
+        """Remove the uploads that ended attempts never finished."""
+        found = self._checkpoints()
+        names, claimed = {name for _, name in found}, set(self.attempts())
+        for attempt, name in found:
+            if attempt in claimed and not name.endswith(".json") and f"{name}.json" not in names:
+                self.remove_checkpoint(name)
+
+    def set_aside(self, before_attempt: int) -> None:
+        """Move what earlier attempts made out of the way. Safe to repeat."""
+        paths = [f"checkpoints/{n}" for a, n in self._checkpoints() if a < before_attempt]
+        logs = self._names("logs")
+        paths += [f"logs/{n}" for n in logs if n.isdigit() and int(n) < before_attempt]
+        # Metrics go first, as they carry no attempt: all else being gone shows that they are.
+        for path in [METRICS, *paths] if paths else []:
+            to = f"earlier/before-{before_attempt:04d}/{path}"
+            retrying(lambda path=path, to=to: self.store.move(path, to))  # type: ignore[misc]
+
+    def url_of(self, commit: Commit) -> str:
+        return self.store.url_of(checkpoint_path(commit.id, commit.name))
+
+
+def _encode(record: Json) -> bytes:
+    return json.dumps({"version": FORMAT, **record}, indent=1).encode()

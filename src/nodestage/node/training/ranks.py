@@ -1,0 +1,144 @@
+"""A node's training processes: starting them, keeping their output, and ending them all."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+from nodestage import processes
+from nodestage.errors import NodestageError
+from nodestage.launch import Launch
+from nodestage.node.journal import Journal
+from nodestage.wire import Json
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+
+_TERM_GRACE_S = 5.0
+_TAIL_LINES = 30
+_LONGEST_LINE = 1 << 16
+# The journal gets this many lines of a rank a second. Its log file gets them all.
+_LINES_PER_S = 200
+# What a rank says when it fails only because another did.
+_ECHO = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|remote process exit|ncclRemoteError"
+    r"|Failed to recv, got 0 bytes"
+)
+
+
+def offspring() -> list[int]:
+    return processes.descendants(os.getpid())
+
+
+class Rank:
+    def __init__(self, launch: Launch, cwd: Path, log: Path, journal: Journal) -> None:
+        self.number = launch.rank
+        self._journal = journal
+        self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self._ended_at: float | None = None
+        try:
+            self._process = subprocess.Popen(
+                launch.argv,
+                cwd=cwd,
+                env=launch.env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                # Dies with the thread that starts it, so a killed agent leaves no rank behind.
+                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            )
+        except OSError as error:
+            raise NodestageError(
+                f"cannot start {launch.argv[0]!r}: {error.strerror}. Check `train.command`, "
+                "and that the program is on the node or in `train.code`."
+            ) from error
+        self.pid = self._process.pid
+        self.reader = threading.Thread(target=self._read, args=(log,), daemon=True, name="log")
+        self.reader.start()
+
+    def poll(self) -> int | None:
+        code = self._process.poll()
+        if code is not None and self._ended_at is None:
+            self._ended_at = time.time()
+            self.reader.join(0.5)  # bounded, as a child may hold the pipe open
+        return code
+
+    def failure(self) -> Json | None:
+        code = self.poll()
+        if not code:
+            return None
+        how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
+        if code == -signal.SIGKILL:
+            how += ", perhaps for lack of memory"
+        tail = "\n".join(self._tail.copy())
+        return {
+            "message": f"rank {self.number} {how}"
+            + (f". Its last output:\n{tail}" if tail else "."),
+            "at": self._ended_at,
+            "echo": bool(_ECHO.search(tail)),
+            "restartable": True,
+        }
+
+    def _read(self, log: Path) -> None:
+        assert self._process.stdout is not None
+        second = shown = 0
+        pending = b""
+        with self._process.stdout as pipe, log.open("ab", buffering=0) as file:
+            while (data := os.read(pipe.fileno(), _LONGEST_LINE)) or pending:
+                # Progress bars end their lines with a carriage return.
+                *whole, pending = re.split(rb"\r\n|\r|\n", pending + data)
+                if not data or len(pending) > _LONGEST_LINE:
+                    whole, pending = [*whole, pending], b""
+                lines = [self._journal.scrubber.text(w.decode(errors="replace")) for w in whole]
+                self._tail.extend(line[:2000] for line in lines if line)
+                with contextlib.suppress(OSError):  # a full disk must not block the rank's pipe
+                    file.write("".join(f"{line}\n" for line in lines).encode())
+                if second != (second := int(time.monotonic())):
+                    shown = 0
+                room = _LINES_PER_S - shown
+                shown += len(lines)
+                if lines and room >= 0:
+                    cut = ["[more lines are in the log file]"] if len(lines) > room else []
+                    self._journal.emit("log", rank=self.number, lines=lines[:room] + cut)
+
+
+class Ranks:
+    """Call every method from one thread, which must outlive the processes."""
+
+    def __init__(self) -> None:
+        self._ranks: list[Rank] = []
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that a daemonised child is still ours to end
+
+    def start(self, launch: Launch, cwd: Path, logs: Path, journal: Journal) -> None:
+        self._ranks.append(Rank(launch, cwd, logs / f"rank-{launch.rank}.log", journal))
+
+    def failures(self) -> list[Json]:
+        self._reap_orphans()
+        return [failure for rank in self._ranks if (failure := rank.failure())]
+
+    def all_succeeded(self) -> bool:
+        return all(rank.poll() == 0 for rank in self._ranks)
+
+    def end(self) -> None:
+        processes.end_all(offspring, _TERM_GRACE_S)
+        for rank in self._ranks:
+            rank.poll()
+            rank.reader.join(2)
+        self._reap_orphans()
+
+    def _reap_orphans(self) -> None:
+        own = {rank.pid for rank in self._ranks}
+        with contextlib.suppress(ChildProcessError):
+            flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+            while (ended := os.waitid(os.P_ALL, 0, flags)) and ended.si_pid not in own:
+                os.waitpid(ended.si_pid, 0)

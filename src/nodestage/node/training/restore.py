@@ -1,0 +1,38 @@
+"""Bringing a committed checkpoint back onto a node, checked against its commit record."""
+
+from __future__ import annotations
+
+import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from nodestage.errors import NodestageError, NotFound
+from nodestage.node.staging.tree import inside_path
+from nodestage.node.training.output import Commit, checkpoint_path
+from nodestage.stores import FileInfo, Store
+from nodestage.stores.base import read_span
+from nodestage.wire import Json
+
+
+def restore(store: Store, commit: Commit, folder: Path, stop: threading.Event) -> None:
+    def fetch(file: Json) -> None:
+        remote = FileInfo(checkpoint_path(commit.id, file["path"]), None, "")
+        target = folder / inside_path(file["path"])
+        target.parent.mkdir(parents=True, exist_ok=True)
+        size = crc32 = 0
+        try:
+            with target.open("wb") as local:
+                for chunk in read_span(store, remote, 0, None, stop):
+                    size += local.write(chunk)
+                    crc32 = zlib.crc32(chunk, crc32)
+        except NotFound:
+            size = -1
+        if (size, crc32) != (file["size"], file["crc32"]):
+            raise NodestageError(
+                f"{store.url_of(remote.path)} is missing or damaged. To resume from the "
+                f"checkpoint before it, remove {store.url_of(f'checkpoints/{commit.id}.json')}."
+            )
+
+    with ThreadPoolExecutor(min(8, store.readers)) as pool:
+        list(pool.map(fetch, commit.files))

@@ -1,0 +1,114 @@
+"""The lead's writes to `output`, off its own thread so that a slow store delays no decision."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from nodestage import errors, wire
+from nodestage.errors import NodestageError, explain
+from nodestage.node.journal import Journal
+from nodestage.node.training.claim import BEAT_S
+from nodestage.node.training.drain import Wanted, surplus
+from nodestage.node.training.output import Commit, Output
+
+
+class Scribe:
+    def __init__(
+        self,
+        output: Output,
+        attempt: int,
+        commits: list[Commit],
+        facts: wire.Json,
+        keep: int | None,
+        journal: Journal,
+    ) -> None:
+        """`facts` go into the result; their `identity` goes into every commit."""
+        self.attempt = attempt
+        self.trouble: NodestageError | None = None
+        self.superseded: NodestageError | None = None
+        self._output = output
+        self._commits = list(commits)
+        self._facts = facts
+        self._keep = keep
+        self._journal = journal
+        self._asked: Wanted | None = None
+        self._committed: set[str] = set()
+        self._finished = threading.Event()
+        self._thread = threading.Thread(target=self._work, daemon=True, name="scribe")
+        self._thread.start()
+
+    @property
+    def newest(self) -> Commit | None:
+        return max(self._commits, key=lambda commit: commit.age_order, default=None)
+
+    def commit(self, wanted: Wanted) -> bool:
+        """Ask for an uploaded checkpoint to be committed. True once it has been."""
+        self._asked = wanted
+        return wanted.id in self._committed
+
+    def finish(self, status: str, error: wire.Json | None, summary: wire.Json | None) -> wire.Json:
+        """Record how the attempt ended. An end that could not be recorded is no success."""
+        self._finished.set()
+        self._thread.join()
+        if error:
+            error = {**error, "message": self._journal.scrubber.text(error["message"])}
+        result = {
+            **self._facts,
+            "status": status,
+            "error": error,
+            "attempt": self.attempt,
+            "training": summary,
+            "checkpoint": self.newest and self._output.url_of(self.newest),
+            "ended_at": time.time(),
+        }
+        try:
+            self._output.write_record(self.attempt, "result", result)
+        except NodestageError as failure:
+            return {**result, "status": "failed", "error": error or errors.to_wire(failure)}
+        return result
+
+    def _work(self) -> None:
+        next_beat = 0.0
+        while not self._finished.wait(0.05) and not self.superseded:
+            wanted = self._asked
+            try:
+                if time.monotonic() >= next_beat:
+                    next_beat = time.monotonic() + BEAT_S
+                    self._check_fence()
+                    self._output.write_record(self.attempt, "alive", {"at": time.time()})
+                    self.trouble = None
+                if wanted and wanted.id not in self._committed:
+                    self._check_fence()
+                    self._commit(wanted)
+                    self.trouble = None
+                    self._prune()
+            except Exception as caught:
+                error = explain(caught, f"Cannot write to {self._output.store.url}")
+                if not self.trouble:
+                    self._journal.notice(str(error), warning=True)
+                self.trouble = error
+                self._finished.wait(1)
+
+    def _check_fence(self) -> None:
+        if max(self._output.attempts(), default=0) > self.attempt:
+            self.superseded = NodestageError(
+                f"A newer attempt has taken over {self._output.store.url}, so this one stopped."
+            )
+            raise self.superseded
+
+    def _commit(self, wanted: Wanted) -> None:
+        assert wanted.owners is not None
+        files = [file for owned in wanted.owners.values() for file in owned]
+        identity = self._facts["identity"]
+        commit = Commit(wanted.id, wanted.name, files, wanted.writers, wanted.written_ns, identity)
+        self._output.commit(commit)
+        self._commits.append(commit)
+        self._committed.add(commit.id)
+        url = self._output.url_of(commit)
+        self._journal.emit("checkpoint", name=commit.name, url=url)
+
+    def _prune(self) -> None:
+        for commit in surplus(sorted(self._commits, key=lambda c: c.age_order), self._keep):
+            self._output.remove_checkpoint(commit.id)
+            self._commits.remove(commit)

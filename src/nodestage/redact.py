@@ -1,0 +1,74 @@
+"""Keeping secrets out of everything that is shown or stored."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+MASK = "***"
+_SECRET_NAME = re.compile(
+    r"secret|token|passw|passphrase|credential|auth|signature|cookie|connection_string"
+    r"|(^|[_-])key(_id)?$|apikey",
+    re.IGNORECASE,
+)
+_USERINFO = re.compile(r"(?<=://)([^/@:]*):([^/]*)@")
+_SIGNING_FIELD = re.compile(
+    r"x-amz-.*|x-goog-.*|awsaccesskeyid|signature|expires|policy|key-pair-id|(access_)?token"
+    r"|api_?key|sig|s[etpvr]|spr|sk[a-z]+",
+    re.IGNORECASE,
+)
+# Masking a value this short would mangle ordinary text and hide nothing.
+_SHORTEST_SECRET = 6
+
+
+def _split_query(url: str) -> tuple[str, list[str]]:
+    if not url.startswith(("http://", "https://")):
+        return url, []
+    base, _, query = url.partition("?")
+    return base, query.split("&") if query else []
+
+
+def _signs(field: str) -> bool:
+    return bool(_SIGNING_FIELD.fullmatch(field.partition("=")[0]))
+
+
+def public_url(url: str) -> str:
+    """The URL without its password and signature. It stays the same when those are renewed."""
+    base, fields = _split_query(_USERINFO.sub("", url, count=1))
+    query = "&".join(field for field in fields if not _signs(field))
+    return f"{base}?{query}" if query else base
+
+
+def url_secrets(url: str) -> list[str]:
+    found = [field for field in _split_query(url)[1] if _signs(field)]
+    if match := _USERINFO.search(url):
+        found += [match[2], unquote(match[2])]
+    return found
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def named_secrets(options: Any, secret: bool = False) -> Iterator[str]:
+    """The values in nested options that sit under a key such as `secret` or `token`."""
+    if isinstance(options, dict):
+        for name, value in options.items():
+            yield from named_secrets(value, secret or is_secret_name(str(name)))
+    elif isinstance(options, str):
+        yield from [options] if secret else url_secrets(options)
+
+
+class Scrubber:
+    """Masks known secrets in text."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        long_enough = {secret for secret in secrets if len(secret) >= _SHORTEST_SECRET}
+        self._secrets = sorted(long_enough, key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        return text

@@ -1,0 +1,6 @@
+"""The job file: read, checked once, and frozen."""
+
+from nodestage.spec.load import load_job
+from nodestage.spec.models import Job
+
+__all__ = ["Job", "load_job"]

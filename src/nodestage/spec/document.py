@@ -1,0 +1,195 @@
+"""YAML as people really save it, read into plain values that remember their lines.
+
+Every scalar stays text, and the models decide what it means. Left to YAML 1.1, `10:2` would be
+602, `no` would be false and `1e-3` would be no number.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from nodestage.errors import JobError
+
+LARGEST_FILE_BYTES = 1 << 20
+MOST_VALUES = 100_000
+_DEEPEST = 40
+_NULLS = ("", "~", "null", "Null", "NULL")
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+KeyPath = tuple[str | int, ...]
+
+
+class Unquoted(str):
+    """Text that stood without quotes, and so may be meant as a number or a truth value."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    where: str  # `job.yaml, line 7`
+    folder: str  # what a relative path written there starts from
+
+
+@dataclass
+class Document:
+    value: Any = None
+    origins: dict[KeyPath, Origin] = field(default_factory=dict)
+
+    def origin_of(self, path: KeyPath) -> Origin:
+        """Where a key stands or, for a missing one, the nearest block around it."""
+        return next(
+            self.origins[p] for n in range(len(path), -1, -1) if (p := path[:n]) in self.origins
+        )
+
+    def graft(self, path: KeyPath, other: Document) -> None:
+        """Put another document's value at `path`; None removes the key."""
+        block = self.value
+        for depth, key in enumerate(path[:-1], 1):
+            if key not in block:
+                block[key] = {}
+                self.origins[path[:depth]] = other.origins[()]
+            block = block[key]
+            if not isinstance(block, dict):
+                where = other.origins[()].where
+                raise JobError(f"{where}: {dotted(path[:depth])} has no keys; set it as a whole.")
+        if other.value is None:
+            block.pop(path[-1], None)
+        else:
+            block[path[-1]] = other.value
+        self.origins = {p: o for p, o in self.origins.items() if p[: len(path)] != path}
+        self.origins.update({(*path, *p): origin for p, origin in other.origins.items()})
+
+
+def dotted(path: KeyPath) -> str:
+    return "".join(f"[{k}]" if isinstance(k, int) else f".{k}" for k in path).lstrip(".")
+
+
+def decode(data: bytes) -> str:
+    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+
+
+def _plain_spaces(text: str, tabs: bool) -> str:
+    """Mend the white space that gives a line its structure. Text within a value is left alone."""
+    odd = "[ \u00a0\t]" if tabs else "[ \u00a0]"
+    text = re.sub(f"(?m)^{odd}+", lambda m: m[0].replace("\u00a0", " ").expandtabs(8), text)
+    text = re.sub(f"(?m)^( *(?:- +)?[\\w.-]+){odd}*:{odd}+", r"\1: ", text)
+    text = re.sub(f"(?m)^( *-){odd}+", lambda m: re.sub(odd, " ", m[0]), text)
+    return re.sub(f"(?m){odd}+(?=#|$)", lambda m: " " * len(m[0]), text)
+
+
+def _compose(text: str) -> yaml.Node | None:
+    def documents(text: str) -> list[yaml.Node]:
+        found = yaml.compose_all(text, yaml.BaseLoader)
+        return [node for node in found if node.value != ""]
+
+    if "\u00a0" in text:
+        text = _plain_spaces(text, tabs=False)
+    try:
+        found = documents(text)
+    except yaml.YAMLError:
+        # With both kinds of indent in one file, how wide a tab was meant to be is anyone's guess.
+        mixed = re.search(r"(?m)^ +[^\s#]", text) and re.search(r"(?m)^ *\t\s*[^\s#]", text)
+        if "\t" not in text or mixed:
+            raise
+        found = documents(_plain_spaces(text, tabs=True))
+    if len(found) > 1:
+        raise yaml.MarkedYAMLError(problem="a second document", problem_mark=found[1].start_mark)
+    return found[0] if found else None
+
+
+def parse(text: str, name: str, folder: str, *, numbered: bool = True) -> Document:
+    def origin(line: int) -> Origin:
+        return Origin(f"{name}, line {line + 1}" if numbered else name, folder)
+
+    try:
+        root = _compose(text)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        line = mark.line if mark else 0
+        began = error.context_mark.line if error.context_mark else line
+        context = f" ({error.context} from line {began + 1})" if began != line else ""
+        hint = _hint([*text.split("\n"), ""][line])
+        raise JobError(f"{origin(line).where}: {error.problem}{context}. {hint}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise JobError(f"{name}: this is not a YAML text file.") from None
+    document = Document(origins={(): origin(root.start_mark.line if root else 0)})
+    if root is not None:
+        document.value = _Reader(document, origin).read(root, ())
+    return document
+
+
+def _hint(line: str) -> str:
+    if "\t" in line:
+        return "Indent with spaces, not tabs."
+    if re.search(r"\{\w[\w-]*\}", line):
+        return 'Put quotes around a value with braces in it, as in "{images}/train".'
+    return "Check the indentation and the quotes."
+
+
+class _Reader:
+    def __init__(self, document: Document, origin: Any) -> None:
+        self._origins = document.origins
+        self._origin = origin
+        self._count = 0
+
+    def _refuse(self, node: yaml.Node, problem: str) -> JobError:
+        return JobError(f"{self._origin(node.start_mark.line).where}: {problem}")
+
+    def read(self, node: yaml.Node, path: KeyPath) -> Any:
+        self._count += 1
+        if self._count > MOST_VALUES or len(path) > _DEEPEST:
+            raise self._refuse(node, "this nests or repeats too much. Use fewer aliases.")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._item(item, (*path, index)) for index, item in enumerate(node.value)]
+        return node.value if getattr(node, "style", None) else Unquoted(node.value)
+
+    def _item(self, node: yaml.Node, path: KeyPath) -> Any:
+        self._origins[path] = self._origin(node.start_mark.line)
+        if isinstance(node, yaml.MappingNode) and node.flow_style and len(node.value) == 1:
+            key, value = node.value[0]
+            if value.value == "" and not value.style:  # `{images}` without its quotes
+                return f"{{{key.value}}}"
+        return self.read(node, path)
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
+        block: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for key_node, value_node in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
+            key = key_node.value
+            if not isinstance(key, str):
+                raise self._refuse(key_node, "a key must be plain text. Check the braces.")
+            if key == "<<":
+                listed = isinstance(value_node, yaml.SequenceNode)
+                for merged in reversed(value_node.value if listed else [value_node]):
+                    if not isinstance(merged, yaml.MappingNode) or merged is node:
+                        raise self._refuse(key_node, "`<<` must name another block of keys.")
+                    block.update(self.read(merged, path))
+                continue
+            if key in lines:
+                problem = f"{dotted((*path, key))} is also on line {lines[key]}. Keep one of them."
+                raise self._refuse(key_node, problem)
+            lines[key] = key_node.start_mark.line + 1
+            self._origins[(*path, key)] = self._origin(key_node.start_mark.line)
+            value = self.read(value_node, (*path, key))
+            block.pop(key, None)
+            if not (isinstance(value, Unquoted) and value in _NULLS):
+                block[key] = value
+        return block

@@ -1,0 +1,142 @@
+"""From a job file's location, and overrides, to a checked job with absolute paths."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import unquote
+
+from pydantic import ValidationError
+
+from nodestage.errors import JobError, NodestageError, TransientError
+from nodestage.redact import public_url
+from nodestage.spec.document import LARGEST_FILE_BYTES, Document, KeyPath, Origin, Unquoted
+from nodestage.spec.document import decode as decode_text
+from nodestage.spec.document import parse as parse_yaml
+from nodestage.spec.models import Job
+from nodestage.spec.problems import from_validation, refusal
+from nodestage.spec.rules import broken_rules
+from nodestage.stores import FileInfo, open_store, scheme_of
+from nodestage.stores.base import retrying
+from nodestage.wire import Location
+
+
+def load_job(
+    location: str, overrides: Iterable[str] = (), *, training: bool, overrides_folder: str = ""
+) -> Job:
+    """Overrides are `key.path=value`. Their relative paths start from `overrides_folder`, or else
+    from the job file's. With `training`, the job must have all that it takes to be run.
+    """
+    document = _read(location)
+    folder = document.origins[()].folder
+    stem = posixpath.splitext(posixpath.basename(public_url(location)))[0]
+    document.value.setdefault("name", stem or "job")
+    _include_cluster(document)
+    for override in overrides:
+        _apply(document, override, overrides_folder or folder)
+        _include_cluster(document)
+    _expand_shorthand(document)
+    try:
+        job = _with_absolute_paths(Job.model_validate(document.value), document)
+    except ValidationError as error:
+        raise refusal(document, from_validation(error)) from None
+    if problems := list(broken_rules(job, folder, training=training)):
+        raise refusal(document, problems)
+    return job
+
+
+def _read(location: str) -> Document:
+    name = public_url(location)
+    url = _absolute(location, os.getcwd())
+    if os.path.isdir(url):
+        raise JobError(f"{name} is a folder. Name the job file in it.")
+
+    def fetch() -> bytes:
+        data = b""
+        for chunk in open_store(Location(url)).read(FileInfo("", None, ""), 0, None):
+            data += chunk
+            if len(data) > LARGEST_FILE_BYTES:
+                raise JobError(f"{name} is over 1 MiB, too large for a job file. Check the path.")
+        return data
+
+    try:
+        data = retrying(fetch)
+    except TransientError:
+        raise
+    except NodestageError as error:
+        raise JobError(str(error)) from None
+    document = parse_yaml(decode_text(data), name, posixpath.dirname(url.partition("?")[0]))
+    if not isinstance(document.value, dict):
+        found = "is empty" if document.value is None else "holds no `key: value` lines"
+        raise JobError(f"{name}, line 1: the file {found}. It needs `datasets` or `train`.")
+    return document
+
+
+def _include_cluster(document: Document) -> None:
+    path = document.value.get("cluster")
+    if not isinstance(path, str):
+        return
+    origin = document.origins[("cluster",)]
+    try:
+        block = _read(_absolute(path, origin.folder))
+    except JobError as error:
+        raise JobError(f"{origin.where}: cluster: {error}") from None
+    if list(block.value) == ["cluster"]:  # the file may repeat the heading
+        origins = {p[1:]: o for p, o in block.origins.items() if p}
+        block = Document(block.value["cluster"], origins)
+    document.graft(("cluster",), block)
+
+
+def _apply(document: Document, override: str, folder: str) -> None:
+    key, equals, text = override.partition("=")
+    path = tuple(key.strip().split("."))
+    if not equals or not all(path):
+        raise JobError(f"--set {key}: write it as key.path=value, such as train.epochs=5.")
+    where = f"--set {key}"
+    value = Document(None if text in ("", "null") else Unquoted(text), {(): Origin(where, folder)})
+    if text[:1] in ("[", "{", "'", '"'):
+        value = parse_yaml(text, where, folder, numbered=False)
+    _expand_shorthand(document)
+    document.graft(path, value)
+
+
+def _expand_shorthand(document: Document) -> None:
+    """`images: s3://...` stands for `images: {source: s3://...}`."""
+    datasets = document.value.get("datasets")
+    for name, dataset in datasets.items() if isinstance(datasets, dict) else ():
+        if isinstance(dataset, str):
+            datasets[name] = {"source": dataset}
+
+
+def _absolute(path: str, folder: str) -> str:
+    if scheme_of(path) == "file":
+        path = unquote(path.partition("://")[2].removeprefix("localhost"))
+    if scheme_of(path):
+        return path
+    path = os.path.expanduser(path)
+    if os.path.isabs(path) or not scheme_of(folder):
+        return os.path.normpath(os.path.join(folder, path))
+    scheme, _, rest = folder.partition("://")
+    return f"{scheme}://{posixpath.normpath(posixpath.join(rest, path))}"
+
+
+def _with_absolute_paths(job: Job, document: Document) -> Job:
+    def resolved(block: Any, at: KeyPath, *keys: str) -> Any:
+        given = {key: value for key in keys if (value := getattr(block, key))}
+        paths = {k: _absolute(v, document.origin_of((*at, k)).folder) for k, v in given.items()}
+        return block.model_copy(update=paths)
+
+    # A bare `python3` is looked up on PATH.
+    cluster_keys = ["scratch", *(["python"] if "/" in (job.cluster.python or "") else [])]
+    blocks = {
+        "cluster": resolved(job.cluster, ("cluster",), *cluster_keys),
+        "datasets": {n: resolved(d, ("datasets", n), "source") for n, d in job.datasets.items()},
+        "train": job.train and resolved(job.train, ("train",), "code"),
+    }
+    if scheme_of(blocks["cluster"].scratch or ""):
+        problem = "this must be a folder on the node's own disk; give an absolute path"
+        raise refusal(document, [(("cluster", "scratch"), problem)])
+    absolute: Job = resolved(job, (), "output").model_copy(update=blocks)
+    return absolute

@@ -1,0 +1,96 @@
+"""What a job must satisfy beyond each key's own type."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+
+from nodestage.launch import RESERVED_NAMES, data_variable
+from nodestage.spec.document import KeyPath
+from nodestage.spec.models import Job, Recipe, Train
+from nodestage.spec.problems import Problem, nearest
+from nodestage.stores import scheme_of
+from nodestage.wire import Json
+
+
+def broken_rules(job: Job, folder: str, *, training: bool) -> Iterator[Problem]:
+    yield from _datasets(job)
+    if job.cluster.python and not shutil.which(job.cluster.python):
+        yield ("cluster", "python"), f"{job.cluster.python} is not a program here; correct it"
+    if job.train:
+        yield from _script(job.train, folder) if job.train.command else _trainer(job, job.train)
+    if job.output:
+        yield from _store(job.output, ("output",), job.output_options, ("output_options",))
+    if not training:
+        return
+    if not job.train:
+        yield ("train",), "a job needs this block to be run; without it, use `nodestage stage`"
+    elif job.train.code and not scheme_of(job.train.code) and not os.path.isdir(job.train.code):
+        yield ("train", "code"), f"{job.train.code} is not a folder; correct it"
+    if not job.output:
+        yield ("output",), "a job needs a folder for its results to be run; add this key"
+    elif scheme_of(job.output) in ("http", "https"):
+        yield ("output",), "a web address cannot be written to; use a path or a bucket"
+
+
+def _datasets(job: Job) -> Iterator[Problem]:
+    variables: dict[str, str] = {}
+    for name, dataset in job.datasets.items():
+        at = ("datasets", name)
+        if name in RESERVED_NAMES:
+            yield at, f"{{{name}}} has a meaning of its own in commands; choose another name"
+        if (other := variables.setdefault(data_variable(name), name)) != name:
+            yield at, f"this and {other} would share {data_variable(name)}; rename one"
+        options_at = (*at, "storage_options")
+        yield from _store(dataset.source, (*at, "source"), dataset.storage_options, options_at)
+        for key, path in ((("output",), job.output), (("cluster", "scratch"), job.cluster.scratch)):
+            if path and f"{path.rstrip('/')}/".startswith(f"{dataset.source.rstrip('/')}/"):
+                yield key, f"this lies inside the source of {name}, which is only read; move it"
+
+
+def _store(url: str, at: KeyPath, options: Json, options_at: KeyPath) -> Iterator[Problem]:
+    scheme = scheme_of(url)
+    if scheme in ("s3", "s3a"):
+        from nodestage.stores.s3_options import S3_OPTIONS
+
+        for key in options.keys() - set(S3_OPTIONS):
+            guess = nearest(key, S3_OPTIONS)
+            hint = f"Did you mean {guess}?" if guess else f"Choose from {', '.join(S3_OPTIONS)}"
+            yield (*options_at, key), f"unknown S3 option. {hint}"
+        if "@" in url.partition("://")[2].partition("/")[0]:
+            yield at, "keys do not go in an S3 URL; give them in the storage options"
+    elif scheme and scheme not in ("http", "https") and "::" not in scheme:
+        import fsspec
+
+        # A driver that only the nodes have is fine. Only a near miss is taken for a typo.
+        known = fsspec.available_protocols()
+        if scheme not in known and (guess := nearest(scheme, known)) and len(scheme) > 3:
+            yield at, f"{scheme}:// is not a known kind of URL. Did you mean {guess}://?"
+
+
+def _script(train: Train, folder: str) -> Iterator[Problem]:
+    assert train.command
+    for key in sorted(train.model_fields_set & Recipe.model_fields.keys() - {"dataset"}):
+        yield ("train", key), "only the built-in trainer reads this; pass it in `command` instead"
+    if not train.code:
+        for word in train.command[:2]:
+            if not os.path.isabs(word) and os.path.isfile(os.path.join(folder, word)):
+                yield ("train", "command"), f"{word} would not reach the nodes; add `code: .`"
+
+
+def _trainer(job: Job, train: Train) -> Iterator[Problem]:
+    names = list(job.datasets)
+    if train.dataset is None and len(names) != 1:
+        advice = f"choose from {', '.join(names)}" if names else "add one under `datasets`"
+        yield ("train", "dataset"), f"the trainer needs to know its dataset; {advice}"
+    elif train.dataset is not None and train.dataset not in names:
+        guess = nearest(train.dataset, names) or next(iter(names), "one under `datasets`")
+        yield ("train", "dataset"), f"there is no dataset {train.dataset}. Did you mean {guess}?"
+    if train.launcher != "torchrun":
+        yield ("train", "launcher"), "this is for your own `command`; remove it"
+    if train.pretrained and ":" in train.model and not train.model.startswith("timm:"):
+        yield ("train", "pretrained"), "a factory loads its own weights; remove this"
+    ranks = sum(job.cluster.ranks_by_node(1).values())
+    if train.batch_size < ranks:
+        yield ("train", "batch_size"), f"this is shared by {ranks} ranks; give each at least one"

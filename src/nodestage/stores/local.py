@@ -1,0 +1,157 @@
+"""A path on any mounted file system."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Generator
+from pathlib import Path
+
+from nodestage.errors import NodestageError
+from nodestage.files import remove_tree, sync_path
+from nodestage.stores.base import CHUNK_BYTES, FileInfo, Listing, WritableStore
+
+
+def _version(found: os.stat_result) -> str:
+    # The change time catches a rewrite that kept the size and put the old mtime back.
+    return f"{found.st_size}-{found.st_mtime_ns}-{found.st_ctime_ns}"
+
+
+class LocalStore(WritableStore):
+    readers = 8
+
+    def __init__(self, path: str) -> None:
+        self.url = os.path.abspath(path)
+
+    @property
+    def identity(self) -> str:
+        return os.path.realpath(self.url)
+
+    def scan(self) -> Listing:
+        with self._errors("list"):
+            found = os.stat(self.url)
+        listing = Listing([], [])
+        self._add("", found, listing, ())
+        return listing
+
+    def _add(
+        self, path: str, found: os.stat_result, into: Listing, parents: tuple[tuple[int, int], ...]
+    ) -> None:
+        """Links are followed: a staged link back to shared storage would defeat the purpose."""
+        if stat.S_ISREG(found.st_mode):
+            into.files.append(FileInfo(path, found.st_size, _version(found)))
+            return
+        if not stat.S_ISDIR(found.st_mode):
+            raise NodestageError(
+                f"{self.url_of(path)} is a device, socket or pipe. Move it out of the source."
+            )
+        if (found.st_dev, found.st_ino) in parents:
+            raise NodestageError(
+                f"{self.url_of(path)} links to a folder that contains it. Remove the link."
+            )
+        with self._errors("list", path):
+            names = os.listdir(self.url_of(path))
+        if not names and path:
+            into.empty_folders.append(path)
+        parents = (*parents, (found.st_dev, found.st_ino))
+        for name in names:
+            child = f"{path}/{name}" if path else name
+            self._add(child, self._stat(child), into, parents)
+
+    def _stat(self, path: str) -> os.stat_result:
+        full = self.url_of(path)
+        try:
+            return os.stat(full)
+        except FileNotFoundError:
+            if os.path.islink(full):
+                raise NodestageError(f"{full} is a broken link. Mend or remove it.") from None
+            raise self.changed(path) from None
+        except OSError as error:
+            raise self._explain(error, f"Cannot list {full}") from error
+
+    def read(self, file: FileInfo, start: int, end: int | None) -> Generator[bytes]:
+        with self._errors("read", file.path):
+            try:
+                fd = os.open(self.url_of(file.path), os.O_RDONLY)
+            except FileNotFoundError:
+                if file.version:
+                    raise self.changed(file.path) from None
+                raise
+            try:
+                while end is None or start < end:
+                    wanted = CHUNK_BYTES if end is None else min(CHUNK_BYTES, end - start)
+                    chunk = os.pread(fd, wanted, start)
+                    if file.version and _version(os.fstat(fd)) != file.version:
+                        raise self.changed(file.path)
+                    if not chunk:
+                        break
+                    start += len(chunk)
+                    yield chunk
+            finally:
+                os.close(fd)
+
+    def put(self, path: str, content: bytes | Path) -> None:
+        with self._errors("write", path), self._written_aside(path, content) as aside:
+            os.replace(aside, self.url_of(path))
+
+    def create(self, path: str, content: bytes) -> bool:
+        with self._errors("write", path), self._written_aside(path, content) as aside:
+            try:
+                _link_or_create(aside, self.url_of(path), content)
+            except FileExistsError:
+                return False
+        return True
+
+    @contextlib.contextmanager
+    def _written_aside(self, path: str, content: bytes | Path) -> Generator[Path]:
+        folder = Path(self.url_of(path)).parent
+        _make_folder(folder)
+        aside = folder / f".{uuid.uuid4().hex}.tmp"
+        try:
+            if isinstance(content, Path):
+                shutil.copyfile(content, aside)
+            else:
+                aside.write_bytes(content)
+            sync_path(aside)
+            yield aside
+            sync_path(folder)
+        finally:
+            aside.unlink(missing_ok=True)
+
+    def names(self, folder: str) -> list[str]:
+        with self._errors("list", folder), contextlib.suppress(FileNotFoundError):
+            return sorted(os.listdir(self.url_of(folder)))
+        return []
+
+    def remove(self, path: str) -> None:
+        with self._errors("remove", path):
+            remove_tree(self.url_of(path))
+
+    def move(self, path: str, to: str) -> None:
+        with self._errors("move", path):
+            if os.path.lexists(self.url_of(path)):
+                _make_folder(Path(self.url_of(to)).parent)
+                os.rename(self.url_of(path), self.url_of(to))
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_path(folder.parent)
+
+
+def _link_or_create(aside: Path, target: str, content: bytes) -> None:
+    """A hard link is exclusive even on NFS, and never shows a half-written file."""
+    try:
+        os.link(aside, target)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise
+        with open(target, "xb") as file:
+            file.write(content)
+        sync_path(target)

@@ -1,0 +1,41 @@
+"""Sizes and durations as people write them."""
+
+from __future__ import annotations
+
+import re
+from decimal import Decimal
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_SIZE = re.compile(_NUMBER + r"\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE)
+_SPAN = re.compile(_NUMBER + r"\s*(ms|s|sec|seconds?|m|min|minutes?|h|hours?|d|days?)?")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `500GiB`, `500 GB` or `500Gi`. Units with an `i` count in 1024s."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a size; write it like 500GiB or 1.5 TB")
+    number, prefix, binary = match.groups()
+    power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def parse_seconds(text: str) -> float:
+    """Seconds in `90`, `90s`, `1.5 min` or `1:30:00`."""
+    text = text.strip().lower()
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        return float(int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3]))
+    match = _SPAN.fullmatch(text)
+    if not match:
+        raise ValueError(f"{text!r} is not a duration; write it like 30s, 5m or 1:30:00")
+    unit = match[2] or "s"
+    return float(match[1]) * (0.001 if unit == "ms" else _SECONDS[unit[0]])
+
+
+def format_size(size_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if abs(size_bytes) < 1024:
+            return f"{size_bytes:.0f} B" if unit == "B" else f"{size_bytes:.1f} {unit}"
+        size_bytes /= 1024
+    return f"{size_bytes:.1f} PiB"

@@ -1,0 +1,152 @@
+"""What the orchestrator and the nodes say to each other: resolved, versioned JSON.
+
+The orchestrator sends *messages* to an agent: `{"id", "from", "step", "args"}`. The agent appends
+numbered *events* to its journal: `{"n", "kind", ...}`, where kind is `heartbeat`, `progress`,
+`log`, `notice`, `checkpoint` or `reply`. A reply carries its message's `id`, and a `value` or an
+`error`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from nodestage.errors import NodestageError
+from nodestage.redact import named_secrets
+
+Json = dict[str, Any]
+
+VERSION = 1
+HEARTBEAT_S = 2.0
+PING_S = 2.0
+# Three missed pings mean that an orchestrator has gone.
+PRESENCE_S = 3 * PING_S + 1
+IDLE_EXIT_S = 60.0
+
+# An agent's mailbox folder holds these.
+JOB_FILE = "job.json"
+CODE_FILE = "code.tar"
+INBOX = "inbox"
+JOURNAL = "journal.jsonl"
+
+SECRETS_VARIABLE = "NODESTAGE_SECRETS"
+# Every process of a run carries its id, so that strays can be found after a kill.
+RUN_VARIABLE = "NODESTAGE_RUN"
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    ranks: int
+    scratch: str
+    # Ranks that compete for this machine's CPUs: more than `ranks` when nodes share a machine.
+    machine_ranks: int
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: str  # for display; the URL to open is in Secrets
+    unpack: str
+    keep: bool
+    immutable: bool
+
+
+@dataclass(frozen=True)
+class Training:
+    """`recipe` is set for the built-in trainer, and `command` for a user's script."""
+
+    command: list[str] | None
+    recipe: Json | None
+    launcher: str
+    device: str  # cuda | cpu
+    hide_gpus: bool
+    keep_checkpoints: int | None
+    settle_s: float
+    stop_grace_s: float
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    nodes: list[Node]
+    datasets: dict[str, Dataset]
+    create_scratch: bool
+    allow_filesystems: list[str]
+    require_nvme: bool
+    cache_limit_bytes: int | None
+    training: Training | None = None
+    output: str | None = None  # for display; the URL to open is in Secrets
+    code_digest: str | None = None
+    fresh_token: str | None = None  # names one request to start over
+
+    @property
+    def digest(self) -> str:
+        """The same for two runs that may share one allocation."""
+        return digest(dataclasses.replace(self, code_digest=None, fresh_token=None).to_json())
+
+    def to_json(self) -> Json:
+        return {"version": VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, record: Json) -> Job:
+        fields = dict(record)
+        require_version(fields.pop("version"), VERSION, "The job sent to this node")
+        fields["nodes"] = [Node(**node) for node in fields["nodes"]]
+        fields["datasets"] = {name: Dataset(**d) for name, d in fields["datasets"].items()}
+        fields["training"] = fields["training"] and Training(**fields["training"])
+        return cls(**fields)
+
+    def node(self, name: str) -> Node:
+        return next(node for node in self.nodes if node.name == name)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A URL and what it takes to open it. Either may hold a secret."""
+
+    url: str = field(repr=False)
+    options: Json = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Secrets:
+    """Travels in the agent's environment, never in a file, an argument or an event."""
+
+    token: str = field(repr=False)
+    sources: dict[str, Location]
+    output: Location | None
+    store_env: dict[str, str] = field(repr=False)
+    train_env: dict[str, str] = field(repr=False)
+
+    def dumps(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def loads(cls, text: str) -> Secrets:
+        fields = json.loads(text)
+        fields["sources"] = {name: Location(**at) for name, at in fields["sources"].items()}
+        fields["output"] = fields["output"] and Location(**fields["output"])
+        return cls(**fields)
+
+    def values(self) -> list[str]:
+        """The strings to mask wherever they turn up."""
+        locations = [*self.sources.values(), *filter(None, [self.output])]
+        parts: list[Any] = [self.store_env, self.train_env]
+        parts += [part for at in locations for part in (at.url, at.options)]
+        return [self.token, *(secret for part in parts for secret in named_secrets(part))]
+
+
+def digest(value: Any, length: int = 16) -> str:
+    """A short name that depends only on a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def require_version(found: Any, known: int, what: str) -> None:
+    if found != known:
+        raise NodestageError(
+            f"{what} has format version {found}, and this nodestage reads version {known}. "
+            "Upgrade nodestage."
+        )

@@ -1,0 +1,82 @@
+"""Getting the nodes, and giving them back however the run ends."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator
+
+from prefect import get_client
+from prefect.exceptions import TerminationSignal
+from prefect.runtime import flow_run
+
+from nodestage.errors import AttemptFailed, NodestageError
+from nodestage.plan import Plan
+from nodestage.report import observer
+from nodestage.tasks.clean import clean_node
+from nodestage.tasks.policy import io_task
+from nodestage.tasks.run import Run, say
+
+
+@io_task("allocate")
+def allocate(run: Run) -> None:
+    run.allocation.open()
+    if run.allocation.adopted:
+        say("this job is already running; following it")
+
+
+@contextlib.contextmanager
+def allocated(plan: Plan, *, will_restart: bool = False) -> Generator[Run]:
+    """Clean every node after success, failure and cancel.
+
+    When it is the orchestrator that is failing or being moved, healthy training is left to go on:
+    the agents finish and clean up by themselves, and a rerun adopts them.
+    """
+    run = Run(plan)
+    observer().began(run.report)
+    drop = plan.request.job.training is not None
+    try:
+        run.once(allocate)
+        yield run
+    except (KeyboardInterrupt, TerminationSignal) as signal:
+        if isinstance(signal, TerminationSignal) and not _being_cancelled() and run.training_began:
+            _leave_running(run)
+            raise
+        say("cancelling" + ("; asking for a checkpoint first" if run.training_began else ""))
+        run.allocation.stop("cancel")
+        _clean_up(run, drop)
+        raise
+    except NodestageError as error:
+        run.allocation.stop("abort")
+        _clean_up(run, drop and not (will_restart and isinstance(error, AttemptFailed)))
+        raise
+    except BaseException:
+        _leave_running(run) if run.training_began else _clean_up(run, drop)
+        raise
+    _clean_up(run, drop)
+
+
+def _being_cancelled() -> bool:
+    """A worker sends the same signal to cancel a run and to shut down. The server knows which."""
+    with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+        for id_ in {flow_run.id, flow_run.root_flow_run_id} - {None}:
+            state = client.read_flow_run(id_).state
+            if state and (state.is_cancelling() or state.is_cancelled()):
+                return True
+    return False
+
+
+def _leave_running(run: Run) -> None:
+    run.allocation.detach()
+    say("training goes on; run the job again to follow it, or `nodestage cancel` it", True)
+
+
+def _clean_up(run: Run, drop: bool) -> None:
+    try:
+        if run.allocation.is_open:
+            run.on_each_node(clean_node, drop, together=False)
+    except NodestageError as error:
+        say(f"clean-up is incomplete, and `nodestage sweep` will finish it. {error}", True)
+    except BaseException:
+        run.allocation.detach()  # a second Ctrl-C: the agents end by themselves
+        raise
+    run.allocation.release()

@@ -1,0 +1,35 @@
+"""Removing this run's files and leases, and what dead runs left."""
+
+from __future__ import annotations
+
+from nodestage import wire
+from nodestage.allocation import release_dead
+from nodestage.tasks.policy import io_task
+from nodestage.tasks.run import Run, say
+from nodestage.units import format_size
+
+
+@io_task("clean {node}")
+def clean_node(run: Run, node: str, drop: bool) -> None:
+    run.call(node, "clean", drop=drop)
+
+
+@io_task("release dead allocations")
+def release_dead_allocations(run: Run) -> list[str]:
+    released = release_dead(run.allocation.plan.cluster)
+    for name in released:
+        say(f"released the dead allocation {name}")
+    return released
+
+
+@io_task("sweep {node}")
+def sweep_node(run: Run, node: str) -> wire.Json:
+    swept: wire.Json = run.call(node, "sweep")
+    freed = format_size(sum(entry["disk_bytes"] for entry in swept["evicted"]))
+    say(
+        f"{node}: removed {len(swept['dead_runs'])} dead run(s); "
+        f"evicted {len(swept['evicted'])} cached dataset(s), {freed}"
+    )
+    for path in swept["undelivered"]:
+        say(f"{node}: {path} may be a checkpoint's only copy, and is kept", warning=True)
+    return swept

@@ -1,0 +1,64 @@
+"""From a flow's parameters to checked jobs."""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+from collections.abc import Callable, Generator, Iterable
+from contextvars import ContextVar
+
+from prefect.runtime import flow_run
+
+from nodestage import wire
+from nodestage.errors import NodestageError
+from nodestage.redact import public_url
+from nodestage.spec import Job, load_job
+from nodestage.tasks.run import say
+
+_checked: ContextVar[Job | None] = ContextVar("checked_job", default=None)
+
+
+@contextlib.contextmanager
+def already_checked(job: Job) -> Generator[None]:
+    """Hand the flow a job past Prefect, which would store any secret in `--set` as a parameter."""
+    token = _checked.set(job)
+    try:
+        yield
+    finally:
+        _checked.reset(token)
+
+
+def read_job(location: str, overrides: Iterable[str] = (), *, training: bool) -> Job:
+    return _checked.get() or load_job(location, overrides, training=training)
+
+
+def run_name() -> str:
+    """Such as `train tiny-resnet`."""
+    verb = str(flow_run.flow_name).removeprefix("nodestage-")
+    if job := _checked.get():
+        return f"{verb} {job.name}"
+    files = _listed(flow_run.parameters.get("job"))
+    names = [posixpath.splitext(public_url(file))[0].split("/")[-2:] for file in files]
+    return f"{verb} {', '.join(n[0] if n[-1] == 'job' else n[-1] for n in names)}".strip()
+
+
+def _listed(job: str | list[str] | None) -> list[str]:
+    return [each for each in ([job] if isinstance(job, str) else job or []) if each]
+
+
+def for_each_job(job: str | list[str], work: Callable[[Job], wire.Json]) -> wire.Json:
+    """One job's report; or, for a list, all of them under `jobs`. A bad job stops no other."""
+    if isinstance(job, str) and job:
+        return work(read_job(job, training=False))
+    reports, failures = [], []
+    for location in _listed(job):
+        try:
+            reports.append(work(read_job(location, training=False)))
+        except NodestageError as error:
+            failures.append(f"{public_url(location)}: {error}")
+            say(failures[-1], warning=True)
+    if failures:
+        raise NodestageError("\n".join(failures))
+    if not reports:
+        say("no job is set, so there is nothing to do; set this deployment's `job` parameter")
+    return {"status": "completed", "jobs": reports}

@@ -1,0 +1,56 @@
+"""What all tasks have in common: no cache, and retries for transient errors alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State, TaskRun
+
+from nodestage.errors import TransientError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+DEFAULT_RETRIES = 4
+_LONGEST_DELAY_S = 60.0
+
+
+def back_off(retries: int) -> list[float]:
+    return [min(2.0 * 2**retry, _LONGEST_DELAY_S) for retry in range(retries)]
+
+
+def is_transient(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
+    try:
+        state.result()
+    except Exception as error:
+        return isinstance(error, TransientError)
+    return False
+
+
+def io_task(run_name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """A cached result would skip a step on a retry with new nodes, so the disk is asked instead."""
+
+    def decorate(function: Callable[P, R]) -> Task[P, R]:
+        made: Task[P, R] = task(
+            function,
+            name=function.__name__.removesuffix("_node").replace("_", "-"),
+            task_run_name=run_name,
+            cache_policy=NO_CACHE,
+            persist_result=False,
+            retries=DEFAULT_RETRIES,
+            retry_delay_seconds=back_off(DEFAULT_RETRIES),
+            retry_jitter_factor=0.5,
+            retry_condition_fn=is_transient,
+        )  # type: ignore[call-overload]
+        return made
+
+    return decorate
+
+
+def with_retries(io: Task[P, R], retries: int) -> Task[P, R]:
+    if retries == DEFAULT_RETRIES:
+        return io
+    return io.with_options(retries=retries, retry_delay_seconds=back_off(max(retries, 1)))

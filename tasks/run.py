@@ -1,0 +1,84 @@
+"""One attempt as the tasks see it: its allocation, its report and its log."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import Any
+
+from prefect import Task, get_run_logger
+from prefect.futures import as_completed
+
+from nodestage import wire
+from nodestage.allocation import Allocation
+from nodestage.errors import NodeLost, Stopped, TransientError
+from nodestage.plan import Plan
+from nodestage.report import Report, observer
+from nodestage.tasks.policy import with_retries
+
+_LOG_PROGRESS_EVERY_S = 30.0
+
+
+def say(text: str, warning: bool = False) -> None:
+    get_run_logger().log(logging.WARNING if warning else logging.INFO, "%s", text)
+    observer().line(text, warning)
+
+
+class Run:
+    def __init__(self, plan: Plan) -> None:
+        self.allocation = Allocation(plan)
+        self.report = Report(plan.request.job)
+        self.training_began = False
+        self._retries = plan.job.io_retries
+        self._progress_logged_at: dict[str, float] = {}
+
+    @property
+    def lead(self) -> str:
+        return self.allocation.nodes[0]
+
+    def once(self, io: Task[..., Any], *args: Any) -> Any:
+        """Run a task in the flow's own thread."""
+        return with_retries(io, self._retries)(self, *args)
+
+    def on_each_node(self, io: Task[..., Any], *args: Any, together: bool = True) -> dict[str, Any]:
+        """Run a task per node, side by side, and wait for all. Raises the likeliest cause.
+
+        With `together`, one node's failure stops the others.
+        """
+        io = with_retries(io, self._retries)
+        nodes = [node for node in self.allocation.nodes if node not in self.allocation.lost]
+        futures = {node: io.submit(self, node, *args) for node in nodes}
+        failures: list[BaseException] = []
+        for future in as_completed(list(futures.values())):
+            if isinstance(outcome := future.result(raise_on_failure=False), BaseException):
+                failures.append(outcome)
+                if together:
+                    self.allocation.stop("abort")
+        if failures:
+            raise min(failures, key=lambda e: (isinstance(e, Stopped), not isinstance(e, NodeLost)))
+        return {node: future.result() for node, future in futures.items()}
+
+    def call(self, node: str, step: str, **args: Any) -> Any:
+        """From within a task: have the agent do a step, and log what it says meanwhile."""
+        try:
+            return self.allocation.call(node, step, lambda event: self._hear(node, event), **args)
+        except TransientError as error:
+            observer().line(str(error), warning=True)  # Prefect logs it as it retries
+            raise
+
+    def _hear(self, node: str, event: wire.Json) -> None:
+        if event["kind"] == "log":
+            say("\n".join(f"[{node} rank {event['rank']}] {line}" for line in event["lines"]))
+        elif event["kind"] == "notice":
+            say(f"{node}: {event['text']}", event["warning"])
+        elif event["kind"] == "checkpoint":
+            self.report.checkpoint = event["url"]
+            say(f"checkpoint committed: {event['url']}")
+        elif event["kind"] == "progress":
+            observer().progress(node, event)
+            now = time.monotonic()
+            if now - self._progress_logged_at.setdefault(node, now) > _LOG_PROGRESS_EVERY_S:
+                self._progress_logged_at[node] = now
+                what = event.get("dataset", "training")
+                share = event["done"] / max(event["total"], 1)
+                get_run_logger().info("%s: %s is %.0f%% done", node, what, 100 * share)

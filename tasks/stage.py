@@ -1,0 +1,41 @@
+"""Filling each node's cache."""
+
+from __future__ import annotations
+
+from nodestage.errors import NodestageError
+from nodestage.report import describe_copy, observer
+from nodestage.tasks.policy import io_task
+from nodestage.tasks.run import Run, say
+
+
+@io_task("stage {node}")
+def stage_node(run: Run, node: str, cached_only: bool = False) -> None:
+    """A retry passes over the datasets that are done, and keeps the finished parts of the rest."""
+    copies = run.report.datasets[node]
+    for name in run.report.job.datasets:
+        if name in copies:
+            continue
+        if staged := run.call(node, "stage", dataset=name, cached_only=cached_only):
+            copies[name] = staged
+            observer().progress(node, {"phase": "staged", "dataset": name})
+            say(f"{node}: {describe_copy(name, staged)}")
+
+
+def check_copies_agree(run: Run) -> None:
+    """Nodes must never train on different bytes."""
+    for name, dataset in run.report.job.datasets.items():
+        holders: dict[str, list[str]] = {}
+        for node, copies in run.report.datasets.items():
+            if name in copies:
+                holders.setdefault(copies[name]["digest"], []).append(node)
+        if len(holders) > 1:
+            groups = " against ".join(", ".join(nodes) for nodes in holders.values())
+            remedy = (
+                "It is marked immutable, so evict it with `nodestage cache evict`, and run again."
+                if dataset.immutable
+                else "Run again when nothing is writing to it."
+            )
+            raise NodestageError(
+                f"The nodes hold different copies of {name} ({groups}), because "
+                f"{dataset.source} changed between their reads. {remedy}"
+            )

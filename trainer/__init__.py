@@ -1,0 +1,1 @@
+"""The built-in image classifier: DALI feeds DDP. To the rest of nodestage it is one more script."""
