@@ -1,4 +1,4 @@
-"""The contract that every back end meets. `tests/clusters/contract.py` holds it as tests."""
+"""The contract that every back end meets. `tests/support/contract.py` holds it as tests."""
 
 from __future__ import annotations
 

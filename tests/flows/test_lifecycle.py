@@ -1,0 +1,110 @@
+"""Cancels, kills and second runs."""
+
+import os
+import signal
+
+import pytest
+
+from support import wait_for, write_tree
+
+pytestmark = pytest.mark.usefixtures("api")
+
+WAITS_FOR_GO = """
+    with open(notes / "starts", "a") as file:
+        file.write(node)
+    (notes / f"ready-{node}").touch()
+    flag = Path(env["NODESTAGE_SAVE_FLAG"])
+    until(lambda: flag.exists() or (notes / "go").exists())
+    if node == "a":
+        (checkpoints / ("on-request" if flag.exists() else "final")).write_text("saved")
+    if flag.exists():
+        time.sleep(600)
+"""
+
+
+@pytest.fixture
+def running(project):
+    project.dataset(write_tree(project.folder / "source", {"f": "1"}))
+    project.set(cluster={"nodes": "a:1,b:1"}).script(WAITS_FOR_GO, stop_grace=1)
+    process = project.start("run", "job.yaml")
+    for node in "ab":
+        project.wait_for_note(f"ready-{node}")
+    return process
+
+
+def go(project):
+    (project.notes / "go").touch()
+
+
+def starts(project):
+    return "".join(sorted((project.notes / "starts").read_text()))
+
+
+@pytest.mark.parametrize("how", ["ctrl-c", "command"])
+def test_cancel_asks_for_a_checkpoint_and_cleans_up(project, running, how):
+    if how == "ctrl-c":
+        os.killpg(running.pid, signal.SIGINT)
+    else:
+        assert project.cli("cancel", "job.yaml") == (
+            0,
+            {"status": "completed", "was_running": True},
+        )
+    code, result = project.finish(running)
+    assert (code, result["status"]) == (1, "cancelled")
+    assert result["checkpoint"] == f"{project.output}/checkpoints/0001-000001/on-request"
+    assert project.leftovers() == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_rerun_adopts_the_job_of_a_killed_flow(project, running, number):
+    running.send_signal(number)
+    running.wait(60)
+    second = project.start("run", "job.yaml")
+    wait_for(lambda: "already running" in second.log.read_text(), 120)
+    go(project)
+    code, result = project.finish(second)
+    assert (code, result["checkpoint"].rpartition("/")[2], starts(project)) == (0, "final", "ab")
+    assert project.leftovers() == []
+
+
+def test_with_no_flow_training_ends_saves_and_frees_its_nodes(project, running):
+    running.kill()
+    go(project)
+    wait_for(lambda: not project.processes(), 90, "the agents to end by themselves")
+    assert [commit["name"] for commit in project.commits()] == ["final"]
+    assert not list(project.scratch.glob("*/*/runs/*"))
+    assert (project.train()["status"], starts(project)) == ("completed", "ab")
+
+
+def test_a_second_run_attaches_and_a_different_one_is_refused(project, running):
+    code, result = project.cli("run", "job.yaml", "--fresh")
+    assert code == 1 and "in use by a run with other settings" in result["error"]
+    elsewhere = {**os.environ, "NODESTAGE_STATE_DIR": str(project.folder / "another machine")}
+    code, result = project.cli("run", "job.yaml", env=elsewhere)
+    assert code == 1 and "is being written by another run" in result["error"]
+    second = project.start("run", "job.yaml")
+    wait_for(lambda: "already running" in second.log.read_text(), 120)
+    go(project)
+    assert [project.finish(each)[0] for each in (running, second)] == [0, 0]
+    assert (starts(project), project.leftovers()) == ("ab", [])
+
+
+@pytest.mark.parametrize("node", "ab")
+def test_a_lost_node_is_named_and_sweep_removes_what_it_left(project, running, node):
+    project.kill_agent(node)
+    code, result = project.finish(running)
+    assert code == 1 and result["error"].startswith(f"{node}: the node was lost")
+    assert project.processes() == {}
+    code, result = project.cli("sweep", "job.yaml")
+    assert [each["name"] for each in result["nodes"] if each["dead_runs"]] == [node]
+    assert (project.leftovers(), len(project.cache_entries())) == ([], 2)
+
+
+def test_sweep_spares_a_live_run_and_releases_a_dead_one(project, running):
+    _, result = project.cli("sweep", "job.yaml", "--set", "cluster.cache_limit=1")
+    assert [(n["dead_runs"], n["evicted"]) for n in result["nodes"]] == [([], [])] * 2
+    running.kill()
+    for node in "ab":
+        project.kill_agent(node)
+    _, result = project.cli("sweep", "job.yaml")
+    assert (len(result["released"]), project.leftovers()) == (1, [])

@@ -1,0 +1,60 @@
+import pytest
+from prefect import flow
+
+from nodestage import NodestageError
+from nodestage.flows import prestage
+from support import read_tree, wait_for, write_tree
+
+pytestmark = pytest.mark.usefixtures("api")
+
+
+def stage_task(api):
+    run = api.latest_run()
+    ended = ("COMPLETED", "FAILED")
+    found = wait_for(
+        lambda: [t for t in api.tasks(run) if t["name"] == "stage a" and t["state_type"] in ended]
+    )
+    return found[0]["state_type"], found[0]["run_count"]
+
+
+def test_a_transient_error_is_retried_by_the_task(project, web, api):
+    web.files["f"], web.faults = b"content", [503] * 5
+    result = prestage(str(project.dataset(f"{web.url}/f").file))
+    assert read_tree(result["nodes"][0]["datasets"]["data"]["path"]) == {"f": b"content"}
+    assert stage_task(api) == ("COMPLETED", 2)
+
+
+def test_a_permanent_error_is_not(project, web, api):
+    with pytest.raises(NodestageError, match=r"^a: Cannot read .*/f: the server answered 404"):
+        prestage(str(project.dataset(f"{web.url}/f").file))
+    assert (stage_task(api), len(web.requests)) == (("FAILED", 1), 1)
+    assert project.leftovers() == []
+
+
+def test_nodes_stage_side_by_side(project, web):
+    web.files["f"], web.hold_after_bytes = b"content", 0
+    project.set(cluster={"nodes": 3}).dataset(f"{web.url}/f")
+    process = project.start("stage", "job.yaml")
+    wait_for(lambda: web.requests.count(("GET", "f")) == 3, 120, "three reads at once")
+    web.hold_after_bytes = None
+    assert project.finish(process)[0] == 0
+
+
+def test_nodes_never_hold_different_bytes(project):
+    project.dataset(write_tree(project.folder / "source", {"f": "old"}), immutable=True).stage()
+    write_tree(project.folder / "source", {"f": "new"})
+    with pytest.raises(NodestageError, match=r"different copies of data \(a against b\)"):
+        prestage(str(project.set(cluster={"nodes": "a,b"}).file))
+
+
+def test_in_a_user_s_flow_one_bad_job_stops_no_other(project):
+    project.dataset(write_tree(project.folder / "source", {"f": "1"}), keep=False)
+
+    @flow
+    def nightly():
+        return prestage([str(project.folder / "missing.yaml"), str(project.file)])
+
+    with pytest.raises(NodestageError, match=r"missing\.yaml"):
+        nightly()
+    assert len(project.cache_entries()) == 1
+    assert prestage("") == {"status": "completed", "jobs": []}

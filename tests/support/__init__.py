@@ -1,0 +1,51 @@
+"""Servers, jobs and waits that the tests share."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def wait_for(condition, timeout_s=60, what="the condition"):
+    deadline = time.monotonic() + timeout_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
+        time.sleep(0.05)
+    return found
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+def write_tree(root, files):
+    for path, content in files.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return root
+
+
+def read_tree(root):
+    root = Path(root)
+    return {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("*") if p.is_file()}
+
+
+def processes_under(state):
+    """Live processes of the runs that use this state folder: pid to arguments."""
+    found = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            env = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+            argv = Path(f"/proc/{pid}/cmdline").read_bytes().decode().split("\0")
+        except OSError:
+            continue
+        ours = f"NODESTAGE_STATE_DIR={state}".encode() in env
+        if ours and any(variable.startswith(b"NODESTAGE_RUN=") for variable in env):
+            found[int(pid)] = argv
+    return found

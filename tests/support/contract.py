@@ -1,0 +1,78 @@
+"""What every back end must do. Subclass `Contract`, and supply the fixture `plan`."""
+
+import uuid
+
+import pytest
+
+from nodestage.allocation import Link
+from nodestage.errors import NodeLost
+from support import wait_for
+
+SECRET = "planted-secret-value"
+
+
+class Contract:
+    """`plan` has two nodes or more, and SECRET in a dataset's storage options.
+
+    `kill` is a fixture too: a function of (handle, node) that kills that agent.
+    """
+
+    @pytest.fixture
+    def handle(self, plan):
+        handle = plan.cluster.submit(plan.request)
+        try:
+            wait_for(lambda: all(plan.cluster.read(handle, n, 0)[0] for n in handle.nodes), 120)
+            yield handle
+        finally:
+            plan.cluster.release(handle)
+
+    def test_render_changes_nothing_and_shows_no_secret(self, plan):
+        before = plan.cluster.list()
+        text = plan.cluster.render(plan.request)
+        assert text == plan.cluster.render(plan.request)
+        assert plan.request.name in text
+        assert SECRET not in text and plan.request.secrets.token not in text
+        assert plan.cluster.list() == before
+
+    def test_a_second_submit_adopts_the_first(self, plan, handle):
+        assert plan.cluster.submit(plan.request) == handle
+        assert [each for each in plan.cluster.list() if each.name == handle.name] == [handle]
+        assert plan.cluster.status(handle).gone == {}
+
+    def test_messages_arrive_in_order_and_events_can_be_read_again(self, plan, handle):
+        cluster, node = plan.cluster, handle.nodes[-1]
+        ids = [uuid.uuid4().hex for _ in range(5)]
+        for id_ in ids:
+            cluster.send(handle, node, {"id": id_, "from": "test", "step": "hello", "args": {}})
+        events, cursor = [], 0
+
+        def all_answered():
+            nonlocal cursor
+            more, cursor = cluster.read(handle, node, cursor)
+            events.extend(more)
+            return any(event.get("id") == ids[-1] for event in events)
+
+        wait_for(all_answered)
+        assert [event["id"] for event in events if event["kind"] == "reply"] == ids
+        assert [event["n"] for event in events] == list(range(len(events)))
+        assert cluster.read(handle, node, 0)[0][: len(events)] == events
+
+    def test_a_dead_agent_is_reported_and_the_others_go_on(self, plan, handle, kill):
+        first, last = handle.nodes[0], handle.nodes[-1]
+        kill(handle, last)
+        assert list(wait_for(lambda: plan.cluster.status(handle).gone)) == [last]
+        with pytest.raises(NodeLost, match=last):
+            Link(plan.cluster, handle, last, "test").call("probe")
+        assert Link(plan.cluster, handle, first, "test").call("probe")["cpus"] >= 1
+
+    def test_release_frees_the_name_and_can_be_repeated(self, plan, handle):
+        cluster = plan.cluster
+        cluster.release(handle)
+        assert handle not in cluster.list()
+        assert set(cluster.status(handle).gone) == set(handle.nodes)
+        successor = cluster.submit(plan.request)
+        try:
+            cluster.release(handle)
+            assert successor != handle and successor in cluster.list()
+        finally:
+            cluster.release(successor)

@@ -1,0 +1,88 @@
+"""The repository's deployments on a real server, with a real process worker."""
+
+import contextlib
+import os
+import re
+import subprocess
+
+import httpx
+
+from support import ROOT, wait_for
+from support.servers import PREFECT, running
+
+FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+
+
+class Api:
+    def __init__(self, url):
+        self._http = httpx.Client(base_url=url, timeout=60)
+
+    def send(self, method, path, body=None):
+        response = self._http.request(method, path, json=body).raise_for_status()
+        return response.json() if response.content else None
+
+    def post(self, path, **body):
+        return self.send("POST", path, body)
+
+    def get(self, path):
+        return self.send("GET", path)
+
+    def state(self, run):
+        return self.get(f"/flow_runs/{run}")["state"]
+
+    def wait(self, run, timeout_s=240):
+        wait_for(lambda: self.state(run)["type"] in FINAL, timeout_s, "the flow run to end")
+        return self.state(run)
+
+    def retry(self, run):
+        """The request that the UI's Retry button sends."""
+        state = {"type": "SCHEDULED", "name": "AwaitingRetry", "message": "Retry from the UI"}
+        self.post(f"/flow_runs/{run}/set_state", state=state, force=True)
+
+    def cancel(self, run):
+        self.post(f"/flow_runs/{run}/set_state", state={"type": "CANCELLING"}, force=True)
+
+    def latest_run(self):
+        started = {"start_time": {"is_null_": False}}
+        return self.post("/flow_runs/filter", flow_runs=started, sort="START_TIME_DESC")[0]["id"]
+
+    def tasks(self, run):
+        return self.post("/task_runs/filter", flow_runs={"id": {"any_": [run]}})
+
+    def log(self, run):
+        lines = []
+        where = {"flow_run_id": {"any_": [run]}}
+        while page := self.post("/logs/filter", logs=where, offset=len(lines)):
+            lines += [line["message"] for line in page]
+        return "\n".join(lines)
+
+
+def prefect(*arguments, **env):
+    done = subprocess.run(
+        [*PREFECT, "--no-prompt", *arguments],
+        cwd=ROOT,
+        env={**os.environ, "COLUMNS": "300", **env},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def deploy(job):
+    prefect("work-pool", "create", "nodestage", "--type", "process", "--overwrite")
+    prefect("deploy", "--all", NODESTAGE_JOB=str(job))
+
+
+def run_deployment(name, *parameters):
+    flags = [word for parameter in parameters for word in ("-p", parameter)]
+    said = prefect("deployment", "run", f"nodestage-{name}/{name}", *flags)
+    return re.search(r"UUID: ([0-9a-f-]{36})", said)[1]
+
+
+@contextlib.contextmanager
+def worker(folder, **env):
+    command = [*PREFECT, "worker", "start", "--pool", "nodestage"]
+    env = {**os.environ, "PREFECT_WORKER_QUERY_SECONDS": "1", **env}
+    with running(command, folder / "worker.log", env=env, cwd=folder) as process:
+        yield process

@@ -1,0 +1,109 @@
+"""Real servers on loopback: Prefect's, and SeaweedFS for S3."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+from obstore.store import S3Store
+
+from support import free_ports, wait_for
+
+PREFECT = [str(Path(sys.executable).with_name("prefect"))]
+
+
+@contextlib.contextmanager
+def running(command, log, **options):
+    with open(log, "w") as file:
+        process = subprocess.Popen(
+            command, stdout=file, stderr=subprocess.STDOUT, start_new_session=True, **options
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def answers(url):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(url).status_code < 500
+    return False
+
+
+@contextlib.contextmanager
+def prefect_server(home):
+    (port,) = free_ports(1)
+    url = f"http://127.0.0.1:{port}/api"
+    env = {
+        **os.environ,
+        "PREFECT_HOME": str(home),
+        "PREFECT_API_URL": url,
+        "PREFECT_SERVER_UI_ENABLED": "false",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
+    }
+    command = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    with running(command, home / "server.log", env=env):
+        wait_for(lambda: answers(f"{url}/health"), 180, "the Prefect server")
+        yield url
+
+
+class S3:
+    KEY, SECRET, BUCKET = "test-key-id", "test-secret-value", "bucket"
+
+    def __init__(self, endpoint):
+        self.endpoint = endpoint
+        self.options = {"key": self.KEY, "secret": self.SECRET, "endpoint_url": endpoint}
+        self.env = {
+            "AWS_ACCESS_KEY_ID": self.KEY,
+            "AWS_SECRET_ACCESS_KEY": self.SECRET,
+            "AWS_ENDPOINT_URL": endpoint,
+        }
+        config = {"endpoint": endpoint, "access_key_id": self.KEY, "secret_access_key": self.SECRET}
+        self.store = S3Store(self.BUCKET, config=config, client_options={"allow_http": True})
+
+    def put_raw(self, path):
+        """For what the driver will not create: buckets and folder markers."""
+        login = ["--aws-sigv4", "aws:amz:us-east-1:s3", "-u", f"{self.KEY}:{self.SECRET}"]
+        unsigned = ["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "-d", ""]
+        command = ["curl", "-sf", "-X", "PUT", *login, *unsigned, f"{self.endpoint}/{path}"]
+        return subprocess.run(command).returncode == 0
+
+    def upload(self, prefix, files):
+        for path, content in files.items():
+            self.store.put(f"{prefix}/{path}", content)
+        return f"s3://{self.BUCKET}/{prefix}"
+
+    def keys(self, prefix):
+        return sorted(m["path"][len(prefix) + 1 :] for m in self.store.list(prefix).collect())
+
+
+def weed_command(folder, address, ports):
+    weed = shutil.which("weed")
+    assert weed, "SeaweedFS's `weed` must be on PATH; .ci/run installs it"
+    keys = [{"accessKey": S3.KEY, "secretKey": S3.SECRET}]
+    identity = {"name": "test", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [f"{p}.port{g}" for p in ("s3", "master", "volume", "filer") for g in ("", ".grpc")]
+    return [
+        *(weed, "server", f"-dir={folder}", f"-ip={address}", f"-ip.bind={address}", "-s3"),
+        *(f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0", "-master.telemetry=false"),
+        *("-master.volumeSizeLimitMB=256", "-volume.max=100"),
+        *(f"-{name}={port}" for name, port in zip(names, ports, strict=True)),
+    ]
+
+
+@contextlib.contextmanager
+def s3_server(folder):
+    ports = free_ports(8)
+    with running(weed_command(folder, "127.0.0.1", ports), folder / "weed.log"):
+        s3 = S3(f"http://127.0.0.1:{ports[0]}")
+        wait_for(lambda: s3.put_raw(S3.BUCKET), 120, "SeaweedFS")
+        s3.upload("ready", {"ready": b"ready"})
+        yield s3

@@ -1,0 +1,100 @@
+"""A web server on loopback that can misbehave, and that counts what it sends."""
+
+import hashlib
+import http.server
+import re
+import threading
+import time
+from urllib.parse import quote, unquote
+
+
+class Web:
+    def __init__(self):
+        self.files = {}
+        self.requests = []
+        self.sent_bytes = 0
+        self.ranges = True
+        self.etags = True
+        self.lengths = True
+        self.faults = []  # one per GET, in turn: a status, "close", "stall" or "short length"
+        self.status = None  # answered to every request
+        self.hold_after_bytes = None  # then sends nothing more until this is None again
+        self.authorization = None
+        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.web = self
+        self._server.handle_error = lambda *_: None
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+
+    def close(self):
+        self.hold_after_bytes = None
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def do_GET(self):
+        web = self.server.web
+        path = unquote(self.path.partition("?")[0]).lstrip("/")
+        web.requests.append((self.command, path))
+        fault = web.faults.pop(0) if web.faults and self.command == "GET" else None
+        if web.authorization and self.headers["Authorization"] != web.authorization:
+            self.send_error(401)
+        elif web.status or isinstance(fault, int):
+            self.send_error(web.status or fault)
+        elif path in web.files:
+            self._file(web, web.files[path], fault)
+        else:
+            self._folder(web, path)
+
+    def _folder(self, web, path):
+        prefix = path.rstrip("/") + "/"
+        names = {
+            re.match("[^/]*/?", p[len(prefix) :])[0] for p in web.files if p.startswith(prefix)
+        }
+        if not names:
+            return self.send_error(404)
+        self.send_response(200 if path == prefix else 301)
+        self.send_header("Location", "/" + quote(prefix))
+        self.send_header("Content-Type", "text/html")
+        self.end_headers()
+        if self.command == "GET":
+            links = ["../", "?C=N;O=D", "/elsewhere", *map(quote, names)]
+            self.wfile.write("".join(f'<a href="{link}">x</a>' for link in links).encode())
+
+    def _file(self, web, content, fault):
+        start, end = 0, len(content)
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if asked and web.ranges:
+            start, end = int(asked[1]), int(asked[2] or end - 1) + 1
+            self.send_response(206)
+            self.send_header("Content-Range", f"bytes {start}-{end - 1}/{len(content)}")
+        else:
+            self.send_response(200)
+        if web.ranges:
+            self.send_header("Accept-Ranges", "bytes")
+        if web.etags:
+            self.send_header("ETag", f'"{hashlib.md5(content).hexdigest()}"')
+        if web.lengths:
+            self.send_header(
+                "Content-Length", str((end - start) // (1 + (fault == "short length")))
+            )
+        self.end_headers()
+        if self.command == "HEAD":
+            return
+        if fault in ("close", "stall"):
+            end = start + (end - start) * 6 // 10
+        for at in range(start, end, 1 << 16):
+            while web.hold_after_bytes is not None and web.sent_bytes >= web.hold_after_bytes:
+                time.sleep(0.02)
+            chunk = content[at : min(at + (1 << 16), end)]
+            self.wfile.write(chunk)
+            web.sent_bytes += len(chunk)
+        if fault == "stall":
+            time.sleep(5)

@@ -1,0 +1,55 @@
+import itertools
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nodestage.trainer.order import Order, uniforms, validation_batches
+
+sizes = st.integers(1, 150)
+worlds = st.integers(1, 9)
+
+
+def global_steps(order, world, first, count, least=1):
+    ranks = [itertools.islice(order.training(first, r, world, least), count) for r in range(world)]
+    steps = []
+    for batches in zip(*ranks, strict=True):
+        counted = [s for batch in batches for s in batch.samples[: batch.counted].tolist()]
+        assert {batch.global_size for batch in batches} == {len(counted)}
+        most = max(-(-order.batch_size // world), least)
+        assert all(least <= len(batch.samples) <= most for batch in batches)
+        steps.append(counted)
+    return steps
+
+
+@given(sizes, sizes, worlds, st.integers(0, 2**63 - 1), st.integers(1, 2))
+def test_each_epoch_has_every_sample_once_on_any_ranks(samples, batch_size, world, seed, least):
+    order = Order(samples, batch_size, seed)
+    per_epoch = order.steps_per_epoch
+    steps = global_steps(order, world, 0, 2 * per_epoch, least)
+    for epoch in (steps[:per_epoch], steps[per_epoch:]):
+        assert sorted(itertools.chain(*epoch)) == list(range(samples))
+    assert all(min(samples, batch_size // 2) <= len(step) <= batch_size for step in steps)
+
+
+@given(sizes, sizes, worlds, worlds, st.integers(0, 40))
+def test_resuming_on_other_ranks_sees_the_same_steps(samples, batch_size, before, after, step):
+    order = Order(samples, batch_size, 7)
+    assert global_steps(order, after, step, 3) == global_steps(order, before, 0, step + 3)[step:]
+
+
+@given(sizes, st.integers(1, 20), worlds)
+def test_validation_counts_each_sample_once(samples, most, world):
+    batches = [b for rank in range(world) for b in validation_batches(samples, most, rank, world)]
+    assert np.concatenate([batch.samples for batch in batches]).tolist() == list(range(samples))
+    assert all(0 < len(batch.samples) <= most for batch in batches)
+
+
+def test_epochs_and_seeds_differ_and_draws_are_uniform():
+    orders = [
+        global_steps(Order(50, 50, seed), 1, epoch, 1) for seed, epoch in [(0, 0), (0, 1), (1, 0)]
+    ]
+    assert len(set(map(str, orders))) == 3
+    draws = uniforms(0, 0, np.arange(20_000), 3)
+    assert np.allclose(draws.mean(axis=1), 0.5, atol=0.01)
+    assert np.allclose(np.corrcoef(draws), np.eye(3), atol=0.03)
