@@ -24,7 +24,9 @@ HEARTBEAT_S = 2.0
 PING_S = 2.0
 # Three missed pings mean that an orchestrator has gone.
 PRESENCE_S = 3 * PING_S + 1
+# An agent with no work and no word exits after this long; sooner once its work is over.
 IDLE_EXIT_S = 60.0
+SPENT_EXIT_S = 20.0
 
 # An agent's mailbox folder holds these.
 JOB_FILE = "job.json"

@@ -15,7 +15,8 @@ def test_the_demo_learns_with_no_server_set(project):
     assert (code, result["status"], result["training"]["val_samples"]) == (0, "completed", 500)
     assert result["training"]["val_top1"] >= 0.7
     assert [(node["name"], node["ranks"]) for node in result["nodes"]] == [("a", 2), ("b", 1)]
-    assert (len(project.commits()), project.leftovers()) == (2, [])
+    assert len(list(project.folder.glob("output/checkpoints/*.json"))) == 2
+    assert project.leftovers() == []
 
 
 @pytest.mark.parametrize("command", ["run", "stage", "plan", "sweep", "cache ls"])
@@ -34,7 +35,7 @@ def test_plan_prints_the_commands_and_changes_nothing(project):
     env = {**os.environ, "NODESTAGE_STATE_DIR": str(project.folder / "state")}
     text = subprocess.check_output([*NODESTAGE, "plan", project.file], env=env, text=True)
     assert f"{sys.executable} run.py '{{data}}/x y'  # b, rank 2" in text
-    assert text.count(" agent ") == 3  # the heading, and a command per node
+    assert text.count(f" agent {project.folder}/state/") == 2
     assert read_tree(project.folder) == before and not project.scratch.exists()
 
 

@@ -114,7 +114,7 @@ def test_secrets_reach_the_ranks_and_nothing_that_is_kept(project, api, monkeypa
     project.script(
         """
         print("keys:", env.get("AWS_SECRET_ACCESS_KEY"), env["API_TOKEN"])
-        assert env["API_TOKEN"].startswith("planted")
+        assert env["API_TOKEN"].endswith("-own-secret")
         (notes / "ready").touch()
         until((notes / "go").exists)
         """,

@@ -65,7 +65,7 @@ def test_what_cannot_fit_is_refused_before_copying_and_evicts_nothing(three, web
 
 def test_an_archive_whose_contents_do_not_fit_leaves_nothing(three):
     write_tree(three.folder, {"small.tgz": tar_bytes({"zeros": bytes(9_000_000)}, "gz")})
-    with pytest.raises(NodestageError, match="Raise `cluster.cache_limit`"):
+    with pytest.raises(NodestageError, match=r"Raise `cluster\.cache_limit`"):
         three.dataset("small.tgz").stage()
     assert three.cache_entries() == []
 

@@ -127,7 +127,7 @@ def link_to(target):
     ids=str,
 )
 def test_a_member_that_would_leave_the_dataset_is_named(project, members):
-    with pytest.raises(NodestageError, match="bad'|lease'") as caught:
+    with pytest.raises(NodestageError, match=r"bad'|lease'") as caught:
         stage_file(project, "x.tar", tar_bytes(members))
     assert not isinstance(caught.value, TransientError)
     assert not list(project.scratch.rglob("data"))

@@ -17,7 +17,8 @@ import os, time
 from torch import nn
 
 def plain(num_classes):
-    return nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(196, num_classes))
+    head = nn.Linear(196, num_classes)
+    return nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.Flatten(), head)
 
 def with_state(num_classes):
     model = nn.Sequential(nn.BatchNorm2d(3), nn.Dropout(0.1), plain(num_classes))

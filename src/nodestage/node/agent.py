@@ -46,7 +46,8 @@ class Agent:
                 next_heartbeat = time.monotonic() + wire.HEARTBEAT_S
                 self._journal.emit("heartbeat")
             self._read_inbox()
-            if not self._busy() and time.monotonic() - self._spoken_at > wire.IDLE_EXIT_S:
+            patience_s = wire.SPENT_EXIT_S if self._steps.spent else wire.IDLE_EXIT_S
+            if not self._busy() and time.monotonic() - self._spoken_at > patience_s:
                 self._leave()
             time.sleep(_POLL_S)
         self._steps.clean(drop=self._context.job.training is not None)

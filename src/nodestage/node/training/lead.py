@@ -14,7 +14,9 @@ from nodestage.node.training.drain import Drain
 from nodestage.node.training.scribe import Scribe
 
 _TICK_S = 0.05
+# How long a node may take to join, and how much longer once the run is stopping.
 _JOIN_S = 120.0
+_LATE_S = 3.0
 # A rank that fails because a peer vanished may exit before the peer that really failed.
 _ECHO_WAIT_S = 3.0
 # A stop waits past `stop_grace` for a checkpoint that is under way, but no longer than this.
@@ -41,6 +43,7 @@ class Lead:
         self._master_port: int | None = None
         self._stop: str | None = None
         self._cancelled_at: float | None = None
+        self._stopping_at: float | None = None
         self._failed_at: float | None = None
         self._troubled_at: float | None = None
         self._result: wire.Json | None = None
@@ -106,10 +109,12 @@ class Lead:
         return sorted(found, key=lambda pair: (pair[1]["echo"], pair[1]["at"]))
 
     def _notice_losses(self) -> None:
-        stopping = self._context.stop.is_set()
+        now = time.monotonic()
+        if self._context.stop.is_set():
+            self._stopping_at = self._stopping_at or now
         for name, heard_at in self._heard_at.items():
-            silent = time.monotonic() - heard_at > gang.SILENT_S
-            never_came = stopping and name not in self._reports
+            silent = now - heard_at > gang.SILENT_S
+            never_came = name not in self._reports and now - (self._stopping_at or now) > _LATE_S
             if silent or never_came or name in self._context.lost_nodes:
                 self._lost.add(name)
 

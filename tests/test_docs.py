@@ -1,0 +1,25 @@
+import re
+import runpy
+
+import pytest
+
+from nodestage.spec import load_job
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def test_the_reference_matches_the_models():
+    maker = runpy.run_path(str(ROOT / "docs/make_reference.py"))
+    assert maker["PAGE"].read_text() == maker["rewritten"](), "run docs/make_reference.py"
+
+
+@each_page
+def test_links_lead_somewhere_and_jobs_are_valid(page, tmp_path):
+    text = page.read_text()
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
+        (tmp_path / "job.yaml").write_text(block)
+        assert load_job(str(tmp_path / "job.yaml"), training="output:" in block).name
