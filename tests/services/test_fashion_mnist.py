@@ -6,7 +6,6 @@ import sys
 
 import pytest
 import yaml
-from obstore.store import S3Store
 
 from support import ROOT, wait_for
 from support.deployed import deploy, run_deployment, worker
@@ -20,11 +19,7 @@ def test_killed_in_mid_training_it_resumes_and_reaches_88_percent(project, s3, a
     archive = project.folder / "fashion-mnist.tar.gz"
     subprocess.run([sys.executable, EXAMPLE / "prepare.py", archive], check=True)
     assert s3.put_raw("nodestage")
-    bucket = S3Store(
-        "nodestage",
-        config={**s3.store.config, "bucket": "nodestage"},
-        client_options={"allow_http": True},
-    )
+    bucket = s3.bucket("nodestage")
     bucket.put(archive.name, archive)
     project.set(**yaml.safe_load((EXAMPLE / "job.yaml").read_text()))
     for name, value in s3.env.items():

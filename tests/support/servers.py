@@ -65,8 +65,11 @@ class S3:
             "AWS_SECRET_ACCESS_KEY": self.SECRET,
             "AWS_ENDPOINT_URL": endpoint,
         }
-        config = {"endpoint": endpoint, "access_key_id": self.KEY, "secret_access_key": self.SECRET}
-        self.store = S3Store(self.BUCKET, config=config, client_options={"allow_http": True})
+        self.store = self.bucket(self.BUCKET)
+
+    def bucket(self, name):
+        keys = {"access_key_id": self.KEY, "secret_access_key": self.SECRET}
+        return S3Store(name, endpoint=self.endpoint, client_options={"allow_http": True}, **keys)
 
     def put_raw(self, path):
         """For what the driver will not create: buckets and folder markers."""

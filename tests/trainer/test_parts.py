@@ -89,18 +89,9 @@ def test_the_gpu_graph_decodes_on_the_device_and_gives_channels_last(training):
         lambda: None, Preprocessing(224), training=training, most_samples=8, threads=2, gpu=0
     )
     pipeline._build_graph()  # as far as DALI goes without a device
-    devices = {
-        op._op.schema_name
-        if hasattr(op._op, "schema_name")
-        else type(op._op).__name__: op._op.device
-        for op in pipeline._ops
-    }
-    decoder = "ImageSlice" if training else "Image"
-    assert (devices[decoder], devices["Resize"], devices["CropMirrorNormalize"]) == (
-        "mixed",
-        "gpu",
-        "gpu",
-    )
+    devices = {type(op._op).__name__: op._op.device for op in pipeline._ops}
+    assert devices["ImageSlice" if training else "Image"] == "mixed"
+    assert devices["Resize"] == devices["CropMirrorNormalize"] == "gpu"
 
 
 @pytest.mark.parametrize(
