@@ -6,10 +6,10 @@ from prefect import flow
 
 from nodestage.plan import plan_upkeep
 from nodestage.spec import Job
-from nodestage.tasks.allocate import allocated
+from nodestage.tasks.allocate import allocated, choose_nodes
 from nodestage.tasks.jobs import for_each_job, run_name
 from nodestage.tasks.probe import probe_node
-from nodestage.tasks.stage import check_copies_agree, stage_node
+from nodestage.tasks.stage import check_copies_agree, stage_node, warn_if_wiped
 
 
 @flow(name="nodestage-prestage", flow_run_name=run_name)
@@ -23,8 +23,9 @@ def prestage(job: str | list[str]) -> dict[str, Any]:
 
 
 def _prestage(job: Job) -> dict[str, Any]:
-    with allocated(plan_upkeep(job, "stage")) as run:
+    with allocated(choose_nodes(plan_upkeep(job, "stage"))) as run:
         run.on_each_node(probe_node)
+        warn_if_wiped(run)
         run.on_each_node(stage_node, together=False)  # each warm node is a gain by itself
         check_copies_agree(run)
     return run.report.to_json()

@@ -1,10 +1,10 @@
-"""allocate, with no GPUs → release dead allocations → probe each node → sweep each node"""
+"""release dead allocations → allocate, with no GPUs → probe each node → sweep each node"""
 
 from typing import Any
 
 from prefect import flow
 
-from nodestage.plan import plan_upkeep
+from nodestage.plan import plan_cache_upkeep
 from nodestage.spec import Job
 from nodestage.tasks.allocate import allocated
 from nodestage.tasks.clean import release_dead_allocations, sweep_node
@@ -23,8 +23,9 @@ def sweep(job: str | list[str]) -> dict[str, Any]:
 
 
 def _sweep(job: Job) -> dict[str, Any]:
-    with allocated(plan_upkeep(job, "sweep")) as run:
-        released = run.once(release_dead_allocations)
+    plan = plan_cache_upkeep(job, "sweep")
+    released = release_dead_allocations(plan)
+    with allocated(plan) as run:
         run.on_each_node(probe_node)
         swept = run.on_each_node(sweep_node, together=False)
     nodes = [{"name": node, **found} for node, found in swept.items()]

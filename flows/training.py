@@ -1,4 +1,4 @@
-"""allocate → probe each node → stage each node → train → checkpoint → clean each node"""
+"""allocate → probe each node → stage each node → connect → train → checkpoint → clean each node"""
 
 import json
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 from prefect import flow
 from prefect.runtime import flow_run
 
-from nodestage.errors import AttemptFailed
-from nodestage.plan import Plan, plan_training
-from nodestage.tasks.allocate import allocated
+from nodestage.plan import Plan, plan_staging_apart, plan_training
+from nodestage.tasks.allocate import allocated, choose_nodes
 from nodestage.tasks.checkpoint import drain_checkpoints
 from nodestage.tasks.jobs import read_job, run_name
 from nodestage.tasks.probe import probe_node
-from nodestage.tasks.run import say
+from nodestage.tasks.restarts import Restarts, with_restarts
+from nodestage.tasks.run import Run
 from nodestage.tasks.stage import check_copies_agree, stage_node
-from nodestage.tasks.train import claim_output, inspect_output, train_nodes
+from nodestage.tasks.train import claim_output, connect, inspect_output, train_nodes
 
 
 @flow(name="nodestage-train", flow_run_name=run_name)
@@ -50,28 +50,31 @@ def train(
     spec = read_job(job, overrides, training=True)
     # A retry keeps its flow run's id, and so resumes where a new run would start over again.
     plan = plan_training(spec, fresh_token=str(flow_run.id) if fresh else None)
-    restarts = spec.train.restarts if spec.train else 0
-    for restart in range(1, restarts + 1):
-        try:
-            return _attempt(plan, will_restart=True)
-        except AttemptFailed as error:
-            say(f"{error}\nrestart {restart} of {restarts}", warning=True)
-    return _attempt(plan, will_restart=False)
+    return with_restarts(plan, _attempt)
 
 
-def _attempt(plan: Plan, will_restart: bool) -> dict[str, Any]:
-    with allocated(plan, will_restart=will_restart) as run:
-        run.on_each_node(probe_node)
-        finished = run.once(inspect_output)
-        run.on_each_node(stage_node, bool(finished))
-        if not finished:
-            check_copies_agree(run)
-            rendezvous = run.once(claim_output)
-            finished = rendezvous["finished"]
-        if finished:
-            say("this job is finished; nothing is trained again")
-            run.report.take_result(finished)
-        else:
-            failure = train_nodes(run, rendezvous)
-            drain_checkpoints(run, failure)
+def _attempt(plan: Plan, restarts: Restarts) -> dict[str, Any]:
+    plan = choose_nodes(plan)
+    staged = None
+    if staging := plan_staging_apart(plan):  # so that no GPU waits for data
+        with allocated(staging, restarts) as run:
+            if _prepare(run):
+                return run.report.to_json()
+        staged = run.report
+    with allocated(plan, restarts, staged) as run:
+        if not _prepare(run):
+            run.once(connect)
+            if rendezvous := run.once(claim_output):
+                failure = train_nodes(run, rendezvous)
+                drain_checkpoints(run, failure)
     return run.report.to_json()
+
+
+def _prepare(run: Run) -> bool:
+    """True if the job turns out to be finished."""
+    run.on_each_node(probe_node)
+    finished: bool = run.once(inspect_output)
+    run.on_each_node(stage_node, finished)
+    if not finished:
+        check_copies_agree(run)
+    return finished

@@ -9,29 +9,47 @@ from prefect import get_client
 from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 
-from nodestage.errors import AttemptFailed, NodestageError
+from nodestage.errors import NodestageError, Unreachable
 from nodestage.plan import Plan
-from nodestage.report import observer
+from nodestage.report import Report, WaitingNews, observer
+from nodestage.survey import prefer_warm_nodes
 from nodestage.tasks.clean import clean_node
 from nodestage.tasks.policy import io_task
+from nodestage.tasks.restarts import Restarts
 from nodestage.tasks.run import Run, say
+
+
+@io_task("choose nodes")
+def survey_nodes(plan: Plan) -> Plan:
+    plan = prefer_warm_nodes(plan)
+    if plan.request.warm:
+        say(f"preferring the nodes with cached data: {', '.join(plan.request.warm)}")
+    return plan
+
+
+def choose_nodes(plan: Plan) -> Plan:
+    return survey_nodes(plan) if plan.cluster.layout.has_choice else plan
 
 
 @io_task("allocate")
 def allocate(run: Run) -> None:
-    run.allocation.open()
+    run.allocation.open(WaitingNews(say))
+    run.report.place_on(run.allocation.nodes)
     if run.allocation.adopted:
         say("this job is already running; following it")
 
 
 @contextlib.contextmanager
-def allocated(plan: Plan, *, will_restart: bool = False) -> Generator[Run]:
+def allocated(
+    plan: Plan, restarts: Restarts | None = None, staged: Report | None = None
+) -> Generator[Run]:
     """Clean every node after success, failure and cancel.
 
     When it is the orchestrator that is failing or being moved, healthy training is left to go on:
     the agents finish and clean up by themselves, and a rerun adopts them.
     """
     run = Run(plan)
+    run.report.staged_before = staged
     observer().began(run.report)
     drop = plan.request.job.training is not None
     try:
@@ -45,10 +63,16 @@ def allocated(plan: Plan, *, will_restart: bool = False) -> Generator[Run]:
         run.allocation.stop("cancel")
         _clean_up(run, drop)
         raise
-    except NodestageError as error:
+    except NodestageError as caught:
+        if isinstance(caught, Unreachable) and run.training_began and not run.ranks_ended:
+            _leave_running(run)
+            raise NodestageError(str(caught)) from None
         run.allocation.stop("abort")
-        _clean_up(run, drop and not (will_restart and isinstance(error, AttemptFailed)))
-        raise
+        error = run.allocation.explain(caught)
+        if restarts:
+            restarts.checkpoint = run.committed or restarts.checkpoint
+        _clean_up(run, drop and not (restarts and restarts.allows(error)))
+        raise error from caught.__cause__
     except BaseException:
         _leave_running(run) if run.training_began else _clean_up(run, drop)
         raise
@@ -79,4 +103,10 @@ def _clean_up(run: Run, drop: bool) -> None:
     except BaseException:
         run.allocation.detach()  # a second Ctrl-C: the agents end by themselves
         raise
-    run.allocation.release()
+    try:
+        run.allocation.release()
+    except NodestageError as error:
+        say(
+            f"the allocation is not wholly released, and `nodestage sweep` will do it. {error}",
+            True,
+        )

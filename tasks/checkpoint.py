@@ -23,10 +23,13 @@ def drain_checkpoints(run: Run, failure: NodestageError | None) -> None:
         results = run.on_each_node(checkpoint_node)
     except NodestageError as error:
         raise failure or error from None
-    if failure and (run.allocation.lost or not isinstance(failure, AttemptFailed)):
-        raise failure
     # The lead saw every node, and so knows which rank's failure came first.
-    result = results[run.lead]
+    result = results.get(run.lead, {"status": None})
+    some_lost = len(results) < len(run.allocation.nodes)
+    if failure and not isinstance(failure, AttemptFailed):
+        raise failure
+    if failure and some_lost and result["status"] in (None, "failed"):
+        raise failure
     if result["status"] == "cancelled":
         raise Stopped("The job was cancelled.")
     if result["status"] != "completed":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nodestage import wire
 from nodestage.allocation import release_dead
+from nodestage.plan import Plan
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 from nodestage.units import format_size
@@ -15,8 +16,8 @@ def clean_node(run: Run, node: str, drop: bool) -> None:
 
 
 @io_task("release dead allocations")
-def release_dead_allocations(run: Run) -> list[str]:
-    released = release_dead(run.allocation.plan.cluster)
+def release_dead_allocations(plan: Plan) -> list[str]:
+    released = release_dead(plan.cluster)
     for name in released:
         say(f"released the dead allocation {name}")
     return released

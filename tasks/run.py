@@ -11,7 +11,7 @@ from prefect.futures import as_completed
 
 from nodestage import wire
 from nodestage.allocation import Allocation
-from nodestage.errors import NodeLost, Stopped, TransientError
+from nodestage.errors import Interrupted, NodeLost, Stopped, TransientError, Unreachable
 from nodestage.plan import Plan
 from nodestage.report import Report, observer
 from nodestage.tasks.policy import with_retries
@@ -24,11 +24,16 @@ def say(text: str, warning: bool = False) -> None:
     observer().line(text, warning)
 
 
+def _unlikeliness(error: BaseException) -> tuple[bool, ...]:
+    return isinstance(error, Stopped), not isinstance(error, NodeLost | Interrupted)
+
+
 class Run:
     def __init__(self, plan: Plan) -> None:
         self.allocation = Allocation(plan)
         self.report = Report(plan.request.job)
-        self.training_began = False
+        self.training_began = self.ranks_ended = False
+        self.committed: str | None = None  # the newest checkpoint that this attempt made
         self._retries = plan.job.io_retries
         self._progress_logged_at: dict[str, float] = {}
 
@@ -46,16 +51,16 @@ class Run:
         With `together`, one node's failure stops the others.
         """
         io = with_retries(io, self._retries)
-        nodes = [node for node in self.allocation.nodes if node not in self.allocation.lost]
+        nodes = self.allocation.reachable
         futures = {node: io.submit(self, node, *args) for node in nodes}
         failures: list[BaseException] = []
         for future in as_completed(list(futures.values())):
             if isinstance(outcome := future.result(raise_on_failure=False), BaseException):
                 failures.append(outcome)
-                if together:
+                if together and not (self.training_began and isinstance(outcome, Unreachable)):
                     self.allocation.stop("abort")
         if failures:
-            raise min(failures, key=lambda e: (isinstance(e, Stopped), not isinstance(e, NodeLost)))
+            raise min(failures, key=_unlikeliness)
         return {node: future.result() for node, future in futures.items()}
 
     def call(self, node: str, step: str, **args: Any) -> Any:
@@ -72,7 +77,7 @@ class Run:
         elif event["kind"] == "notice":
             say(f"{node}: {event['text']}", event["warning"])
         elif event["kind"] == "checkpoint":
-            self.report.checkpoint = event["url"]
+            self.report.checkpoint = self.committed = event["url"]
             say(f"checkpoint committed: {event['url']}")
         elif event["kind"] == "progress":
             observer().progress(node, event)

@@ -21,6 +21,17 @@ def stage_node(run: Run, node: str, cached_only: bool = False) -> None:
             say(f"{node}: {describe_copy(name, staged)}")
 
 
+def warn_if_wiped(run: Run) -> None:
+    per_job = any(probe["per_job"] for probe in run.report.probes.values())
+    layout = run.allocation.plan.cluster.layout
+    if not layout.scratch_lasts or (per_job and layout.renewable):
+        say(
+            "pre-staging cannot help here: scratch belongs to this one allocation, so the next "
+            "starts with an empty cache. Choose a scratch that lasts, or just run the job.",
+            warning=True,
+        )
+
+
 def check_copies_agree(run: Run) -> None:
     """Nodes must never train on different bytes."""
     for name, dataset in run.report.job.datasets.items():

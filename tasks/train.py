@@ -2,33 +2,65 @@
 
 from __future__ import annotations
 
+import time
+
 from nodestage import wire
-from nodestage.errors import AttemptFailed, NodestageError
+from nodestage.errors import AttemptFailed, NodestageError, Unreachable
+from nodestage.rendezvous import connect_nodes
 from nodestage.tasks.policy import io_task
-from nodestage.tasks.run import Run
+from nodestage.tasks.run import Run, say
+
+# How long training is trusted to go on while no node can be reached.
+_BLIND_S = 600.0
 
 
 @io_task("inspect output")
-def inspect_output(run: Run) -> wire.Json | None:
-    """The job's result if it is finished. Refuses a changed model or command before any copying."""
-    finished: wire.Json | None = run.call(run.lead, "inspect")
-    return finished
+def inspect_output(run: Run) -> bool:
+    """Whether the job is finished. Refuses a changed model or command before any copying."""
+    return _take_if_finished(run, run.call(run.lead, "inspect"))
+
+
+def _take_if_finished(run: Run, result: wire.Json | None) -> bool:
+    if result:
+        say("this job is finished; nothing is trained again")
+        run.report.take_result(result)
+    return bool(result)
+
+
+@io_task("connect")
+def connect(run: Run) -> None:
+    job = run.report.job
+    assert job.training
+    if len(job.nodes) > 1 or job.network.interfaces or job.training.launcher in ("mpi", "head"):
+        first = connect_nodes(run.allocation)[0]
+        if first["interface"] != "lo":
+            say(f"the nodes meet at {first['address']} ({first['interface']} of {run.lead})")
 
 
 @io_task("claim output")
-def claim_output(run: Run) -> wire.Json:
-    """Where the nodes meet and what they resume from; or, under `finished`, the job's result."""
+def claim_output(run: Run) -> wire.Json | None:
+    """Where the nodes meet and what they resume from, unless the job is finished after all."""
     datasets = run.report.datasets[run.lead]
     rendezvous: wire.Json = run.call(
         run.lead, "begin", place=run.allocation.place, datasets=datasets
     )
     run.report.checkpoint = rendezvous.get("checkpoint")
-    return rendezvous
+    return None if _take_if_finished(run, rendezvous["finished"]) else rendezvous
 
 
 @io_task("train {node}")
 def train_node(run: Run, node: str, rendezvous: wire.Json) -> None:
-    if failures := run.call(node, "train", rendezvous=rendezvous)["failures"]:
+    """The nodes know best whether one of them is lost, so a broken connection is waited out."""
+    while True:
+        try:
+            failures = run.call(node, "train", rendezvous=rendezvous)["failures"]
+            break
+        except Unreachable as error:
+            if run.ranks_ended or time.monotonic() - run.allocation.reached_at > _BLIND_S:
+                raise
+            say(f"{error} Training may be going on; trying again.", warning=True)
+    run.ranks_ended = True
+    if failures:
         raise AttemptFailed(f"{node}: {failures[0]}")
 
 

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import settings
 
 # Before Prefect is imported: the tests must not see the developer's servers or credentials.
-for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "NODESTAGE_"))]:
+_THEIRS = ("PREFECT_", "AWS_", "NODESTAGE_", "SLURM_", "KUBERNETES_")
+for name in [name for name in os.environ if name.startswith(_THEIRS)]:
     del os.environ[name]
 _home = tempfile.TemporaryDirectory(prefix="nodestage-tests-")
 os.environ.update(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 
 from nodestage.errors import NodestageError
@@ -11,6 +12,9 @@ from nodestage.trainer.recipe import Recipe, Seat
 
 
 def main(recipe_path: str) -> None:
+    # Some schedulers warn of a preemption by signalling every process. The agent then asks for a
+    # checkpoint, which a dead rank could not help to write.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     recipe = Recipe.read(recipe_path)
     seat = Seat.from_environment(recipe.dataset)
     try:

@@ -6,118 +6,133 @@ import contextlib
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from nodestage import errors, wire
-from nodestage.clusters import Cluster, Handle
-from nodestage.errors import NodeLost, NodestageError, Stopped, TransientError
+from nodestage import wire
+from nodestage.clusters import Cluster, Handle, Status
+from nodestage.errors import (
+    AttemptFailed,
+    Interrupted,
+    NodeLost,
+    NodestageError,
+    Stopped,
+    TransientError,
+    Unreachable,
+)
+from nodestage.link import Link, OnEvent
+from nodestage.parallel import in_parallel
 from nodestage.plan import Plan
+from nodestage.stores.base import retrying
 
-OnEvent = Callable[[wire.Json], None]
-
-_POLL_S = 0.05
-_STATUS_EVERY_S = 0.5
-_SILENT_S = 60.0
 # How long to wait for a run that is already ending, before starting the next in its place.
 _ENDING_S = 600.0
-
-
-class Link:
-    """The conversation with one agent. One call at a time; `post` is always free."""
-
-    def __init__(self, cluster: Cluster, handle: Handle, node: str, caller: str) -> None:
-        self.hung_up = False
-        self._cluster = cluster
-        self._handle = handle
-        self._node = node
-        self._caller = caller
-        self._cursor = 0
-        self._lock = threading.Lock()
-
-    def post(self, step: str, **args: Any) -> str:
-        message = {"id": uuid.uuid4().hex, "from": self._caller, "step": step, "args": args}
-        self._cluster.send(self._handle, self._node, message)
-        return str(message["id"])
-
-    def call(self, step: str, on_event: OnEvent = lambda event: None, **args: Any) -> Any:
-        """Ask for a step, pass on the agent's events meanwhile, and return the step's value."""
-        with self._lock:
-            reply = self._follow(self.post(step, **args), on_event)
-        if "error" in reply:
-            raise errors.from_wire(reply["error"], prefix=f"{self._node}: ")
-        return reply["value"]
-
-    def _follow(self, id_: str, on_event: OnEvent) -> wire.Json:
-        heard_at = checked_at = time.monotonic()
-        gone = None
-        while not self.hung_up:
-            events, self._cursor = self._cluster.read(self._handle, self._node, self._cursor)
-            for event in events:
-                if event["kind"] not in ("reply", "heartbeat"):
-                    on_event(event)
-            if reply := next((event for event in events if event.get("id") == id_), None):
-                return reply
-            now = time.monotonic()
-            if events:
-                heard_at = now
-                continue
-            if gone:  # only now, after one more read for its last words
-                raise NodeLost(f"{self._node}: the node was lost: {gone}")
-            if now - heard_at > _SILENT_S:
-                gone = f"its agent has been silent for {_SILENT_S:.0f} s. Check that it is up."
-            elif now - checked_at > _STATUS_EVERY_S:
-                checked_at = now
-                gone = self._cluster.status(self._handle).gone.get(self._node)
-            time.sleep(_POLL_S)
-        raise Stopped(f"{self._node}: no longer following this node.")
+# How long the scheduler may stay out of reach while the nodes are being waited for.
+_BLIND_S = 600.0
+_EQUIPPED_AT_ONCE = 8
 
 
 class Allocation:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.nodes = [node.name for node in plan.request.job.nodes]
+        self.nodes = list(plan.request.slots)  # the hosts' names, once it is open
         self.adopted = False
+        self.is_open = False
         self.lost: set[str] = set()
+        self.unreachable: set[str] = set()
         self._caller = uuid.uuid4().hex
         self._handle: Handle | None = None
-        self._links: dict[str, Link] = {}
+        self._links: list[Link] = []
         self._quiet = threading.Event()
-        self._pinger = threading.Thread(target=self._ping, daemon=True, name="ping")
 
     @property
     def place(self) -> str:
         """Two allocations that agree on this cannot be alive together."""
         return wire.digest([self.plan.cluster.place, self.plan.request.name])
 
-    def open(self) -> None:
-        """Adopt the live allocation of this name if it runs this job, or else start one."""
+    def open(self, on_wait: Callable[[str], None] = lambda reason: None) -> None:
+        """Adopt the live allocation of this name if it runs this job, or else start one.
+
+        `on_wait` is told again and again what the nodes are waiting for, and may raise.
+        """
         cluster = self.plan.cluster
         for _ in range(3):
-            earlier = cluster.list()
+            self.detach()
+            earlier, mine = cluster.list(), self._handle
             self._handle = handle = cluster.submit(self.plan.request)
-            self._links = {n: Link(cluster, handle, n, self._caller) for n in handle.nodes}
-            self.adopted = handle in earlier
+            self._links = [Link(cluster, handle, slot, self._caller) for slot in handle.nodes]
+            self._quiet = threading.Event()
+            self.adopted = handle in earlier and handle != mine
             try:
-                if self._usable():
-                    for link in self._links.values():
-                        link.call("hello")  # skips the events from before our time
-                    self._pinger.start()
+                status = self._wait_for_agents(handle, on_wait)
+                if self._usable() and self._introduce(handle, status):
+                    self.is_open = True
                     return
+            except Unreachable:
+                self._handle = None if self.adopted else handle  # it may be training
+                raise
             except NodeLost:
                 if not self.adopted:
-                    cluster.release(handle)
-                    self._handle = None
                     raise
-            except NodestageError:
+            except _InUse:
                 self._handle = None  # someone else's: not ours to stop
                 raise
             cluster.release(handle)
+            self._handle = None
         raise TransientError(f"Other runs keep taking the allocation {self.plan.request.name}.")
+
+    def _wait_for_agents(self, handle: Handle, on_wait: Callable[[str], None]) -> Status:
+        """Each node is equipped as it starts, and kept alive while the others are on their way."""
+        cluster, request = self.plan.cluster, self.plan.request
+        ours = handle.job == request.job.digest
+        waited = False
+        equipping: dict[str, Future[None]] = {}
+        pool = ThreadPoolExecutor(_EQUIPPED_AT_ONCE, thread_name_prefix="equip")
+
+        def equip(slot: str, link: Link) -> None:
+            retrying(lambda: cluster.equip(handle, slot, request))
+            threading.Thread(target=self._ping, args=(link,), daemon=True, name="ping").start()
+
+        try:
+            while True:
+                status = self._status_when_reachable(handle, on_wait)
+                if waited and status.ending == "cancelled":
+                    raise Stopped(status.why)
+                if len(set(status.gone.values())) == 1 < len(status.gone) == len(handle.nodes):
+                    raise NodeLost(f"The nodes did not start: {status.gone[handle.nodes[0]]}")
+                for slot, why in status.gone.items():
+                    raise NodeLost(f"{status.hosts.get(slot, slot)} did not start: {why}")
+                if status.waiting and not ours:
+                    raise _in_use(request.job)
+                for slot, link in zip(handle.nodes, self._links, strict=True):
+                    if slot not in status.waiting and slot not in equipping:
+                        equipping[slot] = pool.submit(equip, slot, link)
+                finished = [work.result() for work in equipping.values() if work.done()]
+                if len(finished) == len(handle.nodes):
+                    return status
+                if status.waiting:
+                    waited = True
+                    on_wait(_summary(status.waiting))
+                time.sleep(0.2 if status.waiting else 0.01)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _status_when_reachable(self, handle: Handle, on_wait: Callable[[str], None]) -> Status:
+        """A place in the queue is worth more than a quick failure."""
+        deadline = time.monotonic() + _BLIND_S
+        while True:
+            try:
+                return self.plan.cluster.status(handle)
+            except TransientError as error:
+                if time.monotonic() > deadline:
+                    raise
+                on_wait(str(error))
+                time.sleep(2)
 
     def _usable(self) -> bool:
         """False if the allocation is to be replaced. Raises if it is another job's, and live."""
-        job, lead = self.plan.request.job, next(iter(self._links.values()))
+        job, lead = self.plan.request.job, self._links[0]
         began = time.monotonic()
         while True:
             # Asked with `goodbye`, so as not to look like a watcher to anyone else who waits.
@@ -130,83 +145,149 @@ class Allocation:
                 return False
             limit_s = _ENDING_S if found["spent"] else 0 if found["training"] else wire.PRESENCE_S
             if time.monotonic() - began > limit_s:
-                raise NodestageError(
-                    f"{job.output} is in use by a run with other settings. Wait for it, or stop "
-                    "it: `nodestage cancel JOB`."
-                )
+                raise _in_use(job)
             time.sleep(0.5)
 
-    def _ping(self) -> None:
-        while not self._quiet.wait(wire.PING_S):
-            self._post_to_all("ping")
+    def _introduce(self, handle: Handle, status: Status) -> bool:
+        """Name the nodes for their hosts. False if rival runs have equipped some each."""
+        hosts = [status.hosts.get(slot, slot) for slot in handle.nodes]
+        hosts = hosts if len(set(hosts)) == len(hosts) else list(handle.nodes)
+        # The reply also skips the events from before our time.
+        found = in_parallel(
+            lambda link: link.call("hello", hosts=hosts, usable_s=status.usable_s), self._links
+        )
+        self.nodes = found[0]["hosts"]
+        for link, name in zip(self._links, self.nodes, strict=True):
+            link.name = name
+        return len({each["edition"] for each in found}) == 1
 
-    def _post_to_all(self, step: str, **args: Any) -> None:
-        for link in self._links.values():
-            with contextlib.suppress(TransientError):
-                link.post(step, **args)
+    def _ping(self, link: Link) -> None:
+        """A thread per node, so that one dead connection starves no other agent."""
+        quiet = self._quiet
+        while not quiet.wait(wire.PING_S):
+            with contextlib.suppress(NodestageError):
+                link.post("ping" if self.is_open else "stay")
 
     def call(
         self, node: str, step: str, on_event: OnEvent = lambda event: None, **args: Any
     ) -> Any:
+        self.unreachable.discard(node)
         try:
-            return self._links[node].call(step, on_event, **args)
-        except NodeLost:
-            self.lost.add(node)
+            return self._links[self.nodes.index(node)].call(step, on_event, **args)
+        except NodeLost as error:
+            (self.unreachable if isinstance(error, Unreachable) else self.lost).add(node)
             raise
+
+    @property
+    def reachable(self) -> list[str]:
+        return [node for node in self.nodes if node not in self.lost | self.unreachable]
+
+    @property
+    def reached_at(self) -> float:
+        """When any node was last within reach."""
+        return max(link.reached_at for link in self._links)
 
     def stop(self, how: str) -> None:
         """`cancel` asks training for a checkpoint first; `abort` does not."""
-        if self._handle:
-            self._post_to_all("stop", how=how, lost=sorted(self.lost))
+        if self._handle and self.is_open:
+            links = [link for link in self._links if link.name in self.reachable]
+            _post_to_all(links, how, sorted(self.lost))
+
+    def explain(self, error: NodestageError) -> NodestageError:
+        """The same failure with what the scheduler knows of it."""
+        if self._handle is None or not isinstance(error, AttemptFailed):
+            return error
+        try:
+            status = self.plan.cluster.status(self._handle, fresh=True)
+        except NodestageError:
+            return error
+        if status.ending:
+            return (Stopped if status.ending == "cancelled" else Interrupted)(status.why)
+        names = dict(zip(self._handle.nodes, self.nodes, strict=False))
+        news = [
+            f"{names.get(n, n)}: {why}" for n, why in status.gone.items() if why not in str(error)
+        ]
+        return type(error)("\n".join([str(error), *news[:3]])) if self.is_open else error
 
     def detach(self) -> None:
         """Leave the agents to finish alone, or to be adopted."""
         self._quiet.set()
-        for link in self._links.values():
+        for link in self._links:
             link.hung_up = True
-
-    @property
-    def is_open(self) -> bool:
-        return self._pinger.is_alive()
 
     def release(self) -> None:
         """End the allocation, after giving another run that follows it the time to finish."""
-        if self._handle is None:
-            return
-        if self.is_open:
+        try:
             self._quiet.set()
-            self._pinger.join()
-            self._wait_until_unwatched([n for n in self.nodes if n not in self.lost][:1])
-        self.detach()
-        self.plan.cluster.release(self._handle)
-        self._handle = None
+            if self.is_open and self.reachable:
+                self._wait_until_unwatched(self.reachable[0])
+            self.detach()
+            if self._handle:
+                self.plan.cluster.release(self._handle)
+        finally:
+            self._handle, self.is_open = None, False
+            self.plan.cluster.close()
 
-    def _wait_until_unwatched(self, nodes: Sequence[str]) -> None:
+    def _wait_until_unwatched(self, node: str) -> None:
         deadline = time.monotonic() + 3 * wire.PRESENCE_S
         with contextlib.suppress(NodestageError):
-            for node in nodes:
-                while self.call(node, "goodbye")["watched"] and time.monotonic() < deadline:
-                    time.sleep(0.2)
+            while self.call(node, "goodbye")["watched"] and time.monotonic() < deadline:
+                time.sleep(0.2)
+
+
+class _InUse(NodestageError):
+    """The allocation of this name is another run's."""
+
+
+def _in_use(job: wire.Job) -> _InUse:
+    return _InUse(
+        f"{job.output} is in use by a run with other settings. Wait for it, or stop it: "
+        "`nodestage cancel JOB`."
+    )
+
+
+def _summary(waiting: dict[str, str]) -> str:
+    reasons = set(waiting.values())
+    if len(reasons) == 1:
+        return reasons.pop()
+    return "; ".join(f"{slot}: {reason}" for slot, reason in list(waiting.items())[:3])
+
+
+def _post_to_all(links: list[Link], how: str, lost: list[str]) -> None:
+    def post(link: Link) -> None:
+        with contextlib.suppress(TransientError):
+            link.post("stop", how=how, lost=lost)
+
+    in_parallel(post, links)
 
 
 def release_dead(cluster: Cluster) -> list[str]:
-    """Release every allocation of which no agent is left, and name them."""
-    dead = [h for h in cluster.list() if len(cluster.status(h).gone) == len(h.nodes)]
+    """Release every allocation of which no agent is left or can still start, and name them."""
+    dead = []
+    for handle in cluster.list():
+        status = cluster.status(handle)
+        if status.gone and {*status.gone, *status.waiting} == set(handle.nodes):
+            dead.append(handle)
     for handle in dead:
         cluster.release(handle)
     return [handle.run for handle in dead]
 
 
 def cancel(plan: Plan) -> bool:
-    """Ask a job's live allocation for a checkpoint, and wait for it to end. False if none."""
+    """Ask a job's live allocations for a checkpoint, and wait for them to end. False if none."""
     cluster = plan.cluster
-    handle = next((h for h in cluster.list() if h.name == plan.request.name), None)
-    if handle is None:
-        return False
-    gone = cluster.status(handle).gone
-    links = [Link(cluster, handle, n, "cancel") for n in handle.nodes if n not in gone]
-    for link in links:
-        link.post("stop", how="cancel", lost=sorted(gone))
+    try:
+        ours = [h for h in cluster.list() if h.name.startswith(plan.request.name)]
+        return any([_cancel(cluster, handle) for handle in ours])  # noqa: C419
+    finally:
+        cluster.close()
+
+
+def _cancel(cluster: Cluster, handle: Handle) -> bool:
+    status = cluster.status(handle)
+    live = [slot for slot in handle.nodes if slot not in status.gone]
+    links = [] if status.waiting else [Link(cluster, handle, slot, "cancel") for slot in live]
+    _post_to_all(links, "cancel", [status.hosts.get(slot, slot) for slot in status.gone])
     deadline = time.monotonic() + _ENDING_S
     with contextlib.suppress(NodeLost):
         for link in links:
@@ -216,4 +297,4 @@ def cancel(plan: Plan) -> bool:
                     break
                 time.sleep(0.2)
     cluster.release(handle)
-    return bool(links)
+    return bool(live)

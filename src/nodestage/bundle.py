@@ -11,10 +11,12 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import io
 import json
 import platform
 import re
 import sys
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +32,15 @@ _NATIVE = "obstore"
 class Bundle:
     files: dict[str, bytes]
     digest: str
+
+    @functools.cached_property
+    def packed(self) -> bytes:
+        """As a zip."""
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for path, content in self.files.items():
+                archive.writestr(path, content)
+        return buffer.getvalue()
 
     def write_to(self, folder: Path) -> None:
         for path, content in self.files.items():

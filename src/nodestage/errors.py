@@ -34,13 +34,24 @@ class NodeLost(AttemptFailed):
     """A node's agent died or fell silent."""
 
 
+class Unreachable(NodeLost):
+    """There is no connection to a node, whose agent may well be alive."""
+
+
+class Interrupted(AttemptFailed):
+    """The scheduler took the nodes back: a time limit, a preemption or an eviction."""
+
+
 class Stopped(NodestageError):
     """The step was given up because the run is ending."""
 
 
 _BY_NAME = {
     kind.__name__: kind
-    for kind in (JobError, TransientError, SourceChanged, NotFound, AttemptFailed, Stopped)
+    for kind in (
+        *(JobError, TransientError, SourceChanged, NotFound),
+        *(AttemptFailed, Interrupted, Stopped),
+    )
 }
 _PASSING_ERRNOS = {
     errno.EIO,

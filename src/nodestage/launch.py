@@ -24,6 +24,7 @@ class Setting:
     master_port: int
     attempt: int
     cpus: int
+    interface: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ def launches(job: wire.Job, node: wire.Node, setting: Setting) -> list[Launch]:
     assert job.training is not None
     index = job.nodes.index(node)
     first_rank = sum(other.ranks for other in job.nodes[:index])
-    argv, env = _argv(job, setting), _shared_env(job, node, setting)
+    argv, env = command_of(job, setting), shared_env(job, node, setting)
+    if job.training.launcher == "mpi":
+        argv = ["mpirun", "-np", str(sum(n.ranks for n in job.nodes)), "-H", hosts_of(job), *argv]
     if job.training.launcher != "torchrun":
         runs_here = job.training.launcher == "none" or index == 0
         return [Launch(first_rank, argv, env)] if runs_here else []
@@ -73,14 +76,16 @@ def launches(job: wire.Job, node: wire.Node, setting: Setting) -> list[Launch]:
 def default_env(node: wire.Node, setting: Setting) -> dict[str, str]:
     """Variables that the node's own environment and the job's `env` may override."""
     threads = max(1, setting.cpus // node.machine_ranks)
-    return {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
+    env = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
+    # Gloo otherwise takes the host name's address, which may be 127.0.1.1 or none at all.
+    return env | dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), setting.interface)
 
 
-def _hosts(job: wire.Job) -> str:
+def hosts_of(job: wire.Job) -> str:
     return ",".join(f"{node.name}:{node.ranks}" for node in job.nodes)
 
 
-def _argv(job: wire.Job, setting: Setting) -> list[str]:
+def command_of(job: wire.Job, setting: Setting) -> list[str]:
     assert job.training is not None
     if job.training.command is None:
         return [setting.python, *setting.trainer]
@@ -88,20 +93,20 @@ def _argv(job: wire.Job, setting: Setting) -> list[str]:
         **setting.datasets,
         "checkpoints": setting.checkpoints,
         "resume": setting.resume,
-        "hosts": _hosts(job),
+        "hosts": hosts_of(job),
     }
     program, *arguments = (fill_in(argument, values) for argument in job.training.command)
     return [setting.python if program == "python" else program, *arguments]
 
 
-def _shared_env(job: wire.Job, node: wire.Node, setting: Setting) -> dict[str, str]:
+def shared_env(job: wire.Job, node: wire.Node, setting: Setting) -> dict[str, str]:
     assert job.training is not None
-    env = {
+    return {
         "MASTER_ADDR": setting.master_address,
         "MASTER_PORT": str(setting.master_port),
         "NODE_RANK": str(job.nodes.index(node)),
         "NODESTAGE_NODE": node.name,
-        "NODESTAGE_HOSTS": _hosts(job),
+        "NODESTAGE_HOSTS": hosts_of(job),
         "NODESTAGE_ATTEMPT": str(setting.attempt),
         "NODESTAGE_DEVICE": job.training.device,
         "NODESTAGE_CHECKPOINTS": setting.checkpoints,
@@ -109,4 +114,3 @@ def _shared_env(job: wire.Job, node: wire.Node, setting: Setting) -> dict[str, s
         "NODESTAGE_SAVE_FLAG": setting.save_flag,
         **{data_variable(name): path for name, path in setting.datasets.items()},
     }
-    return env | {"CUDA_VISIBLE_DEVICES": ""} if job.training.hide_gpus else env

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import secrets
-import shlex
 import uuid
 from dataclasses import dataclass
 
-import yaml
-
-from nodestage import launch, wire
+from nodestage import wire
 from nodestage.bundle import build_bundle
 from nodestage.clusters import Cluster, Layout, Request, open_cluster
-from nodestage.redact import Scrubber, public_url
+from nodestage.redact import public_url
 from nodestage.spec import Job
 from nodestage.spec.models import Recipe, Train
 from nodestage.stores import scheme_of
 from nodestage.stores.variables import is_store_variable
-from nodestage.units import format_size
 from nodestage.usercode import Code, choose_code
 
 
@@ -27,6 +24,9 @@ class Plan:
     job: Job
     cluster: Cluster
     request: Request
+
+    def is_allocated(self) -> bool:
+        return any(handle.name == self.request.name for handle in self.cluster.list())
 
 
 def plan_training(job: Job, fresh_token: str | None = None) -> Plan:
@@ -44,19 +44,53 @@ def plan_upkeep(job: Job, purpose: str) -> Plan:
     return _plan(job, f"{purpose}-{uuid.uuid4().hex[:12]}", None, None)
 
 
+def plan_cache_upkeep(job: Job, purpose: str) -> Plan:
+    """On every host that may hold the job's data, where a count leaves a choice of them."""
+    plan = plan_upkeep(job, purpose)
+    hosts = plan.cluster.candidates()
+    return plan_upkeep(job.on_nodes(hosts), purpose) if hosts else plan
+
+
+def plan_doctor(job: Job) -> Plan:
+    """The nodes just as training would have them, under a name of their own."""
+    return _plan(job, f"doctor-{uuid.uuid4().hex[:12]}", job.train, None)
+
+
+def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
+    """The same nodes with no GPUs, if training's allocation would find their data again."""
+    request, job = plan.request, plan.request.job
+    if not (plan.cluster.layout.stage_apart and request.wants_gpus and job.datasets):
+        return None
+    if not dry and plan.is_allocated():
+        return None
+    assert job.training
+    job = dataclasses.replace(
+        job,
+        training=dataclasses.replace(job.training, device="cpu"),
+        datasets={name: dataclasses.replace(d, keep=True) for name, d in job.datasets.items()},
+        code_digest=None,
+    )
+    name = f"{request.name}-stage"
+    request = dataclasses.replace(request, name=name, job=job, code=None)
+    request = dataclasses.replace(request, runs_ranks=False, wants_gpus=False)
+    return dataclasses.replace(plan, request=request)
+
+
 def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> Plan:
-    cluster = open_cluster(job.cluster)
-    layout = cluster.layout
+    cluster = open_cluster(job)
+    layout, lasts = cluster.layout, cluster.layout.scratch_lasts
     output = job.output if train else None
     code = _code(job, train, layout) if train else None
     message = wire.Job(
         name=job.name,
         nodes=layout.nodes,
         datasets={
-            name: wire.Dataset(public_url(d.source), d.unpack, d.keep, d.immutable)
+            name: wire.Dataset(public_url(d.source), d.unpack, d.keep and lasts, d.immutable)
             for name, d in job.datasets.items()
         },
         create_scratch=layout.create_scratch,
+        expand_scratch=layout.expand_scratch,
+        network=wire.Network(job.cluster.interface, job.cluster.address, job.cluster.port),
         allow_filesystems=job.cluster.allow_filesystems,
         require_nvme=job.cluster.require_nvme,
         cache_limit_bytes=job.cluster.cache_limit,
@@ -73,7 +107,9 @@ def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> 
         store_env={k: v for k, v in os.environ.items() if forward and is_store_variable(k)},
         train_env=train.env if train else {},
     )
-    return Plan(job, cluster, Request(name, message, hidden, build_bundle(), code))
+    wants_gpus = train is not None and (layout.gpus or train.device == "cuda")
+    request = Request(name, message, hidden, build_bundle(), code, bool(train), wants_gpus)
+    return Plan(job, cluster, request)
 
 
 def _code(job: Job, train: Train, layout: Layout) -> Code | None:
@@ -110,56 +146,3 @@ def _recipe(job: Job, train: Train) -> wire.Json:
     }
     given = {key: getattr(train, key) for key in Recipe.model_fields}
     return {key: defaults.get(key) if value is None else value for key, value in given.items()}
-
-
-def describe(plan: Plan) -> wire.Json:
-    """The dry run: what is submitted, what the agents are told, and what they then start."""
-    request = plan.request
-    scrubber = Scrubber(request.secrets.values())
-    code = request.code
-    return {
-        "allocation": request.name,
-        "submit": scrubber.text(plan.cluster.render(request)),
-        "job": request.job.to_json(),
-        "code": code and {"files": len(code.files), "bytes": code.size_bytes},
-        "secrets": sorted({*request.secrets.store_env, *request.secrets.train_env}),
-        "ranks": _ranks(plan) if request.job.training else [],
-    }
-
-
-def _ranks(plan: Plan) -> list[wire.Json]:
-    """Names in braces stand for what only the nodes will know."""
-    job = plan.request.job
-    setting = launch.Setting(
-        python=plan.cluster.layout.python,
-        trainer=["{bundle}", "trainer", "{recipe}"],
-        datasets={name: f"{{{name}}}" for name in job.datasets},
-        checkpoints="{checkpoints}",
-        resume="{resume}",
-        save_flag="",
-        master_address="",
-        master_port=0,
-        attempt=0,
-        cpus=1,
-    )
-    return [
-        {"node": node.name, "rank": each.rank, "command": each.argv}
-        for node in job.nodes
-        for each in launch.launches(job, node, setting)
-    ]
-
-
-def as_text(description: wire.Json) -> str:
-    job = yaml.safe_dump(description["job"], sort_keys=False, allow_unicode=True)
-    parts = [
-        f"# Allocation {description['allocation']}: one agent per node\n{description['submit']}",
-        f"# The job that each agent is given\n{job.rstrip()}",
-    ]
-    if code := description["code"]:
-        parts.append(f"# Code shipped: {code['files']} files, {format_size(code['bytes'])}")
-    if description["secrets"]:
-        parts.append(f"# Variables sent as secrets: {', '.join(description['secrets'])}")
-    if ranks := description["ranks"]:
-        lines = (f"{shlex.join(r['command'])}  # {r['node']}, rank {r['rank']}" for r in ranks)
-        parts.append("# Started once the data is staged\n" + "\n".join(lines))
-    return "\n\n".join(parts)

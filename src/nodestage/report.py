@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator
+import time
+from collections.abc import Callable, Generator
 from contextvars import ContextVar
 
 from nodestage import wire
@@ -22,6 +23,11 @@ class Report:
         self.datasets: dict[str, dict[str, wire.Json]] = {node.name: {} for node in job.nodes}
         self.checkpoint: str | None = None
         self.training: wire.Json | None = None
+        self.staged_before: Report | None = None  # by an allocation that only staged
+
+    def place_on(self, hosts: list[str]) -> None:
+        self.job = self.job.placed_on(hosts)
+        self.datasets = {host: {} for host in hosts}
 
     def take_result(self, result: wire.Json) -> None:
         self.checkpoint = result.get("checkpoint") or self.checkpoint
@@ -42,11 +48,14 @@ class Report:
             "name": node.name,
             "ranks": node.ranks,
             "probe": probe and {key: probe[key] for key in _PROBE_FIELDS},
-            "datasets": {
-                name: {key: staged[key] for key in _DATASET_FIELDS}
-                for name, staged in self.datasets[node.name].items()
-            },
+            "datasets": {name: self._copy(node.name, name) for name in self.datasets[node.name]},
         }
+
+    def _copy(self, node: str, name: str) -> wire.Json:
+        copy = {key: self.datasets[node][name][key] for key in _DATASET_FIELDS}
+        if before := self.staged_before and self.staged_before.datasets.get(node, {}).get(name):
+            copy |= {k: copy[k] + before[k] for k in ("origin_bytes", "peer_bytes", "seconds")}
+        return copy
 
 
 def describe_disk(probe: wire.Json) -> str:
@@ -64,6 +73,20 @@ def describe_copy(name: str, staged: wire.Json) -> str:
         f"{name} is ready: {staged['files']:,} files, {format_size(staged['bytes'])}; "
         f"{how}, {staged['seconds']:.1f} s"
     )
+
+
+class WaitingNews:
+    """Says what the nodes wait for: not at once, then when it changes, and now and again."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._said = ""
+        self._said_at = time.monotonic()
+
+    def __call__(self, reason: str) -> None:
+        if time.monotonic() - self._said_at > (300 if reason == self._said else 3):
+            self._said, self._said_at = reason, time.monotonic()
+            self._say(f"waiting: {reason}")
 
 
 class Observer:

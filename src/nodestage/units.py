@@ -33,6 +33,16 @@ def parse_seconds(text: str) -> float:
     return float(match[1]) * (0.001 if unit == "ms" else _SECONDS[unit[0]])
 
 
+def parse_slurm_time(text: str) -> float:
+    """Seconds in Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` and `D-H:M:S`, or in `90m`."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text.strip())
+    if not match:
+        return parse_seconds(text)
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return float(int(match[1] or 0) * 86400 + sum(map(int.__mul__, parts, units)))
+
+
 def format_size(size_bytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if abs(size_bytes) < 1024:

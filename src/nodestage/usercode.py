@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import fnmatch
+import functools
 import io
 import os
 import tarfile
@@ -36,13 +37,17 @@ class Code:
     def size_bytes(self) -> int:
         return sum(file[1] for file in self.files)
 
-    def pack(self, target: Path) -> None:
-        with tarfile.open(target, "w") as tar:
+    @functools.cached_property
+    def packed(self) -> bytes:
+        """As a tar. Read once, so that all nodes and all attempts get the same code."""
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w") as tar:
             for path, _, mode, _ in self.files:
                 content = retrying(lambda path=path: self.store.get(path))  # type: ignore[misc]
                 member = tarfile.TarInfo(path)
                 member.size, member.mode = len(content), mode
                 tar.addfile(member, io.BytesIO(content))
+        return buffer.getvalue()
 
 
 def choose_code(folder: str, patterns: list[str], leave_out: list[str]) -> Code:

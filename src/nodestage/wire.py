@@ -27,15 +27,20 @@ PRESENCE_S = 3 * PING_S + 1
 # An agent with no work and no word exits after this long; sooner once its work is over.
 IDLE_EXIT_S = 60.0
 SPENT_EXIT_S = 20.0
+# Given to an agent for its address when it must find one by testing.
+ANY_ADDRESS = "auto"
 
 # An agent's mailbox folder holds these.
 JOB_FILE = "job.json"
 CODE_FILE = "code.tar"
 INBOX = "inbox"
 JOURNAL = "journal.jsonl"
+SECRETS_FILE = "secrets.json"  # only until the agent has read it
+HOST_GPUS_FILE = "host-gpus"  # `nvidia-smi -L`, run outside the agent's container
 
 SECRETS_VARIABLE = "NODESTAGE_SECRETS"
-# Every process of a run carries its id, so that strays can be found after a kill.
+ECHO_VARIABLE = "NODESTAGE_ECHO"
+# Every process of a run carries `RUN-INDEX` for its node, so that strays can be found after a kill.
 RUN_VARIABLE = "NODESTAGE_RUN"
 
 
@@ -71,11 +76,22 @@ class Training:
 
 
 @dataclass(frozen=True)
+class Network:
+    """What the job says of it. All else is found by testing."""
+
+    interfaces: list[str]
+    address: str | None
+    port: int | None
+
+
+@dataclass(frozen=True)
 class Job:
     name: str
     nodes: list[Node]
     datasets: dict[str, Dataset]
     create_scratch: bool
+    expand_scratch: bool
+    network: Network
     allow_filesystems: list[str]
     require_nvme: bool
     cache_limit_bytes: int | None
@@ -98,8 +114,14 @@ class Job:
         require_version(fields.pop("version"), VERSION, "The job sent to this node")
         fields["nodes"] = [Node(**node) for node in fields["nodes"]]
         fields["datasets"] = {name: Dataset(**d) for name, d in fields["datasets"].items()}
+        fields["network"] = Network(**fields["network"])
         fields["training"] = fields["training"] and Training(**fields["training"])
         return cls(**fields)
+
+    def placed_on(self, hosts: list[str]) -> Job:
+        """The job with its nodes named for the hosts that a scheduler chose."""
+        nodes = [dataclasses.replace(n, name=h) for n, h in zip(self.nodes, hosts, strict=True)]
+        return dataclasses.replace(self, nodes=nodes)
 
     def node(self, name: str) -> Node:
         return next(node for node in self.nodes if node.name == name)
@@ -115,7 +137,7 @@ class Location:
 
 @dataclass(frozen=True)
 class Secrets:
-    """Travels in the agent's environment, never in a file, an argument or an event."""
+    """Handed straight to a started agent: never in a manifest, an argument or an event."""
 
     token: str = field(repr=False)
     sources: dict[str, Location]

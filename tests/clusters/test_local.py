@@ -35,7 +35,7 @@ def test_a_node_needs_nothing_installed(project):
 def test_an_agent_that_cannot_start_is_quoted(project):
     python = write_tree(project.folder, {"python": "#!/bin/sh\necho no libpython >&2"}) / "python"
     python.chmod(0o755)
-    with pytest.raises(NodeLost, match=r"a: .*no libpython"):
+    with pytest.raises(NodeLost, match=r"a did not start: .*no libpython"):
         project.set(cluster={"python": "./python"}).step("cache_ls")
     assert project.leftovers() == []
 

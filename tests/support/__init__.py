@@ -6,12 +6,16 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+# Where the tests' servers listen. bin/test-lab sets an address on the lab's private network.
+HOST = os.environ.get("LAB_HOST", "127.0.0.1")
 
 
 def wait_for(condition, timeout_s=60, what="the condition"):
     deadline = time.monotonic() + timeout_s
     while not (found := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
+        assert time.monotonic() < deadline, (
+            f"waited {timeout_s} s: {what() if callable(what) else what}"
+        )
         time.sleep(0.05)
     return found
 

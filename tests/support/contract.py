@@ -4,8 +4,8 @@ import uuid
 
 import pytest
 
-from nodestage.allocation import Link
 from nodestage.errors import NodeLost
+from nodestage.link import Link
 from support import wait_for
 
 SECRET = "planted-secret-value"
@@ -21,10 +21,14 @@ class Contract:
     def handle(self, plan):
         handle = plan.cluster.submit(plan.request)
         try:
-            wait_for(lambda: all(plan.cluster.read(handle, n, 0)[0] for n in handle.nodes), 120)
+            wait_for(lambda: not plan.cluster.status(handle).waiting, 120)
+            for node in handle.nodes * 2:
+                plan.cluster.equip(handle, node, plan.request)
+            wait_for(lambda: all(plan.cluster.read(handle, n, 0)[0] for n in handle.nodes))
             yield handle
         finally:
             plan.cluster.release(handle)
+            plan.cluster.close()
 
     def test_render_changes_nothing_and_shows_no_secret(self, plan):
         before = plan.cluster.list()
@@ -55,6 +59,7 @@ class Contract:
         wait_for(all_answered)
         assert [event["id"] for event in events if event["kind"] == "reply"] == ids
         assert [event["n"] for event in events] == list(range(len(events)))
+        cluster.close()  # as a broken connection would
         assert cluster.read(handle, node, 0)[0][: len(events)] == events
 
     def test_a_dead_agent_is_reported_and_the_others_go_on(self, plan, handle, kill):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import subprocess
+import uuid
 
 import httpx
 
@@ -44,7 +45,8 @@ class Api:
 
     def latest_run(self):
         started = {"start_time": {"is_null_": False}}
-        return self.post("/flow_runs/filter", flow_runs=started, sort="START_TIME_DESC")[0]["id"]
+        runs = self.post("/flow_runs/filter", flow_runs=started, sort="START_TIME_DESC")
+        return runs[0]["id"] if runs else str(uuid.UUID(int=0))
 
     def tasks(self, run):
         return self.post("/task_runs/filter", flow_runs={"id": {"any_": [run]}})

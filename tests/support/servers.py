@@ -1,4 +1,4 @@
-"""Real servers on loopback: Prefect's, and SeaweedFS for S3."""
+"""Real servers on loopback or in a lab: Prefect's, and SeaweedFS for S3."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 from obstore.store import S3Store
 
-from support import free_ports, wait_for
+from support import HOST, free_ports, wait_for
 
 PREFECT = [str(Path(sys.executable).with_name("prefect"))]
 
@@ -40,7 +40,7 @@ def answers(url):
 @contextlib.contextmanager
 def prefect_server(home):
     (port,) = free_ports(1)
-    url = f"http://127.0.0.1:{port}/api"
+    url = f"http://{HOST}:{port}/api"
     env = {
         **os.environ,
         "PREFECT_HOME": str(home),
@@ -48,7 +48,7 @@ def prefect_server(home):
         "PREFECT_SERVER_UI_ENABLED": "false",
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
     }
-    command = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    command = [*PREFECT, "server", "start", "--host", HOST, "--port", str(port)]
     with running(command, home / "server.log", env=env):
         wait_for(lambda: answers(f"{url}/health"), 180, "the Prefect server")
         yield url
@@ -105,8 +105,8 @@ def weed_command(folder, address, ports):
 @contextlib.contextmanager
 def s3_server(folder):
     ports = free_ports(8)
-    with running(weed_command(folder, "127.0.0.1", ports), folder / "weed.log"):
-        s3 = S3(f"http://127.0.0.1:{ports[0]}")
+    with running(weed_command(folder, HOST, ports), folder / "weed.log"):
+        s3 = S3(f"http://{HOST}:{ports[0]}")
         wait_for(lambda: s3.put_raw(S3.BUCKET), 120, "SeaweedFS")
         s3.upload("ready", {"ready": b"ready"})
         yield s3

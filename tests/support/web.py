@@ -1,4 +1,4 @@
-"""A web server on loopback that can misbehave, and that counts what it sends."""
+"""A web server that can misbehave, and that counts what it sends."""
 
 import hashlib
 import http.server
@@ -6,6 +6,8 @@ import re
 import threading
 import time
 from urllib.parse import quote, unquote
+
+from support import HOST
 
 
 class Web:
@@ -20,10 +22,10 @@ class Web:
         self.status = None  # answered to every request
         self.hold_after_bytes = None  # then sends nothing more until this is None again
         self.authorization = None
-        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server = http.server.ThreadingHTTPServer((HOST, 0), _Handler)
         self._server.web = self
         self._server.handle_error = lambda *_: None
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self.url = f"http://{HOST}:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
 
     def close(self):

@@ -26,6 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
     _add(commands, "stage", "fill the nodes' caches, without training")
     _add(commands, "plan", "print what would be submitted, and change nothing")
+    _add(commands, "doctor", "check every node, and say what would go wrong")
     _add(commands, "cancel", "ask a running job for a checkpoint, and stop it")
     _add(commands, "sweep", "remove what dead runs left, and trim the caches")
 
@@ -36,6 +37,15 @@ def build_parser() -> argparse.ArgumentParser:
     evict = _add(actions, "evict", "remove the job's cached datasets, unless they are in use")
     evict.add_argument("datasets", nargs="*", metavar="DATASET", help="only these")
     evict.add_argument("--all", action="store_true", help="other jobs' datasets too")
+
+    summary = "print a Kubernetes local volume and claim per node, for an administrator to apply"
+    volumes = commands.add_parser("volumes", help=summary, description=summary, allow_abbrev=False)
+    volumes.add_argument("--nodes", required=True, help="such as node1,node2 or gpu[01-04]")
+    volumes.add_argument("--path", required=True, help="the folder where each disk is mounted")
+    volumes.add_argument("--namespace", required=True, help="where the claims go")
+    volumes.add_argument("--size", default="1Ti", help="a label only: it is not enforced")
+    volumes.add_argument("--name", default="nodestage-local", help="the storage class")
+    volumes.add_argument("--json", action="store_true", help="print the result as one JSON object")
     return parser
 
 

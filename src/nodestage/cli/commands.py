@@ -7,14 +7,18 @@ import os
 import sys
 import tempfile
 from argparse import Namespace
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator
 from pathlib import Path
 
 from nodestage import allocation, wire
 from nodestage.cli import text
+from nodestage.doctor import examine_nodes
+from nodestage.dry_run import as_text, describe
 from nodestage.errors import JobError, NodestageError
 from nodestage.files import remove_tree
-from nodestage.plan import as_text, describe, plan_training, plan_upkeep
+from nodestage.parallel import in_parallel
+from nodestage.plan import Plan, plan_cache_upkeep, plan_doctor, plan_training, plan_upkeep
+from nodestage.report import WaitingNews
 from nodestage.spec import Job, load_job
 
 Outcome = tuple[wire.Json, str]
@@ -94,20 +98,42 @@ def cache(args: Namespace) -> Outcome:
     return result, text.cache_table(nodes)
 
 
+def doctor(args: Namespace) -> Outcome:
+    job = _load(args, training=False)
+    with _agents(plan_doctor(_load(args, training=True) if job.train else job)) as agents:
+        nodes = examine_nodes(agents)
+    result: wire.Json = {"status": "completed", "nodes": nodes}
+    if failed := [f"{n['name']}: {c['detail']}" for n in nodes for c in n["checks"] if not c["ok"]]:
+        result |= {"status": "failed", "error": "\n".join(failed)}
+    return result, text.doctor_table(nodes)
+
+
+def volumes(args: Namespace) -> Outcome:
+    from nodestage.clusters.kubernetes.objects import as_yaml
+    from nodestage.clusters.kubernetes.volumes import local_volumes
+
+    objects = local_volumes(args.nodes, args.path, args.size, args.namespace, args.name)
+    return {"status": "completed", "objects": objects}, as_yaml(objects).rstrip()
+
+
 def _on_each_node(job: Job, step: str, args: wire.Json) -> list[wire.Json]:
-    """Asks the agents directly: a look at the caches needs no flow run."""
-    agents = allocation.Allocation(plan_upkeep(job, "cache"))
+    with _agents(plan_cache_upkeep(job, "cache")) as agents:
 
-    def ask(node: str) -> wire.Json:
-        agents.call(node, "probe")
-        return {"name": node, **agents.call(node, step, **args)}
+        def ask(node: str) -> wire.Json:
+            agents.call(node, "probe")
+            return {"name": node, **agents.call(node, step, **args)}
 
-    pool = ThreadPoolExecutor(len(agents.nodes))
+        return in_parallel(ask, agents.nodes)
+
+
+@contextlib.contextmanager
+def _agents(planned: Plan) -> Generator[allocation.Allocation]:
+    """Asked directly: a look at the nodes needs no flow run."""
+    agents = allocation.Allocation(planned)
     try:
-        agents.open()
-        return list(pool.map(ask, agents.nodes))
+        agents.open(WaitingNews(lambda line: print(line, file=sys.stderr)))
+        yield agents
     finally:
         agents.detach()
         with contextlib.suppress(NodestageError):
             agents.release()
-        pool.shutdown()

@@ -55,6 +55,15 @@ def sweep_summary(result: wire.Json) -> str:
     return table(["NODE", "DEAD RUNS", "EVICTED", "CACHE FREED"], rows)
 
 
+def doctor_table(nodes: list[wire.Json]) -> str:
+    rows = [
+        [node["name"], check["check"], "ok" if check["ok"] else "FAILED", check["detail"]]
+        for node in nodes
+        for check in node["checks"]
+    ]
+    return table(["NODE", "CHECK", "RESULT", "DETAIL"], rows)
+
+
 def cache_table(nodes: list[wire.Json]) -> str:
     rows = []
     for node in nodes:

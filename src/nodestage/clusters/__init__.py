@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import importlib
+
 from nodestage.clusters.base import Cluster, Handle, Layout, Request, Status
-from nodestage.clusters.local import LocalCluster
-from nodestage.spec import models
+from nodestage.spec import Job
 
 __all__ = ["Cluster", "Handle", "Layout", "Request", "Status", "open_cluster"]
 
+# Imported on use: the Kubernetes client alone takes a good part of a second.
+_BACK_ENDS = {
+    "local": ("local", "LocalCluster"),
+    "ssh": ("ssh", "SshCluster"),
+    "slurm": ("slurm.cluster", "SlurmCluster"),
+    "kubernetes": ("kubernetes.cluster", "KubernetesCluster"),
+}
 
-def open_cluster(spec: models.Cluster) -> Cluster:
-    return {"local": LocalCluster}[spec.kind](spec)
+
+def open_cluster(job: Job) -> Cluster:
+    module, name = _BACK_ENDS[job.cluster.kind]
+    cluster: Cluster = getattr(importlib.import_module(f"{__name__}.{module}"), name)(job)
+    return cluster

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
+import uuid
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Literal
 
 from nodestage import wire
 from nodestage.bundle import Bundle
 from nodestage.usercode import Code
+
+PLANNED = "xxxxxxxx"
 
 
 @dataclass(frozen=True)
@@ -17,7 +22,12 @@ class Layout:
     nodes: list[wire.Node]
     python: str
     gpus: bool
-    create_scratch: bool
+    create_scratch: bool = False
+    expand_scratch: bool = False  # the node replaces `$VAR` in it
+    scratch_lasts: bool = True  # it outlives the allocation
+    stage_apart: bool = False  # staging can have an allocation of its own, on the same disks
+    has_choice: bool = False  # `candidates` may name more hosts than the job needs
+    renewable: bool = True  # after an interruption, another allocation can be had
 
 
 @dataclass(frozen=True)
@@ -29,10 +39,19 @@ class Request:
     secrets: wire.Secrets = field(repr=False)
     bundle: Bundle = field(repr=False)
     code: Code | None = field(repr=False)
+    runs_ranks: bool = False  # or it only stages or tidies, and needs little
+    wants_gpus: bool = False
+    prefer: tuple[str, ...] = ()  # hosts from `candidates`, the best first
+    warm: tuple[str, ...] = ()  # those of them that have some of the data
 
     @property
-    def wants_gpus(self) -> bool:
-        return self.job.training is not None and self.job.training.device == "cuda"
+    def slots(self) -> tuple[str, ...]:
+        return tuple(node.name for node in self.job.nodes)
+
+    def handle(self, run_id: str | None = None) -> Handle:
+        """A new allocation's handle. A dry run gives `PLANNED` as its id."""
+        run = f"{self.name}-{run_id or uuid.uuid4().hex[:8]}"
+        return Handle(self.name, run, self.slots, self.job.digest)
 
 
 @dataclass(frozen=True)
@@ -42,18 +61,47 @@ class Handle:
     name: str
     run: str
     nodes: tuple[str, ...]
+    job: str  # the digest of the job that it was made for
+
+    def run_on(self, node: str) -> str:
+        """An id per node, so that one's clean-up never takes its neighbours for strays."""
+        return f"{self.run}-{self.nodes.index(node)}"
+
+    @property
+    def all_runs(self) -> list[str]:
+        return [self.run, *map(self.run_on, self.nodes)]
+
+    def to_json(self) -> wire.Json:
+        return {"version": wire.VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, record: wire.Json) -> Handle:
+        wire.require_version(record["version"], wire.VERSION, f"The allocation {record['run']}")
+        return cls(record["name"], record["run"], tuple(record["nodes"]), record["job"])
 
 
 @dataclass(frozen=True)
 class Status:
     # By node, why its agent is gone. A node that is not here runs, or may yet.
     gone: dict[str, str]
+    # By node, what its agent is waiting for. Only a queue may keep it waiting without a bound.
+    waiting: dict[str, str] = field(default_factory=dict)
+    # By node, where the scheduler put it.
+    hosts: dict[str, str] = field(default_factory=dict)
+    # Set if the scheduler, or a user through it, ended the allocation; `why` then says how.
+    ending: Literal["interrupted", "cancelled"] | None = None
+    why: str = ""
+    # How long the agents may work before they must save.
+    usable_s: float | None = None
 
 
 class Cluster(ABC):
     layout: Layout
-    # Within one place, an allocation's name is held by at most one live allocation.
-    place: str
+
+    @property
+    @abstractmethod
+    def place(self) -> str:
+        """Within one place, an allocation's name is held by at most one live allocation."""
 
     @abstractmethod
     def render(self, request: Request) -> str:
@@ -67,8 +115,15 @@ class Cluster(ABC):
         """
 
     @abstractmethod
-    def status(self, handle: Handle) -> Status:
-        """Raises TransientError when it cannot tell: unreachable never means absent."""
+    def equip(self, handle: Handle, node: str, request: Request) -> None:
+        """Give a node that has stopped waiting whatever its agent lacks. Safe to repeat."""
+
+    @abstractmethod
+    def status(self, handle: Handle, *, fresh: bool = False) -> Status:
+        """Cheap to call often, and so a little out of date unless `fresh`.
+
+        Raises TransientError when it cannot tell: unreachable never means absent.
+        """
 
     @abstractmethod
     def send(self, handle: Handle, node: str, message: wire.Json) -> None:
@@ -76,11 +131,21 @@ class Cluster(ABC):
 
     @abstractmethod
     def read(self, handle: Handle, node: str, cursor: int) -> tuple[list[wire.Json], int]:
-        """The whole events from `cursor` on (0 at first), and the cursor for the next call."""
+        """The whole events from `cursor` on (0 at first), and the cursor for the next call.
+
+        It may wait a moment for one. It and `send` raise TransientError with no connection.
+        """
 
     @abstractmethod
     def release(self, handle: Handle) -> None:
         """End the agents and all that they started, and remove every trace. Safe to repeat."""
+
+    def candidates(self) -> list[str]:
+        """For a count of nodes, all the hosts that could be chosen, where those are known."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """Drop the connections. They are made again if need be."""
 
     @abstractmethod
     def list(self) -> list[Handle]:

@@ -19,18 +19,17 @@ import sys
 import tempfile
 import threading
 import time
-import uuid
 from collections.abc import Generator
 from pathlib import Path
 
 from nodestage import processes, wire
-from nodestage.clusters import mailbox
-from nodestage.clusters.base import Cluster, Handle, Layout, Request, Status
+from nodestage.clusters import courier
+from nodestage.clusters.base import PLANNED, Cluster, Handle, Layout, Request, Status
 from nodestage.errors import TransientError, explain
 from nodestage.files import Lock, private_folder, remove_tree, write_json
 from nodestage.gpus import visible_gpus
 from nodestage.redact import MASK
-from nodestage.spec import models
+from nodestage.spec import Job
 from nodestage.stores.variables import is_store_variable
 
 _ADDRESS = "127.0.0.1"
@@ -52,11 +51,11 @@ def state_folder() -> Path:
 
 
 class LocalCluster(Cluster):
-    def __init__(self, spec: models.Cluster) -> None:
+    def __init__(self, job: Job) -> None:
+        spec = job.cluster
         self._state = state_folder()
-        self.place = f"local:{socket.gethostname()}:{self._state}"
         gpus = 0 if spec.gpus is False else visible_gpus()
-        ranks = spec.ranks_by_node(max(1, gpus // len(spec.ranks_by_node(1))))
+        ranks = spec.ranks_by_node(max(1, gpus // len(spec.ranks_by_node())))
         scratch = spec.scratch or f"/var/tmp/nodestage-{os.geteuid()}"
         self.layout = Layout(
             nodes=[
@@ -66,6 +65,10 @@ class LocalCluster(Cluster):
             gpus=bool(spec.gpus or gpus),
             create_scratch=True,
         )
+
+    @property
+    def place(self) -> str:
+        return f"local:{socket.gethostname()}:{self._state}"
 
     def _folder(self, handle: Handle) -> Path:
         return self._state / "allocations" / handle.name / handle.run
@@ -77,11 +80,8 @@ class LocalCluster(Cluster):
 
     def _env(self, request: Request, handle: Handle, node: str) -> dict[str, str]:
         """What an agent gets on top of the orchestrator's own environment, secrets aside."""
-        # An id per node, so that one node's clean-up never takes its neighbours for strays.
-        env = {wire.RUN_VARIABLE: f"{handle.run}-{handle.nodes.index(node)}"}
-        # Gloo otherwise takes the host name's address, which may be 127.0.1.1 or none at all.
-        env["GLOO_SOCKET_IFNAME"] = "lo"
-        if request.wants_gpus:
+        env = {wire.RUN_VARIABLE: handle.run_on(node)}
+        if request.job.training and request.job.training.device == "cuda":
             ranks = [each.ranks for each in request.job.nodes]
             given = os.environ.get("CUDA_VISIBLE_DEVICES")
             devices = [str(i) for i in range(sum(ranks))] if given is None else given.split(",")
@@ -90,7 +90,7 @@ class LocalCluster(Cluster):
         return env
 
     def render(self, request: Request) -> str:
-        handle = Handle(request.name, "RUN", tuple(node.name for node in request.job.nodes))
+        handle = request.handle(PLANNED)
         lines = []
         for node in handle.nodes:
             env = {**self._env(request, handle, node), wire.SECRETS_VARIABLE: MASK}
@@ -134,18 +134,17 @@ class LocalCluster(Cluster):
                     remove_tree(other)
 
     def _start(self, request: Request) -> Handle:
-        names = tuple(node.name for node in request.job.nodes)
-        handle = Handle(request.name, f"{request.name}-{uuid.uuid4().hex[:8]}", names)
+        handle = request.handle()
+        names = handle.nodes
         folder = self._folder(handle)
         remove_tree(folder.parent)  # left by a submit that was killed before it wrote its record
-        for node in names:
-            mailbox.create(folder / "nodes" / node, request.job)
+        code = str(folder / wire.CODE_FILE) if request.code else None
+        boxes = [str(folder / "nodes" / node) for node in names]
+        courier.make_mailboxes(boxes, request.job.to_json(), code)
         if request.code:
-            request.code.pack(folder / wire.CODE_FILE)
-            for node in names:
-                (folder / "nodes" / node / wire.CODE_FILE).symlink_to(folder / wire.CODE_FILE)
+            (folder / wire.CODE_FILE).write_bytes(request.code.packed)
         agents = {node: self._spawn(request, handle, node) for node in names}
-        write_json(folder / _RECORD, {"version": wire.VERSION, "agents": agents})
+        write_json(folder / _RECORD, {**handle.to_json(), "agents": agents})
         return handle
 
     def _spawn(self, request: Request, handle: Handle, node: str) -> tuple[int, int | None]:
@@ -180,7 +179,10 @@ class LocalCluster(Cluster):
             if started_at is not None and processes.started_at(pid) == started_at
         }
 
-    def status(self, handle: Handle) -> Status:
+    def equip(self, handle: Handle, node: str, request: Request) -> None:
+        """The agents start with all that they need."""
+
+    def status(self, handle: Handle, *, fresh: bool = False) -> Status:
         live = self._live_agents(handle)
         return Status({n: self._last_words(handle, n) for n in handle.nodes if n not in live})
 
@@ -194,20 +196,19 @@ class LocalCluster(Cluster):
 
     def send(self, handle: Handle, node: str, message: wire.Json) -> None:
         try:
-            mailbox.post(self._folder(handle) / "nodes" / node, message)
+            courier.post(str(self._folder(handle) / "nodes" / node), message)
         except OSError as error:
             raise TransientError(f"Cannot write to {self._state}: {error}") from error
 
     def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[wire.Json], int]:
-        return mailbox.read(self._folder(handle) / "nodes" / node, cursor)
+        return courier.read(str(self._folder(handle) / "nodes" / node), cursor, 0)
 
     def release(self, handle: Handle) -> None:
         processes.send_signal(self._live_agents(handle).values(), signal.SIGTERM)
         deadline = time.monotonic() + _EXIT_WAIT_S
         while self._live_agents(handle) and time.monotonic() < deadline:
             time.sleep(0.02)
-        runs = [f"{handle.run}-{index}" for index in range(len(handle.nodes))]
-        processes.end_all(lambda: processes.of_runs(runs))
+        processes.end_all(lambda: processes.of_runs(handle.all_runs))
         with self._locked():
             remove_tree(self._folder(handle))
             with contextlib.suppress(OSError):
@@ -217,6 +218,5 @@ class LocalCluster(Cluster):
         handles = []
         for record in sorted(self._state.glob(f"allocations/*/*/{_RECORD}")):
             with contextlib.suppress(FileNotFoundError):
-                nodes = tuple(json.loads(record.read_text())["agents"])
-                handles.append(Handle(record.parent.parent.name, record.parent.name, nodes))
+                handles.append(Handle.from_json(json.loads(record.read_text())))
         return handles

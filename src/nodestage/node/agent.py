@@ -7,6 +7,7 @@ new asker gets the same answer. That is how a new orchestrator adopts a live job
 from __future__ import annotations
 
 import json
+import math
 import os
 import signal
 import sys
@@ -18,13 +19,15 @@ from pathlib import Path
 from typing import Any
 
 from nodestage import errors, processes, wire
-from nodestage.errors import NodestageError, explain
+from nodestage.errors import Interrupted, NodestageError, Stopped, explain
 from nodestage.node import steps
 from nodestage.node.context import Context
 from nodestage.node.training.ranks import offspring
 
-_POLL_S = 0.03
+# A mailbox may lie on a shared file system, so it is polled fast only while a step is expected.
+_POLL_S, _SLOW_POLL_S, _EXPECTANT_S = 0.03, 0.2, 3.0
 _WIND_DOWN_S = 120.0
+_LAST_WORDS_S = 10.0
 
 
 class Agent:
@@ -34,14 +37,18 @@ class Agent:
         self._steps = steps.Steps(context)
         self._work: dict[str, Future[Any]] = {}
         self._present: dict[str, float] = {}  # when each orchestrator last spoke
-        self._spoken_at = time.monotonic()
-        self._leaving = False
+        self._spoken_at = self._answered_at = self._busy_at = time.monotonic()
+        self._save_at = math.inf
+        self._leaving = self._placed = False
+        self._job_digest = context.job.digest  # from before the nodes are named for their hosts
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._leave())
+            signal.signal(number, self._on_signal)
         next_heartbeat = 0.0
-        while self._busy() or not self._leaving:
+        while not self._may_exit():
+            if time.monotonic() >= self._save_at:
+                self._context.interrupt("the allocation is about to reach its time limit")
             if time.monotonic() >= next_heartbeat:
                 next_heartbeat = time.monotonic() + wire.HEARTBEAT_S
                 self._journal.emit("heartbeat")
@@ -49,8 +56,22 @@ class Agent:
             patience_s = wire.SPENT_EXIT_S if self._steps.spent else wire.IDLE_EXIT_S
             if not self._busy() and time.monotonic() - self._spoken_at > patience_s:
                 self._leave()
-            time.sleep(_POLL_S)
+            expectant = time.monotonic() - self._answered_at < _EXPECTANT_S
+            time.sleep(_POLL_S if expectant else _SLOW_POLL_S)
         self._steps.clean(drop=self._context.job.training is not None)
+
+    def _on_signal(self, *_: object) -> None:
+        self._leaving = True
+        self._context.interrupt("the node was taken back, as in a preemption or an eviction")
+
+    def _may_exit(self) -> bool:
+        """An interrupted agent lingers, so that the orchestrator can fetch its result."""
+        if self._busy() or not self._leaving:
+            self._busy_at = time.monotonic()
+            return False
+        awaited = self._context.job.training and self._watched("") and not self._steps.cleaned
+        lingers = awaited and self._context.stop_request == "interrupt"
+        return not lingers or time.monotonic() - self._busy_at > _LAST_WORDS_S
 
     def _leave(self) -> None:
         self._leaving = True
@@ -68,33 +89,50 @@ class Agent:
         except OSError:
             return  # training does not depend on the mailbox
         for message in messages:
-            self._spoken_at = self._present[message["from"]] = time.monotonic()
+            self._spoken_at = time.monotonic()
+            if message["step"] != "stay":
+                self._present[message["from"]] = self._spoken_at
             self._handle(message["id"], message["from"], message["step"], message["args"])
 
     def _handle(self, id_: str, sender: str, step: str, args: wire.Json) -> None:
+        if step == "hello" and args and not self._placed:
+            self._placed = True
+            self._context.job = self._context.job.placed_on(args["hosts"])
+            if args["usable_s"] is not None:
+                self._save_at = time.monotonic() + args["usable_s"]
         if step in ("hello", "goodbye"):
+            self._answered_at = time.monotonic()
             self._journal.emit("reply", id=id_, value=self._status(sender))
             if step == "goodbye":
                 del self._present[sender]
         elif step == "stop":
             self._context.lost_nodes.update(args["lost"])
             self._context.request_stop(args["how"])
+        elif step == "leave":
+            self._leave()
         elif step in steps.NAMES:
             self._start(step, args).add_done_callback(lambda work: self._reply(id_, step, work))
 
-    def _status(self, asker: str) -> wire.Json:
+    def _watched(self, asker: str) -> bool:
         recently = time.monotonic() - wire.PRESENCE_S
+        return any(at > recently for who, at in self._present.items() if who != asker)
+
+    def _status(self, asker: str) -> wire.Json:
         return {
-            "job": self._context.job.digest,
+            "job": self._job_digest,
+            "edition": wire.digest(self._context.secrets.token),
+            "hosts": [node.name for node in self._context.job.nodes],
             "code_digest": self._context.job.code_digest,
             "fresh_token": self._context.job.fresh_token,
             "training": self._steps.training,
             "spent": self._steps.spent,
-            "watched": any(at > recently for who, at in self._present.items() if who != asker),
+            "watched": self._watched(asker),
         }
 
     def _start(self, step: str, args: wire.Json) -> Future[Any]:
-        key = f"{step} {args.get('dataset', '')}"
+        key = f"{step} {args.get('dataset', '')} {args.get('cached_only', '')}"
+        if step in steps.QUESTIONS:
+            key += wire.digest(args)
         earlier = self._work.get(key)
         if earlier and not (earlier.done() and earlier.exception()):
             return earlier
@@ -119,7 +157,10 @@ class Agent:
         return work
 
     def _reply(self, id_: str, step: str, work: Future[Any]) -> None:
+        self._answered_at = time.monotonic()
         if caught := work.exception():
+            if isinstance(caught, Stopped) and self._context.stop_request == "interrupt":
+                caught = Interrupted(f"{self._context.interruption}.")
             error = errors.to_wire(explain(caught, f"the {step} step failed"))
             error["message"] = self._journal.scrubber.text(error["message"])
             self._journal.emit("reply", id=id_, error=error)
@@ -127,8 +168,23 @@ class Agent:
             self._journal.emit("reply", id=id_, value=work.result())
 
 
+def _take_secrets(mailbox: Path) -> wire.Secrets:
+    """The journal's first appearance tells the orchestrator that they can be handed over."""
+    (mailbox / wire.JOURNAL).touch(0o600)
+    if text := os.environ.pop(wire.SECRETS_VARIABLE, None):
+        return wire.Secrets.loads(text)
+    deadline = time.monotonic() + wire.IDLE_EXIT_S
+    while wire.SECRETS_FILE not in os.listdir(mailbox):  # NFS would remember a failed open
+        if time.monotonic() > deadline:
+            sys.exit("No flow was there to give this node its work. Run the job again.")
+        time.sleep(_POLL_S)
+    text = (mailbox / wire.SECRETS_FILE).read_text()
+    (mailbox / wire.SECRETS_FILE).unlink()
+    return wire.Secrets.loads(text)
+
+
 def main(mailbox: str, node: str, address: str) -> None:
-    secrets = wire.Secrets.loads(os.environ.pop(wire.SECRETS_VARIABLE))
+    secrets = _take_secrets(Path(mailbox))
     os.environ.update(secrets.store_env)
     job = wire.Job.from_json(json.loads(Path(mailbox, wire.JOB_FILE).read_text()))
     context = Context(Path(mailbox), job, node, address, os.environ[wire.RUN_VARIABLE], secrets)

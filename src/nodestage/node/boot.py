@@ -1,4 +1,4 @@
-"""The bundle's `__main__`: `python BUNDLE agent ...` or `python BUNDLE trainer RECIPE`.
+"""The bundle's `__main__`: `python BUNDLE agent ...`, `trainer RECIPE` or `ssh ...`.
 
 It keeps to syntax that old Pythons can parse, so that they get a message and not a SyntaxError.
 """
@@ -19,6 +19,10 @@ def main() -> None:
         # By name, so that the agent's imports provably stay clear of torch.
         __import__("nodestage.trainer.main", fromlist=["main"]).main(sys.argv[2])
         return
+    if sys.argv[1] == "ssh":
+        from nodestage.node.training.remote_shell import main as run_ssh
+
+        sys.exit(run_ssh(sys.argv[2], sys.argv[3:]))
     bundle = os.path.dirname(os.path.abspath(__file__))
     with open(os.path.join(bundle, "native", "built-for.json")) as file:
         built_for = json.load(file)

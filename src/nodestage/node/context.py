@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 import threading
 from pathlib import Path
 
 from nodestage import wire
+from nodestage.errors import NodestageError
 from nodestage.files import Lock
 from nodestage.node.cache.cache import Cache
 from nodestage.node.journal import Journal
+from nodestage.node.network import Network
 from nodestage.node.scratch import Scratch
 from nodestage.redact import Scrubber
 
@@ -19,21 +23,41 @@ class Context:
     ) -> None:
         self.mailbox = mailbox
         self.job = job
-        self.node = job.node(node)
-        self.address = address
+        self.index = job.nodes.index(job.node(node))
+        self.network = Network(address, self.index, secrets.token)
         self.run = run
         self.secrets = secrets
-        self.journal = Journal(mailbox / wire.JOURNAL, Scrubber(secrets.values()))
+        echo = bool(os.environ.pop(wire.ECHO_VARIABLE, ""))
+        self.journal = Journal(mailbox / wire.JOURNAL, Scrubber(secrets.values()), echo)
         self.stop = threading.Event()
-        # `cancel` asks training for a checkpoint first; `abort` does not.
+        # `cancel` and `interrupt` ask training for a checkpoint first; `abort` does not.
         self.stop_request: str | None = None
+        self.interruption = ""  # why the scheduler wants the node back
         self.lost_nodes: set[str] = set()
         self._cache: Cache | None = None
         self._run_lock: Lock | None = None
 
+    @property
+    def node(self) -> wire.Node:
+        node = self.job.nodes[self.index]
+        if not self.job.expand_scratch:
+            return node
+        scratch = os.path.expandvars(os.path.expanduser(node.scratch))
+        if "$" in scratch or not os.path.isabs(scratch):
+            raise NodestageError(
+                f"scratch {node.scratch} comes to {scratch!r} here, because a variable in it is "
+                "not set. Set it in `cluster.setup`, or correct `cluster.scratch`."
+            )
+        return dataclasses.replace(node, scratch=scratch)
+
     def request_stop(self, how: str) -> None:
-        self.stop_request = self.stop_request or how
+        if self.stop_request is None or (self.stop_request, how) == ("interrupt", "cancel"):
+            self.stop_request = how
         self.stop.set()
+
+    def interrupt(self, why: str) -> None:
+        self.interruption = self.interruption or why
+        self.request_stop("interrupt")
 
     @property
     def touched_scratch(self) -> bool:
@@ -47,7 +71,11 @@ class Context:
         return self._cache
 
     def run_folder(self) -> Path:
-        folder, self._run_lock = self.cache.scratch.open_run(self.run)
+        """A launcher on the head hands its own paths to every node, so there they must agree."""
+        names = [self.run]
+        if self.job.training and self.job.training.launcher == "head":
+            names.insert(0, self.run.rpartition("-")[0])
+        folder, self._run_lock = self.cache.scratch.open_run(names)
         return folder
 
     def let_go_of_run_folder(self) -> None:

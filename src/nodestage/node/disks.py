@@ -25,11 +25,12 @@ class Disk:
     device: str
     backing: list[str]  # the whole disks under any partitions, RAID and LVM
     nvme: bool
+    root: str = "/"  # the folder of the file system that is mounted
 
 
 def find_disk(path: Path, mountinfo: str, sys_root: Path = Path("/sys")) -> Disk:
     """`path` must have its links resolved; `mountinfo` is the text of /proc/self/mountinfo."""
-    best: tuple[str, str, str, str] | None = None
+    best: tuple[str, str, str, str, str] | None = None
     for line in mountinfo.split("\n"):
         head, separator, tail = line.partition(" - ")
         if not separator:
@@ -39,16 +40,16 @@ def find_disk(path: Path, mountinfo: str, sys_root: Path = Path("/sys")) -> Disk
         # A later mount hides every earlier one at or below its mount point.
         if path.is_relative_to(mount) and (mount != "/" or best is None or best[0] == "/"):
             filesystem, device = tail.split(" ")[:2]
-            best = (mount, filesystem, device, fields[2])
+            best = (mount, filesystem, device, fields[2], fields[3])
     if best is None:
         return Disk("/", "unknown", "unknown", [], False)
-    mount, filesystem, device, number = best
+    mount, filesystem, device, number, root = best
     block = sys_root / "dev/block" / number
     if not block.exists() and device.startswith("/dev/"):  # btrfs makes its numbers up
         block = sys_root / "class/block" / os.path.basename(os.path.realpath(device))
     disks = _whole_disks(block.resolve()) if block.exists() else []
     nvme = bool(disks) and all(map(_is_local_nvme, disks))
-    return Disk(mount, filesystem, device, sorted({disk.name for disk in disks}), nvme)
+    return Disk(mount, filesystem, device, sorted({disk.name for disk in disks}), nvme, root)
 
 
 def _whole_disks(block: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
@@ -12,9 +13,11 @@ from nodestage.redact import Scrubber
 
 
 class Journal:
-    def __init__(self, path: Path, scrubber: Scrubber) -> None:
+    def __init__(self, path: Path, scrubber: Scrubber, echo: bool = False) -> None:
+        """With `echo`, what is meant for people also goes to stdout, for `kubectl logs`."""
         self.scrubber = scrubber
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._path = path
+        self._echo = echo
         self._lock = threading.Lock()
         self._count = 0
 
@@ -22,14 +25,18 @@ class Journal:
         """Append an event. On a full disk the event is lost, and training goes on."""
         with self._lock:
             line = json.dumps({"n": self._count, "kind": kind, **fields}).encode() + b"\n"
-            try:
-                written = os.write(self._fd, line)
-                if written < len(line):
-                    os.ftruncate(self._fd, os.fstat(self._fd).st_size - written)
-                    return
-            except OSError:
-                return
-            self._count += 1
+            # Closed after each event, which is what makes NFS show it to other hosts.
+            with contextlib.suppress(OSError), self._path.open("ab", buffering=0) as file:
+                if (written := file.write(line)) < len(line):
+                    file.truncate(os.fstat(file.fileno()).st_size - written)
+                else:
+                    self._count += 1
+            if self._echo and kind in ("log", "notice"):
+                said = [f"[rank {fields['rank']}] {each}" for each in fields.get("lines", [])]
+                with contextlib.suppress(OSError):
+                    os.write(
+                        1, "\n".join([*(said or [fields["text"]]), ""]).encode(errors="replace")
+                    )
 
     def notice(self, text: str, *, warning: bool = False) -> None:
         self.emit("notice", text=self.scrubber.text(text), warning=warning)

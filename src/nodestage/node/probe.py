@@ -4,32 +4,45 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
-import math
 import os
 import platform
+import re
+import shutil
 import sys
 from pathlib import Path
 
 from nodestage import wire
 from nodestage.errors import NodestageError
 from nodestage.gpus import visible_gpus
+from nodestage.node.cgroups import usable_cpus
 from nodestage.node.disks import check_disk, find_disk
 
 _TRAINER_NEEDS = {"torch": "torch", "torchvision": "torchvision", "nvidia.dali": "DALI"}
 
 
-def probe(job: wire.Job, node: wire.Node) -> wire.Json:
+def probe(job: wire.Job, node: wire.Node, mailbox: Path) -> wire.Json:
     """Report the node's disk, CPUs and GPUs, or refuse it. Writes nothing."""
+    disk = probe_disk(job, node)
+    gpus = 0
+    if job.training:
+        check_programs(job.training)
+        gpus = check_gpus(node, mailbox) if job.training.device == "cuda" else 0
+    return {**disk, "cpus": usable_cpus(), "gpus": gpus, "python": platform.python_version()}
+
+
+def probe_disk(job: wire.Job, node: wire.Node) -> wire.Json:
     path = Path(node.scratch).resolve()
     nearest = next(folder for folder in (path, *path.parents) if folder.exists())
     disk = find_disk(nearest, Path("/proc/self/mountinfo").read_text(errors="surrogateescape"))
     check_disk(node.scratch, disk, job.allow_filesystems, job.require_nvme)
-    if not nearest.is_dir() or (nearest != path and not job.create_scratch):
+    # An unmounted disk leaves its mount point missing or on the root file system.
+    disk_is_there = disk.mount != "/" and disk.filesystem != "tmpfs"
+    may_create = job.create_scratch or disk_is_there or bool(nearest.stat().st_mode & 0o1000)
+    if not nearest.is_dir() or (nearest != path and not may_create):
         raise NodestageError(
             f"scratch {node.scratch} is not a folder. Mount the disk there, "
             "or correct `cluster.scratch`."
         )
-    gpus = _check_training(job.training, node) if job.training else 0
     usage = os.statvfs(nearest)
     return {
         "scratch": node.scratch,
@@ -37,13 +50,17 @@ def probe(job: wire.Job, node: wire.Node) -> wire.Json:
         "free_bytes": usage.f_bavail * usage.f_frsize,
         "total_bytes": usage.f_blocks * usage.f_frsize,
         "free_inodes": usage.f_favail if usage.f_files else None,
-        "cpus": usable_cpus(),
-        "gpus": gpus,
-        "python": platform.python_version(),
+        "per_job": _is_per_job(f"{path}/{disk.root}"),
     }
 
 
-def _check_training(training: wire.Training, node: wire.Node) -> int:
+def _is_per_job(path: str) -> bool:
+    """Sites name such folders for the job, or mount one that is so named over /tmp."""
+    job_id = os.environ.get("SLURM_JOB_ID", "")
+    return bool(job_id) and job_id in re.split(r"[/._-]", path)
+
+
+def check_programs(training: wire.Training) -> None:
     missing = [name for module, name in _TRAINER_NEEDS.items() if not _importable(module)]
     if training.recipe is not None and missing:
         raise NodestageError(
@@ -51,9 +68,28 @@ def _check_training(training: wire.Training, node: wire.Node) -> int:
             "Install nodestage's `trainer` extra (pip install '.[trainer]' in its checkout), "
             "or point `cluster.python` at a Python that has them."
         )
-    if training.device != "cuda":
-        return 0
+    if training.launcher == "mpi" and not shutil.which("mpirun", path=search_path()):
+        raise NodestageError(
+            "`launcher: mpi` needs mpirun, which is not on this node's PATH. "
+            "Load it in `cluster.setup`, or use an image that has it."
+        )
+
+
+def search_path() -> str:
+    """Tools installed beside `cluster.python`, such as torchrun, are found without activation."""
+    return os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+
+
+def check_gpus(node: wire.Node, mailbox: Path) -> int:
     gpus = visible_gpus()
+    listing = mailbox / wire.HOST_GPUS_FILE
+    outside = len(re.findall(r"(?m)^GPU \d", listing.read_text())) if listing.exists() else 0
+    if outside and not gpus:
+        raise NodestageError(
+            f"{outside} GPU(s) are visible outside the container, and none in it. Check that "
+            "Apptainer's --nv finds the driver's libraries, that a pyxis image sets "
+            "NVIDIA_VISIBLE_DEVICES, and that the image does not empty CUDA_VISIBLE_DEVICES."
+        )
     if gpus < node.ranks:
         raise NodestageError(
             f"its {node.ranks} rank(s) need one GPU each, and {gpus} are visible "
@@ -68,17 +104,3 @@ def _importable(module: str) -> bool:
         return importlib.util.find_spec(module) is not None
     except ImportError:
         return False
-
-
-def usable_cpus() -> int:
-    """The CPUs that this process may use, after affinity and any container quota."""
-    cpus = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
-            quota, period = map(int, text.split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return min(cpus, math.ceil(quota / period))
-    return cpus

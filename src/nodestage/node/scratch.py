@@ -68,9 +68,11 @@ class Scratch:
             with contextlib.suppress(OSError):
                 remove_tree(folder)
 
-    def open_run(self, run: str) -> tuple[Path, Lock]:
+    def open_run(self, names: list[str]) -> tuple[Path, Lock]:
+        """Under the first name that no other node on this same disk has taken."""
         with self.locked():
-            folder = private_folder(self.runs / run)
+            name = next(name for name in names if not is_locked(self.runs / name / LEASE))
+            folder = private_folder(self.runs / name)
             lock = Lock(folder / LEASE)
             lock.acquire()
         return folder, lock

@@ -12,6 +12,7 @@ from nodestage import wire
 from nodestage.errors import NodestageError, Stopped
 from nodestage.node.cache import upkeep
 from nodestage.node.context import Context
+from nodestage.node.examine import examine
 from nodestage.node.probe import probe
 from nodestage.node.staging.stager import Stager
 from nodestage.node.training import claim
@@ -20,7 +21,10 @@ from nodestage.node.training.member import Member
 from nodestage.node.training.output import Output
 from nodestage.node.training.scribe import Scribe
 
+# Steps that are done anew for other arguments.
+QUESTIONS = ("reach", "settle")
 NAMES = (
+    *("listen", *QUESTIONS, "examine"),
     *("probe", "stage", "inspect", "begin", "train", "checkpoint", "clean"),
     *("cache_ls", "cache_verify", "cache_evict", "sweep"),
 )
@@ -35,7 +39,7 @@ class Steps:
         self._member: Member | None = None
         self._result: Future[wire.Json] = Future()
         self._cleaning = threading.Lock()
-        self._cleaned = False
+        self.cleaned = False
 
     @property
     def training(self) -> bool:
@@ -66,9 +70,21 @@ class Steps:
             raise Stopped("Stopped on request.")
 
     def probe(self) -> wire.Json:
-        report = probe(self._context.job, self._context.node)
+        report = probe(self._context.job, self._context.node, self._context.mailbox)
         _ = self._context.cache  # finds out now whether the folder can be written and locked
         return report
+
+    def examine(self) -> list[wire.Json]:
+        return examine(self._context)
+
+    def listen(self) -> wire.Json:
+        return self._context.network.listen()
+
+    def reach(self, targets: list[wire.Json]) -> list[wire.Json | None]:
+        return self._context.network.reach(targets)
+
+    def settle(self, peers: list[wire.Json]) -> None:
+        self._context.network.peers = peers
 
     def stage(self, dataset: str, cached_only: bool) -> wire.Json | None:
         self._refuse_if_stopping()
@@ -125,7 +141,7 @@ class Steps:
         return {
             "finished": None,
             "attempt": attempt,
-            "address": context.address,
+            "address": context.network.address,
             "port": self._lead.port,
             "resume": resume and dataclasses.asdict(resume),
             "checkpoint": resume and output.url_of(resume),
@@ -164,14 +180,15 @@ class Steps:
                 self._result.exception()
             if self._lead:
                 self._lead.thread.join()
-            if self._cleaned or not context.touched_scratch:
+            if self.cleaned or not context.touched_scratch:
+                self.cleaned = True
                 return {}
             context.let_go_of_run_folder()
             for name, stager in self._stagers.items():
                 with contextlib.suppress(NodestageError):
                     stager.release(drop=drop and not context.job.datasets[name].keep)
             context.cache.scratch.remove_dead_runs()
-            self._cleaned = True
+            self.cleaned = True
             return {}
 
     def cache_ls(self) -> wire.Json:

@@ -11,13 +11,16 @@ from urllib.parse import unquote
 from pydantic import ValidationError
 
 from nodestage.errors import JobError, NodestageError, TransientError
+from nodestage.hostlists import read_hostfile
 from nodestage.redact import public_url
+from nodestage.spec.cluster import Cluster
 from nodestage.spec.document import LARGEST_FILE_BYTES, Document, KeyPath, Origin, Unquoted
 from nodestage.spec.document import decode as decode_text
 from nodestage.spec.document import parse as parse_yaml
 from nodestage.spec.models import Job
 from nodestage.spec.problems import from_validation, refusal
 from nodestage.spec.rules import broken_rules
+from nodestage.spec.values import parse_nodes
 from nodestage.stores import FileInfo, open_store, scheme_of
 from nodestage.stores.base import retrying
 from nodestage.wire import Location
@@ -38,6 +41,7 @@ def load_job(
         _apply(document, override, overrides_folder or folder)
         _include_cluster(document)
     _expand_shorthand(document)
+    _find_nodes(document)
     try:
         job = _with_absolute_paths(Job.model_validate(document.value), document)
     except ValidationError as error:
@@ -47,11 +51,9 @@ def load_job(
     return job
 
 
-def _read(location: str) -> Document:
-    name = public_url(location)
-    url = _absolute(location, os.getcwd())
+def _read_text(url: str, name: str) -> str:
     if os.path.isdir(url):
-        raise JobError(f"{name} is a folder. Name the job file in it.")
+        raise JobError(f"{name} is a folder. Name the file in it.")
 
     def fetch() -> bytes:
         data = b""
@@ -62,12 +64,17 @@ def _read(location: str) -> Document:
         return data
 
     try:
-        data = retrying(fetch)
+        return decode_text(retrying(fetch))
     except TransientError:
         raise
     except NodestageError as error:
         raise JobError(str(error)) from None
-    document = parse_yaml(decode_text(data), name, posixpath.dirname(url.partition("?")[0]))
+
+
+def _read(location: str) -> Document:
+    name = public_url(location)
+    url = _absolute(location, os.getcwd())
+    document = parse_yaml(_read_text(url, name), name, posixpath.dirname(url.partition("?")[0]))
     if not isinstance(document.value, dict):
         found = "is empty" if document.value is None else "holds no `key: value` lines"
         raise JobError(f"{name}, line 1: the file {found}. It needs `datasets` or `train`.")
@@ -110,6 +117,38 @@ def _expand_shorthand(document: Document) -> None:
             datasets[name] = {"source": dataset}
 
 
+def _find_nodes(document: Document) -> None:
+    """A host file names the nodes, and so do the claims if nothing else does."""
+    block = document.value.get("cluster")
+    if not isinstance(block, dict):
+        return
+    if isinstance(block.get("claims"), dict) and block["claims"]:
+        block.setdefault("nodes", list(block["claims"]))
+    if not isinstance(path := block.get("hostfile"), str):
+        return
+    at = ("cluster", "hostfile")
+    try:
+        if "nodes" in block:
+            raise ValueError("`nodes` is given too; keep one of the two")
+        url = _absolute(path, document.origin_of(at).folder)
+        block["nodes"] = read_hostfile(_read_text(url, path))
+        parse_nodes(block["nodes"])
+    except (ValueError, JobError) as error:
+        raise refusal(document, [(at, f"{path}: {str(error).rstrip('.')}")]) from None
+
+
+def _cluster_paths(spec: Cluster) -> list[str]:
+    """The keys that hold paths to resolve here. `~` and `$VAR` are for the nodes to expand."""
+    keys = [] if spec.kind == "kubernetes" else ["scratch", "shared"]
+    if keys and "/" in (spec.python or ""):  # a bare `python3` is looked up on PATH
+        keys.append("python")
+    if keys and spec.image and (spec.container_runtime != "pyxis" or spec.image[0] == "."):
+        keys.append("image")
+    for_nodes = () if spec.kind == "local" else ("~", "$")
+    given = (key for key in keys if key in spec.model_fields_set)
+    return [key for key in given if not getattr(spec, key).startswith(for_nodes)]
+
+
 def _absolute(path: str, folder: str) -> str:
     if scheme_of(path) == "file":
         path = unquote(path.partition("://")[2].removeprefix("localhost"))
@@ -128,10 +167,8 @@ def _with_absolute_paths(job: Job, document: Document) -> Job:
         paths = {k: _absolute(v, document.origin_of((*at, k)).folder) for k, v in given.items()}
         return block.model_copy(update=paths)
 
-    # A bare `python3` is looked up on PATH.
-    cluster_keys = ["scratch", *(["python"] if "/" in (job.cluster.python or "") else [])]
     blocks = {
-        "cluster": resolved(job.cluster, ("cluster",), *cluster_keys),
+        "cluster": resolved(job.cluster, ("cluster",), *_cluster_paths(job.cluster)),
         "datasets": {n: resolved(d, ("datasets", n), "source") for n, d in job.datasets.items()},
         "train": job.train and resolved(job.train, ("train",), "code"),
     }

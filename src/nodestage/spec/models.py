@@ -1,52 +1,17 @@
-"""Every key of the job file, with its type, default and meaning."""
+"""The job file's keys, with their types, defaults and meanings. `cluster` has its own module."""
 
 from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from nodestage.spec.values import Command, Expanded, Name, Nodes, Options, Seconds, Size, Words
+from nodestage.spec.cluster import Cluster
+from nodestage.spec.values import Block, Command, Expanded, Name, Options, Positive, Seconds, Words
 
-Positive = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Url = Annotated[Expanded, Field(min_length=1)]
-
-
-class Block(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True
-    )
-
-
-class Cluster(Block):
-    kind: Literal["local"] = "local"
-    """Where the nodes are. `local` runs each as its own agent on this machine."""
-    nodes: Nodes = 1
-    """`name:ranks` pairs, as text (`a:2,b:1`) or a mapping; or a count."""
-    ranks_per_node: Positive | None = None
-    """For nodes given without ranks. Default: this machine's GPUs shared out, or 1."""
-    scratch: Name | None = None
-    """The node's own disk. Local nodes use `scratch/NAME`. Default `/var/tmp/nodestage-UID`."""
-    python: Name | None = None
-    """The nodes' interpreter, 3.10 or later. Default: the one that runs the flow."""
-    gpus: bool | None = None
-    """Ask for one GPU per rank. Default: whether this machine has any."""
-    cache_limit: Size | None = None
-    """Most space that the cache may take on a node, such as `500GiB`."""
-    require_nvme: bool = False
-    """Refuse a node whose `scratch` is not on a local NVMe disk."""
-    allow_filesystems: Words = []
-    """File systems to accept for `scratch` that would be refused, such as `overlay`; or `any`."""
-    forward_credentials: bool = True
-    """Send the stores' standard variables (`AWS_*` and the like) to the nodes."""
-
-    def ranks_by_node(self, default_ranks: int) -> dict[str, int]:
-        ranks = self.ranks_per_node or default_ranks
-        if isinstance(self.nodes, int):
-            return {f"node{number}": ranks for number in range(1, self.nodes + 1)}
-        return {name: given or ranks for name, given in self.nodes.items()}
 
 
 class Dataset(Block):
@@ -106,8 +71,8 @@ class Train(Recipe):
     """A folder that is shipped to every node, and is the working directory there."""
     code_exclude: Words = []
     """Patterns for files and folders in `code` to leave behind."""
-    launcher: Literal["torchrun", "none", "head"] = "torchrun"
-    """Run `command` once per rank, once per node, or once on the first node."""
+    launcher: Literal["torchrun", "mpi", "none", "head"] = "torchrun"
+    """Run `command` once per rank (`torchrun`, `mpi`), once per node (`none`) or once (`head`)."""
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Expanded] = {}
     """Variables for the ranks."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
@@ -137,3 +102,7 @@ class Job(Block):
     """`storage_options` for `output`."""
     io_retries: Annotated[int, Field(ge=0, le=20)] = 4
     """How often a task is tried again after a transient error."""
+
+    def on_nodes(self, hosts: list[str]) -> Job:
+        cluster = self.cluster.model_copy(update={"nodes": dict.fromkeys(hosts)})
+        return self.model_copy(update={"cluster": cluster})

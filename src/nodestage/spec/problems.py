@@ -10,8 +10,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from nodestage.errors import JobError
+from nodestage.spec.cluster import Cluster
 from nodestage.spec.document import Document, KeyPath, dotted
-from nodestage.spec.models import Block, Cluster, Dataset, Job, Train
+from nodestage.spec.models import Dataset, Job, Train
+from nodestage.spec.values import Block
 
 Problem = tuple[KeyPath, str]
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Iterator
 
 from nodestage.launch import RESERVED_NAMES, data_variable
+from nodestage.spec.cluster_rules import broken_cluster_rules
 from nodestage.spec.document import KeyPath
 from nodestage.spec.models import Job, Recipe, Train
 from nodestage.spec.problems import Problem, nearest
@@ -16,8 +16,7 @@ from nodestage.wire import Json
 
 def broken_rules(job: Job, folder: str, *, training: bool) -> Iterator[Problem]:
     yield from _datasets(job)
-    if job.cluster.python and not shutil.which(job.cluster.python):
-        yield ("cluster", "python"), f"{job.cluster.python} is not a program here; correct it"
+    yield from ((("cluster", key), text) for key, text in broken_cluster_rules(job.cluster))
     if job.train:
         yield from _script(job.train, folder) if job.train.command else _trainer(job, job.train)
     if job.output:
@@ -91,6 +90,6 @@ def _trainer(job: Job, train: Train) -> Iterator[Problem]:
         yield ("train", "launcher"), "this is for your own `command`; remove it"
     if train.pretrained and ":" in train.model and not train.model.startswith("timm:"):
         yield ("train", "pretrained"), "a factory loads its own weights; remove this"
-    ranks = sum(job.cluster.ranks_by_node(1).values())
+    ranks = sum(job.cluster.ranks_by_node().values())
     if train.batch_size < ranks:
         yield ("train", "batch_size"), f"this is shared by {ranks} ranks; give each at least one"

@@ -5,16 +5,24 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from nodestage.hostlists import MOST_NODES, expand, split_list
 from nodestage.spec.document import Unquoted
-from nodestage.units import parse_seconds, parse_size
+from nodestage.units import parse_seconds, parse_size, parse_slurm_time
 
-MOST_NODES = 4096
 _NODE_NAME = re.compile(r"\w[\w.@-]{0,200}")
+_RANKS = re.compile(r"0*[1-9]\d{0,3}")
 _SHELL_SYNTAX = ("&&", "||", "|", ";", ">", ">>", "<", "2>&1")
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True
+    )
 
 
 def expand_variables(text: str) -> str:
@@ -30,18 +38,18 @@ def expand_variables(text: str) -> str:
     return re.sub(r"(\$?)\$\{(\w+)\}", lookup, text)
 
 
-def _typed(value: Any) -> Any:
+def _typed(value: Any, text: Callable[[str], str] = str) -> Any:
     """For options that no model describes: unquoted truth values and numbers are just that."""
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
+        return {str(key): _typed(item, text) for key, item in value.items()}
     if isinstance(value, list):
-        return [_typed(item) for item in value]
+        return [_typed(item, text) for item in value]
     if isinstance(value, Unquoted):
         if value.lower() in ("true", "false", "yes", "no"):
             return value.lower() in ("true", "yes")
         if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", value):
             return float(value) if "." in value else int(value)
-    return expand_variables(value) if isinstance(value, str) else value
+    return text(value) if isinstance(value, str) else value
 
 
 def parse_nodes(value: Any) -> int | dict[str, int | None]:
@@ -58,13 +66,16 @@ def parse_nodes(value: Any) -> int | dict[str, int | None]:
             for item in value
         )
     nodes: dict[str, int | None] = {}
-    for item in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*:\s*", ":", str(value)))):
-        name, colon, ranks = item.partition(":")
-        if not _NODE_NAME.fullmatch(name) or (colon and not re.fullmatch(r"0*[1-9]\d{0,3}", ranks)):
-            raise ValueError(f"{item!r} is not NAME:RANKS; write the nodes like a:2,b:1")
-        if name in nodes:
-            raise ValueError(f"{name} is named twice; name it once, with all its ranks")
-        nodes[name] = int(ranks) if colon else None
+    for item in split_list(re.sub(r"\s*:\s*", ":", str(value))):
+        pattern, colon, ranks = item.partition(":")
+        for name in expand(pattern):
+            if not _NODE_NAME.fullmatch(name) or (colon and not _RANKS.fullmatch(ranks)):
+                raise ValueError(f"{item!r} is not NAME:RANKS; write the nodes like a:2,b:1")
+            if name in nodes:
+                raise ValueError(f"{name} is named twice; name it once, with all its ranks")
+            nodes[name] = int(ranks) if colon else None
+        if len(nodes) > MOST_NODES:
+            raise ValueError(f"there may be at most {MOST_NODES}")
     if not nodes:
         raise ValueError("there must be at least one; write the nodes like a:2,b:1")
     return nodes
@@ -85,6 +96,37 @@ def _listed(value: Any) -> Any:
     )
 
 
+def _arguments(value: Any) -> Any:
+    """One string of arguments, or a list in which `-J bastion` may stand as one item."""
+    if isinstance(value, str):
+        return shlex.split(value)
+    if not isinstance(value, list):
+        return value
+    pairs = ((item, re.fullmatch(r"(--?[\w-]+) +(.+)", str(item))) for item in value)
+    return [word for item, pair in pairs for word in (pair.groups() if pair else [item])]
+
+
+def _labels(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    pairs = [re.fullmatch(r"\s*([\w./-]+)\s*==?\s*([\w.-]*)\s*", p) for p in value.split(",")]
+    if not all(pairs):
+        raise ValueError("write the labels like disk=nvme,zone=a, or as a block of keys")
+    return {pair[1]: pair[2] for pair in pairs if pair}
+
+
+def _user_id(value: Any) -> Any:
+    if not re.fullmatch(r"auto|none|\d{1,10}", str(value)):
+        raise ValueError("this must be a number, auto or none")
+    return int(value) if str(value).isdigit() else str(value)
+
+
+def _one_line(text: str) -> str:
+    if re.search(r"[\r\n]", text := text.strip()):
+        raise ValueError("this must be on one line")
+    return text
+
+
 def _no_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("it holds a NUL character; remove that")
@@ -94,7 +136,16 @@ def _no_nul(text: str) -> str:
 Text = Annotated[str, AfterValidator(_no_nul)]
 Name = Annotated[Text, Field(min_length=1)]
 Expanded = Annotated[Text, AfterValidator(expand_variables)]
-Options = Annotated[dict[str, Any], BeforeValidator(_typed)]
+Line = Annotated[Name, AfterValidator(_one_line)]
+Lines = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Arguments = Annotated[list[Line], BeforeValidator(_arguments)]
+Labels = Annotated[dict[Text, Text], BeforeValidator(_labels)]
+Options = Annotated[dict[str, Any], BeforeValidator(lambda v: _typed(v, expand_variables))]
+Untyped = Annotated[dict[str, Any], BeforeValidator(lambda value: _typed(value))]
+UntypedList = list[Untyped]
+Positive = Annotated[int, Field(ge=1)]
+UserId = Annotated[int | Literal["auto", "none"], BeforeValidator(_user_id)]
+TimeLimit = Annotated[float, BeforeValidator(lambda v: parse_slurm_time(str(v))), Field(gt=0)]
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), Field(gt=0)]
 Seconds = Annotated[float, BeforeValidator(lambda value: parse_seconds(str(value)))]
 Nodes = Annotated[int | dict[str, int | None], BeforeValidator(parse_nodes)]

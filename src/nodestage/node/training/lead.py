@@ -1,4 +1,8 @@
-"""The first node's extra duty: starting and stopping the gang, committing, recording the result."""
+"""The first node's extra duty: starting and stopping the gang, committing, recording the result.
+
+Several times a second each node sends the lead its whole state and gets the lead's whole order
+back, so a lost message needs no repair.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,13 @@ import threading
 import time
 
 from nodestage import errors, wire
-from nodestage.errors import AttemptFailed, NodestageError, TransientError, explain
+from nodestage.errors import AttemptFailed, Interrupted, NodestageError, TransientError, explain
+from nodestage.node import calls
 from nodestage.node.context import Context
-from nodestage.node.training import gang
 from nodestage.node.training.drain import Drain
 from nodestage.node.training.scribe import Scribe
 
+SILENT_S = 30.0
 _TICK_S = 0.05
 # How long a node may take to join, and how much longer once the run is stopping.
 _JOIN_S = 120.0
@@ -37,7 +42,7 @@ class Lead:
             self._drain.learn_from(scribe.newest, self._names)
         self._lock = threading.Lock()
         self._reports: dict[str, wire.Json] = {}
-        self._heard_at = dict.fromkeys(self._names, time.monotonic() + _JOIN_S - gang.SILENT_S)
+        self._heard_at = dict.fromkeys(self._names, time.monotonic() + _JOIN_S - SILENT_S)
         self._lost: set[str] = set()
         self._told_result: set[str] = set()
         self._master_port: int | None = None
@@ -47,7 +52,7 @@ class Lead:
         self._failed_at: float | None = None
         self._troubled_at: float | None = None
         self._result: wire.Json | None = None
-        server = gang.serve(context.address, context.secrets.token, self._answer)
+        server = calls.serve(context.network.address, context.secrets.token, self._answer)
         self.port = server.server_address[1]
         self.thread = threading.Thread(target=self._run, daemon=True, name="lead")
         self.thread.start()
@@ -63,6 +68,7 @@ class Lead:
                 "start": self._master_port is not None,
                 "master_port": self._master_port,
                 "stop": "kill" if node in self._lost else self._stop,
+                "head_done": self._head_done(),
                 "wanted": [w.order_for(node) for w in self._drain.queue if node in w.signatures],
                 "result": self._result,
             }
@@ -71,8 +77,10 @@ class Lead:
         try:
             error = self._lead()
         except Exception as caught:
-            error = explain(caught, f"{self._context.node.name}: the lead agent failed")
+            error = explain(caught, f"{self._names[0]}: the lead agent failed")
         status = "failed" if error else "cancelled" if self._cancelled_at else "completed"
+        if isinstance(error, Interrupted):
+            status = "interrupted"
         with self._lock:
             self._stop = "kill"
             summary = self._reports.get(self._names[0], {}).get("summary")
@@ -113,7 +121,7 @@ class Lead:
         if self._context.stop.is_set():
             self._stopping_at = self._stopping_at or now
         for name, heard_at in self._heard_at.items():
-            silent = now - heard_at > gang.SILENT_S
+            silent = now - heard_at > SILENT_S
             never_came = name not in self._reports and now - (self._stopping_at or now) > _LATE_S
             if silent or never_came or name in self._context.lost_nodes:
                 self._lost.add(name)
@@ -124,8 +132,10 @@ class Lead:
         failures = self._failures()
         if failures:
             self._failed_at = self._failed_at or now
-        cancelled = "cancel" in (*asked, self._context.stop_request)
-        if cancelled and not self._stop and not failures and not self._all_succeeded():
+        cancelled = {"cancel", "interrupt"} & {*asked, self._context.stop_request}
+        # Ranks that a scheduler's signal reached too may have exited 0 with their work undone.
+        finished = self._all_succeeded() and not any(self._of_each("cut_short").values())
+        if cancelled and not self._stop and not failures and not finished:
             self._stop, self._cancelled_at = "save", now
         if (
             self._lost
@@ -137,9 +147,18 @@ class Lead:
         ):
             self._stop = "kill"
         if self._master_port is None and not self._stop and self._all_in("ready"):
-            with socket.socket() as probe:
-                probe.bind(("", 0))
-                self._master_port = probe.getsockname()[1]
+            self._master_port = _free_port(self._context.job.network.port)
+
+    def _head_done(self) -> bool:
+        return self._of_each("phase").get(self._names[0]) in ("ended", "closed")
+
+    def _interruption(self) -> Interrupted | None:
+        """Unless the user cancelled too, or the work was finished first."""
+        cancelled = "cancel" in (*self._of_each("stop").values(), self._context.stop_request)
+        if cancelled or (self._all_succeeded() and not self._cancelled_at):
+            return None
+        found = ((node, why) for node, why in self._of_each("interruption").items() if why)
+        return next((Interrupted(f"{node}: {why}.") for node, why in found), None)
 
     def _all_succeeded(self) -> bool:
         ended = self._all_in("ended", "closed") and not self._lost
@@ -191,6 +210,8 @@ class Lead:
             return self._scribe.superseded
         unsaved = f"A checkpoint could not be saved. {trouble}" if trouble else ""
         failures = self._failures()
+        if not unsaved and (interruption := self._interruption()):
+            return interruption
         if self._lost and not (self._cancelled_at and self._master_port is None):
             message = "the node was lost. Check that it is up and can be reached."
             return AttemptFailed(f"{', '.join(sorted(self._lost))}: {message} {unsaved}".strip())
@@ -203,3 +224,15 @@ class Lead:
         if not self._cancelled_at and not self._all_succeeded():
             return AttemptFailed("The attempt was given up before its ranks had finished.")
         return None
+
+
+def _free_port(wanted: int | None) -> int:
+    try:
+        with socket.create_server(("", wanted or 0)) as probe:
+            port: int = probe.getsockname()[1]
+    except OSError as error:
+        raise NodestageError(
+            f"Port {wanted} cannot be opened on the first node ({error.strerror}). "
+            "Change `cluster.port`, or remove it to have a free one chosen."
+        ) from None
+    return port

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
-import os
-import sys
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
-import nodestage
-from nodestage import launch, processes, wire
+from nodestage import processes, wire
 from nodestage.errors import Stopped, explain
-from nodestage.files import remove_tree, write_json
+from nodestage.files import remove_tree
+from nodestage.node import calls
 from nodestage.node.context import Context
-from nodestage.node.probe import usable_cpus
-from nodestage.node.training import gang
 from nodestage.node.training.entries import OPEN, Watcher
+from nodestage.node.training.lead import SILENT_S
 from nodestage.node.training.outbox import Outbox
 from nodestage.node.training.output import Commit, Output
 from nodestage.node.training.ranks import Ranks, offspring
 from nodestage.node.training.restore import restore
+from nodestage.node.training.starter import Starter
 from nodestage.node.training.workspace import Workspace
 
 _TICK_S = 0.1
@@ -41,7 +37,6 @@ class Member:
         self._context = context
         self._training = context.job.training
         self._rendezvous = rendezvous
-        self._datasets = datasets
         self._store = Output(context.secrets.output).store
         self._files = Workspace(context.run_folder(), wire.digest(self._store.identity))
         self._watcher = Watcher(self._files.checkpoints)
@@ -50,8 +45,11 @@ class Member:
             self._files.outbox, self._watcher, self._store, context.journal, move=built_in
         )
         self._ranks = Ranks()
+        self._starter = Starter(context, self._files, self._ranks, rendezvous, datasets)
+        # Under these launchers the head's command starts the other nodes' processes.
+        self._hosts_guests = context.index > 0 and self._training.launcher in ("mpi", "head")
         self._phase = "preparing"
-        self._killed = False
+        self._killed = self._cut_short = False
         self._entries: wire.Json = {}
         self._progress: wire.Json | None = None
         self._next_scan = 0.0
@@ -84,10 +82,13 @@ class Member:
 
     def _talk(self) -> None:
         rendezvous = self._rendezvous
-        client = gang.Client(rendezvous["address"], rendezvous["port"], self._context.secrets.token)
+        client = calls.Client(
+            rendezvous["address"], rendezvous["port"], self._context.secrets.token
+        )
         while not self._done.wait(_TICK_S):
-            stop = self._context.stop_request
-            if order := client.exchange({**self._report, **self._outbox.report(), "stop": stop}):
+            report = {**self._report, **self._outbox.report()}
+            report |= {"stop": self._context.stop_request}
+            if order := client.exchange(report | {"interruption": self._context.interruption}):
                 self._outbox.follow(order["wanted"])
                 self._order, self._heard_at = order, time.monotonic()
         client.close()
@@ -95,7 +96,7 @@ class Member:
     def _without_lead(self) -> wire.Json | None:
         lead = self._context.job.nodes[0].name
         told = lead in self._context.lost_nodes
-        if not told and time.monotonic() - self._heard_at < gang.SILENT_S:
+        if not told and time.monotonic() - self._heard_at < SILENT_S:
             return None
         message = f"{lead}: the node was lost. Check that it is up and can be reached."
         return {"status": "failed", "error": {"type": "AttemptFailed", "message": message}}
@@ -107,6 +108,7 @@ class Member:
             "phase": self._phase,
             "failures": list(self.failures),
             "killed": self._killed,
+            "cut_short": self._cut_short,
             "entries": self._entries,
             "summary": self._files.report("summary") if ended else None,
         }
@@ -121,9 +123,9 @@ class Member:
                 self._phase = "ready"
             elif self._phase == "ready" and order.get("start"):
                 self._phase = "running"
-                self._start(order["master_port"])
+                self._starter.start(order["master_port"])
             elif self._phase == "running":
-                self._supervise(order.get("stop"))
+                self._supervise(order["stop"], order["head_done"])
             elif self._phase == "ended" and self._errand.done():
                 self._phase = "closed"
         except Exception as caught:
@@ -143,34 +145,12 @@ class Member:
             restore(self._store, commit, self._files.checkpoints, self._context.stop)
             self._watcher.note_restored(commit.name)
 
-    def _start(self, master_port: int) -> None:
-        context, files, resume = self._context, self._files, self._rendezvous["resume"]
-        if self._training.recipe is not None:
-            write_json(files.recipe, {**self._training.recipe, "reports": str(files.reports)})
-        setting = launch.Setting(
-            python=sys.executable,
-            trainer=[str(Path(nodestage.__file__).parent.parent), "trainer", str(files.recipe)],
-            datasets=self._datasets,
-            checkpoints=str(files.checkpoints),
-            resume=str(files.checkpoints / resume["name"]) if resume else "",
-            save_flag=str(files.save_flag),
-            master_address=self._rendezvous["address"],
-            master_port=master_port,
-            attempt=self._rendezvous["attempt"],
-            cpus=usable_cpus(),
-        )
-        base = {**launch.default_env(context.node, setting), **os.environ, "PWD": str(files.code)}
-        # Tools installed beside `cluster.python`, such as torchrun, are found without activation.
-        base["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-        base |= context.secrets.train_env
-        for each in launch.launches(context.job, context.node, setting):
-            each = dataclasses.replace(each, env=base | each.env)
-            self._ranks.start(each, files.code, files.logs, context.journal)
-
-    def _supervise(self, stop: str | None) -> None:
+    def _supervise(self, stop: str | None, head_done: bool) -> None:
         if stop == "save":
             self._files.save_flag.touch()
-        exited = self._ranks.all_succeeded()
+        exited = head_done if self._hosts_guests else self._ranks.all_succeeded()
+        if exited and self._exited_at is None:
+            self._cut_short = self._context.stop_request == "interrupt"
         if exited or time.monotonic() >= self._next_scan:
             self._scan()
         # Looked at after the scan: a crash closes files, and that must not pass for completion.
@@ -210,7 +190,7 @@ class Member:
 
     def _end_ranks(self) -> None:
         if not self.ranks_ended.is_set():
-            self._ranks.end()
+            self._ranks.end(gently=self._training.recipe is None)
             self.ranks_ended.set()
 
     def _save_logs(self) -> None:

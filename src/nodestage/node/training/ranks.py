@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import os
 import re
+import shutil
 import signal
 import subprocess
 import threading
@@ -16,6 +17,7 @@ from pathlib import Path
 from nodestage import processes
 from nodestage.errors import NodestageError
 from nodestage.launch import Launch
+from nodestage.node.cgroups import oom_kills
 from nodestage.node.journal import Journal
 from nodestage.wire import Json
 
@@ -39,12 +41,18 @@ def offspring() -> list[int]:
     return processes.descendants(os.getpid())
 
 
+def _die_with_parent() -> None:
+    """With the thread that started it, in fact. A killed agent leaves no rank behind."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 class Rank:
     def __init__(self, launch: Launch, cwd: Path, log: Path, journal: Journal) -> None:
         self.number = launch.rank
         self._journal = journal
         self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self._ended_at: float | None = None
+        self._oom_kills_before = oom_kills()
         try:
             self._process = subprocess.Popen(
                 launch.argv,
@@ -54,8 +62,7 @@ class Rank:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                # Dies with the thread that starts it, so a killed agent leaves no rank behind.
-                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+                preexec_fn=_die_with_parent,
             )
         except OSError as error:
             raise NodestageError(
@@ -79,7 +86,11 @@ class Rank:
             return None
         how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
         if code == -signal.SIGKILL:
-            how += ", perhaps for lack of memory"
+            how += (
+                " for lack of memory (OOM). Raise `cluster.memory_per_rank`, or use less"
+                if oom_kills() > self._oom_kills_before
+                else ", perhaps for lack of memory"
+            )
         tail = "\n".join(self._tail.copy())
         return {
             "message": f"rank {self.number} {how}"
@@ -113,14 +124,35 @@ class Rank:
 
 
 class Ranks:
-    """Call every method from one thread, which must outlive the processes."""
+    """Call `start` and `start_guest` from threads that outlive the processes."""
 
     def __init__(self) -> None:
         self._ranks: list[Rank] = []
+        self._guests: list[subprocess.Popen[bytes]] = []
+        self._lock = threading.Lock()
+        self._ended = False
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that a daemonised child is still ours to end
 
     def start(self, launch: Launch, cwd: Path, logs: Path, journal: Journal) -> None:
         self._ranks.append(Rank(launch, cwd, logs / f"rank-{launch.rank}.log", journal))
+
+    def start_guest(self, command: str, cwd: Path, env: dict[str, str]) -> subprocess.Popen[bytes]:
+        """A shell command from a launcher on another node. The caller waits for it."""
+        with self._lock:
+            if self._ended:
+                raise ProcessLookupError("the attempt has ended")
+            guest = subprocess.Popen(
+                [shutil.which("bash") or "sh", "-c", command],
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+                preexec_fn=_die_with_parent,
+            )
+            self._guests.append(guest)
+            return guest
 
     def failures(self) -> list[Json]:
         self._reap_orphans()
@@ -129,16 +161,18 @@ class Ranks:
     def all_succeeded(self) -> bool:
         return all(rank.poll() == 0 for rank in self._ranks)
 
-    def end(self) -> None:
-        processes.end_all(offspring, _TERM_GRACE_S)
+    def end(self, gently: bool) -> None:
+        with self._lock:
+            self._ended = True
+        processes.end_all(offspring, _TERM_GRACE_S if gently else 0)
         for rank in self._ranks:
             rank.poll()
             rank.reader.join(2)
         self._reap_orphans()
 
     def _reap_orphans(self) -> None:
-        own = {rank.pid for rank in self._ranks}
-        with contextlib.suppress(ChildProcessError):
+        with self._lock, contextlib.suppress(ChildProcessError):
+            own = {rank.pid for rank in self._ranks} | {guest.pid for guest in self._guests}
             flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
             while (ended := os.waitid(os.P_ALL, 0, flags)) and ended.si_pid not in own:
                 os.waitpid(ended.si_pid, 0)

@@ -18,6 +18,8 @@ from nodestage.wire import Json
 
 class Workspace:
     def __init__(self, run: Path, job_key: str) -> None:
+        self.root = run
+        self.temporary = run / "tmp"
         self.code = run / "code"
         self.checkpoints = run / "checkpoints"
         self.logs = run / "logs"
@@ -26,7 +28,7 @@ class Workspace:
         self.save_flag = run / "save-now"
         self.recipe = run / "recipe.json"
         self._saved: dict[Path, tuple[int, int]] = {}
-        for folder in (self.code, self.checkpoints, self.logs, self.reports):
+        for folder in (self.code, self.checkpoints, self.logs, self.reports, self.temporary):
             folder.mkdir(exist_ok=True)
 
     def unpack_code(self, archive: Path) -> None:

@@ -1,7 +1,6 @@
-"""How the agents of one attempt talk, with no orchestrator between them.
+"""How agents talk, with no orchestrator between them: a JSON line out, and one back.
 
-Several times a second each node sends the lead its whole state and gets the lead's whole order
-back, so a lost message needs no repair. A peer must prove that it holds the run's token.
+A caller must prove that it holds the run's token.
 """
 
 from __future__ import annotations
@@ -18,7 +17,6 @@ from typing import Any
 
 from nodestage.wire import Json
 
-SILENT_S = 30.0
 _TIMEOUT_S = 10.0
 _NONCE_BYTES = 32
 _LONGEST_LINE = 64 << 20
@@ -50,31 +48,34 @@ def serve(address: str, token: str, answer: Callable[[Json], Json]) -> socketser
         request_queue_size = 1024
 
     server = Server((address, 0), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True, name="gang").start()
+    threading.Thread(target=server.serve_forever, daemon=True, name="serve").start()
     return server
 
 
 class Client:
-    def __init__(self, address: str, port: int, token: str) -> None:
-        self._lead = (address, port)
+    def __init__(self, address: str, port: int, token: str, timeout_s: float = _TIMEOUT_S) -> None:
+        self.own_address = ""  # the one by which this host was last seen to reach the peer
+        self._peer = (address, port)
+        self._timeout_s = timeout_s
         self._token = token
         self._stream: Any = None
 
-    def exchange(self, report: Json) -> Json | None:
-        """The lead's order, or None if it cannot be reached just now."""
+    def exchange(self, request: Json) -> Json | None:
+        """The peer's answer, or None if it cannot be reached just now."""
         try:
             if self._stream is None:
-                with socket.create_connection(self._lead, _TIMEOUT_S) as connection:
+                with socket.create_connection(self._peer, self._timeout_s) as connection:
+                    self.own_address = connection.getsockname()[0]
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     self._stream = connection.makefile("rwb")
                 self._stream.write(_proof(self._token, self._stream.read(_NONCE_BYTES)))
-            self._stream.write(json.dumps(report).encode() + b"\n")
+            self._stream.write(json.dumps(request).encode() + b"\n")
             self._stream.flush()
-            order: Json = json.loads(self._stream.readline(_LONGEST_LINE))
+            answer: Json = json.loads(self._stream.readline(_LONGEST_LINE))
         except (OSError, ValueError):
             self.close()
             return None
-        return order
+        return answer
 
     def close(self) -> None:
         if self._stream is not None:

@@ -1,0 +1,322 @@
+"""The far end of a channel: it does small errands on a login host, an SSH host or in a pod.
+
+This file's text is sent down the pipe and run there, so it imports nothing of ours, and keeps to
+Python 3.6, which is all that some login hosts have. The names of a mailbox's files are `wire`'s.
+
+A request is a JSON line `{"id", "errand", "args", "size"}` followed by `size` bytes, which
+become the argument `data`. The answer is a line `{"id", "value"}` or `{"id", "error"}`.
+"""
+
+import contextlib
+import glob
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+import zipfile
+from typing import Any, Dict, List, Optional, Tuple
+
+Json = Dict[str, Any]
+
+GREETING = b"nodestage courier 1\n"
+RECORD = "allocation.json"
+_MOST_READ_BYTES = 4 << 20
+_BUNDLE_KEPT_S = 30 * 24 * 3600
+# A cut connection may never close the pipe.
+_IDLE_EXIT_S = 120
+_heard_at = time.monotonic()
+_sizes: Dict[str, Tuple[int, float]] = {}
+
+
+def _aside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.tmp")
+
+
+def _text(path: str, last_bytes: int = 1 << 20) -> Optional[str]:
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - last_bytes, 0))
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return None
+
+
+def own_folder(parent: Optional[str]) -> str:
+    """A folder for this user alone, within `parent`, which others may share, or in the home."""
+    home = os.path.expanduser("~")
+    default = "~/.local/state/nodestage" if home != "/" and os.access(home, os.W_OK) else "/tmp"
+    parent = os.path.expandvars(os.path.expanduser(parent or default))
+    if "$" in parent:
+        raise ValueError(f"a variable in {parent} is not set here")
+    folder = os.path.join(os.path.abspath(parent), f"nodestage-runs-{os.geteuid()}")
+    os.makedirs(folder, 0o700, exist_ok=True)
+    if os.lstat(folder).st_uid != os.geteuid():
+        raise PermissionError(f"{folder} is another user's")
+    return folder
+
+
+def identity(folder: str) -> str:
+    aside = _aside(f"{folder}/identity")
+    os.makedirs(aside)
+    put(f"{aside}/id", uuid.uuid4().hex.encode())
+    _publish(aside, f"{folder}/identity")
+    return _text(f"{folder}/identity/id") or ""
+
+
+def exists(path: str) -> bool:
+    return os.path.exists(path)
+
+
+def put(path: str, data: bytes) -> None:
+    """Write a private file in one step."""
+    aside = _aside(path)
+    with open(os.open(aside, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.write(data)
+    os.rename(aside, path)
+
+
+def remove(path: str) -> None:
+    """Out of sight first, so that nobody finds half of it."""
+    with contextlib.suppress(FileNotFoundError):
+        aside = _aside(path)
+        os.rename(path, aside)
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def _publish(aside: str, path: str) -> None:
+    """Rename a folder into place, unless a rival's is there."""
+    try:
+        os.rename(aside, path)
+    except OSError:
+        shutil.rmtree(aside)
+        if not os.path.isdir(path):
+            raise
+
+
+def has_bundle(path: str) -> bool:
+    """Also marks it as used, and removes the bundles beside it that have long been idle."""
+    with contextlib.suppress(FileNotFoundError):
+        os.utime(path)
+    for other in glob.glob(glob.escape(os.path.dirname(path)) + "/*"):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - os.stat(other).st_mtime > _BUNDLE_KEPT_S:
+                remove(other)
+    return os.path.isdir(path)
+
+
+def put_bundle(path: str, data: bytes) -> None:
+    aside = _aside(path)
+    zipfile.ZipFile(io.BytesIO(data)).extractall(aside)
+    _publish(aside, path)
+
+
+def take_name(parent: str, record: Json) -> Json:
+    """Create `parent/NAME` with this record, unless it is held. Returns the holder's record."""
+    path = os.path.join(parent, record["name"])
+    aside = _aside(path)
+    os.makedirs(os.path.join(aside, record["run"]))
+    put(os.path.join(aside, RECORD), json.dumps(record).encode())
+    _publish(aside, path)
+    holder: Json = json.loads(_text(os.path.join(path, RECORD)) or "")
+    return holder
+
+
+def give_up_name(parent: str, name: str, run: str) -> None:
+    if os.path.isdir(os.path.join(parent, name, run)):
+        remove(os.path.join(parent, name))
+
+
+def records(parent: str) -> List[Json]:
+    paths = sorted(glob.glob(f"{glob.escape(parent)}/*/{RECORD}"))
+    return [json.loads(text) for text in map(_text, paths) if text]
+
+
+def make_mailboxes(boxes: List[str], job: Json, code: Optional[str]) -> None:
+    """`code` is a tar that they share."""
+    for box in boxes:
+        os.makedirs(os.path.join(box, "inbox"), exist_ok=True)
+        put(os.path.join(box, "job.json"), json.dumps(job).encode())
+        if code:
+            with contextlib.suppress(FileExistsError):
+                os.symlink(os.path.relpath(code, box), os.path.join(box, "code.tar"))
+
+
+def hand_over(box: str, data: bytes) -> None:
+    """The agent's secrets, once: it removes the file as soon as it has read it."""
+    with contextlib.suppress(FileExistsError, FileNotFoundError):
+        os.mkdir(os.path.join(box, "equipped"))
+        put(os.path.join(box, "secrets.json"), data)
+
+
+def post(box: str, message: Json) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        name = f"{int(time.time() * 1e6):020d}-{message['id']}.json"
+        put(os.path.join(box, "inbox", name), json.dumps(message).encode())
+
+
+def read(box: str, cursor: int, wait_s: float) -> Tuple[List[Json], int]:
+    """The cursor is an offset into the journal. A line still being written waits its turn."""
+    began = time.monotonic()
+    while True:
+        lines: List[bytes] = []
+        # Opened anew each time, which is what makes NFS show another host's writes.
+        with contextlib.suppress(FileNotFoundError), open(f"{box}/journal.jsonl", "rb") as journal:
+            journal.seek(cursor)
+            lines = [line for line in journal.readlines(_MOST_READ_BYTES) if line.endswith(b"\n")]
+        waited_s = time.monotonic() - began
+        if lines or waited_s >= wait_s:
+            return [json.loads(line) for line in lines], cursor + sum(map(len, lines))
+        time.sleep(0.02 + waited_s / 4)
+
+
+def _growth(path: str) -> Tuple[int, float]:
+    """A file's size, and how long it has had it. Hosts' clocks may differ by a minute."""
+    with open(path, "rb") as file:
+        found = os.fstat(file.fileno())
+    now = time.monotonic()
+    if _sizes.get(path, (None, 0))[0] != found.st_size:
+        long_still = path not in _sizes and time.time() - found.st_mtime > 60
+        _sizes[path] = (found.st_size, now - 60 if long_still else now)
+    return found.st_size, now - _sizes[path][1]
+
+
+def look(folder: str, nodes: List[str]) -> Optional[Json]:
+    """What a run's folder shows of its launch and of each node's agent. None if it is gone."""
+    if not os.path.isdir(folder):
+        return None
+    # Before the nodes, so that a launcher that is seen to be dead has left its last words.
+    names = os.listdir(folder)
+    launch = (
+        json.loads(_text(f"{folder}/launch.json") or "null") if "launch.json" in names else None
+    )
+    launcher_lives = launch is not None and _lives(launch)
+    launch_log = _text(f"{folder}/launch.log", 2000) if "launch.log" in names else None
+    found: Json = {}
+    for node in nodes:
+        box = os.path.join(folder, "nodes", node)
+        names = os.listdir(box) if os.path.isdir(box) else []
+        journal, still_s = (
+            _growth(f"{box}/journal.jsonl") if "journal.jsonl" in names else (None, 0)
+        )
+        code = _text(f"{box}/exit") if "exit" in names else None
+        log = _text(f"{box}/agent.log", 2000) if journal is None or code is not None else ""
+        found[node] = {"journal_bytes": journal, "still_s": still_s, "exit": code, "log": log or ""}
+    return {
+        "nodes": found,
+        "launch": launch,
+        "launcher_lives": launcher_lives,
+        "log": launch_log,
+        "age_s": time.time() - os.stat(folder).st_mtime,
+    }
+
+
+def _started_at(pid: int) -> Optional[str]:
+    with contextlib.suppress(OSError):
+        fields = (_text(f"/proc/{pid}/stat") or ")").rpartition(")")[2].split()
+        boot = _text("/proc/sys/kernel/random/boot_id")
+        return f"{fields[19]} {boot}" if fields and fields[0] not in "ZX" else None
+    return None
+
+
+def _lives(launch: Json) -> bool:
+    return bool(launch.get("started_at")) and _started_at(launch["pid"]) == launch["started_at"]
+
+
+def launch(folder: str, command: List[str], notes: Optional[Json] = None) -> None:
+    """Start a command in `folder`, once, so that it outlives this connection."""
+    try:
+        log = open(os.path.join(folder, "launch.log"), "xb")  # noqa: SIM115
+    except FileExistsError:
+        return
+    with log:
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    record = {**(notes or {}), "pid": process.pid, "started_at": _started_at(process.pid)}
+    put(os.path.join(folder, "launch.json"), json.dumps(record).encode())
+
+
+def end_launch(folder: str, runs: List[str]) -> None:
+    """Kill what `launch` started there, and this user's processes under one of these run ids."""
+    record = json.loads(_text(f"{folder}/launch.json") or "{}")
+    with contextlib.suppress(ProcessLookupError):
+        if _lives(record):
+            os.killpg(record["pid"], signal.SIGKILL)
+    markers = {f"NODESTAGE_RUN={run}".encode() for run in runs}
+    for _ in range(100):
+        found = False
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as environ:
+                if markers.intersection(environ.read().split(b"\0")):
+                    os.kill(int(pid), signal.SIGKILL)
+                    found = True
+        if not found:
+            return
+        time.sleep(0.05)
+
+
+def run(command: List[str], timeout_s: float, cwd: str = "/") -> Json:
+    done = subprocess.run(
+        command,
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        timeout=timeout_s,
+    )
+    out, err = (stream.decode(errors="replace") for stream in (done.stdout, done.stderr))
+    return {"code": done.returncode, "out": out, "err": err}
+
+
+def _answer(request: Json, lock: threading.Lock) -> None:
+    answer = {"id": request["id"]}
+    try:
+        answer["value"] = globals()[request["errand"]](**request["args"])
+    except Exception as error:
+        slow = isinstance(error, subprocess.TimeoutExpired)
+        answer["error"] = {"message": str(error), "errno": getattr(error, "errno", 0), "slow": slow}
+    with lock:
+        sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
+        sys.stdout.buffer.flush()
+
+
+def _exit_when_idle() -> None:
+    while time.monotonic() - _heard_at < _IDLE_EXIT_S:
+        time.sleep(5)
+    os._exit(0)
+
+
+def _serve() -> None:
+    global _heard_at
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.stdout.buffer.write(b"\n" + GREETING)  # a shell's start-up files may have printed anything
+    sys.stdout.buffer.flush()
+    lock = threading.Lock()
+    threading.Thread(target=_exit_when_idle, daemon=True).start()
+    for line in iter(sys.stdin.buffer.readline, b""):
+        request, data = json.loads(line), bytearray()
+        while len(data) < (request["size"] or 0):
+            _heard_at = time.monotonic()
+            chunk = sys.stdin.buffer.read(min(request["size"] - len(data), 1 << 20))
+            if not chunk:
+                return
+            data += chunk
+        _heard_at = time.monotonic()
+        if request["size"] is not None:
+            request["args"]["data"] = data
+        threading.Thread(target=_answer, args=(request, lock)).start()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,181 @@
+"""Submitting pods, and reaching their agents through exec."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import json
+import time
+
+from nodestage import wire
+from nodestage.clusters import courier
+from nodestage.clusters.base import PLANNED, Handle, Layout, Request, Status
+from nodestage.clusters.channel import BOOTSTRAP, Channel, Pipe
+from nodestage.clusters.kubernetes import pods
+from nodestage.clusters.kubernetes.api import Api, Conflict, ExecPipe, Forbidden
+from nodestage.clusters.kubernetes.diagnosis import diagnose_pod
+from nodestage.clusters.kubernetes.objects import APPWRAPPER_GROUPS, as_yaml, make_objects
+from nodestage.clusters.kubernetes.placement import Placement
+from nodestage.clusters.kubernetes.watch import Watch
+from nodestage.clusters.remote import RemoteCluster
+from nodestage.errors import NodestageError, NotFound, TransientError
+from nodestage.parallel import in_parallel
+from nodestage.spec import Job
+
+_CALLS_AT_ONCE = 8
+_REMOVAL_S = 60.0  # past a pod's own grace period
+
+
+class KubernetesCluster(RemoteCluster):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self._spec = spec = job.cluster
+        self._api = Api(spec.context, spec.namespace)
+        self._placement = Placement(spec, self._api)
+        self._watches: dict[str, Watch] = {}
+        scratch = spec.scratch or pods.DEFAULT_SCRATCH
+        counted = isinstance(spec.nodes, int)
+        lasts = self._placement.has_claims or bool(spec.host_path) or _overlays_scratch(spec.pod)
+        self.layout = Layout(
+            [wire.Node(name, n, scratch, n) for name, n in spec.ranks_by_node().items()],
+            spec.python or "python3",
+            gpus=spec.gpus is not False,
+            scratch_lasts=lasts,
+            stage_apart=lasts and (self._placement.has_claims or not counted),
+            has_choice=lasts and counted,
+        )
+
+    @property
+    def place(self) -> str:
+        """Every cluster's own address looks the same from within, but not its certificate."""
+        return f"kubernetes:{self._api.identity}:{self._api.namespace}"
+
+    @functools.cached_property
+    def _is_openshift(self) -> bool:
+        try:
+            return bool(self._api.request("get", "/apis/security.openshift.io"))
+        except (NotFound, Forbidden):
+            return False
+
+    def _objects(self, request: Request, handle: Handle, online: bool) -> builtins.list[wire.Json]:
+        seats = self._placement.seats(request, ask=online)
+        openshift = online and self._is_openshift
+        made = [pods.make_pod(self._spec, request, handle, seat, openshift) for seat in seats]
+        namespace = self._api.namespace if online else self._spec.namespace
+        return make_objects(self._spec, handle, namespace, made)
+
+    def render(self, request: Request) -> str:
+        note = ""
+        try:
+            _ = self._is_openshift
+        except NodestageError as error:
+            note = f"# Made without asking the cluster. {' '.join(str(error).split())}\n"
+        return note + as_yaml(self._objects(request, request.handle(PLANNED), online=not note))
+
+    def submit(self, request: Request) -> Handle:
+        if holder := self._holder_of(request.name):
+            return holder
+        handle = request.handle()
+        self._placement.check(self._placement.seats(request, ask=True))
+        first, *others = self._objects(request, handle, online=True)
+        try:
+            self._create(first)
+            in_parallel(self._create, others, _CALLS_AT_ONCE)
+        except BaseException as error:
+            with contextlib.suppress(NodestageError):
+                self.release(handle)
+            if not isinstance(error, Conflict):
+                raise
+            if holder := self._holder_of(request.name):
+                return holder
+            raise TransientError(f"{error}. An earlier run's objects are still going.") from None
+        return handle
+
+    def _create(self, item: wire.Json) -> None:
+        try:
+            self._api.create(item)
+        except NotFound as error:
+            raise NodestageError(f"{error}. Check `cluster.namespace`.") from None
+
+    def _holder_of(self, name: str) -> Handle | None:
+        return next(iter(self._handles(f"{pods.NAME_LABEL}={name}")), None)
+
+    def _find(self, selector: str) -> builtins.list[wire.Json]:
+        """Owners before pods, so that an owner that has ended is never seen without its pod."""
+        found = self._api.find("Job", labelSelector=selector)
+        if group := APPWRAPPER_GROUPS.get(self._spec.admission):
+            try:
+                found += self._api.find("AppWrapper", group, labelSelector=selector)
+            except NotFound:
+                raise NodestageError(
+                    f"This cluster has no AppWrapper of {group}. Correct `cluster.admission`."
+                ) from None
+        return found + self._api.find("Pod", labelSelector=selector)
+
+    def _handles(self, selector: str) -> builtins.list[Handle]:
+        notes = (item["metadata"].get("annotations", {}) for item in self._find(selector))
+        records = {note[pods.HANDLE_NOTE] for note in notes if pods.HANDLE_NOTE in note}
+        return [Handle.from_json(json.loads(record)) for record in sorted(records)]
+
+    def list(self) -> builtins.list[Handle]:
+        return self._handles(pods.NAME_LABEL)
+
+    def candidates(self) -> builtins.list[str]:
+        return self._placement.candidates() if self.layout.has_choice else []
+
+    def _watch(self, handle: Handle) -> Watch:
+        def find() -> builtins.list[wire.Json]:
+            return self._find(f"{pods.RUN_LABEL}={handle.run}")
+
+        made = Watch(self._api, handle, find, self._placement.may_fit)
+        return self._watches.setdefault(handle.run, made)
+
+    def status(self, handle: Handle, *, fresh: bool = False) -> Status:
+        return self._watch(handle).status(fresh)
+
+    def _connect(self, host: str) -> Pipe:
+        command = [self.layout.python, "-I", "-c", BOOTSTRAP]
+        return ExecPipe(self._api, host, pods.CONTAINER, command)
+
+    def _mailbox(self, handle: Handle, node: str) -> tuple[Channel, str]:
+        watch = self._watch(handle)
+        if node not in watch.pods:
+            watch.status(fresh=False)
+        if (pod := watch.pods.get(node)) is None or node in watch.last.gone:
+            raise TransientError("Its pod is not running.")
+        return self._channel(pod["metadata"]["name"]), pods.MAILBOX
+
+    def equip(self, handle: Handle, node: str, request: Request) -> None:
+        channel, box = self._mailbox(handle, node)
+        if channel.call(courier.exists, path=f"{box}/equipped"):
+            return
+        channel.call(courier.make_mailboxes, boxes=[box], job=request.job.to_json(), code=None)
+        if request.code:
+            channel.call(courier.put, request.code.packed, path=f"{box}/{wire.CODE_FILE}")
+        channel.call(courier.put_bundle, request.bundle.packed, path=pods.BUNDLE)
+        super().equip(handle, node, request)
+
+    def release(self, handle: Handle) -> None:
+        """A deleted pod's agent saves and cleans up first. One on a dead node never goes."""
+        self._watches.pop(handle.run, None)
+        began, asked = time.monotonic(), set()
+        while found := self._find(f"{pods.RUN_LABEL}={handle.run}"):
+            waited_s = time.monotonic() - began
+            grace_s = max(item["spec"].get("terminationGracePeriodSeconds", 0) for item in found)
+            if waited_s > grace_s + _REMOVAL_S:
+                names = ", ".join(item["metadata"]["name"] for item in found)
+                raise TransientError(f"{names} cannot be removed. Look at their finalizers.")
+            for item in found:
+                force = item["kind"] == "Pod" and (
+                    waited_s > grace_s + 5 or diagnose_pod(item, [], 0).node_dead
+                )
+                if (item["metadata"]["uid"], force) not in asked:
+                    asked.add((item["metadata"]["uid"], force))
+                    self._api.delete(item, force)
+            time.sleep(min(0.2 + waited_s / 10, 2))
+
+
+def _overlays_scratch(pod: wire.Json) -> bool:
+    volumes = pod.get("spec", {}).get("volumes", [])
+    return any(isinstance(each, dict) and each.get("name") == "scratch" for each in volumes)

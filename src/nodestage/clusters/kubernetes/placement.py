@@ -1,0 +1,168 @@
+"""Which hosts and claims a job's pods get. Rights beyond the namespace help, and are not needed."""
+
+from __future__ import annotations
+
+import functools
+import json
+
+from nodestage.clusters.base import Request
+from nodestage.clusters.kubernetes.api import Api, Forbidden
+from nodestage.clusters.kubernetes.pods import NAME_LABEL, NODE_LABEL, Seat
+from nodestage.errors import NodestageError, NotFound
+from nodestage.spec.cluster import Cluster
+from nodestage.wire import Json
+
+_SELECTED_NODE = "volume.kubernetes.io/selected-node"
+_HOST_LABEL = "kubernetes.io/hostname"
+
+
+class Placement:
+    def __init__(self, spec: Cluster, api: Api) -> None:
+        self.has_claims = bool(spec.claims or spec.claim_class or spec.claim_selector)
+        self._spec = spec
+        self._api = api
+
+    @functools.cached_property
+    def _claims(self) -> dict[str, str | None]:
+        """Each claim's host, where that can be told."""
+        spec = self._spec
+        if spec.claims:
+            return {claim: host for host, claim in spec.claims.items()}
+        selector = ",".join(f"{key}={value}" for key, value in spec.claim_selector.items())
+        return {
+            claim["metadata"]["name"]: self._host_of(claim)
+            for claim in self._api.find("PersistentVolumeClaim", labelSelector=selector)
+            if spec.claim_class in (None, claim["spec"].get("storageClassName"))
+            and not claim["metadata"].get("ownerReferences")  # a pod's own
+        }
+
+    def _host_of(self, claim: Json) -> str | None:
+        notes = {**claim["metadata"].get("annotations", {}), **claim["metadata"].get("labels", {})}
+        host: str | None = notes.get(NODE_LABEL) or notes.get(_SELECTED_NODE)
+        if host or not (name := claim["spec"].get("volumeName")):
+            return host
+        try:
+            volume = self._api.request("get", f"/api/v1/persistentvolumes/{name}")
+        except (Forbidden, NotFound):
+            return None
+        terms = volume["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms")
+        rules = (rule for term in terms or [] for rule in term.get("matchExpressions", []))
+        return next((str(rule["values"][0]) for rule in rules if rule["key"] == _HOST_LABEL), None)
+
+    @functools.cached_property
+    def _nodes(self) -> dict[str, Json] | None:
+        """The nodes that the selector allows, or None without the right to list them."""
+        selector = ",".join(f"{key}={value}" for key, value in self._spec.node_selector.items())
+        try:
+            listed = self._api.request("get", "/api/v1/nodes", labelSelector=selector)
+        except Forbidden:
+            return None
+        return {node["metadata"]["name"]: node for node in listed["items"]}
+
+    def _fit_hosts(self) -> list[str] | None:
+        nodes = self._nodes
+        return None if nodes is None else [name for name, n in nodes.items() if self._is_fit(n)]
+
+    def _is_fit(self, node: Json) -> bool:
+        """Cordoned and dead nodes are tainted too."""
+        tolerated = {self._spec.gpu_resource, *(t.get("key") for t in self._spec.tolerations)}
+        taints = [t for t in node["spec"].get("taints", []) if t["effect"] != "PreferNoSchedule"]
+        return None in tolerated or all(taint["key"] in tolerated for taint in taints)
+
+    def may_fit(self, pod: Json) -> bool:
+        """False if it is plain that no node that the pod may use has so many GPUs."""
+        resource = self._spec.gpu_resource
+        wanted = int(pod["spec"]["containers"][0]["resources"].get("limits", {}).get(resource, 0))
+        affinity = json.dumps(pod["spec"].get("affinity", {}).get("nodeAffinity", {}))
+        pinned = "required" in affinity and "metadata.name" in affinity
+        return self._nodes is None or any(
+            int(node["status"]["allocatable"].get(resource, 0)) >= wanted
+            for name, node in self._nodes.items()
+            if not pinned or json.dumps(name) in affinity
+        )
+
+    def candidates(self) -> list[str]:
+        fit = self._fit_hosts()
+        if not self.has_claims:
+            return fit or []
+        hosts = dict.fromkeys(self._claims.values())
+        return [host for host in hosts if host and (fit is None or host in fit)]
+
+    def seats(self, request: Request, *, ask: bool) -> list[Seat]:
+        """Without `ask`, a choice is made from the job file alone where it can be."""
+        nodes = request.job.nodes
+        if not isinstance(self._spec.nodes, int):
+            seats = [Seat(node, (node.name,), self._claim_on(node.name)) for node in nodes]
+        elif self.has_claims:
+            chosen = zip(nodes, self._choose(request, ask), strict=False)
+            seats = [Seat(n, (host,) if host else (), claim) for n, (claim, host) in chosen]
+        else:
+            seats = [Seat(node, (), None) for node in nodes]
+        if self._spec.admission != "kueue" or not all(seat.hosts for seat in seats):
+            return seats
+        # Kueue counts each different affinity as a pod set, so like nodes share one.
+        return [
+            Seat(s.node, tuple(o.hosts[0] for o in seats if o.node.ranks == s.node.ranks), s.claim)
+            for s in seats
+        ]
+
+    def _claim_on(self, host: str) -> str | None:
+        if not self.has_claims:
+            return None
+        if claim := next((name for name, at in self._claims.items() if at == host), None):
+            return claim
+        raise NodestageError(
+            f"{host} has no claim among those found ({', '.join(self._claims) or 'none'}). Label "
+            f"its claim {NODE_LABEL}={host}, or name the claims in `cluster.claims`."
+        )
+
+    def _choose(self, request: Request, ask: bool) -> list[tuple[str, str | None]]:
+        """Claims that no run of ours is training on come first, and of those the warm."""
+        fit, busy = (self._fit_hosts(), self._busy_claims()) if ask else (None, set())
+        order = {host: place for place, host in enumerate(request.prefer)}
+        ranked = sorted(
+            self._claims.items(),
+            key=lambda pair: (
+                bool(order) and pair[1] not in order,  # it did not answer
+                pair[0] in busy,
+                order.get(pair[1] or "", 0),
+            ),
+        )
+        usable: dict[str, tuple[str, str | None]] = {}
+        for claim, host in ranked:
+            if fit is None or host is None or host in fit:
+                usable.setdefault(host or claim, (claim, host))
+        if len(usable) < len(request.slots):
+            raise NodestageError(
+                f"The job needs {len(request.slots)} nodes with a claim each, and {len(usable)} "
+                f"can be used in the namespace {self._api.namespace}. See `nodestage volumes`."
+            )
+        return list(usable.values())
+
+    def _busy_claims(self) -> set[str]:
+        return {
+            volume["persistentVolumeClaim"]["claimName"]
+            for pod in self._api.find("Pod", labelSelector=NAME_LABEL)
+            if pod["status"]["phase"] in ("Pending", "Running")
+            and self._spec.gpu_resource
+            in pod["spec"]["containers"][0]["resources"].get("limits", {})
+            for volume in pod["spec"]["volumes"]
+            if "persistentVolumeClaim" in volume
+        }
+
+    def check(self, seats: list[Seat]) -> None:
+        """Refuse now what would leave a pod pending, or training on the wrong disk."""
+        if not self.has_claims:
+            return
+        found = {c["metadata"]["name"]: c for c in self._api.find("PersistentVolumeClaim")}
+        for seat in seats:
+            if seat.claim not in found:
+                raise NodestageError(
+                    f"{seat.node.name}: the claim {seat.claim} does not exist in the namespace "
+                    f"{self._api.namespace}. Correct `cluster.claims`, or see `nodestage volumes`."
+                )
+            if found[seat.claim]["spec"].get("volumeMode") == "Block":
+                raise NodestageError(
+                    f"{seat.node.name}: the claim {seat.claim} is a raw block device, and scratch "
+                    "needs a file system. Make it again with `volumeMode: Filesystem`."
+                )

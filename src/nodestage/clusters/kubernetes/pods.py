@@ -1,0 +1,191 @@
+"""One node's pod. Pure."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from nodestage import wire
+from nodestage.clusters.base import Handle, Request
+from nodestage.spec.cluster import Cluster
+from nodestage.wire import Json
+
+CONTAINER = "nodestage"
+DEFAULT_SCRATCH = "/scratch"
+HOME = "/nodestage"
+BUNDLE, MAILBOX = f"{HOME}/bundle", f"{HOME}/mailbox"
+
+NAME_LABEL = "nodestage/allocation"
+RUN_LABEL = "nodestage/run"
+NODE_LABEL = "nodestage/node"  # on a claim: where its volume is
+SLOT_NOTE = "nodestage/slot"
+HANDLE_NOTE = "nodestage/handle"
+TIMEOUT_NOTE = "nodestage/start-timeout"
+
+_DEFAULT_UID = 1000
+_DRAIN_S = 180
+# The image has nothing of ours. The flow sends the bundle through exec once this is running.
+_WAIT_FOR_BUNDLE = f"""\
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+for _ in range(6000):
+    if os.path.isdir("{BUNDLE}"):
+        os.execv(sys.executable, [sys.executable, "{BUNDLE}"] + sys.argv[1:])
+    time.sleep(0.05)
+sys.exit("No flow was there to give this pod its work. Run the job again.")
+"""
+_MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one node's pod may go."""
+
+    node: wire.Node
+    hosts: tuple[str, ...]  # any of these; none for anywhere
+    claim: str | None
+
+
+def make_pod(spec: Cluster, request: Request, handle: Handle, seat: Seat, openshift: bool) -> Json:
+    training = request.job.training
+    run_labels = {NAME_LABEL: handle.name, RUN_LABEL: handle.run}
+    uid = spec.run_as_user
+    if uid == "auto":
+        uid = "none" if openshift else _DEFAULT_UID  # OpenShift assigns one, and refuses others
+    ids = {} if uid == "none" else {"runAsUser": uid, "runAsGroup": uid, "fsGroup": uid}
+    ranks = seat.node.ranks if request.runs_ranks else 1
+    taint = {"key": spec.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
+    pod_spec = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": math.ceil(training.stop_grace_s + _DRAIN_S)
+        if training
+        else 30,
+        "enableServiceLinks": False,
+        "serviceAccountName": spec.service_account,
+        "automountServiceAccountToken": None if spec.service_account else False,
+        "priorityClassName": spec.priority_class,
+        "imagePullSecrets": [{"name": name} for name in spec.pull_secrets],
+        "nodeSelector": dict(spec.node_selector),
+        "affinity": _affinity(request, handle, seat),
+        # Staging asks for no GPU, and has to reach the same nodes.
+        "tolerations": [*([] if spec.gpus is False else [taint]), *spec.tolerations],
+        "securityContext": {
+            "runAsNonRoot": uid != 0,
+            **ids,
+            # Or every start would walk the whole cache, and make it writable.
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [_container(spec, request, handle, seat.node, ranks)],
+        "volumes": [
+            {"name": "scratch", **_scratch_volume(spec, seat)},
+            {
+                "name": "shm",
+                "emptyDir": {"medium": "Memory", "sizeLimit": quantity(spec.shm_per_rank * ranks)},
+            },
+            {"name": "nodestage", "emptyDir": {}},
+        ],
+    }
+    pod = {
+        "metadata": {
+            "labels": {"app.kubernetes.io/managed-by": "nodestage", **run_labels},
+            "annotations": {SLOT_NOTE: seat.node.name, TIMEOUT_NOTE: f"{spec.start_timeout:g}"},
+        },
+        "spec": {key: value for key, value in pod_spec.items() if value not in (None, [], {})},
+    }
+    merged: Json = overlay(pod, spec.pod)
+    return merged
+
+
+def quantity(size_bytes: int) -> str:
+    for power, unit in ((4, "Ti"), (3, "Gi"), (2, "Mi")):
+        if size_bytes % 1024**power == 0:
+            return f"{size_bytes // 1024**power}{unit}"
+    return str(size_bytes)
+
+
+def _container(
+    spec: Cluster, request: Request, handle: Handle, node: wire.Node, ranks: int
+) -> Json:
+    wanted = {
+        "cpu": spec.cpus_per_rank and str(spec.cpus_per_rank * ranks),
+        "memory": spec.memory_per_rank and quantity(spec.memory_per_rank * ranks),
+        spec.gpu_resource: request.wants_gpus and str(node.ranks),
+    }
+    amounts = {name: amount for name, amount in wanted.items() if amount}
+    env = {wire.RUN_VARIABLE: handle.run_on(node.name), wire.ECHO_VARIABLE: "1"}
+    if not request.wants_gpus:
+        env["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA images otherwise get every GPU unasked
+    arguments = ["agent", MAILBOX, node.name, wire.ANY_ADDRESS]
+    return {
+        "name": CONTAINER,
+        "image": spec.image,
+        "command": [spec.python or "python3", "-c", _WAIT_FOR_BUNDLE, *arguments],
+        "env": [{"name": name, "value": value} for name, value in env.items()],
+        **({"resources": {"requests": amounts, "limits": dict(amounts)}} if amounts else {}),
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [
+            {"name": "scratch", "mountPath": node.scratch},
+            {"name": "shm", "mountPath": "/dev/shm"},
+            {"name": "nodestage", "mountPath": HOME},
+        ],
+    }
+
+
+def _scratch_volume(spec: Cluster, seat: Seat) -> Json:
+    if seat.claim:
+        return {"persistentVolumeClaim": {"claimName": seat.claim}}
+    if spec.host_path:  # never created, or an unmounted disk would pass for one
+        return {"hostPath": {"path": spec.host_path, "type": "Directory"}}
+    size = spec.volume_size and quantity(spec.volume_size)
+    if not spec.volume_class:
+        return {"emptyDir": {"sizeLimit": size} if size else {}}
+    claim = {
+        "accessModes": ["ReadWriteOnce"],
+        "storageClassName": spec.volume_class,
+        "resources": {"requests": {"storage": size}},
+    }
+    return {"ephemeral": {"volumeClaimTemplate": {"spec": claim}}}
+
+
+def _affinity(request: Request, handle: Handle, seat: Seat) -> Json:
+    """Through the scheduler and not `nodeName`, so that claims bind and queues are respected."""
+
+    def named(host: str) -> Json:
+        return {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [host]}]}
+
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    affinity: Json = {}
+    if seat.hosts:
+        affinity["nodeAffinity"] = {required: {"nodeSelectorTerms": list(map(named, seat.hosts))}}
+    elif request.warm:
+        liked = [{"weight": 100, "preference": named(host)} for host in request.warm]
+        affinity["nodeAffinity"] = {"preferredDuringSchedulingIgnoredDuringExecution": liked}
+    if len(handle.nodes) > 1 and len(seat.hosts) != 1:
+        peers = {"matchLabels": {RUN_LABEL: handle.run}}
+        apart = {"labelSelector": peers, "topologyKey": "kubernetes.io/hostname"}
+        affinity["podAntiAffinity"] = {required: [apart]}
+    return affinity
+
+
+def overlay(base: Any, extra: Any, field: str = "") -> Any:
+    """Blocks are merged, and so are list items of one name; other items are added."""
+    if isinstance(base, dict) and isinstance(extra, dict):
+        return base | {key: overlay(base.get(key), value, key) for key, value in extra.items()}
+    if not (isinstance(base, list) and isinstance(extra, list)) or field in ("command", "args"):
+        return extra
+    key, merged = _MERGE_KEYS.get(field, "name"), list(base)
+    for item in extra:
+        name = (
+            item.get(key, CONTAINER if field == "containers" else None)
+            if isinstance(item, dict)
+            else None
+        )
+        at = next((i for i, old in enumerate(merged) if name and old.get(key) == name), None)
+        if at is None:
+            merged.append(item)
+        else:  # a volume or a variable has one source
+            merged[at] = overlay(merged[at], item) if field == "containers" else item
+    return merged

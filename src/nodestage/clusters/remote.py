@@ -1,0 +1,51 @@
+"""What the back ends share whose mailboxes are reached through a courier."""
+
+from __future__ import annotations
+
+import builtins
+import threading
+from abc import abstractmethod
+
+from nodestage import wire
+from nodestage.clusters import courier
+from nodestage.clusters.base import Cluster, Handle, Request
+from nodestage.clusters.channel import Channel, Pipe
+
+_READ_WAIT_S = 0.5
+
+
+class RemoteCluster(Cluster):
+    def __init__(self) -> None:
+        self._channels: dict[str, Channel] = {}
+        self._channels_lock = threading.Lock()
+
+    @abstractmethod
+    def _connect(self, host: str) -> Pipe:
+        """Start a Python there that runs `channel.BOOTSTRAP`."""
+
+    @abstractmethod
+    def _mailbox(self, handle: Handle, node: str) -> tuple[Channel, str]:
+        """The way to a node's mailbox, and its path at the far end."""
+
+    def _channel(self, host: str) -> Channel:
+        with self._channels_lock:
+            if host not in self._channels:
+                self._channels[host] = Channel(host, lambda: self._connect(host))
+            return self._channels[host]
+
+    def equip(self, handle: Handle, node: str, request: Request) -> None:
+        channel, box = self._mailbox(handle, node)
+        channel.call(courier.hand_over, request.secrets.dumps().encode(), box=box)
+
+    def send(self, handle: Handle, node: str, message: wire.Json) -> None:
+        channel, box = self._mailbox(handle, node)
+        channel.call(courier.post, box=box, message=message)
+
+    def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[wire.Json], int]:
+        channel, box = self._mailbox(handle, node)
+        events, cursor = channel.call(courier.read, box=box, cursor=cursor, wait_s=_READ_WAIT_S)
+        return events, cursor
+
+    def close(self) -> None:
+        for channel in self._channels.copy().values():
+            channel.close()

@@ -1,0 +1,92 @@
+"""The shell text that starts an agent on a host, in a container or not. Pure.
+
+All quoting happens here. The text is POSIX sh, and expects `$run` to be the run's folder.
+"""
+
+from __future__ import annotations
+
+import re
+import shlex
+
+from nodestage import wire
+from nodestage.clusters.base import Request
+from nodestage.clusters.site import BUNDLES_FROM_RUN
+from nodestage.errors import JobError
+from nodestage.spec.cluster import Cluster
+from nodestage.stores import scheme_of
+
+DEFAULT_SCRATCH = "/tmp"
+
+
+def word(text: str) -> str:
+    """One word in which only a leading `~` and `$NAME` or `${NAME}` are expanded."""
+    pieces = re.split(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.sub(r"^~(?=/|$)", "$HOME", text))
+    quoted = (f'"{p}"' if n % 2 else shlex.quote(p) for n, p in enumerate(pieces) if p)
+    return "".join(quoted) or "''"
+
+
+def preamble(spec: Cluster, request: Request) -> list[str]:
+    lines = [
+        "run=$PWD",
+        f'bundle=$(cd "{BUNDLES_FROM_RUN}/{request.bundle.digest}" && pwd) || exit',
+        "cd || cd /",
+    ]
+    if not spec.setup:
+        return lines
+    complaint = """trap 'echo "cluster.setup failed at: $BASH_COMMAND" >&2' ERR"""
+    # The user's lines may well set variables of the same names as ours.
+    keep, restore = (
+        "nodestage_run=$run nodestage_bundle=$bundle",
+        "run=$nodestage_run bundle=$nodestage_bundle",
+    )
+    return [*lines, keep, f"set -e; {complaint}", *spec.setup, "set +eu; trap - ERR", restore]
+
+
+def agent_command(spec: Cluster) -> str:
+    """Expects `$node` and `$id` too. Only the agent gets the id, so its parents are no strays."""
+    python = word(spec.python or "python3")
+    return (
+        f'env "{wire.RUN_VARIABLE}=$id" {python} "$bundle" '
+        f'agent "$run/nodes/$node" "$node" {wire.ANY_ADDRESS}'
+    )
+
+
+def start_agent(spec: Cluster, request: Request) -> list[str]:
+    """Lines to run on the node. The last one becomes the agent."""
+    if not spec.image:
+        return [f"exec {agent_command(spec)}"]
+    runtime = spec.container_runtime
+    options = ["--nv"] if request.wants_gpus else []
+    options += map(shlex.quote, spec.container_args)
+    # An image's own variables would beat the host's.
+    devices = f"{runtime.upper()}ENV_CUDA_VISIBLE_DEVICES"
+    return [
+        *prepare_mounts(spec, request),
+        f'[ -z "${{CUDA_VISIBLE_DEVICES+set}}" ] || export {devices}="$CUDA_VISIBLE_DEVICES"',
+        " ".join([f'exec {runtime} exec --bind "$mounts"', *options, word(spec.image), "\\"]),
+        f"  {agent_command(spec)}",
+    ]
+
+
+def prepare_mounts(spec: Cluster, request: Request) -> list[str]:
+    """Lines to run on the node, outside the container. They leave its mounts in `$mounts`.
+
+    A folder that is yet to be made is reached through the nearest one that exists.
+    """
+    locations = [*request.secrets.sources.values(), request.secrets.output]
+    paths = [at.url for at in locations if at and not scheme_of(at.url)]
+    if awkward := next((path for path in paths if re.search("[,:]", path)), None):
+        raise JobError(f"A container cannot mount {awkward}, for its comma or colon. Rename it.")
+    wanted = [word(spec.scratch or DEFAULT_SCRATCH), *map(shlex.quote, paths)]
+    extra = [word(mount if ":" in mount else f"{mount}:{mount}") for mount in spec.mounts]
+    own = '"$run:$run,$bundle:$bundle"'
+    lines = [
+        f"mounts={','.join([own, *extra])}",
+        f"for path in {' '.join(dict.fromkeys(wanted))}; do",
+        '  while [ ! -e "$path" ]; do path=$(dirname "$path"); done',
+        '  case $path in / | .) ;; *) mounts="$mounts,$path:$path" ;; esac',
+        "done",
+    ]
+    if request.wants_gpus:
+        lines.append(f'nvidia-smi -L >"$run/nodes/$node/{wire.HOST_GPUS_FILE}" 2>&1')
+    return lines

@@ -1,0 +1,1 @@
+"""Slurm: one allocation holds the agents, whose mailboxes are in a shared folder."""

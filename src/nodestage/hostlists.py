@@ -1,0 +1,61 @@
+"""Host names in Slurm's bracket notation, and MPI host files."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+
+MOST_NODES = 4096
+_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
+
+
+def split_list(text: str) -> list[str]:
+    """At commas, semicolons and white space, except within brackets."""
+    items = re.findall(r"(?:\[[^\[\]]*\]|[^,;\s])+", text)
+    return [re.sub(r"\s", "", item) for item in items]
+
+
+def expand(pattern: str) -> list[str]:
+    """`r[1-2]n[08,10]` as `scontrol show hostnames` gives it."""
+    pieces = re.split(r"\[([^\[\]]*)\]", pattern)
+    choices = [_numbers(piece) if n % 2 else [piece] for n, piece in enumerate(pieces)]
+    if math.prod(map(len, choices)) > MOST_NODES:
+        raise ValueError(f"{pattern} names more than {MOST_NODES} nodes")
+    return ["".join(parts) for parts in itertools.product(*choices)]
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for item in ranges.split(","):
+        match = _RANGE.fullmatch(item)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not match or not 0 < len(span) <= MOST_NODES - len(numbers):
+            raise ValueError(f"[{ranges}] is not a range of nodes; write it like gpu[08-11,20]")
+        numbers += [str(number).zfill(len(match[1])) for number in span]
+    return numbers
+
+
+def read_hostfile(text: str) -> str:
+    """Open MPI's `a slots=5`, MPICH's `a:5`, `a 5` or a line per rank, as `a:5,b`.
+
+    A host that stands once with no number is left to `ranks_per_node`.
+    """
+    slots: dict[str, list[int | None]] = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        words = re.sub(r"\s*([:=])\s*", r"\1", line.partition("#")[0]).replace(",", " ").split()
+        if not words:
+            continue
+        host, colon, given = words[0].partition(":")
+        counts = [given] if colon else []
+        for word in words[1:]:
+            key, _, value = word.lower().rpartition("=")
+            if key not in ("max_slots", "max-slots"):
+                counts.append(value if key in ("", "slots", "cpu") else word)
+        if len(counts) > 1 or not all(re.fullmatch(r"0*[1-9]\d{0,3}", c) for c in counts):
+            raise ValueError(f"line {number} is not a host; write it like `gpu01 slots=4`")
+        slots.setdefault(host, []).append(int(counts[0]) if counts else None)
+    return ",".join(
+        host if found == [None] else f"{host}:{sum(count or 1 for count in found)}"
+        for host, found in slots.items()
+    )

@@ -1,0 +1,89 @@
+"""The conversation with one agent."""
+
+from __future__ import annotations
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from nodestage import errors, wire
+from nodestage.clusters import Cluster, Handle
+from nodestage.errors import NodeLost, Stopped, TransientError, Unreachable
+
+OnEvent = Callable[[wire.Json], None]
+
+_POLL_S = 0.05
+_STATUS_EVERY_S = 0.5
+_SILENT_S = 60.0
+_UNREACHABLE_S = 40.0
+
+
+class Link:
+    """One call at a time; `post` is always free."""
+
+    def __init__(self, cluster: Cluster, handle: Handle, slot: str, caller: str) -> None:
+        self.name = slot  # until the host is known
+        self.hung_up = False
+        self.reached_at = time.monotonic()
+        self._cluster = cluster
+        self._handle = handle
+        self._slot = slot
+        self._caller = caller
+        self._cursor = 0
+        self._lock = threading.Lock()
+
+    def _message(self, step: str, args: wire.Json) -> wire.Json:
+        return {"id": uuid.uuid4().hex, "from": self._caller, "step": step, "args": args}
+
+    def post(self, step: str, **args: Any) -> None:
+        self._cluster.send(self._handle, self._slot, self._message(step, args))
+
+    def call(self, step: str, on_event: OnEvent = lambda event: None, **args: Any) -> Any:
+        """Ask for a step, pass on the agent's events meanwhile, and return the step's value."""
+        with self._lock:
+            reply = self._follow(self._message(step, args), on_event)
+        if "error" in reply:
+            raise errors.from_wire(reply["error"], prefix=f"{self.name}: ")
+        return reply["value"]
+
+    def _follow(self, message: wire.Json, on_event: OnEvent) -> wire.Json:
+        heard_at = reached_at = checked_at = time.monotonic()
+        sent = False
+        gone = trouble = None
+        while not self.hung_up:
+            events: list[wire.Json] = []
+            try:
+                if not sent:  # steps are repeatable, so a message that arrives twice does no harm
+                    self._cluster.send(self._handle, self._slot, message)
+                    sent = True
+                events, self._cursor = self._cluster.read(self._handle, self._slot, self._cursor)
+                reached_at = self.reached_at = time.monotonic()
+            except TransientError as error:
+                heard_at, trouble = time.monotonic(), error
+            for event in events:
+                if event["kind"] not in ("reply", "heartbeat"):
+                    on_event(event)
+            if reply := next((event for event in events if event.get("id") == message["id"]), None):
+                return reply
+            now = time.monotonic()
+            if events:
+                heard_at = now
+                continue
+            if gone:  # only now, after one more read for its last words
+                raise NodeLost(f"{self.name}: the node was lost: {gone}")
+            if now - checked_at > _STATUS_EVERY_S:
+                checked_at, gone = now, self._why_gone()
+            if not gone and now - reached_at > _UNREACHABLE_S:
+                raise Unreachable(f"{self.name}: the node cannot be reached. {trouble}")
+            if not gone and now - heard_at > _SILENT_S:
+                gone = f"its agent has been silent for {_SILENT_S:.0f} s. Check that it is up."
+            time.sleep(_POLL_S)
+        raise Stopped(f"{self.name}: no longer following this node.")
+
+    def _why_gone(self) -> str | None:
+        try:
+            return self._cluster.status(self._handle).gone.get(self._slot)
+        except TransientError:
+            return None

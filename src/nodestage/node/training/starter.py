@@ -1,0 +1,111 @@
+"""Starting a node's ranks: their environment, and the launcher that the job chose."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pwd
+import sys
+from pathlib import Path
+
+import nodestage
+from nodestage import launch, wire
+from nodestage.files import write_json
+from nodestage.gpus import visible_gpus
+from nodestage.node.cgroups import usable_cpus
+from nodestage.node.context import Context
+from nodestage.node.probe import search_path
+from nodestage.node.training import mpi, remote_shell
+from nodestage.node.training.ranks import Ranks
+from nodestage.node.training.workspace import Workspace
+
+_BUNDLE = str(Path(nodestage.__file__).parent.parent)
+# What srun told the agent's one-task step. It is not true of the ranks, or of a new step.
+_SLURM_STEP = (
+    *("SLURM_STEP", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS"),
+    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NNODES", "SLURM_TASKS_PER_NODE"),
+    *("SLURM_CPU_BIND", "SLURM_DISTRIBUTION", "PMI_", "PMIX_"),
+)
+_SLURM_NAME_OF = {
+    "RANK": "SLURM_PROCID",
+    "LOCAL_RANK": "SLURM_LOCALID",
+    "GROUP_RANK": "SLURM_NODEID",
+    "WORLD_SIZE": "SLURM_NTASKS",
+    "GROUP_WORLD_SIZE": "SLURM_NNODES",
+}
+
+
+class Starter:
+    def __init__(
+        self,
+        context: Context,
+        files: Workspace,
+        ranks: Ranks,
+        rendezvous: wire.Json,
+        datasets: dict[str, str],
+    ) -> None:
+        assert context.job.training
+        self._context = context
+        self._training = context.job.training
+        self._files = files
+        self._ranks = ranks
+        self._rendezvous = rendezvous
+        self._datasets = datasets
+
+    def start(self, master_port: int) -> None:
+        context, files, launcher = self._context, self._files, self._training.launcher
+        job, node = context.job, context.node
+        if self._training.recipe is not None:
+            write_json(files.recipe, {**self._training.recipe, "reports": str(files.reports)})
+        setting = self._setting(master_port)
+        base = self._base_env(setting)
+        launches = launch.launches(job, node, setting)
+        if launcher in ("mpi", "head"):
+            base = mpi.default_env(context.network, files.temporary) | base
+            base |= launch.shared_env(job, node, setting)
+            base["PATH"] = f"{remote_shell.install(context, files.root, _BUNDLE)}:{base['PATH']}"
+            if launcher == "mpi":
+                base |= mpi.write_rank_script(files, launch.command_of(job, setting))
+                argv = mpi.mpirun(job, context.network, base) if launches else []
+                launches = [dataclasses.replace(each, argv=argv) for each in launches]
+            context.network.on_request = remote_shell.Server(self._ranks, files.code, base).answer
+        for each in launches:
+            env = base | each.env
+            if "SLURM_JOB_ID" in env and launcher == "torchrun":
+                env |= {name: env[ours] for ours, name in _SLURM_NAME_OF.items()}
+            each = dataclasses.replace(each, env=env)
+            self._ranks.start(each, files.code, files.logs, context.journal)
+
+    def _setting(self, master_port: int) -> launch.Setting:
+        files, resume = self._files, self._rendezvous["resume"]
+        return launch.Setting(
+            python=sys.executable,
+            trainer=[_BUNDLE, "trainer", str(files.recipe)],
+            datasets=self._datasets,
+            checkpoints=str(files.checkpoints),
+            resume=str(files.checkpoints / resume["name"]) if resume else "",
+            save_flag=str(files.save_flag),
+            master_address=self._context.job.network.address or self._rendezvous["address"],
+            master_port=master_port,
+            attempt=self._rendezvous["attempt"],
+            cpus=usable_cpus(),
+            interface=self._context.network.interface,
+        )
+
+    def _base_env(self, setting: launch.Setting) -> dict[str, str]:
+        context, files = self._context, self._files
+        env = {**launch.default_env(context.node, setting), **os.environ}
+        if "SLURM_JOB_ID" in env:
+            env = {name: value for name, value in env.items() if not name.startswith(_SLURM_STEP)}
+            env["SLURM_OVERLAP"] = "1"  # or a script's own srun would wait for the agents to end
+        env |= {"PWD": str(files.code), "PATH": search_path(), wire.RUN_VARIABLE: files.root.name}
+        # A container's random UID has no name and no home, and libraries expect both.
+        try:
+            pwd.getpwuid(os.getuid())
+        except KeyError:
+            env.setdefault("USER", f"user{os.getuid()}")
+        if not os.access(env.get("HOME", ""), os.W_OK):
+            env["HOME"] = str(files.temporary)
+        if self._training.hide_gpus and visible_gpus():
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        return env | context.secrets.train_env

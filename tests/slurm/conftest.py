@@ -1,0 +1,46 @@
+import pytest
+
+from support import wait_for
+from support.lab import LabProject, setting
+from support.slurm_lab import SlurmLab
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    return SlurmLab(tmp_path_factory.mktemp("lab"))
+
+
+@pytest.fixture
+def job(cluster, lab, tmp_path, state, s3, web):
+    """Each module has a fixture `cluster`, with the keys for its kind."""
+    usual = {"nodes": "n1:2,n2:1,n3:1", "scratch": "/mnt/nvme", "ssh_options": lab.ssh_options}
+    project = LabProject(tmp_path, state, s3, web, {**usual, **cluster})
+    project.tidy = True
+    try:
+        yield project
+        project.close()
+        if project.tidy:
+            wait_for(lambda: not lab.leftovers(), 15, lab.leftovers)
+    finally:
+        lab.wipe()
+
+
+@pytest.fixture(scope="session")
+def container(lab):
+    """The keys for an Apptainer image that has the host's programs, and a mark of its own."""
+    image = lab.shared / "an image"
+    for folder in ("etc", "usr", "tmp", "var/tmp", "proc", "sys", "dev", ".singularity.d/env"):
+        (image / folder).mkdir(parents=True, exist_ok=True)
+    for name in ("bin", "sbin", "lib", "lib64"):
+        if not (image / name).is_symlink():
+            (image / name).symlink_to(f"usr/{name}")
+    (image / "etc/passwd").touch()
+    (image / "etc/group").touch()
+    (image / "in-container").touch()
+    tools = setting("LAB_TOOLS")
+    shown = str(setting("LAB_SHOW")).split(":")
+    return {
+        "image": "/mnt/shared/an image",
+        "mounts": ["/usr", "/etc/alternatives", "/etc/ld.so.cache", f"{tools}/stock", *shown],
+        "setup": f"export PATH=$PATH:{tools}/apptainer/bin",
+    }

@@ -1,0 +1,106 @@
+import time
+
+import pytest
+
+from nodestage.errors import NodestageError
+from support import wait_for
+from support.lab import STEADY
+from support.scenarios import RemoteContract, Scenarios
+
+pytestmark = pytest.mark.lab
+
+
+@pytest.fixture
+def cluster():
+    return {"kind": "ssh"}
+
+
+class TestContract(RemoteContract):
+    pass
+
+
+class TestScenarios(Scenarios):
+    pass
+
+
+def test_a_host_file_of_aliases_and_a_named_network(job, api):
+    (job.folder / "hosts").write_bytes(b"\xef\xbb\xbfalias1 slots=2\r\n# spare\r\nlab@alias2\r\n")
+    del job.job["cluster"]["nodes"]
+    job.set(cluster={"hostfile": "hosts", "interface": "eth", "port": 29517, "python": "python3"})
+    job.script('report(at=[env[k] for k in ("MASTER_ADDR", "MASTER_PORT", "NCCL_SOCKET_IFNAME")])')
+    job.train()
+    at = {"at": ["10.78.0.11", "29517", "eth0"]}
+    assert job.reports() == {"alias1-0": at, "alias1-1": at, "lab@alias2-2": at}
+
+
+def test_a_network_that_fails_one_pair_is_passed_over_or_the_pair_is_named(job, lab, api):
+    job.script('report(interface=env["GLOO_SOCKET_IFNAME"])')
+    lab.control("root", "n2", "ip", "route", "add", "unreachable", "10.79.0.13")
+    try:
+        job.train()
+        assert {each["interface"] for each in job.reports().values()} == {"eth0"}
+        with pytest.raises(NodestageError, match=r"n2 cannot reach n3 at 10.79.0.13 \(ib0\)"):
+            job.set(cluster={"interface": "ib0"}).train(fresh=True)
+    finally:
+        lab.control("root", "n2", "ip", "route", "del", "unreachable", "10.79.0.13")
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"ssh_options": ["-oUserKnownHostsFile=/dev/null"]}, "Host key verification failed.*once"),
+        ({"nodes": "nobody@n1"}, "Permission denied.*no prompt"),
+        ({"python": "/no/python"}, "/no/python.*cluster.python"),
+        ({"setup": ["true", "module load nothing"]}, "cluster.setup failed at: module load"),
+        ({"scratch": "/mnt/unmounted"}, "n1: scratch /mnt/unmounted is not a folder"),
+        ({"scratch": "$NO_SUCH/x"}, "a variable in it is not set"),
+    ],
+)
+def test_mistakes_are_named(job, lab, keys, said):
+    options = [*keys.get("ssh_options", []), *lab.ssh_options]
+    job.set(cluster={"nodes": "n1", **keys, "ssh_options": options})
+    with pytest.raises(NodestageError, match=f"(?s){said}"), job.agents() as agents:
+        agents.call("n1", "probe")
+
+
+def test_in_apptainer_with_a_path_as_source_and_output(job, lab, container, api):
+    folder = lab.shared / job.prefix
+    lab.user("sh", "-c", f"mkdir -p {job.prefix}/data && echo content >{job.prefix}/data/f")
+    job.set(cluster={**container, "container_args": ["--cleanenv"], "nodes": "n1:1,n2:1"})
+    job.dataset(f"/mnt/shared/{job.prefix}/data").script(
+        """
+        assert Path("/in-container").exists()
+        (checkpoints / node).write_text(f"{rank} {(Path(sys.argv[1]) / 'f').read_text()}")
+        """,
+        "{data}",
+    )
+    job.set(output=f"/mnt/shared/{job.prefix}/new/out").train()
+    saved = {path.name: path.read_text() for path in folder.glob("new/out/checkpoints/*/*")}
+    assert saved == {"n1": "0 content\n", "n2": "1 content\n"}
+
+
+@pytest.mark.slow
+def test_training_outlasts_a_silent_loss_of_the_flow_s_own_network(job, lab, api):
+    running = job.script(STEADY).begin()
+    lab.control("cut", "login")
+    try:
+        time.sleep(75)
+    finally:
+        lab.control("heal")
+    job.go()
+    assert running.result()["checkpoint"].endswith("0001-000001/final")
+
+
+@pytest.mark.slow
+def test_a_host_that_is_cut_off_is_named_and_ends_its_own_ranks(job, lab, api):
+    from nodestage.flows import sweep
+
+    running = job.script(STEADY).begin()
+    lab.control("cut", "n2")
+    try:
+        with pytest.raises(NodestageError, match=r"^n2: the node "):
+            running.result()
+        wait_for(lambda: not any(" agent " in str(each) for each in lab.leftovers()), 90)
+    finally:
+        lab.control("heal")
+    assert len(sweep(str(job.file))["released"]) == 1
