@@ -3,20 +3,20 @@
 import re
 from pathlib import Path
 
-from nodestage.spec import models
+from nodestage.spec import cluster, models
 
 PAGE = Path(__file__).with_name("job-file.md")
 
 
 def table(name: str) -> str:
-    block = getattr(models, name)
+    block = getattr(models, name, None) or getattr(cluster, name)
     inherited = getattr(block.__base__, "model_fields", {})
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in block.model_fields.items():
-        if key in inherited and key != "kind":
+        if key in inherited:
             continue
         default = field.default
-        plain = isinstance(default, str | int | float)
+        plain = isinstance(default, str | int | float) and "Default" not in field.description
         shown = f"`{str(default).lower()}`" if isinstance(default, bool) else f"`{default}`"
         meaning = " ".join(field.description.split())
         rows.append(f"| `{key}` | {shown if plain else ''} | {meaning} |")

@@ -273,11 +273,10 @@ def release_dead(cluster: Cluster) -> list[str]:
     return [handle.run for handle in dead]
 
 
-def cancel(plan: Plan) -> bool:
+def cancel(cluster: Cluster, name: str) -> bool:
     """Ask a job's live allocations for a checkpoint, and wait for them to end. False if none."""
-    cluster = plan.cluster
     try:
-        ours = [h for h in cluster.list() if h.name.startswith(plan.request.name)]
+        ours = [h for h in cluster.list() if h.name.startswith(name)]
         return any([_cancel(cluster, handle) for handle in ours])  # noqa: C419
     finally:
         cluster.close()

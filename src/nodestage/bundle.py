@@ -24,7 +24,7 @@ _OURS = (
     *("errors", "files", "gpus", "launch", "processes", "redact", "units", "wire"),
     *("stores", "node", "trainer"),
 )
-_PURE = ("fsspec", "typing_extensions")
+_PURE = ("fsspec", "certifi", "typing_extensions")
 _NATIVE = "obstore"
 
 
@@ -79,7 +79,7 @@ def _files_of(module: str, prefix: str) -> dict[str, bytes]:
     return {
         f"{target}/{path.relative_to(root)}": path.read_bytes()
         for path in root.rglob("*")
-        if path.suffix in (".py", ".so") and "tests" not in path.relative_to(root).parts
+        if path.suffix in (".py", ".so", ".pem") and "tests" not in path.relative_to(root).parts
     }
 
 

@@ -74,6 +74,8 @@ def explain(error: BaseException, doing: str) -> NodestageError:
         return error
     if isinstance(error, FileNotFoundError):
         return NotFound(f"{doing}: it does not exist. Check the path.")
+    if isinstance(error, NotADirectoryError):
+        return NodestageError(f"{doing}: a part of that path is a file. Name a folder instead.")
     if isinstance(error, PermissionError):
         return NodestageError(f"{doing}: {error}. Check this user's access rights.")
     if isinstance(error, TimeoutError | ConnectionError) or (

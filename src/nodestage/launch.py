@@ -46,7 +46,7 @@ def fill_in(argument: str, values: dict[str, str]) -> str:
 def launches(job: wire.Job, node: wire.Node, setting: Setting) -> list[Launch]:
     """Ranks are started directly, with torchrun's variables: a script needs no torch for that."""
     assert job.training is not None
-    index = job.nodes.index(node)
+    index = _index_of(job, node)
     first_rank = sum(other.ranks for other in job.nodes[:index])
     argv, env = command_of(job, setting), shared_env(job, node, setting)
     if job.training.launcher == "mpi":
@@ -81,6 +81,10 @@ def default_env(node: wire.Node, setting: Setting) -> dict[str, str]:
     return env | dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), setting.interface)
 
 
+def _index_of(job: wire.Job, node: wire.Node) -> int:
+    return [each.name for each in job.nodes].index(node.name)
+
+
 def hosts_of(job: wire.Job) -> str:
     return ",".join(f"{node.name}:{node.ranks}" for node in job.nodes)
 
@@ -104,7 +108,7 @@ def shared_env(job: wire.Job, node: wire.Node, setting: Setting) -> dict[str, st
     return {
         "MASTER_ADDR": setting.master_address,
         "MASTER_PORT": str(setting.master_port),
-        "NODE_RANK": str(job.nodes.index(node)),
+        "NODE_RANK": str(_index_of(job, node)),
         "NODESTAGE_NODE": node.name,
         "NODESTAGE_HOSTS": hosts_of(job),
         "NODESTAGE_ATTEMPT": str(setting.attempt),

@@ -32,11 +32,17 @@ class Plan:
 def plan_training(job: Job, fresh_token: str | None = None) -> Plan:
     """The allocation is named for `output`, so that a second run finds the first."""
     assert job.train and job.output
-    output = public_url(job.output).rstrip("/")
-    place = output if scheme_of(output) else os.path.realpath(output)
+    name = training_name(job.output)
     endpoint = job.output_options.get("endpoint_url") or os.environ.get("AWS_ENDPOINT_URL")
-    name = f"train-{wire.digest([place, endpoint if scheme_of(output) else None], 12)}"
+    if endpoint and scheme_of(job.output):
+        name += wire.digest(endpoint, 4)
     return _plan(job, name, job.train, fresh_token)
+
+
+def training_name(output: str) -> str:
+    """How the names of a job's allocations begin, whatever the environment."""
+    output = public_url(output).rstrip("/")
+    return f"train-{wire.digest(output if scheme_of(output) else os.path.realpath(output), 12)}"
 
 
 def plan_upkeep(job: Job, purpose: str) -> Plan:

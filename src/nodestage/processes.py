@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import signal
 import time
@@ -10,6 +11,22 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from nodestage.wire import RUN_VARIABLE
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = getattr(ctypes.CDLL(None), "prctl", None)  # a flow may run on a Mac
+
+
+def die_with_parent() -> None:
+    """For `preexec_fn`. The parent is in fact the thread that starts the process."""
+    if _prctl:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """So that a descendant that daemonises is still this process's to find and end."""
+    if _prctl:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def _all_pids() -> list[int]:

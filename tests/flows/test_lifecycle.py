@@ -2,9 +2,12 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
+from nodestage.errors import NodestageError
+from nodestage.processes import started_at
 from support import wait_for, write_tree
 
 pytestmark = pytest.mark.usefixtures("api")
@@ -53,6 +56,49 @@ def test_cancel_asks_for_a_checkpoint_and_cleans_up(project, running, how):
     assert (code, result["status"]) == (1, "cancelled")
     assert result["checkpoint"] == f"{project.output}/checkpoints/0001-000001/on-request"
     assert project.leftovers() == []
+
+
+def test_ctrl_c_spares_the_temporary_server_which_ends_with_the_command(project):
+    env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
+    process = project.script(WAITS_FOR_GO, stop_grace=1).start("run", "job.yaml", env=env)
+    project.wait_for_note("ready-a")
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    os.killpg(process.pid, signal.SIGINT)
+    assert project.finish(process)[1]["status"] == "cancelled"
+    assert "Traceback" not in process.log.read_text()
+    wait_for(lambda: not any(started_at(int(pid)) for pid in children), 10)
+
+
+def test_a_checkpoint_saved_on_sigterm_counts_and_a_log_delays_no_cancel(project):
+    project.script(
+        """
+        import signal
+        log = open(checkpoints / "train.log", "w")
+        def save(*_):
+            (checkpoints / "last").write_text("x")
+            sys.exit(0)
+        signal.signal(signal.SIGTERM, save)
+        (notes / "ready").touch()
+        time.sleep(600)
+        """,
+        stop_grace=0.5,
+        env={"KEY": "${ONLY_IN_THE_FIRST_SHELL}"},
+    )
+    first = project.start("run", "job.yaml", env={**os.environ, "ONLY_IN_THE_FIRST_SHELL": "x"})
+    project.wait_for_note("ready")
+    assert project.cli("cancel", "job.yaml")[1]["was_running"]
+    assert project.finish(first)[1]["status"] == "cancelled"
+    assert [commit["name"] for commit in project.commits()] == ["last"]
+    assert "waiting for" not in first.log.read_text()
+
+
+def test_interruptions_that_bring_no_checkpoint_come_to_an_end(project):
+    project.script(
+        "import signal; os.kill(os.getppid(), signal.SIGTERM); time.sleep(600)", stop_grace=0
+    )
+    with pytest.raises(NodestageError, match=r"taken back.*3 allocations in a row"):
+        project.train()
+    assert len(list(project.output.glob("records/*.result.json"))) == 3
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])

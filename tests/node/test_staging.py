@@ -109,6 +109,31 @@ def test_nested_archives_become_folders(project):
     assert found == {"readme": b"r", **{f"train/{path}": data for path, data in inner.items()}}
 
 
+def test_nested_archives_that_would_overwrite_each_other_are_refused(project):
+    files = {"train.tar": tar_bytes({"x": b"1"}), "train.zip": zip_bytes({"x": b"2"})}
+    project.dataset(write_tree(project.folder / "folder", files), unpack="nested")
+    for _ in range(2):  # the second try finds the first one's finished parts
+        with pytest.raises(
+            NodestageError, match=r"'train/x' would come from both train\.(tar|zip)"
+        ):
+            project.stage()
+
+
+def test_a_tar_that_looks_unfinished_is_pointed_out(project):
+    whole = tar_bytes({"a": b"1" * 512, "b": b"2" * 512})
+    tars = {"whole": whole, "cut": whole[:1024], "zeros": whole[:1024] + bytes(100_000)}
+    for name, content in tars.items():
+        project.dataset(write_tree(project.folder, {f"{name}.tar": content}) / f"{name}.tar", name)
+    said = []
+    with project.agents() as agents:
+        for name in tars:
+            agents.call("a", "stage", said.append, dataset=name, cached_only=False)
+    cut, zeros = (event["text"] for event in said if event["kind"] == "notice")
+    assert "cut.tar has no end mark" in cut and "zeros.tar ends in 97.7 KiB of zeros" in zeros
+    with pytest.raises(NodestageError, match="holds no files"):
+        stage_file(project, "empty.tar", bytes(40_000))
+
+
 def link_to(target):
     return {"type": tarfile.SYMTYPE, "linkname": target}
 

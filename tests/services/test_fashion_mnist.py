@@ -10,7 +10,7 @@ import yaml
 from support import ROOT, wait_for
 from support.deployed import deploy, run_deployment, worker
 
-pytestmark = [pytest.mark.services, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 EXAMPLE = ROOT / "examples/fashion-mnist"
 

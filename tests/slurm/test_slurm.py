@@ -67,7 +67,7 @@ def test_from_the_login_host_each_node_sees_its_own_gpus(job, lab):
     assert {each["mark"] for each in reports.values()} == {"set up"}
     shown = lab.user("scontrol", "show", "job", reports["n1-0"]["job"])
     assert 'Comment=it\'s #1 "of" $two\\' in shown and "TimeLimit=00:10:00" in shown
-    assert "cpu=8,mem=2G" in shown and "JobState=CANCELLED" not in shown
+    assert "MinCPUsNode=8 MinMemoryNode=2G" in shown and "JobState=CANCELLED" not in shown
 
 
 def test_within_salloc_it_uses_that_allocation_and_not_the_login_host(job, lab):
@@ -172,6 +172,7 @@ def test_doctor_tells_when_the_container_hides_the_gpus(job, lab, container):
     assert found[1]["network"] == "10.79.0.12 on ib0"
 
     job.set(cluster={**container, "setup": [*setup, container["setup"]]})
+    job.set(cluster={"container_args": "--nv=false"})
     code, result = job.cli("doctor", "job.yaml")
     assert code == 1 and result["error"].count("outside the container, and none in it") == 2
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 
@@ -25,10 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         code = BAD_JOB if isinstance(error, JobError) else FAILED
     except KeyboardInterrupt:
         result = {"status": "cancelled"}
-    if args.json:
-        print(json.dumps(result))
-    elif text:
-        print(text.encode(errors="backslashreplace").decode())
+    try:
+        if args.json or text:
+            text = json.dumps(result) if args.json else text
+            print(text.encode(errors="backslashreplace").decode(), flush=True)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if "error" in result:
         print(f"error: {result['error']}", file=sys.stderr)
     return code

@@ -12,12 +12,20 @@ from pathlib import Path
 
 from nodestage import allocation, wire
 from nodestage.cli import text
+from nodestage.clusters import open_cluster
 from nodestage.doctor import examine_nodes
 from nodestage.dry_run import as_text, describe
 from nodestage.errors import JobError, NodestageError
 from nodestage.files import remove_tree
 from nodestage.parallel import in_parallel
-from nodestage.plan import Plan, plan_cache_upkeep, plan_doctor, plan_training, plan_upkeep
+from nodestage.plan import (
+    Plan,
+    plan_cache_upkeep,
+    plan_doctor,
+    plan_training,
+    plan_upkeep,
+    training_name,
+)
 from nodestage.report import WaitingNews
 from nodestage.spec import Job, load_job
 
@@ -77,7 +85,12 @@ def plan(args: Namespace) -> Outcome:
 
 
 def cancel(args: Namespace) -> Outcome:
-    was_running = allocation.cancel(plan_training(_load(args, training=True)))
+    """It reads only what finds the job, so that an unset secret cannot keep one from stopping."""
+    keys = ("name", "cluster", "output")
+    job = load_job(args.job, args.set, training=False, overrides_folder=os.getcwd(), only=keys)
+    if not job.output:
+        raise JobError(f"{args.job}: output: this is what names a running job. Add it.")
+    was_running = allocation.cancel(open_cluster(job), training_name(job.output))
     said = "The job has stopped." if was_running else "The job is not running."
     return {"status": "completed", "was_running": was_running}, said
 

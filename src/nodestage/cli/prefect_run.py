@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import subprocess
 import sys
 from typing import Any
+from unittest import mock
 
 from nodestage import wire
 from nodestage.cli.display import Display
 from nodestage.errors import JobError, NodestageError, Stopped
+from nodestage.processes import die_with_parent
 from nodestage.redact import public_url
 from nodestage.report import observed_by
 from nodestage.spec import Job
@@ -48,13 +51,24 @@ def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> 
     return result
 
 
+class _Sheltered(subprocess.Popen):  # type: ignore[type-arg]
+    """For the temporary server, which must outlast a Ctrl-C and must not outlast this process.
+
+    Prefect has no setting for how it is started.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options |= {"start_new_session": True, "preexec_fn": die_with_parent}
+        super().__init__(*args, **options)
+
+
 def _connect() -> None:
     from prefect import get_client
     from prefect.settings import get_current_settings
 
     url = get_current_settings().api.url
     try:
-        with get_client(sync_client=True) as client:
+        with mock.patch("subprocess.Popen", _Sheltered), get_client(sync_client=True) as client:
             failure = client.api_healthcheck()
     except (RuntimeError, ValueError) as error:
         failure = error

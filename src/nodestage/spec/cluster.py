@@ -133,7 +133,7 @@ class Kubernetes(Block):
     gpu_resource: Line = "nvidia.com/gpu"
     """The GPUs' resource name."""
     shm_per_rank: Size = 4 << 30
-    """The most that the memory-backed `/dev/shm` may hold, in bytes."""
+    """The most that the memory-backed `/dev/shm` may hold. Default `4GiB`."""
     tolerations: UntypedList = []
     """As in a pod. The taint named like `gpu_resource` is tolerated in any case."""
     priority_class: Line | None = None

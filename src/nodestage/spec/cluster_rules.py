@@ -12,6 +12,7 @@ _Problems = Iterator[tuple[str, str]]  # a key, and what is wrong with it
 
 _DNS_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 _MOST_POD_SETS = 8
+_POD_LISTS = ("containers", "volumes")
 _STORAGE = (
     ("claims",),
     ("claim_class", "claim_selector"),
@@ -83,6 +84,10 @@ def _kubernetes(spec: Cluster) -> _Problems:
         yield "namespace", "this may hold only lower-case letters, digits and -"
     if unknown := sorted(spec.pod.keys() - {"metadata", "spec"}):
         yield "pod", f"this holds `metadata` and `spec`; put {unknown[0]} under one of them"
+    for key, block in spec.pod.items():
+        lists = [block.get(name, []) for name in _POD_LISTS] if isinstance(block, dict) else [None]
+        if not all(isinstance(v, list) and all(isinstance(i, dict) for i in v) for v in lists):
+            yield "pod", f"`{key}` must be a block of keys, with containers and volumes as lists"
     yield from _claims(spec)
     yield from _admission(spec)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 from urllib.parse import unquote
 
@@ -27,10 +27,16 @@ from nodestage.wire import Location
 
 
 def load_job(
-    location: str, overrides: Iterable[str] = (), *, training: bool, overrides_folder: str = ""
+    location: str,
+    overrides: Iterable[str] = (),
+    *,
+    training: bool,
+    overrides_folder: str = "",
+    only: Container[str] | None = None,
 ) -> Job:
     """Overrides are `key.path=value`. Their relative paths start from `overrides_folder`, or else
     from the job file's. With `training`, the job must have all that it takes to be run.
+    With `only`, other top-level keys are passed over.
     """
     document = _read(location)
     folder = document.origins[()].folder
@@ -42,6 +48,8 @@ def load_job(
         _include_cluster(document)
     _expand_shorthand(document)
     _find_nodes(document)
+    if only is not None:
+        document.value = {key: value for key, value in document.value.items() if key in only}
     try:
         job = _with_absolute_paths(Job.model_validate(document.value), document)
     except ValidationError as error:

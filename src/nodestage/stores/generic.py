@@ -107,6 +107,11 @@ class FsspecStore(WritableStore):
                 self._fs.mv(self._full(path), self._full(to), recursive=True)
 
     def _explain(self, error: Exception, doing: str) -> NodestageError:
+        if isinstance(error, ImportError) and self.url.startswith("s3"):
+            return NodestageError(
+                f"{doing}: the shipped S3 driver does not fit {sys.executable}, which has another "
+                "processor type or an older Python. Install obstore or s3fs on the node."
+            )
         if isinstance(error, ImportError):
             return NodestageError(
                 f"{doing}: {sys.executable} lacks the driver ({error}). Install it on the node."

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import certifi
 import obstore.exceptions
 import obstore.store
 
@@ -31,9 +32,19 @@ class S3Store(WritableStore):
         config, client = s3_config(location.options)
         self._endpoint = public_url(config.get("endpoint", ""))
         # Retrying is ours to do: it reports progress and stops on request.
-        settings: Any = {"config": config, "client_options": client}
+        settings: Any = {
+            "config": config,
+            "client_options": client,
+            "retry_config": {"max_retries": 0},
+        }
         with self._errors("open"):
-            self._s3 = obstore.store.S3Store(bucket, retry_config={"max_retries": 0}, **settings)
+            try:
+                self._s3 = obstore.store.S3Store(bucket, **settings)
+            except obstore.exceptions.GenericError as error:
+                if "No CA certificates" not in str(error):  # as in a minimal image
+                    raise
+                client["root_certificate"] = Path(certifi.where()).read_bytes()
+                self._s3 = obstore.store.S3Store(bucket, **settings)
 
     @property
     def identity(self) -> str:

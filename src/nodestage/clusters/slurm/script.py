@@ -49,8 +49,7 @@ def batch_script(spec: Cluster, request: Request, handle: Handle) -> str:
         for index, node in enumerate(part.nodes):
             host = f'"${{hosts[{index}]}}"' if isinstance(spec.nodes, int) else node.name
             group = number if len(parts) > 1 else None
-            gres = _gres(spec, request, node) or "--gres=none"
-            lines.append(_start(handle, node, host, group, gres))
+            lines.append(_start(handle, node, host, group, _gres(spec, request, node)))
     return "\n".join([*lines, "wait", ""])
 
 
@@ -60,7 +59,7 @@ def steps_script(spec: Cluster, request: Request, handle: Handle, grants: list[G
     granted = {grant.node: grant for grant in grants}
     for node in request.job.nodes:
         grant = granted[node.name]
-        gres = (grant.gpus and _gres(spec, request, node)) or "--gres=none"
+        gres = _gres(spec, request, node) if grant.gpus else None
         lines.append(_start(handle, node, node.name, grant.group, gres))
     return "\n".join([*lines, "wait", ""])
 
@@ -163,6 +162,8 @@ def _functions(spec: Cluster, request: Request) -> list[str]:
     ]
 
 
-def _start(handle: Handle, node: wire.Node, host: str, group: int | None, gres: str) -> str:
+def _start(handle: Handle, node: wire.Node, host: str, group: int | None, gres: str | None) -> str:
+    # A step's --gres is refused within an allocation that was made with --gpus.
+    gres = (gres or "--gres=none").replace("--gres=gpu:", "--gpus=")
     options = [shlex.quote(gres), *([] if group is None else [f"--het-group={group}"])]
     return f"start {node.name} {handle.run_on(node.name)} --nodelist={host} {' '.join(options)} &"

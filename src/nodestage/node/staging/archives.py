@@ -19,6 +19,7 @@ from typing import Any
 from nodestage.errors import NodestageError
 from nodestage.node.staging import zstd
 from nodestage.node.staging.streams import Chunks, chunks_of, forward_only
+from nodestage.units import format_size
 
 _SUFFIX = re.compile(
     r"(?<=[^/])\.(zip|tar|tgz|tbz2?|txz|tzst|tar\.(gz|bz2|xz|zstd?))\Z", re.IGNORECASE
@@ -34,6 +35,7 @@ _IMPOSTORS = {
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page. Check the URL, and any login that it needs",
     rb"\Z": "empty. Download or pack it again",
 }
+_MOST_PADDING_BYTES = 2 * tarfile.RECORDSIZE
 _DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
     *(EOFError, ValueError, OSError),
@@ -62,6 +64,7 @@ def members(
     head: bytes,
     cursor: int,
     announce: Callable[[list[tuple[str, int]]], None],
+    warn: Callable[[str], None],
 ) -> Iterator[Member]:
     """The members from `cursor` on. Read each one's chunks before taking the next.
 
@@ -77,7 +80,7 @@ def members(
         for magic, decompress in _DECOMPRESSORS.items():
             if re.match(magic, head):
                 file = forward_only(decompress(file))
-        yield from _tar_members(file, cursor)
+        yield from _tar_members(file, cursor, warn)
 
 
 @contextlib.contextmanager
@@ -107,10 +110,23 @@ class _StrictTarInfo(tarfile.TarInfo):
             raise tarfile.ReadError(f"bad tar header at byte {archive.offset}") from error
 
 
-def _tar_members(file: io.BufferedReader, cursor: int) -> Iterator[Member]:
+def _tar_members(
+    file: io.BufferedReader, cursor: int, warn: Callable[[str], None]
+) -> Iterator[Member]:
+    """A tar has no index or checksum. Only how it ends can hint that some of it is missing."""
     file.seek(cursor)
-    if not file.peek(1):
-        return
+    if file.peek(1):
+        for member in _tar_entries(file):
+            cursor = member.cursor
+            yield member
+    padding_bytes = file.tell() - cursor
+    if padding_bytes < tarfile.BLOCKSIZE:
+        warn("has no end mark")
+    elif padding_bytes > _MOST_PADDING_BYTES:
+        warn(f"ends in {format_size(padding_bytes)} of zeros")
+
+
+def _tar_entries(file: io.BufferedReader) -> Iterator[Member]:
     archive = tarfile.TarFile(
         fileobj=file, tarinfo=_StrictTarInfo, ignore_zeros=True, encoding="utf-8"
     )

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
-from nodestage.errors import Stopped
+from nodestage.errors import NodestageError, Stopped
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.ledger import FINISHED, PIECE_BYTES, Part
@@ -42,6 +42,8 @@ class Filler:
             self._run(self._plan(listing), stop)
             entry.ledger.append(Part(folders=[inside_path(f) for f in listing.empty_folders]))
             contents = entry.ledger.contents()
+            if not contents.sizes:
+                raise NodestageError(f"{self._origin.store.url} holds no files. Pack it again.")
             self._tree.seal(contents)
             self._budget.record()
             sizes = contents.sizes
@@ -85,10 +87,13 @@ class Filler:
         left_bytes = packed_bytes + sum(length for _, length in lengths)
         self._origin.kept_bytes = self._origin.total_bytes - left_bytes
 
-        nested = self._unpack == "nested"
+        sources = None
+        if self._unpack == "nested":
+            sources = {path: "" for _, path in plain}
+            sources |= {c.path: p.archive for p in ledger.parts() if p.archive for c in p.pieces}
         work: list[Callable[[], None]] = []
         for file in packed:
-            unpacker = Unpacker(self._origin, file, self._tree, ledger, nested)
+            unpacker = Unpacker(self._origin, file, self._tree, ledger, sources)
             work.append(functools.partial(unpacker.run, cursors.get(file.path, 0)))
         work += [functools.partial(self._copy, p, done) for p in cut_parts(spans, store.readers)]
         return work

@@ -14,8 +14,11 @@ _REPORT_EVERY_S = 0.25
 
 
 class Origin:
-    def __init__(self, store: Store, report: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, store: Store, report: Callable[[int, int], None], warn: Callable[[str], None]
+    ) -> None:
         self.store = store
+        self.warn = warn
         self.halt = threading.Event()
         self.read_bytes = 0
         self.kept_bytes = 0  # what an earlier try finished

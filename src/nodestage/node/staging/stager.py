@@ -104,7 +104,7 @@ class Stager:
                 self._withdraw_if_tampered(lease)
             if not entry.published:
                 entry.update(source=self._store.url, listed_at=listed_at)
-                origin = Origin(self._store, self._progress)
+                origin = Origin(self._store, self._progress, self._warn)
                 try:
                     Filler(self._cache, entry, origin, self._dataset.unpack).fill(
                         listing, self._stop
@@ -149,6 +149,9 @@ class Stager:
                 f"files are missing from {entry.data}, which another run is using. "
                 "End that run, and try again: the copy is then mended."
             )
+
+    def _warn(self, text: str) -> None:
+        self._journal.notice(text, warning=True)
 
     def _progress(self, done_bytes: int, total_bytes: int) -> None:
         self._journal.emit(

@@ -26,13 +26,19 @@ _PART_BYTES = 8 << 20
 
 class Unpacker:
     def __init__(
-        self, origin: Origin, file: FileInfo, tree: Tree, ledger: Ledger, nested: bool
+        self,
+        origin: Origin,
+        file: FileInfo,
+        tree: Tree,
+        ledger: Ledger,
+        sources: dict[str, str] | None,
     ) -> None:
+        """To unpack inner archives too, give `sources`: by path, what each file came from."""
         self._origin = origin
         self._file = file
         self._tree = tree
         self._ledger = ledger
-        self._nested = nested
+        self._sources = sources
         self._part = Part(archive=file.path)
         self._part_bytes = 0
 
@@ -41,7 +47,7 @@ class Unpacker:
         into = archives.without_suffix(inside_path(self._file.path))
         try:
             for member in self._members(cursor, into):
-                self._apply(member, into, 1)
+                self._apply(member, into, self._file.path, 1)
                 # The ledger applies a part's links after its files, so a link ends its part.
                 if (
                     len(self._part.pieces) >= _PART_FILES
@@ -92,9 +98,15 @@ class Unpacker:
             paths = ((posixpath.join(into, inside_path(name)), size) for name, size in files)
             self._tree.budget.expect(self._tree.space_for(paths))
 
-        return archives.members(stream, head, cursor, announce)
+        def warn(sign: str) -> None:
+            name = f"the archive for {into}/" if into else self._origin.store.url
+            self._origin.warn(
+                f"{name} {sign}, so it may be an unfinished download. Check its size."
+            )
 
-    def _apply(self, member: Member, into: str, depth: int) -> None:
+        return archives.members(stream, head, cursor, announce, warn)
+
+    def _apply(self, member: Member, into: str, source: str, depth: int) -> None:
         if self._origin.halt.is_set():
             raise Stopped("Stopped on request.")
         path = posixpath.join(into, inside_path(member.name)).rstrip("/")
@@ -108,12 +120,18 @@ class Unpacker:
             self._part.pieces += self._tree.hard_link(path, target)
         elif member.chunks is None:
             raise NodestageError(f"{member.name!r} is a device or a pipe. Leave it out.")
-        elif self._nested and archives.is_archive(path):
+        elif self._sources is not None and archives.is_archive(path):
             self._unpack_inner(path, member.chunks, depth + 1)
         else:
+            self._claim(path, source)
             pieces = self._tree.write(path, member.chunks)
             self._part.pieces += pieces
             self._part_bytes += sum(piece.length for piece in pieces)
+
+    def _claim(self, path: str, source: str) -> None:
+        if self._sources is not None and self._sources.setdefault(path, source) != source:
+            both = " and ".join(s or "the source itself" for s in (self._sources[path], source))
+            raise NodestageError(f"{path!r} would come from both {both}. Remove or rename one.")
 
     def _unpack_inner(self, path: str, chunks: Iterable[bytes], depth: int) -> None:
         if depth > DEEPEST_NESTING:
@@ -123,7 +141,7 @@ class Unpacker:
         into = archives.without_suffix(path)
         try:
             for member in self._spooled(chunks, 0, into):
-                self._apply(member, into, depth)
+                self._apply(member, into, path, depth)
         except (NoRoom, Stopped, TransientError):
             raise
         except NodestageError as error:

@@ -77,7 +77,7 @@ def finished_result(history: History, training: wire.Training, same: wire.Json) 
         return None
     if training.recipe and not 0 < training.recipe["epochs"] <= result["epochs"]:
         return None
-    return result
+    return result if history.commits else {**result, "checkpoint": None}
 
 
 def claim_attempt(output: Output, history: History, owner: wire.Json, journal: Journal) -> int:

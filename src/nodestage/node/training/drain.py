@@ -16,6 +16,8 @@ from nodestage.wire import Json
 
 # How many times longer an entry must stand still when it looks unfinished.
 PATIENCE = 15
+_LEFT_OPEN_S = 60.0
+_LOG = re.compile(r".*\.(log|txt|csv|jsonl|out)|.*tfevents.*|logs?|runs|tb|tensorboard|wandb")
 _TEMPORARY = re.compile(r"(\.|tmp[-_.]).*|.*\.(tmp|temp|part|partial|lock)", re.DOTALL)
 
 
@@ -76,9 +78,21 @@ class Drain:
             files = len(restored.files) // len(restored.nodes)
             self._usual[series_of(restored.name)] = (len(restored.nodes), files)
 
-    def unsettled(self, entries: dict[str, Json]) -> bool:
-        """Whether some entry has changed since it was last wanted."""
-        return any(self._writers(name, held) for name, held in _by_name(entries).items())
+    def unsettled(self, entries: dict[str, Json]) -> list[str]:
+        """The entries that have changed since they were last wanted."""
+        return sorted(name for name, held in _by_name(entries).items() if self._writers(name, held))
+
+    def being_saved(self, entries: dict[str, Json]) -> list[str]:
+        """Those worth holding up a cancel for: no log, and no file that is just left open."""
+        by_name = _by_name(entries)
+        return [
+            name
+            for name in self.unsettled(entries)
+            if not _LOG.fullmatch(name)
+            and any(
+                e["still_s"] >= 0 or e["unchanged_s"] < _LEFT_OPEN_S for e in by_name[name].values()
+            )
+        ]
 
     def _writers(self, name: str, held: dict[str, Json]) -> list[str]:
         taken = self._taken.get(name, {})

@@ -28,12 +28,19 @@ def stamps_of(folder: Path, name: str) -> dict[str, Stamp]:
     return stamps
 
 
+def linked_folders(folder: Path, name: str) -> list[str]:
+    """Not followed: such a link may lead to a whole dataset."""
+    paths = (os.path.join(at, each) for at, names, _ in os.walk(folder / name) for each in names)
+    return [os.path.relpath(path, folder) for path in paths if os.path.islink(path)]
+
+
 class Watcher:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.restored: dict[str, Stamp] = {}
         self._restored_signature = ""
         self._still_since: dict[tuple[str, str], float] = {}
+        self._same_since: dict[tuple[str, str], float] = {}
 
     def note_restored(self, name: str) -> None:
         """What we put there ourselves is no new checkpoint until the script changes it."""
@@ -41,9 +48,12 @@ class Watcher:
         self._restored_signature = digest(self.restored)
 
     def scan(self, being_written: Collection[str]) -> Json:
-        """Per entry: its `signature`, `files`, `written_ns`, and `still_s` (OPEN while open)."""
+        """Per entry: its `signature`, `files`, `written_ns`, `unchanged_s` and `still_s`.
+
+        The last counts only the time for which it has been closed too, and is OPEN while it is not.
+        """
         now = time.monotonic()
-        entries, still_since = {}, {}
+        entries, still_since, same_since = {}, {}, {}
         prefix = f"{self.folder}/"
         busy = {p[len(prefix) :].partition("/")[0] for p in being_written if p.startswith(prefix)}
         for name in os.listdir(self.folder) if self.folder.is_dir() else []:
@@ -52,6 +62,7 @@ class Watcher:
             signature = digest(stamps)
             if not stamps or signature == self._restored_signature:
                 continue
+            same_since[name, signature] = self._same_since.get((name, signature), now)
             still_s = OPEN
             if name not in busy:
                 still_since[name, signature] = self._still_since.get((name, signature), now)
@@ -60,7 +71,8 @@ class Watcher:
                 "signature": signature,
                 "files": len(stamps),
                 "written_ns": max(stamp[1] for stamp in stamps.values()),
+                "unchanged_s": now - same_since[name, signature],
                 "still_s": still_s,
             }
-        self._still_since = still_since
+        self._still_since, self._same_since = still_since, same_since
         return entries

@@ -43,6 +43,7 @@ class Lead:
         self._lock = threading.Lock()
         self._reports: dict[str, wire.Json] = {}
         self._heard_at = dict.fromkeys(self._names, time.monotonic() + _JOIN_S - SILENT_S)
+        self._said_saving = False
         self._lost: set[str] = set()
         self._told_result: set[str] = set()
         self._master_port: int | None = None
@@ -102,7 +103,18 @@ class Lead:
                 if self._all_in("closed"):
                     trouble = self._hopeless_trouble()
                     if not self._drain.queue or trouble or self._drain_needs_lost_node():
+                        self._name_unsaved()
                         return self._verdict(trouble)
+
+    def _name_unsaved(self) -> None:
+        if self._training.recipe is None and (
+            names := self._drain.unsettled(self._of_each("entries"))
+        ):
+            self._context.journal.notice(
+                f"not kept, as the ranks did not all exit 0 and it had not settled: "
+                f"{', '.join(names)}. See `train.checkpoint_settle`.",
+                warning=True,
+            )
 
     def _of_each(self, field: str) -> wire.Json:
         return {name: self._reports[name][field] for name in self._names if name in self._reports}
@@ -168,7 +180,10 @@ class Lead:
         if self._cancelled_at is None:
             return False
         waited_s, grace_s = now - self._cancelled_at, self._training.stop_grace_s
-        saving = self._drain.unsettled(self._of_each("entries"))
+        saving = self._drain.being_saved(self._of_each("entries"))
+        if saving and waited_s > grace_s and not self._said_saving:
+            self._said_saving = True
+            self._context.journal.notice(f"waiting for {', '.join(saving)} to be complete")
         return waited_s > (max(grace_s, _SAVE_LIMIT_S) if saving else grace_s)
 
     def _steer_drain(self) -> None:

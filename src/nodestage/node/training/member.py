@@ -49,7 +49,7 @@ class Member:
         # Under these launchers the head's command starts the other nodes' processes.
         self._hosts_guests = context.index > 0 and self._training.launcher in ("mpi", "head")
         self._phase = "preparing"
-        self._killed = self._cut_short = False
+        self._killed = self._cut_short = self._asked_to_save = False
         self._entries: wire.Json = {}
         self._progress: wire.Json | None = None
         self._next_scan = 0.0
@@ -147,6 +147,7 @@ class Member:
 
     def _supervise(self, stop: str | None, head_done: bool) -> None:
         if stop == "save":
+            self._asked_to_save = True
             self._files.save_flag.touch()
         exited = head_done if self._hosts_guests else self._ranks.all_succeeded()
         if exited and self._exited_at is None:
@@ -162,11 +163,22 @@ class Member:
                 self._finish()
                 return
         if stop == "kill":
-            self._killed = True
+            self._killed = not self._saves_on_sigterm()
             self._finish()
         elif time.monotonic() >= self._next_log_save and self._errand.done():
             self._next_log_save = time.monotonic() + _SAVE_LOGS_EVERY_S
             self._errand = self._background.submit(self._save_logs)
+
+    def _saves_on_sigterm(self) -> bool:
+        """End the ranks. In a cancel, an exit of 0 completes what they wrote on their way out."""
+        self._scan()
+        cut = {name for name, entry in self._entries.items() if entry["still_s"] == OPEN}
+        self._end_ranks()
+        if not (self._asked_to_save and self._ranks.all_succeeded()):
+            return False
+        self._scan()
+        self._entries = {name: entry for name, entry in self._entries.items() if name not in cut}
+        return True
 
     def _scan(self) -> None:
         began = time.monotonic()

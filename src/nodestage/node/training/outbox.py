@@ -14,7 +14,7 @@ from nodestage.errors import TransientError, explain
 from nodestage.files import remove_tree
 from nodestage.node.journal import Journal
 from nodestage.node.staging.streams import chunks_of
-from nodestage.node.training.entries import Watcher, stamps_of
+from nodestage.node.training.entries import Watcher, linked_folders, stamps_of
 from nodestage.node.training.output import checkpoint_path
 from nodestage.stores import WritableStore
 from nodestage.stores.base import back_off, retrying
@@ -110,6 +110,8 @@ class Outbox:
         if not digest(stamps) == digest(stamps_of(source, name)) == wanted["signature"]:
             remove_tree(aside)
             return {"stale": True}
+        for path in linked_folders(source, name):
+            self._journal.notice(f"{path} is a link to a folder, and is not saved", warning=True)
         files = [
             {
                 "path": path,

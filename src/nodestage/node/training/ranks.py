@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import os
 import re
 import shutil
@@ -21,10 +20,6 @@ from nodestage.node.cgroups import oom_kills
 from nodestage.node.journal import Journal
 from nodestage.wire import Json
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl
-
 _TERM_GRACE_S = 5.0
 _TAIL_LINES = 30
 _LONGEST_LINE = 1 << 16
@@ -39,11 +34,6 @@ _ECHO = re.compile(
 
 def offspring() -> list[int]:
     return processes.descendants(os.getpid())
-
-
-def _die_with_parent() -> None:
-    """With the thread that started it, in fact. A killed agent leaves no rank behind."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class Rank:
@@ -62,7 +52,7 @@ class Rank:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                preexec_fn=_die_with_parent,
+                preexec_fn=processes.die_with_parent,
             )
         except OSError as error:
             raise NodestageError(
@@ -131,7 +121,7 @@ class Ranks:
         self._guests: list[subprocess.Popen[bytes]] = []
         self._lock = threading.Lock()
         self._ended = False
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that a daemonised child is still ours to end
+        processes.adopt_orphans()
 
     def start(self, launch: Launch, cwd: Path, logs: Path, journal: Journal) -> None:
         self._ranks.append(Rank(launch, cwd, logs / f"rank-{launch.rank}.log", journal))
@@ -149,7 +139,7 @@ class Ranks:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
-                preexec_fn=_die_with_parent,
+                preexec_fn=processes.die_with_parent,
             )
             self._guests.append(guest)
             return guest

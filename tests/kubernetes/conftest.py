@@ -1,0 +1,42 @@
+import os
+
+import pytest
+
+from support import wait_for
+from support.kubernetes_lab import IMAGE, KubernetesLab
+from support.lab import LabProject
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    lab = KubernetesLab(tmp_path_factory.mktemp("lab"))
+    os.environ["KUBECONFIG"] = str(lab.kubeconfig)
+    claims = lab.get("pvc", "-l", "nodestage/node")
+    yield lab
+    after = lab.get("pvc", "-l", "nodestage/node")
+    assert all(claim in after for claim in claims), "a user's claims are never touched"
+
+
+@pytest.fixture
+def job(lab, tmp_path, state, s3, web):
+    cluster = {
+        "kind": "kubernetes",
+        "image": IMAGE,
+        "nodes": "node1:2,node2:1,node3:1",
+        "claims": lab.claims,
+        "scratch": "/init",
+        "pod": {
+            "spec": {
+                "containers": [{"env": [{"name": "AWS_EC2_METADATA_DISABLED", "value": "true"}]}]
+            }
+        },
+    }
+    project = LabProject(tmp_path, state, s3, web, cluster)
+    project.tidy = True
+    try:
+        yield project
+        project.close()
+        if project.tidy:
+            wait_for(lambda: not lab.leftovers(), 15, lab.leftovers)
+    finally:
+        lab.wipe()

@@ -1,0 +1,121 @@
+"""The lab has no Kueue and no AppWrapper controller, so the tests play their parts.
+
+Set APPWRAPPER_CRD and MCAD_CRD to the projects' own CRD files to check the objects against those.
+"""
+
+import json
+import os
+
+import pytest
+
+from nodestage.errors import Stopped
+from support import wait_for
+from support.kubernetes_lab import NAMESPACE
+from support.lab import STEADY
+
+pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
+
+GATE = {"name": "kueue.x-k8s.io/admission"}
+
+
+def resumed(job):
+    return [(c["id"][:4], c["name"]) for c in job.commits()] == [
+        ("0001", "saved"),
+        ("0002", "final"),
+    ]
+
+
+@pytest.fixture
+def queued(job, lab):
+    """The overlay stands in for Kueue's webhook, which adds the gate."""
+    keys = {"admission": "kueue", "queue": "team", "pod": {"spec": {"schedulingGates": [GATE]}}}
+    job.set(cluster={**keys, "nodes": "node1:2,node2:1,node3:1", "start_timeout": 8})
+    running = job.script(STEADY).in_background()
+    wait_for(lambda: len(lab.pods()) == 3)
+    return running
+
+
+def test_kueue_holds_admits_and_preempts(job, lab, api, queued):
+    def admit():
+        for pod in lab.pods():
+            lab.patch("pod", pod["metadata"]["name"], {"spec": {"schedulingGates": None}})
+
+    pods = lab.pods()
+    assert {p["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"] for p in pods} == {
+        "3"
+    }
+    assert len({p["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"] for p in pods}) == 1
+    assert len({str(pod["spec"]["affinity"]) for pod in pods}) == 2
+    wait_for(lambda: "in the queue" in api.log(api.latest_run()))
+    with pytest.raises(TimeoutError):
+        queued.result(timeout=7)  # past start_timeout
+    admit()
+    job.wait_until_ready(queued.done)
+    preempted = {"type": "TerminationTarget", "status": "True", "reason": "WorkloadEvicted"}
+    for pod in pods:
+        lab.patch(
+            "pod",
+            pod["metadata"]["name"],
+            {"status": {"conditions": [preempted]}},
+            "status",
+            "strategic",
+        )
+    lab.kubectl("delete", "pods", "-l", "nodestage/run", "--wait=false")
+    wait_for(lambda: sum("schedulingGates" in pod["spec"] for pod in lab.pods()) == 3)
+    admit()
+    queued.result()
+    assert resumed(job) and "WorkloadEvicted" in api.log(api.latest_run())
+
+
+def test_a_job_in_the_queue_can_be_cancelled(job, queued):
+    assert job.cli("cancel", "job.yaml")[1]["was_running"]
+    assert isinstance(queued.exception(), Stopped)
+
+
+@pytest.fixture(params=["appwrapper", "mcad"])
+def admission(request, lab):
+    published = os.environ.get(f"{request.param.upper()}_CRD")
+    version = {"appwrapper": "v1beta2", "mcad": "v1beta1"}[request.param]
+    name = lab.define("AppWrapper", "workload.codeflare.dev", version, published)
+    yield (
+        request.param,
+        f"/apis/workload.codeflare.dev/{version}/namespaces/{NAMESPACE}/appwrappers",
+    )
+    lab.kubectl("delete", "crd", name)
+
+
+def test_an_appwrapper_waits_runs_and_is_preempted(admission, job, lab, api):
+    kind, path = admission
+    field, waiting = {"appwrapper": ("phase", "Suspended"), "mcad": ("state", "Pending")}[kind]
+
+    def wrappers():
+        return json.loads(lab.kubectl("get", "--raw", path))["items"]
+
+    def set_phase(phase):
+        (wrapper,) = wrappers()
+        wrapper["status"] = {field: phase}
+        url = f"{path}/{wrapper['metadata']['name']}/status"
+        lab.kubectl("replace", "--raw", url, "-f", "-", input=json.dumps(wrapper))
+        return wrapper["spec"]
+
+    def admit():
+        spec = set_phase("Running")
+        for part in spec.get("components") or spec["resources"]["GenericItems"]:
+            lab.apply(part.get("template") or part["generictemplate"])
+
+    running = (
+        job.set(cluster={"admission": kind, "nodes": "node1:2,node2:1"})
+        .script(STEADY)
+        .in_background()
+    )
+    (first,) = wait_for(wrappers)
+    set_phase(waiting)
+    wait_for(lambda: f"the AppWrapper is {waiting}" in api.log(api.latest_run()))
+    admit()
+    job.wait_until_ready(running.done)
+    set_phase(waiting)
+    lab.kubectl("delete", "pods", "-l", "nodestage/run", "--wait=false")
+    wait_for(lambda: any(w["metadata"]["uid"] != first["metadata"]["uid"] for w in wrappers()))
+    admit()
+    running.result()
+    assert resumed(job) and wrappers() == []

@@ -1,0 +1,85 @@
+import json
+
+import pytest
+
+from nodestage.errors import NodestageError
+from nodestage.plan import plan_upkeep
+from nodestage.spec import load_job
+from support import wait_for
+from support.kubernetes_lab import NAMESPACE, OPEN_NAMESPACE
+from support.lab import STEADY
+
+pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
+
+HOST_PATH = {"claims": {}, "host_path": "/var/lib/nvme/host"}
+MISTAKES = {
+    "too many GPUs": ({"nodes": "node2:2"}, "cannot be scheduled.*Insufficient nvidia.com/gpu"),
+    "another node's claim": (
+        {"claims": {"node1": "nodestage-local-node2"}},
+        "node1 did not start: the pod cannot be scheduled",
+    ),
+    "no claim": ({"claims": {"node1": "typo"}}, "node1: the claim typo does not exist"),
+    "no folder": (
+        {**HOST_PATH, "host_path": "/var/lib/nvme/none", "context": OPEN_NAMESPACE},
+        "cannot be mounted.*not a directory",
+    ),
+    "bad image": ({"image": "10.77.0.1:1/none:1"}, "image cannot be pulled.*cluster.image"),
+    "no python": ({"python": "python9"}, "python9.*cluster.python"),
+    "pod security": (HOST_PATH, "violates PodSecurity.*hostPath"),
+    "overlay typo": ({"pod": {"spec": {"hostNetwrk": True}}}, "unknown field.*hostNetwrk"),
+    "no rights": ({"namespace": "default"}, "cannot list.*rbac.yaml"),
+}
+
+
+@pytest.mark.parametrize(("keys", "said"), MISTAKES.values(), ids=MISTAKES)
+def test_a_pod_that_cannot_start_ends_in_its_cause(job, keys, said):
+    job.set(cluster={"nodes": "node1", "start_timeout": 5, **keys}).script("")
+    with pytest.raises(NodestageError, match=f"(?s){said}"):
+        job.train()
+
+
+def test_a_rank_that_runs_out_of_memory(job):
+    job.set(cluster={"nodes": "node1", "memory_per_rank": "150MiB"}).script("b'x' * 2**30 + b'y'")
+    with pytest.raises(NodestageError, match=r"node1: .*lack of memory \(OOM.*memory_per_rank"):
+        job.train()
+
+
+def test_after_an_eviction_it_goes_on_from_a_checkpoint_made_for_it(job, lab, api):
+    running = job.set(cluster={"nodes": "node1,node2"}).script(STEADY).begin()
+    name = lab.pods()[1]["metadata"]["name"]
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    path = f"/api/v1/namespaces/{NAMESPACE}/pods/{name}/eviction"
+    lab.kubectl("create", "--raw", path, "-f", "-", input=json.dumps(eviction))
+    running.result()
+    assert [(c["id"][:4], c["name"]) for c in job.commits()] == [
+        ("0001", "saved"),
+        ("0002", "final"),
+    ]
+    assert "node2: the pod was evicted (EvictionByEvictionAPI)" in api.log(api.latest_run())
+
+
+def test_sweep_removes_a_dead_flow_s_pods_that_will_never_start(job, lab):
+    from nodestage.flows import sweep
+
+    job.set(cluster={"nodes": "node1", "start_timeout": 1, "node_selector": "no=such"})
+    plan = plan_upkeep(load_job(str(job.file), training=False), "stage")
+    handle = plan.cluster.submit(plan.request)
+    wait_for(lambda: plan.cluster.status(handle).gone)
+    job.set(cluster={"start_timeout": 60, "node_selector": {}})
+    assert sweep(str(job.file))["released"] == [handle.run]
+
+
+@pytest.mark.slow
+def test_after_a_node_dies_the_job_restarts_on_another(job, lab, api):
+    job.tidy = False
+    job.set(cluster={"nodes": 2, "gpus": False}).script(STEADY, restarts=1)
+    running = job.begin()
+    lab.control("exec", "ip", "link", "set", "v2", "down")
+    lab.control("kill", "2")
+    try:
+        wait_for(lambda: ("GET", "ready-node3") in job.web.requests or running.done(), 300)
+        job.go()
+        assert [node["name"] for node in running.result()["nodes"]] == ["node1", "node3"]
+        assert "node2: the node" in api.log(api.latest_run()) and not lab.pods()
+    finally:
+        lab.control("start", "2")

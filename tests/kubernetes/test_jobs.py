@@ -1,0 +1,190 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support import wait_for
+from support.deployed import deploy, run_deployment
+from support.kubernetes_lab import DEPLOYMENTS, IMAGE, OPEN_NAMESPACE
+from support.lab import STEADY, call, stock_python
+from support.scenarios import RemoteContract, Scenarios
+
+pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
+
+
+class TestContract(RemoteContract):
+    pass
+
+
+class TestScenarios(Scenarios):
+    test_the_trainer_learns_real_images = None  # below, through a deployment
+
+
+def without(job, *keys):
+    for key in keys:
+        del job.job["cluster"][key]
+    return job
+
+
+@pytest.fixture
+def worker(lab, job):
+    """deployments/kubernetes/worker.yaml, with the lab's image."""
+
+    def start():
+        env = {
+            k: v for k, v in os.environ.items() if k.startswith(("PREFECT_", "DO_NOT", "AWS_EC2"))
+        }
+        env |= {"PREFECT_HOME": "/tmp/prefect", "PREFECT_WORKER_QUERY_SECONDS": "1", **job.s3.env}
+        literals = [f"--from-literal={name}={value}" for name, value in env.items()]
+        lab.kubectl("create", "secret", "generic", "nodestage-worker", *literals)
+        lab.kubectl("create", "configmap", "nodestage-jobs", f"--from-file={job.file}")
+        deployment = yaml.safe_load((DEPLOYMENTS / "worker.yaml").read_text())
+        pod = deployment["spec"]["template"]["spec"]
+        pod["securityContext"]["runAsUser"] = 1000  # as the Dockerfile has it
+        pod["containers"][0]["image"] = IMAGE
+        pod["containers"][0]["command"][0] = str(Path(sys.executable).with_name("prefect"))
+        lab.apply(deployment)
+
+    yield start
+    ours = ("deployment/nodestage-worker", "secret/nodestage-worker", "configmap/nodestage-jobs")
+    lab.kubectl("delete", *ours, check=False)
+
+
+def test_prestage_then_train_through_a_worker_in_the_cluster(job, lab, api, worker):
+    has = (
+        "import importlib.util as u; print(*filter(u.find_spec, 'torch nodestage obstore'.split()))"
+    )
+    assert call(stock_python(), "-c", has, cwd="/") == "torch\n"
+    job.trainer()
+    del job.job["output_options"], job.job["datasets"]["data"]["storage_options"]
+    job.set()
+    deploy("")
+    worker()
+    staging = run_deployment("prestage", "job=/jobs/job.yaml")
+    assert api.wait(staging)["type"] == "COMPLETED"
+    training = run_deployment("train", "job=/jobs/job.yaml")
+
+    def pods_with_gpus():
+        found = [p for p in lab.pods("train") if "-stage" not in p["metadata"]["name"]]
+        return len(found) == 3 and all(p["spec"].get("nodeName") for p in found) and found
+
+    pods = wait_for(pods_with_gpus, 120)
+    assert [p["spec"]["containers"][0]["resources"]["limits"] for p in pods] == [
+        {"nvidia.com/gpu": count} for count in "211"
+    ]
+    claims = [p["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"] for p in pods]
+    assert claims == list(lab.claims.values()) and job.s3.SECRET not in json.dumps(pods)
+    assert api.wait(training)["type"] == "COMPLETED"
+    log = api.log(training)
+    assert log.count("is ready") == log.count("nothing read from the source") == 6
+    result = json.loads(job.stored("records/0001.result.json"))
+    print(result["training"])
+    assert result["training"]["val_samples"] == 500 and result["training"]["val_top1"] > 0.6
+    assert result["checkpoint"].startswith("s3://") and len(job.commits()) == 2
+
+
+def test_cold_data_is_staged_while_another_job_holds_the_gpus(job, lab, api):
+    container = {"name": "hog", "image": IMAGE, "command": ["sleep", "600"]}
+    container["resources"] = {"limits": {"nvidia.com/gpu": "1"}}
+    spec = {"nodeName": "node2", "terminationGracePeriodSeconds": 0, "containers": [container]}
+    metadata = {"name": "hog", "namespace": OPEN_NAMESPACE}
+    lab.apply(
+        {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec},
+        "-n",
+        OPEN_NAMESPACE,
+    )
+    try:
+        without(job, "claims").set(
+            cluster={"nodes": "node2", "claim_selector": "nodestage/node=node2"}
+        )
+        running = job.data({"f": b"content"}).script("").in_background()
+        wait_for(lambda: "Insufficient nvidia.com/gpu" in api.log(api.latest_run()), 90)
+        assert (
+            lab.on("node2", "sh", "-c", "cat /var/lib/nvme/claim/*/datasets/*/data/f") == "content"
+        )
+    finally:
+        lab.kubectl("delete", "pod", "hog", "-n", OPEN_NAMESPACE)
+    assert running.result()["nodes"][0]["datasets"]["data"]["origin_bytes"] == 7
+
+
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {"claim_class": "nodestage-local"},
+        {
+            "host_path": "/var/lib/nvme/host",
+            "context": OPEN_NAMESPACE,
+            "node_selector": "kubernetes.io/os=linux",
+        },
+    ],
+    ids=["claims", "host-path"],
+)
+def test_a_count_prefers_the_warm_node(job, storage):
+    without(job, "claims").set(cluster={**storage, "nodes": "node3", "gpus": False})
+    job.data({"f": b"content"}).script("")
+    with job.agents() as agents:
+        agents.call("node3", "stage", dataset="data", cached_only=False)
+    (node,) = job.set(cluster={"nodes": 1}).train()["nodes"]
+    assert (node["name"], node["datasets"]["data"]["origin_bytes"]) == ("node3", 0)
+
+
+def test_a_random_uid_on_a_volume_that_lives_with_the_pod(job, lab):
+    overlay = {
+        "metadata": {"labels": {"team": "vision"}},
+        "spec": {"containers": [{"securityContext": {"readOnlyRootFilesystem": True}}]},
+    }
+    keys = {"nodes": 2, "volume_size": "100MiB", "run_as_user": 1000680000, "pod": overlay}
+    without(job, "claims").set(cluster={**keys, "shm_per_rank": "300MiB", "cpus_per_rank": 1})
+    job.data({"f": b"content"}).script(
+        """
+        import getpass
+        (Path.home() / "cache").touch()
+        shm = os.statvfs("/dev/shm")
+        report(uid=os.getuid(), user=bool(getpass.getuser()), shm=shm.f_blocks * shm.f_frsize >> 20,
+               threads=env["OMP_NUM_THREADS"], root=os.access("/tmp", os.W_OK))
+        """
+    )
+    names = {node["name"] for node in job.train()["nodes"]}
+    assert len(names) == 2 and names < set(lab.nodes)
+    facts = {"uid": 1000680000, "user": True, "shm": 300, "threads": "1", "root": False}
+    assert list(job.reports().values()) == [facts] * 2
+
+
+def test_plan_is_what_is_submitted_and_the_server_accepts_it(job, lab):
+    tolerations = [
+        {"key": "dedicated", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 5}
+    ]
+    keys = {"tolerations": tolerations, "pull_secrets": "registry", "service_account": "nodestage"}
+    job.set(cluster={**keys, "nodes": "node1:2", "memory_per_rank": "1GB"}).data({"f": b"1"})
+    text = call(sys.executable, "-m", "nodestage", "plan", job.script(STEADY).file)
+    assert job.s3.SECRET not in text and not lab.leftovers()
+    accepted = lab.apply(text, "--dry-run=server", "--warnings-as-errors", "-o", "json")
+    staging, training = json.loads(accepted)["items"]
+    assert (
+        "nvidia.com/gpu"
+        not in staging["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]
+    )
+
+    running = job.begin()
+    (live,) = lab.get("jobs")
+    run_id = live["metadata"]["labels"]["nodestage/run"][-8:]
+    planned = json.loads(json.dumps(training).replace("xxxxxxxx", run_id))
+    assert live["spec"]["template"]["spec"] == planned["spec"]["template"]["spec"]
+    assert job.cli("cancel", "job.yaml")[1]["was_running"] and running.exception()
+    assert [commit["name"] for commit in job.commits()] == ["saved"]
+
+
+def test_where_openshift_s_api_is_served_the_uid_is_left_to_the_cluster(job, lab):
+    def security():
+        text = call(sys.executable, "-m", "nodestage", "plan", job.file)
+        return next(yaml.safe_load_all(text))["spec"]["template"]["spec"]["securityContext"]
+
+    assert security()["runAsUser"] == 1000
+    name = lab.define("SecurityContextConstraint", "security.openshift.io", "v1")
+    try:
+        assert security().keys() == {"runAsNonRoot", "fsGroupChangePolicy", "seccompProfile"}
+    finally:
+        lab.kubectl("delete", "crd", name)
