@@ -58,7 +58,7 @@ def train_node(run: Run, node: str, rendezvous: wire.Json) -> None:
         except Unreachable as error:
             if run.ranks_ended or time.monotonic() - run.allocation.reached_at > _BLIND_S:
                 raise
-            say(f"{error} Training may be going on; trying again.", warning=True)
+            say(f"{error}\nTraining may be going on; trying again.", warning=True)
     run.ranks_ended = True
     if failures:
         raise AttemptFailed(f"{node}: {failures[0]}")

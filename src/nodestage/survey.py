@@ -15,9 +15,9 @@ _START_S = 45.0
 
 
 def prefer_warm_nodes(plan: Plan) -> Plan:
-    """A host that is slow to answer, or fails to, comes last."""
+    """A host that is slow to answer, or fails to, comes last, which also passes over a dead one."""
     hosts = plan.cluster.candidates()[:_MOST_ASKED]
-    if len(hosts) <= len(plan.request.slots) or not plan.job.datasets or plan.is_allocated():
+    if len(hosts) <= len(plan.request.slots) or plan.is_allocated():
         return plan
     cached = in_parallel(lambda host: _cached_bytes(plan, host), hosts)
     ranked = sorted(zip(hosts, cached, strict=True), key=lambda pair: -pair[1])

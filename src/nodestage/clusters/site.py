@@ -103,5 +103,7 @@ def last_words(node: wire.Json) -> str:
     code, said = node["exit"].strip(), node["log"].strip()
     if code == "137" and not said:
         return "its agent was killed"
+    if code == "0" and said:  # srun exits 0 when its node dies
+        return said
     remedy = ". Check `cluster.python` and `cluster.setup`" if code == "127" else ""
     return f"its agent ended with code {code}{': ' if said else ''}{said}{remedy}"

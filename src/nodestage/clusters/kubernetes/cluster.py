@@ -122,6 +122,7 @@ class KubernetesCluster(RemoteCluster):
         return self._handles(pods.NAME_LABEL)
 
     def candidates(self) -> builtins.list[str]:
+        self._placement = Placement(self._spec, self._api)  # nodes come and go between attempts
         return self._placement.candidates() if self.layout.has_choice else []
 
     def _watch(self, handle: Handle) -> Watch:
