@@ -6,7 +6,7 @@ import pytest
 from nodestage.spec import load_job
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/**/README.md")]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -23,3 +23,11 @@ def test_links_lead_somewhere_and_jobs_are_valid(page, tmp_path):
     for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         (tmp_path / "job.yaml").write_text(block)
         assert load_job(str(tmp_path / "job.yaml"), training="output:" in block).name
+
+
+@pytest.mark.parametrize(
+    "cluster", sorted(ROOT.glob("deployments/clusters/*")), ids=lambda p: p.stem
+)
+def test_every_example_is_valid_on_every_cluster_file(cluster):
+    for job in ROOT.glob("examples/*/job.yaml"):
+        assert load_job(str(job), [f"cluster={cluster}"], training=True).cluster.nodes

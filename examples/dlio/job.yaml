@@ -6,7 +6,7 @@
 #     ++workload.dataset.num_subfolders_train=0 ++workload.dataset.num_subfolders_eval=0
 name: dlio
 cluster:
-  nodes: a:2,b:1
+  nodes: a:2,b:2        # DLIO 2.0.0 hangs unless all hosts have the same number of ranks
 datasets:
   data:
     source: runs/data
