@@ -104,6 +104,6 @@ def last_words(node: wire.Json) -> str:
     if code == "137" and not said:
         return "its agent was killed"
     if code == "0" and said:  # srun exits 0 when its node dies
-        return said
+        return str(said)
     remedy = ". Check `cluster.python` and `cluster.setup`" if code == "127" else ""
     return f"its agent ended with code {code}{': ' if said else ''}{said}{remedy}"
