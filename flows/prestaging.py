@@ -1,4 +1,4 @@
-"""allocate, with no GPUs → probe each node → stage each node → clean each node"""
+"""allocate, with no GPUs → probe each node → connect → stage each node → clean each node"""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from prefect import flow
 from nodestage.plan import plan_upkeep
 from nodestage.spec import Job
 from nodestage.tasks.allocate import allocated, choose_nodes
+from nodestage.tasks.connect import connect
 from nodestage.tasks.jobs import for_each_job, run_name
 from nodestage.tasks.probe import probe_node
 from nodestage.tasks.stage import check_copies_agree, stage_node, warn_if_wiped
@@ -26,6 +27,7 @@ def _prestage(job: Job) -> dict[str, Any]:
     with allocated(choose_nodes(plan_upkeep(job, "stage"))) as run:
         run.on_each_node(probe_node)
         warn_if_wiped(run)
+        run.once(connect)
         run.on_each_node(stage_node, together=False)  # each warm node is a gain by itself
         check_copies_agree(run)
     return run.report.to_json()

@@ -4,12 +4,14 @@ from typing import Any
 
 from prefect import flow
 
+from nodestage.errors import NodestageError
 from nodestage.plan import plan_cache_upkeep
 from nodestage.spec import Job
 from nodestage.tasks.allocate import allocated
 from nodestage.tasks.clean import release_dead_allocations, sweep_node
 from nodestage.tasks.jobs import for_each_job, run_name
 from nodestage.tasks.probe import probe_node
+from nodestage.tasks.run import say
 
 
 @flow(name="nodestage-sweep", flow_run_name=run_name)
@@ -23,10 +25,17 @@ def sweep(job: str | list[str]) -> dict[str, Any]:
 
 
 def _sweep(job: Job) -> dict[str, Any]:
-    plan = plan_cache_upkeep(job, "sweep")
-    released = release_dead_allocations(plan)
-    with allocated(plan) as run:
-        run.on_each_node(probe_node)
-        swept = run.on_each_node(sweep_node, together=False)
+    plans = plan_cache_upkeep(job, "sweep")
+    released = release_dead_allocations(plans[0])
+    swept: dict[str, Any] = {}
+    for plan in plans:
+        try:
+            with allocated(plan) as run:
+                run.on_each_node(probe_node)
+                swept |= run.on_each_node(sweep_node, together=False)
+        except NodestageError as error:
+            if not swept and plan is plans[-1]:
+                raise
+            say(f"passed over: {error}", warning=True)
     nodes = [{"name": node, **found} for node, found in swept.items()]
     return {"status": "completed", "released": released, "nodes": nodes}

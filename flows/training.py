@@ -1,4 +1,4 @@
-"""allocate → probe each node → stage each node → connect → train → checkpoint → clean each node"""
+"""allocate → probe each node → connect → stage each node → train → checkpoint → clean each node"""
 
 import json
 from typing import Any
@@ -9,12 +9,13 @@ from prefect.runtime import flow_run
 from nodestage.plan import Plan, plan_staging_apart, plan_training
 from nodestage.tasks.allocate import allocated, choose_nodes
 from nodestage.tasks.checkpoint import drain_checkpoints
+from nodestage.tasks.connect import connect
 from nodestage.tasks.jobs import read_job, run_name
 from nodestage.tasks.probe import probe_node
 from nodestage.tasks.restarts import Restarts, with_restarts
 from nodestage.tasks.run import Run
 from nodestage.tasks.stage import check_copies_agree, stage_node
-from nodestage.tasks.train import claim_output, connect, inspect_output, train_nodes
+from nodestage.tasks.train import claim_output, inspect_output, train_nodes
 
 
 @flow(name="nodestage-train", flow_run_name=run_name)
@@ -60,19 +61,18 @@ def _attempt(plan: Plan, restarts: Restarts) -> dict[str, Any]:
         with allocated(staging, restarts) as run:
             if _prepare(run):
                 return run.report.to_json()
-        staged = run.report
+        staged, plan = run.report, plan.preferring(run.allocation.nodes, run.allocation.nodes)
     with allocated(plan, restarts, staged) as run:
-        if not _prepare(run):
-            run.once(connect)
-            if rendezvous := run.once(claim_output):
-                failure = train_nodes(run, rendezvous)
-                drain_checkpoints(run, failure)
+        if not _prepare(run) and (rendezvous := run.once(claim_output)):
+            failure = train_nodes(run, rendezvous)
+            drain_checkpoints(run, failure)
     return run.report.to_json()
 
 
 def _prepare(run: Run) -> bool:
     """True if the job turns out to be finished."""
     run.on_each_node(probe_node)
+    run.once(connect)
     finished: bool = run.once(inspect_output)
     run.on_each_node(stage_node, finished)
     if not finished:

@@ -6,7 +6,6 @@ import time
 
 from nodestage import wire
 from nodestage.errors import AttemptFailed, NodestageError, Unreachable
-from nodestage.rendezvous import connect_nodes
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 
@@ -25,16 +24,6 @@ def _take_if_finished(run: Run, result: wire.Json | None) -> bool:
         say("this job is finished; nothing is trained again")
         run.report.take_result(result)
     return bool(result)
-
-
-@io_task("connect")
-def connect(run: Run) -> None:
-    job = run.report.job
-    assert job.training
-    if len(job.nodes) > 1 or job.network.interfaces or job.training.launcher in ("mpi", "head"):
-        first = connect_nodes(run.allocation)[0]
-        if first["interface"] != "lo":
-            say(f"the nodes meet at {first['address']} ({first['interface']} of {run.lead})")
 
 
 @io_task("claim output")

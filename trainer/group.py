@@ -18,6 +18,7 @@ _TIMEOUT = timedelta(minutes=30)
 class Group:
     def __init__(self, seat: Seat) -> None:
         self.device = torch.device("cuda", seat.local_rank) if seat.cuda else torch.device("cpu")
+        self._local_rank = seat.local_rank
         self._half: torch.dtype | None = None
         if seat.cuda:
             torch.cuda.set_device(self.device)
@@ -39,6 +40,12 @@ class Group:
         totals = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(totals, group=self._side)
         return totals.tolist()
+
+    def gather_nodes(self, value: Any) -> list[Any]:
+        """Each node's value, in the nodes' order."""
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, (self._local_rank, value), group=self._side)
+        return [each for local_rank, each in gathered if local_rank == 0]
 
     def vote(self, yes: bool) -> Vote:
         """Begin asking whether any rank says yes. It costs nothing if work is done meanwhile."""

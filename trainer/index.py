@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from nodestage.errors import NodestageError
 
 Ints = NDArray[np.int64]
+Census = dict[str, dict[str, int]]  # by split and class, how many images
 
 WHOLE_FILE = -1
 _IMAGE_SUFFIXES = (
@@ -53,31 +55,48 @@ class Splits:
     val: SampleIndex | None
 
 
-def index_class_folders(dataset: Path) -> Splits:
-    """Classes are the folders under `train/`, in sorted order, as torchvision numbers them."""
-    splits = _find_splits(dataset)
-    images = _images_by_class(splits["train"])
-    if not images:
-        raise NodestageError(
-            f"There are no images in class folders under {splits['train'].name}/. "
-            "The trainer expects train/CLASS/picture.jpg."
-        )
-    classes = sorted(images)
-    train = _index(splits["train"], images, classes)
-    for name in _VALIDATION_NAMES:
-        held_out = _images_by_class(splits[name]) if name in splits else {}
-        unknown = sorted(held_out.keys() - images.keys())
-        if name == "test" and len(unknown) == len(held_out):
-            continue  # unlabelled, as in test/images/
-        if name in splits and (unknown or not held_out):
-            found = f"has {', '.join(unknown[:5])}" if unknown else "has no class folders"
+class ClassFolders:
+    """The images on this node: the whole dataset, or a share of it."""
+
+    def __init__(self, dataset: Path) -> None:
+        self._folders = _find_splits(dataset)
+        names = (name for name in ("train", *_VALIDATION_NAMES) if name in self._folders)
+        self._images = {name: _images_by_class(self._folders[name]) for name in names}
+        if not self._images["train"]:
             raise NodestageError(
-                f"{splits[name].name}/ {found}, unlike {splits['train'].name}/. Sort its images "
-                "into folders named for the training classes."
+                f"There are no images in class folders under {self._folders['train'].name}/. "
+                "The trainer expects train/CLASS/picture.jpg."
             )
-        if held_out:
-            return Splits(classes, train, _index(splits[name], held_out, classes))
-    return Splits(classes, train, None)
+
+    @property
+    def census(self) -> Census:
+        return {name: {c: len(p) for c, p in found.items()} for name, found in self._images.items()}
+
+    def splits(self, shares: Sequence[Census] = ()) -> Splits:
+        """Classes are the folders under `train/`, in sorted order, as torchvision numbers them.
+
+        `shares` is every node's census, if each has only a part, which may lack a class.
+        """
+        everywhere: dict[str, set[str]] = {}
+        for census in shares or [self.census]:
+            for name, counts in census.items():
+                everywhere.setdefault(name, set()).update(counts)
+        classes = sorted(everywhere["train"])
+        for name in (name for name in _VALIDATION_NAMES if name in everywhere):
+            unknown = sorted(everywhere[name] - everywhere["train"])
+            if name == "test" and len(unknown) == len(everywhere[name]):
+                continue  # unlabelled, as in test/images/
+            if unknown or not everywhere[name]:
+                found = f"has {', '.join(unknown[:5])}" if unknown else "has no class folders"
+                raise NodestageError(
+                    f"{name}/ {found}, unlike train/. Sort its images into folders named for "
+                    "the training classes."
+                )
+            return Splits(classes, self._index("train", classes), self._index(name, classes))
+        return Splits(classes, self._index("train", classes), None)
+
+    def _index(self, name: str, classes: list[str]) -> SampleIndex:
+        return _index(self._folders.get(name, Path(name)), self._images.get(name, {}), classes)
 
 
 def _is_litter(name: str) -> bool:

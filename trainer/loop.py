@@ -28,10 +28,19 @@ _NO_VALIDATION: Json = {"val_loss": None, "val_top1": None, "val_top5": None, "v
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, seat: Seat, splits: Splits, group: Group) -> None:
+    def __init__(
+        self, recipe: Recipe, seat: Seat, splits: Splits, shares: tuple[int, ...], group: Group
+    ) -> None:
+        """`shares` is each node's count of training samples, if the data is partitioned."""
         self._recipe, self._seat, self._splits, self._group = recipe, seat, splits, group
         self._reports = Reports(recipe.reports, seat.rank)
-        self._order = Order(len(splits.train), recipe.batch_size, recipe.seed)
+        self._order = Order(
+            sum(shares) or len(splits.train),
+            recipe.batch_size,
+            recipe.seed,
+            shares,
+            seat.node if shares else 0,
+        )
         torch.manual_seed(recipe.seed)
         pretrained = recipe.pretrained and seat.rank == 0 and not seat.resume
         model = models.build_model(recipe.model, len(splits.classes), recipe.image_size, pretrained)
@@ -40,7 +49,11 @@ class Trainer:
             self._model.to(memory_format=torch.channels_last)
         self._optimizer = build_optimizer(self._model, recipe)
         self._progress = state.Progress(
-            splits.classes, self._order.steps_per_epoch, recipe.batch_size, recipe.optimizer
+            splits.classes,
+            self._order.steps_per_epoch,
+            recipe.batch_size,
+            recipe.optimizer,
+            list(shares),
         )
         self._resumed_from: int | None = None
         if seat.resume:
@@ -55,7 +68,7 @@ class Trainer:
         )
         # Batch normalisation cannot train on one sample.
         self._least = 2 if models.has_batch_norm(self._model) else 1
-        self._most = max(math.ceil(recipe.batch_size / seat.world), self._least)
+        self._most = max(self._order.most_for_a_rank(seat.among_readers[1]), self._least)
         self._val_loader: Loader | None = None
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=group.device)
         self._samples = 0
@@ -72,10 +85,14 @@ class Trainer:
 
     def run(self) -> None:
         progress, splits = self._progress, self._splits
-        validating = f"{len(splits.val):,} validation images" if splits.val else "no validation"
+        held_out = 0 if splits.val is None else len(splits.val)
+        if self._seat.partitioned:
+            held_out = sum(self._group.gather_nodes(held_out))
+        validating = f"{held_out:,} validation images" if held_out else "no validation"
         self._reports.say(
-            f"{self._recipe.model}: {len(splits.classes)} classes, {len(splits.train):,} training "
-            f"images, {validating}; {self._seat.world} rank(s) on {self._group.device.type}"
+            f"{self._recipe.model}: {len(splits.classes)} classes, {self._order.samples:,} "
+            f"training images, {validating}; "
+            f"{self._seat.world} rank(s) on {self._group.device.type}"
         )
         self._reports.metrics(progress.history)
         if progress.step < self._recipe.epochs * progress.steps_per_epoch:
@@ -106,7 +123,7 @@ class Trainer:
 
     def _train(self) -> None:
         progress, recipe, seat = self._progress, self._recipe, self._seat
-        batches = self._order.training(progress.step, seat.rank, seat.world, self._least)
+        batches = self._order.training(progress.step, *seat.among_readers, self._least)
         loader = self._loader(self._splits.train, batches, recipe.seed)
         total, stop = recipe.epochs * progress.steps_per_epoch, False
         began, images = time.monotonic(), 0
@@ -138,7 +155,7 @@ class Trainer:
             losses = functional.cross_entropy(self._ddp(images), labels, reduction="none")
         loss_sum = losses[: batch.counted].sum()
         # DDP averages over ranks. This makes it the mean over samples, however they are shared.
-        scaler.scale(loss_sum * (seat.world / batch.global_size)).backward()
+        scaler.scale(loss_sum * (seat.world / max(batch.global_size, 1))).backward()
         scaler.step(self._optimizer)
         scaler.update()
         self._optimizer.zero_grad()
@@ -146,7 +163,7 @@ class Trainer:
         self._samples += batch.counted
         progress.step += 1
         if self._reports.progress_is_due(batch.global_size):
-            loss = loss_sum.item() / batch.counted
+            loss = loss_sum.item() / max(batch.counted, 1)
             self._reports.progress(
                 done=progress.step, total=total, epoch=batch.epoch + 1, loss=loss
             )
@@ -191,7 +208,7 @@ class Trainer:
             return _NO_VALIDATION
         self._group.share_buffers(self._model)
         self._model.eval()
-        batches = validation_batches(len(index), self._most, seat.rank, seat.world)
+        batches = validation_batches(len(index), self._most, *seat.among_readers)
         sums = torch.zeros(3, dtype=torch.float64, device=self._group.device)
         seen = 0
         for _ in batches:

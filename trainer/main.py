@@ -7,7 +7,7 @@ import signal
 import sys
 
 from nodestage.errors import NodestageError
-from nodestage.trainer.index import index_class_folders
+from nodestage.trainer.index import ClassFolders
 from nodestage.trainer.recipe import Recipe, Seat
 
 
@@ -18,12 +18,15 @@ def main(recipe_path: str) -> None:
     recipe = Recipe.read(recipe_path)
     seat = Seat.from_environment(recipe.dataset)
     try:
-        splits = index_class_folders(seat.data)  # before torch, so that bad data fails at once
+        folders = ClassFolders(seat.data)  # before torch, so that bad data fails at once
+        splits = None if seat.partitioned else folders.splits()
         from nodestage.trainer.group import Group
         from nodestage.trainer.loop import Trainer
 
         group = Group(seat)
-        Trainer(recipe, seat, splits, group).run()
+        shares = group.gather_nodes(folders.census) if seat.partitioned else []
+        sizes = tuple(sum(census["train"].values()) for census in shares)
+        Trainer(recipe, seat, splits or folders.splits(shares), sizes, group).run()
         group.close()
     except NodestageError as error:
         print(error, file=sys.stderr, flush=True)

@@ -56,9 +56,20 @@ class Batch:
 
 @dataclass(frozen=True)
 class Order:
+    """With `shares`, the nodes hold that many samples each, and this is the order on `node`.
+
+    Every step then takes from each node in proportion, so all run out in the same step.
+    """
+
     samples: int
     batch_size: int
     seed: int
+    shares: tuple[int, ...] = ()
+    node: int = 0
+
+    def most_for_a_rank(self, world: int) -> int:
+        held = self.shares[self.node] if self.shares else self.samples
+        return -(-min(-(-held * self.batch_size // self.samples), self.batch_size) // world)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -76,16 +87,22 @@ class Order:
         return start, min(start + self.batch_size, self.samples)
 
     def training(self, first_step: int, rank: int, world: int, least: int) -> Iterator[Batch]:
-        """A rank's batches from that step on, without end."""
+        """A rank's batches from that step on, without end. With shares, a rank of this node."""
+        shares = np.array(self.shares or [self.samples])
         epoch, step = divmod(first_step, self.steps_per_epoch)
         while True:
-            keys = _hashes(self.seed, epoch, 0, np.arange(self.samples))
+            keys = _hashes(self.seed, epoch, 0, np.arange(shares[self.node]))
             shuffled = np.argsort(keys, kind="stable")
             for step in range(step, self.steps_per_epoch):  # noqa: B020
-                whole = shuffled[slice(*self._bounds(step))]
+                starts, ends = (shares * bound // self.samples for bound in self._bounds(step))
+                whole = shuffled[starts[self.node] : ends[self.node]]
                 own = whole[share(len(whole), rank, world)]
-                filler = np.resize(whole[::-1], max(0, least - len(own)))
-                yield Batch(epoch, np.concatenate([own, filler]), len(own), len(whole))
+                filler = np.resize(
+                    whole[::-1] if len(whole) else shuffled[:least], max(0, least - len(own))
+                )
+                yield Batch(
+                    epoch, np.concatenate([own, filler]), len(own), int((ends - starts).sum())
+                )
             epoch, step = epoch + 1, 0
 
 

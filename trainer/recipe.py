@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodestage.launch import data_variable
+from nodestage.launch import data_variable, share_variable
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,21 @@ class Seat:
 
     rank: int
     world: int
+    node: int
     local_rank: int
+    local_world: int
+    partitioned: bool
     cuda: bool
     threads: int
     data: Path
     checkpoints: Path
     resume: Path | None
     save_flag: Path
+
+    @property
+    def among_readers(self) -> tuple[int, int]:
+        """Its place among the ranks that read the same samples, and their number."""
+        return (self.local_rank, self.local_world) if self.partitioned else (self.rank, self.world)
 
     @classmethod
     def from_environment(cls, dataset: str) -> Seat:
@@ -55,6 +63,9 @@ class Seat:
             rank=int(env["RANK"]),
             world=int(env["WORLD_SIZE"]),
             local_rank=int(env["LOCAL_RANK"]),
+            node=int(env["GROUP_RANK"]),
+            local_world=int(env["LOCAL_WORLD_SIZE"]),
+            partitioned=share_variable(dataset) in env,
             cuda=env["NODESTAGE_DEVICE"] == "cuda",
             threads=max(1, int(env.get("OMP_NUM_THREADS", "1").partition(",")[0] or 1)),
             data=Path(env[data_variable(dataset)]),

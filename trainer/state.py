@@ -27,6 +27,7 @@ class Progress:
     steps_per_epoch: int
     batch_size: int
     optimizer: str
+    shares: list[int]  # each node's training samples, if the data is partitioned
     step: int = 0
     epoch_loss_sum: float = 0.0  # over all ranks, in the epoch under way
     epoch_samples: int = 0
@@ -63,8 +64,13 @@ def load(
             scaler.load_state_dict(state["scaler"])
     else:
         notes.append(f"the optimizer was {saved.optimizer}, so its state starts anew")
+    if saved.shares != now.shares and saved.step % saved.steps_per_epoch:
+        notes.append(
+            "the data is shared out anew, so this epoch repeats some samples and skips some"
+        )
     if saved.batch_size == now.batch_size:
-        return dataclasses.replace(saved, optimizer=now.optimizer), saved.step, notes
+        kept = dataclasses.replace(saved, optimizer=now.optimizer, shares=now.shares)
+        return kept, saved.step, notes
     epoch = saved.step // saved.steps_per_epoch
     notes.append(f"batch_size was {saved.batch_size}, so epoch {epoch + 1} starts from its top")
     moved = dataclasses.replace(now, step=epoch * now.steps_per_epoch, history=saved.history)

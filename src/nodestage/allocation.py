@@ -255,7 +255,7 @@ def _summary(waiting: dict[str, str]) -> str:
 
 def _post_to_all(links: list[Link], how: str, lost: list[str]) -> None:
     def post(link: Link) -> None:
-        with contextlib.suppress(TransientError):
+        with contextlib.suppress(NodestageError):
             link.post("stop", how=how, lost=lost)
 
     in_parallel(post, links)

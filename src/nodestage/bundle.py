@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _OURS = (
-    *("errors", "files", "gpus", "launch", "processes", "redact", "units", "wire"),
+    *("errors", "files", "gpus", "launch", "parallel", "processes", "redact", "units", "wire"),
     *("stores", "node", "trainer"),
 )
 _PURE = ("fsspec", "certifi", "typing_extensions")

@@ -10,6 +10,7 @@ import os
 import shutil
 import stat
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,17 @@ def remove_tree(path: str | Path) -> None:
             return
         unlock_folders(path)
         shutil.rmtree(path)
+
+
+def walk(root: Path, folder: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Every path under `root`, with a folder after its contents. Links are not followed."""
+    with os.scandir(root / folder) as found:
+        entries = list(found)
+    for entry in entries:
+        path = f"{folder}/{entry.name}" if folder else entry.name
+        if entry.is_dir(follow_symlinks=False):
+            yield from walk(root, path)
+        yield path, entry
 
 
 def unlock_folders(path: str | Path) -> None:

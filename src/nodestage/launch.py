@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nodestage import wire
 
@@ -25,6 +25,7 @@ class Setting:
     attempt: int
     cpus: int
     interface: str = ""
+    shares: dict[str, float] = field(default_factory=dict)  # of each partitioned dataset
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Launch:
 
 def data_variable(dataset: str) -> str:
     return "NODESTAGE_DATA_" + re.sub(r"\W", "_", dataset).upper()
+
+
+def share_variable(dataset: str) -> str:
+    return data_variable(dataset).replace("_DATA_", "_SHARE_", 1)
 
 
 def fill_in(argument: str, values: dict[str, str]) -> str:
@@ -117,4 +122,5 @@ def shared_env(job: wire.Job, node: wire.Node, setting: Setting) -> dict[str, st
         "NODESTAGE_RESUME": setting.resume,
         "NODESTAGE_SAVE_FLAG": setting.save_flag,
         **{data_variable(name): path for name, path in setting.datasets.items()},
+        **{share_variable(name): f"{share:.6g}" for name, share in setting.shares.items()},
     }

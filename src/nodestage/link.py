@@ -10,7 +10,7 @@ from typing import Any
 
 from nodestage import errors, wire
 from nodestage.clusters import Cluster, Handle
-from nodestage.errors import NodeLost, Stopped, TransientError, Unreachable
+from nodestage.errors import NodeLost, NodestageError, Stopped, Unreachable
 
 OnEvent = Callable[[wire.Json], None]
 
@@ -60,7 +60,7 @@ class Link:
                     sent = True
                 events, self._cursor = self._cluster.read(self._handle, self._slot, self._cursor)
                 reached_at = self.reached_at = time.monotonic()
-            except TransientError as error:
+            except NodestageError as error:  # a lapsed login too: the agent is none the worse
                 heard_at, trouble = time.monotonic(), error
             for event in events:
                 if event["kind"] not in ("reply", "heartbeat"):
@@ -85,5 +85,5 @@ class Link:
     def _why_gone(self) -> str | None:
         try:
             return self._cluster.status(self._handle).gone.get(self._slot)
-        except TransientError:
+        except NodestageError:
             return None

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import secrets
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nodestage import wire
@@ -13,7 +14,7 @@ from nodestage.bundle import build_bundle
 from nodestage.clusters import Cluster, Layout, Request, open_cluster
 from nodestage.redact import public_url
 from nodestage.spec import Job
-from nodestage.spec.models import Recipe, Train
+from nodestage.spec.models import Dataset, Recipe, Train
 from nodestage.stores import scheme_of
 from nodestage.stores.variables import is_store_variable
 from nodestage.usercode import Code, choose_code
@@ -24,6 +25,10 @@ class Plan:
     job: Job
     cluster: Cluster
     request: Request
+
+    def preferring(self, hosts: Sequence[str], warm: Sequence[str]) -> Plan:
+        request = dataclasses.replace(self.request, prefer=tuple(hosts), warm=tuple(warm))
+        return dataclasses.replace(self, request=request)
 
     def is_allocated(self) -> bool:
         return any(handle.name == self.request.name for handle in self.cluster.list())
@@ -50,11 +55,10 @@ def plan_upkeep(job: Job, purpose: str) -> Plan:
     return _plan(job, f"{purpose}-{uuid.uuid4().hex[:12]}", None, None)
 
 
-def plan_cache_upkeep(job: Job, purpose: str) -> Plan:
-    """On every host that may hold the job's data, where a count leaves a choice of them."""
+def plan_cache_upkeep(job: Job, purpose: str) -> list[Plan]:
+    """Where a count leaves a choice of hosts, a plan for each: a bad one then stops no other."""
     plan = plan_upkeep(job, purpose)
-    hosts = plan.cluster.candidates()
-    return plan_upkeep(job.on_nodes(hosts), purpose) if hosts else plan
+    return [plan_upkeep(job.on_nodes([h]), purpose) for h in plan.cluster.candidates()] or [plan]
 
 
 def plan_doctor(job: Job) -> Plan:
@@ -84,22 +88,21 @@ def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
 
 def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> Plan:
     cluster = open_cluster(job)
-    layout, lasts = cluster.layout, cluster.layout.scratch_lasts
+    layout = cluster.layout
     output = job.output if train else None
     code = _code(job, train, layout) if train else None
     message = wire.Job(
         name=job.name,
         nodes=layout.nodes,
-        datasets={
-            name: wire.Dataset(public_url(d.source), d.unpack, d.keep and lasts, d.immutable)
-            for name, d in job.datasets.items()
-        },
+        datasets={name: _dataset(d, layout) for name, d in job.datasets.items()},
         create_scratch=layout.create_scratch,
         expand_scratch=layout.expand_scratch,
         network=wire.Network(job.cluster.interface, job.cluster.address, job.cluster.port),
         allow_filesystems=job.cluster.allow_filesystems,
         require_nvme=job.cluster.require_nvme,
         cache_limit_bytes=job.cluster.cache_limit,
+        origin_bytes_per_s=job.origin.bandwidth,
+        origin_requests=job.origin.requests,
         training=_training(job, train, layout) if train else None,
         output=output and public_url(output),
         code_digest=code.digest if code else None,
@@ -116,6 +119,19 @@ def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> 
     wants_gpus = train is not None and (layout.gpus or train.device == "cuda")
     request = Request(name, message, hidden, build_bundle(), code, bool(train), wants_gpus)
     return Plan(job, cluster, request)
+
+
+def _dataset(dataset: Dataset, layout: Layout) -> wire.Dataset:
+    return wire.Dataset(
+        source=public_url(dataset.source),
+        unpack=dataset.unpack,
+        keep=dataset.keep and layout.scratch_lasts,
+        immutable=dataset.immutable,
+        include=dataset.include,
+        exclude=dataset.exclude,
+        partition=dataset.placement == "partition",
+        everywhere=dataset.everywhere,
+    )
 
 
 def _code(job: Job, train: Train, layout: Layout) -> Code | None:

@@ -17,19 +17,22 @@ _VIRTUAL = ("docker", "br-", "virbr", "veth", "cni", "flannel", "cali", "tun", "
 Ask = Callable[[str, Callable[[int], wire.Json]], list[Any]]
 
 
-def connect_nodes(allocation: Allocation) -> list[wire.Json]:
-    """Tell every agent its peers' addresses, and return those."""
+def connect_nodes(allocation: Allocation, strict: bool = True) -> list[wire.Json]:
+    """Tell every agent its peers' addresses, and return those.
+
+    Unless `strict`, the best network will do even if some nodes cannot talk on it.
+    """
     nodes, job = allocation.nodes, allocation.plan.request.job
 
     def ask(step: str, args: Callable[[int], wire.Json]) -> list[Any]:
         return in_parallel(lambda i: allocation.call(nodes[i], step, **args(i)), range(len(nodes)))
 
-    peers = choose_network(nodes, job.network.interfaces, ask)
+    peers = choose_network(nodes, job.network.interfaces, ask, strict)
     ask("settle", lambda _: {"peers": peers})
     return peers
 
 
-def choose_network(nodes: list[str], wanted: list[str], ask: Ask) -> list[wire.Json]:
+def choose_network(nodes: list[str], wanted: list[str], ask: Ask, strict: bool) -> list[wire.Json]:
     """`ask` has every node do a step, with arguments made from the node's index."""
     heard = ask("listen", lambda _: {})
     offers = [_usable(n, each["interfaces"], wanted) for n, each in zip(nodes, heard, strict=True)]
@@ -40,16 +43,22 @@ def choose_network(nodes: list[str], wanted: list[str], ask: Ask) -> list[wire.J
 
     heads = [target(0, offer) for offer in offers[0]]
     ends = ask("reach", lambda _: {"targets": heads})
-    failures = []
+    failures, attempts = [], []
     for n in sorted(range(len(heads)), key=lambda n: _rank(offers[0][n], [e[n] for e in ends])):
-        if missing := [i for i, found in enumerate(ends) if found[n] is None]:
-            failures.append(_cannot(nodes, missing[0], heads[n]))
-            continue
-        peers = [target(i, _own_end(e[n], offers[i], wanted)) for i, e in enumerate(ends)]
+        missing = [i for i, found in enumerate(ends) if found[n] is None]
+        peers = [
+            target(i, _own_end(e[n] or offers[i][0], offers[i], wanted)) for i, e in enumerate(ends)
+        ]
         peers[0] = heads[n]
-        if (failure := _test_pairs(nodes, peers, ask)) is None:
+        failure = (
+            _cannot(nodes, missing[0], heads[n]) if missing else _test_pairs(nodes, peers, ask)
+        )
+        if failure is None:
             return peers
         failures.append(failure)
+        attempts.append((len(missing), peers))
+    if not strict:
+        return min(attempts, key=lambda attempt: attempt[0])[1]
     raise NodestageError(
         f"The nodes cannot all talk to each other: {'; '.join(failures[:4])}. Open the firewall "
         "or network policy between them, or name another network in `cluster.interface`."

@@ -69,6 +69,7 @@ def describe_disk(probe: wire.Json) -> str:
 def describe_copy(name: str, staged: wire.Json) -> str:
     read = staged["origin_bytes"]
     how = f"read {format_size(read)} from the source" if read else "nothing read from the source"
+    how += f", {format_size(staged['peer_bytes'])} from peers" if staged["peer_bytes"] else ""
     return (
         f"{name} is ready: {staged['files']:,} files, {format_size(staged['bytes'])}; "
         f"{how}, {staged['seconds']:.1f} s"

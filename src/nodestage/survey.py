@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 
 from nodestage.allocation import Allocation
@@ -23,8 +22,7 @@ def prefer_warm_nodes(plan: Plan) -> Plan:
     ranked = sorted(zip(hosts, cached, strict=True), key=lambda pair: -pair[1])
     prefer = tuple(host for host, size_bytes in ranked if size_bytes >= 0)
     warm = sum(size_bytes > 0 for size_bytes in cached)
-    request = dataclasses.replace(plan.request, prefer=prefer, warm=prefer[:warm])
-    return dataclasses.replace(plan, request=request)
+    return plan.preferring(prefer, prefer[:warm])
 
 
 def _cached_bytes(plan: Plan, host: str) -> int:

@@ -21,6 +21,14 @@ def parse_size(text: str) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
+def parse_rate(text: str) -> float:
+    """Bytes a second in `500MB/s`, `4Gbit/s` or `200 Mbps`."""
+    match = re.fullmatch(r"(.*?)(bits?/s|bit|bps|b/s|Bps|B/s|B)", text.strip())
+    if not match or not _SIZE.fullmatch(match[1]):
+        raise ValueError(f"{text!r} is not a rate; write it like 500MB/s or 4Gbit/s")
+    return parse_size(match[1]) / (8 if match[2].startswith("b") else 1)
+
+
 def parse_seconds(text: str) -> float:
     """Seconds in `90`, `90s`, `1.5 min` or `1:30:00`."""
     text = text.strip().lower()

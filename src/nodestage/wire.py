@@ -59,6 +59,10 @@ class Dataset:
     unpack: str
     keep: bool
     immutable: bool
+    include: list[str]
+    exclude: list[str]
+    partition: bool
+    everywhere: list[str]  # patterns for the files that every share has
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,8 @@ class Job:
     allow_filesystems: list[str]
     require_nvme: bool
     cache_limit_bytes: int | None
+    origin_bytes_per_s: float | None
+    origin_requests: int | None
     training: Training | None = None
     output: str | None = None  # for display; the URL to open is in Secrets
     code_digest: str | None = None

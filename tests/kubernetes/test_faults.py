@@ -6,12 +6,13 @@ from nodestage.errors import NodestageError
 from nodestage.plan import plan_upkeep
 from nodestage.spec import load_job
 from support import wait_for
-from support.kubernetes_lab import NAMESPACE, OPEN_NAMESPACE
+from support.kubernetes_lab import IMAGE, NAMESPACE, OPEN_NAMESPACE
 from support.lab import STEADY
 
 pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
 
 HOST_PATH = {"claims": {}, "host_path": "/var/lib/nvme/host"}
+FAILING = {"name": "first", "image": IMAGE, "command": ["false"]}
 MISTAKES = {
     "too many GPUs": ({"nodes": "node2:2"}, "cannot be scheduled.*Insufficient nvidia.com/gpu"),
     "another node's claim": (
@@ -27,6 +28,10 @@ MISTAKES = {
     "no python": ({"python": "python9"}, "python9.*cluster.python"),
     "pod security": (HOST_PATH, "violates PodSecurity.*hostPath"),
     "overlay typo": ({"pod": {"spec": {"hostNetwrk": True}}}, "unknown field.*hostNetwrk"),
+    "init container": (
+        {"pod": {"spec": {"initContainers": [FAILING]}}, "context": OPEN_NAMESPACE, "claims": {}},
+        "init container first ended with code 1",
+    ),
     "no rights": ({"namespace": "default"}, "cannot list.*rbac.yaml"),
 }
 

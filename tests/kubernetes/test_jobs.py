@@ -129,15 +129,18 @@ def test_a_count_prefers_the_warm_node(job, storage):
         agents.call("node3", "stage", dataset="data", cached_only=False)
     (node,) = job.set(cluster={"nodes": 1}).train()["nodes"]
     assert (node["name"], node["datasets"]["data"]["origin_bytes"]) == ("node3", 0)
+    cached = job.cli("cache", "ls", "job.yaml")[1]["nodes"]
+    assert [len(node["entries"]) for node in cached] == [0, 0, 1]
 
 
-def test_a_random_uid_on_a_volume_that_lives_with_the_pod(job, lab):
+def test_a_random_uid_on_a_volume_that_lives_with_the_pod(job, lab, monkeypatch):
     overlay = {
         "metadata": {"labels": {"team": "vision"}},
         "spec": {"containers": [{"securityContext": {"readOnlyRootFilesystem": True}}]},
     }
     keys = {"nodes": 2, "volume_size": "100MiB", "run_as_user": 1000680000, "pod": overlay}
     without(job, "claims").set(cluster={**keys, "shm_per_rank": "300MiB", "cpus_per_rank": 1})
+    monkeypatch.setenv("AWS_CA_BUNDLE", "/only/on/the/worker.pem")
     job.data({"f": b"content"}).script(
         """
         import getpass

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from nodestage.errors import NodestageError
 from nodestage.node.cache.ledger import PIECE_BYTES
 from nodestage.node.cache.room import NOTHING, NoRoom, Space, Tenant, make_room
-from nodestage.node.staging.manifest import cut_parts, missing_spans
+from nodestage.node.staging.manifest import cut_units
 from nodestage.stores import FileInfo
 from support import read_tree, write_tree
 from support.data import random_files, tar_bytes
@@ -120,10 +120,10 @@ def test_eviction_takes_the_oldest_idle_entries_and_no_more(needed, free, limit,
 
 @given(st.lists(st.integers(0, 4 * PIECE_BYTES) | st.just(PIECE_BYTES)), st.booleans())
 def test_the_parts_cover_every_byte_once(sizes, ranges):
-    files = [(FileInfo(str(n), size, "v"), str(n)) for n, size in enumerate(sizes)]
+    files = [FileInfo(str(n), size, "v") for n, size in enumerate(sizes)]
     reached = {}
-    for part in cut_parts(list(missing_spans(files, (), ranges)), 4):
-        for span in part:
-            assert span.start == reached.get(span.path, 0)
-            reached[span.path] = span.end
+    for unit in cut_units(files, 1000, ranges, lambda path: False):
+        for path, size, _ in unit.files:
+            assert unit.offset == reached.get(path, 0)
+            reached[path] = unit.offset + (size if unit.kind == "files" else unit.size_bytes)
     assert list(reached.values()) == sizes

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodestage.node.training import gang
+from nodestage.node import calls
 from nodestage.node.training.drain import PATIENCE, Drain, series_of, surplus
 from nodestage.node.training.entries import OPEN
 
@@ -56,10 +56,10 @@ def test_pruning_leaves_the_newest_of_each_series(names, keep):
 
 def test_the_lead_answers_only_holders_of_the_token():
     heard = []
-    server = gang.serve("127.0.0.1", "right", lambda report: heard.append(report) or {"ok": 1})
+    server = calls.serve("127.0.0.1", "right", lambda report: heard.append(report) or {"ok": 1})
     try:
         for token, answer in (("wrong", None), ("right", {"ok": 1})):
-            client = gang.Client("127.0.0.1", server.server_address[1], token)
+            client = calls.Client("127.0.0.1", server.server_address[1], token)
             assert client.exchange({"from": token}) == answer
             client.close()
     finally:

@@ -121,7 +121,7 @@ def test_nested_archives_that_would_overwrite_each_other_are_refused(project):
 
 def test_a_tar_that_looks_unfinished_is_pointed_out(project):
     whole = tar_bytes({"a": b"1" * 512, "b": b"2" * 512})
-    tars = {"whole": whole, "cut": whole[:1024], "zeros": whole[:1024] + bytes(100_000)}
+    tars = {"whole": whole, "cut": whole[:1024], "zeros": whole[:1024] + bytes(102_400)}
     for name, content in tars.items():
         project.dataset(write_tree(project.folder, {f"{name}.tar": content}) / f"{name}.tar", name)
     said = []
@@ -129,9 +129,9 @@ def test_a_tar_that_looks_unfinished_is_pointed_out(project):
         for name in tars:
             agents.call("a", "stage", said.append, dataset=name, cached_only=False)
     cut, zeros = (event["text"] for event in said if event["kind"] == "notice")
-    assert "cut.tar has no end mark" in cut and "zeros.tar ends in 97.7 KiB of zeros" in zeros
+    assert "cut.tar has no end mark" in cut and "zeros.tar ends in 100.0 KiB of zeros" in zeros
     with pytest.raises(NodestageError, match="holds no files"):
-        stage_file(project, "empty.tar", bytes(40_000))
+        stage_file(project, "empty.tar", bytes(40_960))
 
 
 def link_to(target):
@@ -268,7 +268,7 @@ def test_after_a_kill_the_finished_parts_are_kept(project, web, source):
     with project.dataset(f"{web.url}/{source}").agents() as agents, ThreadPoolExecutor() as pool:
         staging = stage_until_held(web, pool, agents)
         (entry,) = project.cache_entries()
-        wait_for(lambda: (entry / "ledger.jsonl").read_bytes().count(b"\n") >= 1)
+        wait_for(lambda: (entry / "ledger").read_bytes().count(b"\n") >= 1)
         project.kill_agent("a")
         with pytest.raises(NodeLost):
             staging.result()

@@ -44,7 +44,7 @@ def test_killed_in_mid_training_it_resumes_and_reaches_88_percent(project, s3, a
     assert (training["val_samples"], training["step"]) == (10_000, 4 * 469)
     assert training["val_top1"] >= 0.88 and 400 <= training["resumed_from"] < training["step"]
     assert api.log(run).count("70,000 files") == 4
-    assert api.log(run).count("nothing read from the source") == 2
+    assert api.log(run).count("nothing read from the source") == 3
     staged = [node["datasets"]["images"] for node in project.cli("stage", "job.yaml")[1]["nodes"]]
     assert [copy["origin_bytes"] for copy in staged] == [0, 0]
     assert project.leftovers() == []

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from nodestage.errors import NodestageError, Stopped
-from support import wait_for
+from support import wait_for, write_tree
 from support.lab import STEADY, call
 from support.scenarios import RemoteContract, Scenarios
 from support.slurm_lab import SCRIPT
@@ -78,6 +78,27 @@ def test_within_salloc_it_uses_that_allocation_and_not_the_login_host(job, lab):
     assert "JobName=nodestage" not in lab.user("scontrol", "show", "job", job_id)
 
 
+def test_a_failing_squeue_stops_nothing_and_a_secret_stays_out_of_slurm(job, lab):
+    folder = lab.shared / f"bin-{job.prefix}"
+    fails = f"[ ! -e /mnt/shared/{folder.name}/down ] || {{ echo Protocol error >&2; exit 1; }}"
+    write_tree(folder, {"squeue": f'#!/bin/sh\n{fails}\nexec /usr/bin/squeue "$@"'})
+    (folder / "squeue").chmod(0o755)
+    folder.chmod(0o777)
+    setup = ['test -z "$MY_KEY"']
+    job.set(cluster={"nodes": "n1", "setup": setup}).script(
+        f"""
+        down = Path("/mnt/shared/{folder.name}/down")
+        down.touch(), time.sleep(4), down.unlink()
+        report(key=env["K"])
+        """,
+        env={"K": "${MY_KEY}"},
+    )
+    path = f"PATH=/mnt/shared/{folder.name}:/usr/bin"
+    assert on_login_host(job, lab, "env", path, "MY_KEY=hush-hush") == {
+        "n1-0": {"key": "hush-hush"}
+    }
+
+
 def test_a_count_waits_its_turn_and_gets_a_scratch_of_its_own(job, lab, api):
     from nodestage.flows import prestage
 
@@ -115,7 +136,7 @@ def test_preempted_the_trainer_saves_and_goes_on_elsewhere_in_apptainer(job, lab
     print(result["training"])
     assert '"status": "interrupted"' in job.stored("records/0001.result.json")
     assert result["training"]["resumed_from"] >= 10 and result["training"]["val_top1"] > 0.6
-    staged = {node["name"]: node["datasets"]["data"]["origin_bytes"] for node in result["nodes"]}
+    staged = {node["name"]: node["datasets"]["data"]["peer_bytes"] for node in result["nodes"]}
     assert staged["n2"] == 0 and staged["n3"] > 0
     lab.user("scancel", "-u", "lab")
 

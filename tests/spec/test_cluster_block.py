@@ -94,7 +94,7 @@ def test_claims_name_the_nodes_if_nothing_else_does(tmp_path):
         'kind: slurm, account: "a\\n#SBATCH -N9"': "account: this must be on one line",
         "kind: slurm, gres: 'gpu:2'": "the count comes from",
         "kind: slurm, time: 5, save_before: 5m": "leaves no time to train",
-        "kind: slurm, sbatch_args: -J mine": "finds its job through -J",
+        "kind: slurm, sbatch_args: -J mine": "with -J, nodestage could not",
         "kind: kubernetes": "need an image",
         f"{POD}, host_path: /dev/nvme0n1": "not a device",
         f"{POD}, host_path: /x, claim_class: y": "keep one of the two",

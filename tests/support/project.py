@@ -7,12 +7,15 @@ import signal
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import yaml
 
 from nodestage.allocation import Allocation
+from nodestage.errors import NodestageError
 from nodestage.plan import plan_upkeep
+from nodestage.rendezvous import connect_nodes
 from nodestage.spec import load_job
 from support import processes_under, wait_for
 
@@ -87,6 +90,25 @@ class Project:
     def stage(self, name="data"):
         return self.step("stage", dataset=name, cached_only=False)
 
+    def stage_together(self, name="data", meanwhile=None):
+        """Each node's report, or its error."""
+
+        def stage(node):
+            try:
+                return agents.call(node, "stage", heard.append, dataset=name, cached_only=False)
+            except NodestageError as error:
+                return error
+
+        heard = []
+        with self.agents() as agents, ThreadPoolExecutor(len(agents.nodes)) as pool:
+            connect_nodes(agents)
+            reports = pool.map(stage, agents.nodes)
+            if meanwhile:
+                meanwhile()
+            reports = list(reports)
+        self.notices = [event["text"] for event in heard if event["kind"] == "notice"]
+        return reports
+
     def train(self, **parameters):
         from nodestage.flows import train
 
@@ -130,9 +152,10 @@ class Project:
     def processes(self):
         return processes_under(self.state)
 
-    def kill_agent(self, node):
+    def kill_agent(self, node, number=signal.SIGKILL):
         (pid,) = [p for p, argv in self.processes().items() if argv[2:5:2] == ["agent", node]]
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, number)
+        return pid
 
     def cache_entries(self):
         return sorted(self.scratch.glob("*/nodestage-*/datasets/*"))

@@ -60,7 +60,12 @@ class Scenarios:
             f"{node}-{rank}": {**same, "local": local}
             for rank, (node, local) in enumerate([(a, "0"), (a, "1"), (b, "0"), (c, "0")])
         }
-        assert [node["datasets"]["data"]["origin_bytes"] for node in result["nodes"]] == [7] * 3
+        copies = [node["datasets"]["data"] for node in result["nodes"]]
+        assert sorted((c["origin_bytes"], c["peer_bytes"]) for c in copies) == [
+            (0, 7),
+            (0, 7),
+            (7, 0),
+        ]
         assert {node["probe"]["filesystem"] for node in result["nodes"]} == {"ext4"}
 
     @pytest.mark.parametrize("launcher", ["mpi", "head"])

@@ -10,11 +10,18 @@ from urllib.parse import quote, unquote
 from support import HOST
 
 
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 256
+
+
 class Web:
     def __init__(self):
         self.files = {}
         self.requests = []
         self.sent_bytes = 0
+        self.at_once = self.most_at_once = 0
+        self.lock = threading.Lock()
+        self.delay_s = 0  # before each 64 KiB
         self.ranges = True
         self.etags = True
         self.lengths = True
@@ -22,7 +29,7 @@ class Web:
         self.status = None  # answered to every request
         self.hold_after_bytes = None  # then sends nothing more until this is None again
         self.authorization = None
-        self._server = http.server.ThreadingHTTPServer((HOST, 0), _Handler)
+        self._server = _Server((HOST, 0), _Handler)
         self._server.web = self
         self._server.handle_error = lambda *_: None
         self.url = f"http://{HOST}:{self._server.server_port}"
@@ -96,7 +103,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             while web.hold_after_bytes is not None and web.sent_bytes >= web.hold_after_bytes:
                 time.sleep(0.02)
             chunk = content[at : min(at + (1 << 16), end)]
+            with web.lock:
+                web.at_once += 1
+                web.most_at_once = max(web.most_at_once, web.at_once)
+            time.sleep(web.delay_s)
+            with web.lock:
+                web.at_once -= 1
+                web.sent_bytes += len(chunk)
             self.wfile.write(chunk)
-            web.sent_bytes += len(chunk)
         if fault == "stall":
             time.sleep(5)

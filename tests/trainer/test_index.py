@@ -1,12 +1,12 @@
 import pytest
 
 from nodestage import NodestageError
-from nodestage.trainer.index import index_class_folders
+from nodestage.trainer.index import ClassFolders
 from support import write_tree
 
 
 def index(root, *paths):
-    return index_class_folders(write_tree(root, dict.fromkeys(paths, b"x")))
+    return ClassFolders(write_tree(root, dict.fromkeys(paths, b"x"))).splits()
 
 
 def test_litter_and_a_wrapper_folder_are_looked_past(tmp_path):

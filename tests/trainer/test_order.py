@@ -1,3 +1,4 @@
+import collections
 import itertools
 
 import numpy as np
@@ -53,3 +54,24 @@ def test_epochs_and_seeds_differ_and_draws_are_uniform():
     draws = uniforms(0, 0, np.arange(20_000), 3)
     assert np.allclose(draws.mean(axis=1), 0.5, atol=0.01)
     assert np.allclose(np.corrcoef(draws), np.eye(3), atol=0.03)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 60), st.integers(1, 3)), min_size=1, max_size=4),
+    st.integers(1, 50),
+)
+def test_with_shares_all_ranks_take_the_same_steps_and_every_sample_once(nodes, batch_size):
+    shares = tuple(held for held, _ in nodes)
+    sizes, counted = set(), collections.Counter()
+    for node, (held, ranks) in enumerate(nodes):
+        order, seen = Order(sum(shares), batch_size, 3, shares, node), []
+        for rank in range(ranks):
+            batches = list(
+                itertools.islice(order.training(0, rank, ranks, 2), order.steps_per_epoch)
+            )
+            assert all(2 <= len(b.samples) <= max(order.most_for_a_rank(ranks), 2) for b in batches)
+            seen += [sample for batch in batches for sample in batch.samples[: batch.counted]]
+            sizes.add(tuple(batch.global_size for batch in batches))
+            counted.update(dict(enumerate(batch.counted for batch in batches)))
+        assert sorted(seen) == list(range(held))
+    assert sizes == {tuple(counted[step] for step in range(len(counted)))}

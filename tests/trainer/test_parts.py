@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from nodestage import NodestageError
-from nodestage.trainer.index import index_class_folders
+from nodestage.trainer.index import ClassFolders
 from nodestage.trainer.loader import Loader
 from nodestage.trainer.models import build_model
 from nodestage.trainer.optimizer import learning_rate
@@ -24,7 +24,7 @@ def load(root, samples, size, seed, epoch=0, **options):
     batch = Batch(epoch, np.array(samples), len(samples), len(samples))
     preprocessing = Preprocessing(size, mean=(0, 0, 0), std=(1, 1, 1), **options)
     loader = Loader(
-        index_class_folders(root).train,
+        ClassFolders(root).splits().train,
         itertools.repeat(batch),
         preprocessing,
         seed=seed,

@@ -81,3 +81,16 @@ def test_a_diverged_run_fails_and_saves_nothing(project):
     with pytest.raises(NodestageError, match=r"The loss is nan.*Lower `train.lr`"):
         project.set(train={"model": "nets:plain", "lr": 1e30}).train()
     assert project.commits() == []
+
+
+def test_on_shares_every_sample_is_trained_on_and_validated_once(project):
+    project.dataset(project.folder / "pictures", placement="partition")
+    result = project.set(train={"model": "nets:with_state"}).train(nodes="a:2,b:1,c:1")
+    assert sum(node["datasets"]["data"]["files"] for node in result["nodes"]) == 103
+    assert (result["training"]["val_samples"], result["training"]["val_top1"]) == (2, 1)
+    epochs = map(json.loads, (project.output / "metrics.jsonl").read_text().splitlines())
+    assert [(epoch["step"], epoch["samples"]) for epoch in epochs] == [
+        (7, 101),
+        (14, 101),
+        (21, 101),
+    ]

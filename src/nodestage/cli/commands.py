@@ -130,13 +130,26 @@ def volumes(args: Namespace) -> Outcome:
 
 
 def _on_each_node(job: Job, step: str, args: wire.Json) -> list[wire.Json]:
-    with _agents(plan_cache_upkeep(job, "cache")) as agents:
+    plans, failures = plan_cache_upkeep(job, "cache"), []
 
-        def ask(node: str) -> wire.Json:
-            agents.call(node, "probe")
-            return {"name": node, **agents.call(node, step, **args)}
+    def ask(agents: allocation.Allocation, node: str) -> wire.Json:
+        agents.call(node, "probe")
+        return {"name": node, **agents.call(node, step, **args)}
 
-        return in_parallel(ask, agents.nodes)
+    def visit(planned: Plan) -> list[wire.Json]:
+        try:
+            with _agents(planned) as agents:
+                return in_parallel(lambda node: ask(agents, node), agents.nodes)
+        except NodestageError as error:
+            failures.append(error)
+            return []
+
+    found = [visit(plans[0])] if len(plans) == 1 else in_parallel(visit, plans, 16)
+    if len(failures) == len(plans):
+        raise failures[0]
+    for failure in failures:
+        print(f"passed over: {failure}", file=sys.stderr)
+    return [node for nodes in found for node in nodes]
 
 
 @contextlib.contextmanager

@@ -18,12 +18,17 @@ def run_summary(result: wire.Json) -> str:
     rows = [
         [
             *(node["name"], name, f"{copy['files']:,}", format_size(copy["bytes"])),
-            *(format_size(copy["origin_bytes"]), f"{copy['seconds']:.1f} s", copy["path"]),
+            *(
+                format_size(copy["origin_bytes"]),
+                format_size(copy["peer_bytes"]),
+                f"{copy['seconds']:.1f} s",
+                copy["path"],
+            ),
         ]
         for node in result["nodes"]
         for name, copy in node["datasets"].items()
     ]
-    header = ["NODE", "DATASET", "FILES", "SIZE", "READ", "TIME", "PATH"]
+    header = ["NODE", "DATASET", "FILES", "SIZE", "FROM SOURCE", "FROM PEERS", "TIME", "PATH"]
     lines = [table(header, rows)] if rows else []
     if training := result["training"]:
         figures = [f"step {training['step']}"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -78,6 +79,11 @@ class Handle:
     def from_json(cls, record: wire.Json) -> Handle:
         wire.require_version(record["version"], wire.VERSION, f"The allocation {record['run']}")
         return cls(record["name"], record["run"], tuple(record["nodes"]), record["job"])
+
+
+def known_handles(records: Iterable[wire.Json]) -> list[Handle]:
+    """Another release's allocations in a shared place are its own business."""
+    return [Handle.from_json(record) for record in records if record["version"] == wire.VERSION]
 
 
 @dataclass(frozen=True)

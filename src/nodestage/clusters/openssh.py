@@ -30,18 +30,20 @@ def ssh_command(host: str, options: list[str]) -> list[str]:
 
 
 def ssh_pipe(host: str, options: list[str], python: str | None) -> ProcessPipe:
-    """The courier runs under `python`, or else under the host's python3."""
+    """The courier runs under `python`, or under the host's python3 if that needs set-up."""
     if not shutil.which("ssh"):
         raise NodestageError("There is no `ssh` here. Install OpenSSH's client.")
     pythons = " ".join(map(word, filter(None, (python, "python3"))))
     script = (
-        f'for p in {pythons}; do command -v "$p" >/dev/null && '
+        f'for p in {pythons}; do "$p" -c "" </dev/null >/dev/null && '
         f'exec "$p" -I -c "{BOOTSTRAP}"; done; exit 127'
     )
 
     def diagnose(code: int, said: str) -> NodestageError:
         if code == 127:
-            return NodestageError(f"{host} has no python3. Give its path in `cluster.python`.")
+            return NodestageError(
+                f"No Python starts on {host}: {said} Give one in `cluster.python`."
+            )
         for pattern, remedy in _REMEDIES.items():
             if re.search(pattern, said):
                 return NodestageError(f"ssh to {host} failed: {said} {remedy.format(host=host)}")

@@ -26,20 +26,27 @@ def word(text: str) -> str:
 
 
 def preamble(spec: Cluster, request: Request) -> list[str]:
-    lines = [
-        "run=$PWD",
-        f'bundle=$(cd "{BUNDLES_FROM_RUN}/{request.bundle.digest}" && pwd) || exit',
-        "cd || cd /",
-    ]
+    """For a script that is `start.sh` in the run's folder, and is started there."""
+    bundle = f'bundle=$(cd "$run/{BUNDLES_FROM_RUN}/{request.bundle.digest}" && pwd) || exit'
     if not spec.setup:
-        return lines
-    complaint = """trap 'echo "cluster.setup failed at: $BASH_COMMAND" >&2' ERR"""
-    # The user's lines may well set variables of the same names as ours.
-    keep, restore = (
-        "nodestage_run=$run nodestage_bundle=$bundle",
-        "run=$nodestage_run bundle=$nodestage_bundle",
-    )
-    return [*lines, keep, f"set -e; {complaint}", *spec.setup, "set +eu; trap - ERR", restore]
+        return ["run=$PWD", bundle, "cd || cd /"]
+    return [
+        # `module` needs a login shell, whose start-up files may change the folder.
+        '[ -n "$1" ] || exec bash -l "$PWD/start.sh" "$PWD"',
+        "nodestage_run=$1; set --; cd || cd /",
+        "setup_failed() {",
+        '  for box in "$nodestage_run"/nodes/*; do',
+        '    echo "cluster.setup failed at: $1" >"$box/agent.log"',
+        '    tail -n 5 "$nodestage_run/launch.log" >>"$box/agent.log"',
+        '    echo 1 >"$box/exit"',
+        "  done",
+        "}",
+        """set -e; trap 'setup_failed "$BASH_COMMAND"' ERR""",
+        *spec.setup,
+        "set +eu; trap - ERR",
+        "run=$nodestage_run",
+        bundle,
+    ]
 
 
 def agent_command(spec: Cluster) -> str:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from nodestage import wire
 from nodestage.bundle import Bundle
 from nodestage.clusters import courier
-from nodestage.clusters.base import Handle, Request
+from nodestage.clusters.base import Handle, Request, known_handles
 from nodestage.clusters.channel import Channel
 
 # The way from a run's folder to the bundles.
@@ -53,7 +53,7 @@ class Site:
         return self.channel, f"{self.folder(handle)}/nodes/{node}"
 
     def handles(self) -> list[Handle]:
-        return list(map(Handle.from_json, self.channel.call(courier.records, parent=self._names)))
+        return known_handles(self.channel.call(courier.records, parent=self._names))
 
     def install(self, bundle: Bundle) -> None:
         path = f"{self.root}/bundles/{bundle.digest}"

@@ -65,16 +65,11 @@ class SshCluster(RemoteCluster):
         ]
         return "\n".join(lines) + "\n"
 
-    @property
-    def _shell(self) -> builtins.list[str]:
-        return ["bash", "-l"] if self._spec.setup else ["sh"]  # `module` needs a login shell
-
     def render(self, request: Request) -> str:
         handle = request.handle(PLANNED)
         return "\n".join(
             f"# {shlex.join(ssh_command(node, self._spec.ssh_options))}\n"
-            f"# Detached, under {' '.join(self._shell)}, in the run's folder:\n"
-            + self._script(request, handle, node)
+            "# Detached, as start.sh in the run's folder:\n" + self._script(request, handle, node)
             for node in handle.nodes
         )
 
@@ -107,7 +102,7 @@ class SshCluster(RemoteCluster):
         site.furnish(handle, request, [node])
         folder = site.folder(handle)
         site.channel.call(courier.put, script.encode(), path=f"{folder}/start.sh")
-        site.channel.call(courier.launch, folder=folder, command=[*self._shell, "start.sh"])
+        site.channel.call(courier.launch, folder=folder, command=["sh", "start.sh"])
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
         watch = self._watches.setdefault(handle.run, _Watch(handle))

@@ -23,6 +23,7 @@ from nodestage.errors import Interrupted, NodestageError, Stopped, explain
 from nodestage.node import steps
 from nodestage.node.context import Context
 from nodestage.node.training.ranks import offspring
+from nodestage.stores.variables import usable_here
 
 # A mailbox may lie on a shared file system, so it is polled fast only while a step is expected.
 _POLL_S, _SLOW_POLL_S, _EXPECTANT_S = 0.03, 0.2, 3.0
@@ -185,7 +186,7 @@ def _take_secrets(mailbox: Path) -> wire.Secrets:
 
 def main(mailbox: str, node: str, address: str) -> None:
     secrets = _take_secrets(Path(mailbox))
-    os.environ.update(secrets.store_env)
+    os.environ.update(usable_here(secrets.store_env))
     job = wire.Job.from_json(json.loads(Path(mailbox, wire.JOB_FILE).read_text()))
     context = Context(Path(mailbox), job, node, address, os.environ[wire.RUN_VARIABLE], secrets)
     code = 1

@@ -17,6 +17,8 @@ from typing import Any
 
 from nodestage.wire import Json
 
+# In an answer, this key holds chunks of bytes to send after the line.
+BODY = "body"
 _TIMEOUT_S = 10.0
 _NONCE_BYTES = 32
 _LONGEST_LINE = 64 << 20
@@ -30,7 +32,7 @@ def serve(address: str, token: str, answer: Callable[[Json], Json]) -> socketser
     """Listen on a free port until the process ends."""
 
     class Handler(socketserver.StreamRequestHandler):
-        timeout = _TIMEOUT_S
+        timeout = 6 * _TIMEOUT_S  # a caller may be busy writing what it was sent
         disable_nagle_algorithm = True
 
         def handle(self) -> None:
@@ -41,7 +43,11 @@ def serve(address: str, token: str, answer: Callable[[Json], Json]) -> socketser
                 if not hmac.compare_digest(self.rfile.read(len(expected)), expected):
                     return
                 while line := self.rfile.readline(_LONGEST_LINE):
-                    self.wfile.write(json.dumps(answer(json.loads(line))).encode() + b"\n")
+                    reply = dict(answer(json.loads(line)))
+                    body = reply.pop(BODY, ())
+                    self.wfile.write(json.dumps(reply).encode() + b"\n")
+                    for chunk in body:
+                        self.wfile.write(chunk)
 
     class Server(socketserver.ThreadingTCPServer):
         daemon_threads = True
@@ -59,15 +65,16 @@ class Client:
         self._timeout_s = timeout_s
         self._token = token
         self._stream: Any = None
+        self._socket: socket.socket | None = None
 
     def exchange(self, request: Json) -> Json | None:
         """The peer's answer, or None if it cannot be reached just now."""
         try:
             if self._stream is None:
-                with socket.create_connection(self._peer, self._timeout_s) as connection:
-                    self.own_address = connection.getsockname()[0]
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    self._stream = connection.makefile("rwb")
+                connection = self._socket = socket.create_connection(self._peer, self._timeout_s)
+                self._stream = connection.makefile("rwb")
+                self.own_address = connection.getsockname()[0]
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._stream.write(_proof(self._token, self._stream.read(_NONCE_BYTES)))
             self._stream.write(json.dumps(request).encode() + b"\n")
             self._stream.flush()
@@ -77,8 +84,22 @@ class Client:
             return None
         return answer
 
-    def close(self) -> None:
-        if self._stream is not None:
+    def read_some(self, most_bytes: int) -> bytes:
+        """Of the body that follows an answer. Empty if the connection has failed."""
+        try:
+            data: bytes = self._stream.read1(most_bytes)
+        except (OSError, ValueError):
+            return b""
+        return data
+
+    def interrupt(self) -> None:
+        """From another thread: end a read that is under way."""
+        if connection := self._socket:
             with contextlib.suppress(OSError):
-                self._stream.close()
-            self._stream = None
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        for each in filter(None, (self._stream, self._socket)):
+            with contextlib.suppress(OSError):
+                each.close()
+        self._stream = self._socket = None

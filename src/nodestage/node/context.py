@@ -33,6 +33,7 @@ class Context:
         # `cancel` and `interrupt` ask training for a checkpoint first; `abort` does not.
         self.stop_request: str | None = None
         self.interruption = ""  # why the scheduler wants the node back
+        self.staging: str | None = None  # the dataset that is being staged
         self.lost_nodes: set[str] = set()
         self._cache: Cache | None = None
         self._run_lock: Lock | None = None

@@ -47,7 +47,7 @@ def _figure(interface: str, name: str) -> int:
 class Network:
     def __init__(self, address: str, index: int, token: str) -> None:
         self.peers: list[Json] = []  # by node: its interface, address and port
-        self.on_request: Callable[[Json], Json] | None = None
+        self.services: dict[str, Callable[[Json], Json]] = {}
         self._bind = "" if address == ANY_ADDRESS else address
         self._index = index
         self._token = token
@@ -66,9 +66,12 @@ class Network:
         return {"port": server.server_address[1], "interfaces": usable}
 
     def _answer(self, request: Json) -> Json:
-        if request and self.on_request:
-            return self.on_request(request)
+        if service := self.services.get(request.get("service", "")):
+            return service(request)
         return {"index": self._index}
+
+    def dial(self, node: int) -> calls.Client:
+        return calls.Client(self.peers[node]["address"], self.peers[node]["port"], self._token)
 
     def reach(self, targets: list[Json]) -> list[Json | None]:
         """For each target that answers as itself, this node's own end of the connection."""

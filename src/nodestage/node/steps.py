@@ -34,7 +34,9 @@ class Steps:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._stagers: dict[str, Stager] = {}
-        self._paths: dict[str, str] = {}
+        self._staged: dict[str, wire.Json] = {}
+        self._making_stager = threading.Lock()
+        context.network.services["staging"] = lambda r: self._stager(r["dataset"]).desk.answer(r)
         self._lead: Lead | None = None
         self._member: Member | None = None
         self._result: Future[wire.Json] = Future()
@@ -53,13 +55,10 @@ class Steps:
         return attempted or self._context.stop.is_set()
 
     def _stager(self, name: str) -> Stager:
-        context = self._context
-        if name not in self._stagers:
-            dataset, location = context.job.datasets[name], context.secrets.sources[name]
-            self._stagers[name] = Stager(
-                name, dataset, location, context.cache, context.journal, context.stop
-            )
-        return self._stagers[name]
+        with self._making_stager:
+            if name not in self._stagers:
+                self._stagers[name] = Stager(self._context, name)
+            return self._stagers[name]
 
     def _output(self) -> tuple[Output, wire.Training]:
         assert self._context.secrets.output and self._context.job.training
@@ -89,9 +88,13 @@ class Steps:
     def stage(self, dataset: str, cached_only: bool) -> wire.Json | None:
         self._refuse_if_stopping()
         self._context.cache.scratch.remove_dead_runs()
-        staged = self._stager(dataset).stage(cached_only)
+        self._context.staging = dataset
+        try:
+            staged = self._stager(dataset).stage(cached_only)
+        finally:
+            self._context.staging = None
         if staged:
-            self._paths[dataset] = staged["path"]
+            self._staged[dataset] = staged
         return staged
 
     def inspect(self) -> wire.Json | None:
@@ -151,7 +154,7 @@ class Steps:
         """Returns when this node's ranks have ended. The attempt goes on to its end by itself."""
         if self._member is None:
             self._refuse_if_stopping()
-            self._member = Member(self._context, rendezvous, self._paths)
+            self._member = Member(self._context, rendezvous, self._staged)
             threading.Thread(target=self._take_part, daemon=True, name="member").start()
         self._member.ranks_ended.wait()
         return {"failures": [failure["message"] for failure in self._member.failures]}

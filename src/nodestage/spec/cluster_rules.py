@@ -64,8 +64,10 @@ def _slurm(spec: Cluster) -> _Problems:
     if spec.time and spec.save_before and spec.save_before >= spec.time:
         yield "save_before", "this leaves no time to train; make it shorter than `time`"
     for word in spec.sbatch_args:
-        if re.match(r"--(job-name|chdir|output|error|wrap|array)(=|$)|-[JDoea]", word):
-            yield "sbatch_args", f"nodestage finds its job through {word}; remove it"
+        if re.match(
+            r"--(job-name|chdir|output|error|wrap|array|wait|test-only)(=|$)|-[JDoeaW]", word
+        ):
+            yield "sbatch_args", f"with {word}, nodestage could not follow its job; remove it"
 
 
 def _kubernetes(spec: Cluster) -> _Problems:

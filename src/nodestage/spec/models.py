@@ -7,7 +7,18 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from nodestage.spec.cluster import Cluster
-from nodestage.spec.values import Block, Command, Expanded, Name, Options, Positive, Seconds, Words
+from nodestage.spec.values import (
+    Block,
+    Command,
+    Expanded,
+    Name,
+    Options,
+    Patterns,
+    Positive,
+    Rate,
+    Seconds,
+    Words,
+)
 
 Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -21,12 +32,26 @@ class Dataset(Block):
     """Passed to the store, with fsspec's names."""
     unpack: Literal["auto", "nested", "never"] = "auto"
     """`auto` unpacks a source that is one archive; `nested` also the archives inside it."""
-    placement: Literal["replicate"] = "replicate"
-    """Every node gets a whole copy."""
+    placement: Literal["replicate", "partition"] = "replicate"
+    """Every node gets a whole copy, or a share that follows its ranks."""
+    everywhere: Patterns = ["*.txt", "*.csv", "*.tsv", "*.json", "*.yaml", "*.mat"]
+    """Under `partition`, the files that every node gets. Default: `*.txt`, `*.csv`, `*.tsv`,
+    `*.json`, `*.yaml` and `*.mat`."""
+    include: Patterns = []
+    """Stage only the files that match one of these patterns."""
+    exclude: Patterns = []
+    """Leave out the files and folders that match one of these."""
     keep: bool = True
     """Keep the cached copy after a training run."""
     immutable: bool = False
     """Trust a cached copy without listing the source again."""
+
+
+class Origin(Block):
+    bandwidth: Rate | None = None
+    """The most that all nodes together read from a source, such as `500MB/s` or `4Gbit/s`."""
+    requests: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """The most reads at once, over all nodes. Default: 32 a node, and 256 in all."""
 
 
 class Recipe(Block):
@@ -94,6 +119,8 @@ class Job(Block):
     """Inline, or the path of a file that holds this block."""
     datasets: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")], Dataset] = {}
     """What to stage, by name."""
+    origin: Origin = Origin()
+    """Limits that spare the sources."""
     train: Train | None = None
     """The built-in trainer, or your own script."""
     output: Url | None = None

@@ -12,12 +12,18 @@ from pydantic import ValidationError
 from nodestage.errors import JobError
 from nodestage.spec.cluster import Cluster
 from nodestage.spec.document import Document, KeyPath, dotted
-from nodestage.spec.models import Dataset, Job, Train
+from nodestage.spec.models import Dataset, Job, Origin, Train
 from nodestage.spec.values import Block
 
 Problem = tuple[KeyPath, str]
 
-_BLOCKS: dict[str, type[Block]] = {"": Job, "cluster": Cluster, "datasets": Dataset, "train": Train}
+_BLOCKS: dict[str, type[Block]] = {
+    "": Job,
+    "cluster": Cluster,
+    "datasets": Dataset,
+    "origin": Origin,
+    "train": Train,
+}
 _NAMES_ELSEWHERE = {"learning_rate": "lr", "path": "source", "url": "source", "script": "command"}
 _PLAIN = {
     "missing": "this key is required; add it",

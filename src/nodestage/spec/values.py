@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from nodestage.hostlists import MOST_NODES, expand, split_list
 from nodestage.spec.document import Unquoted
-from nodestage.units import parse_seconds, parse_size, parse_slurm_time
+from nodestage.units import parse_rate, parse_seconds, parse_size, parse_slurm_time
 
 _NODE_NAME = re.compile(r"\w[\w.@-]{0,200}")
 _RANKS = re.compile(r"0*[1-9]\d{0,3}")
@@ -143,6 +143,10 @@ Labels = Annotated[dict[Text, Text], BeforeValidator(_labels)]
 Options = Annotated[dict[str, Any], BeforeValidator(lambda v: _typed(v, expand_variables))]
 Untyped = Annotated[dict[str, Any], BeforeValidator(lambda value: _typed(value))]
 UntypedList = list[Untyped]
+Patterns = Annotated[
+    list[Name], BeforeValidator(lambda v: re.split(r"\s*,\s*", v) if isinstance(v, str) else v)
+]
+Rate = Annotated[float, BeforeValidator(lambda value: parse_rate(str(value))), Field(gt=0)]
 Positive = Annotated[int, Field(ge=1)]
 UserId = Annotated[int | Literal["auto", "none"], BeforeValidator(_user_id)]
 TimeLimit = Annotated[float, BeforeValidator(lambda v: parse_slurm_time(str(v))), Field(gt=0)]

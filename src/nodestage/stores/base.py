@@ -6,10 +6,10 @@ import random
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from nodestage.errors import (
     NodestageError,
@@ -32,13 +32,47 @@ class FileInfo(NamedTuple):
     version: str  # changes when the content does; empty when the store cannot tell
 
 
-class Listing(NamedTuple):
-    files: list[FileInfo]
-    empty_folders: list[str]
+class Files:
+    """A list of FileInfo, packed into a third of the memory: a dataset may have millions."""
 
-    @property
-    def is_one_file(self) -> bool:
-        return len(self.files) == 1 and not self.files[0].path
+    def __init__(self, files: Iterable[FileInfo] = ()) -> None:
+        self.versioned = True
+        self._records: list[bytes] = []
+        for file in files:
+            self.add(*file)
+
+    def add(self, path: str, size: int | None, version: str) -> None:
+        if "\0" in path:
+            raise NodestageError(f"{path!r} cannot be a file's name. Rename it in the source.")
+        self.versioned = self.versioned and bool(version)
+        record = f"{path}\0{'' if size is None else size}\0{version}"
+        self._records.append(record.encode("utf-8", "surrogateescape"))
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __iter__(self) -> Iterator[FileInfo]:
+        for record in self._records:
+            path, size, version = record.decode("utf-8", "surrogateescape").split("\0", 2)
+            yield FileInfo(path, int(size) if size else None, version)
+
+    def sort(self) -> None:
+        """By the paths' bytes."""
+        self._records.sort()
+
+    def keep(self, wanted: Callable[[str], bool]) -> None:
+        pairs = zip(self._records, self, strict=True)
+        self._records = [record for record, file in pairs if wanted(file.path)]
+
+    def add_to(self, checksum: Any) -> None:
+        for at in range(0, len(self._records), 10_000):
+            checksum.update(b"\0\n".join(self._records[at : at + 10_000]) + b"\0\n")
+
+
+class Listing:
+    def __init__(self, files: Iterable[FileInfo], empty_folders: list[str]) -> None:
+        self.files = Files(files)
+        self.empty_folders = empty_folders
 
 
 class Store(ABC):
@@ -46,6 +80,7 @@ class Store(ABC):
 
     url: str  # safe to show
     readers = 16  # reads at once that suit this kind of store
+    is_local = False  # whether `url` is a path that the system's own calls can open
     ranges = True  # whether reading from an offset skips the bytes before it
 
     @property

@@ -7,22 +7,29 @@ import errno
 import os
 import shutil
 import stat
+import time
 import uuid
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from nodestage.errors import NodestageError
 from nodestage.files import remove_tree, sync_path
+from nodestage.parallel import in_parallel
 from nodestage.stores.base import CHUNK_BYTES, FileInfo, Listing, WritableStore
+
+_STATS_AT_A_TIME = 2000
+_SLOW_STAT_S = 0.0002
 
 
 def _version(found: os.stat_result) -> str:
     # The change time catches a rewrite that kept the size and put the old mtime back.
+    # `node/staging/copier.py` makes the same text.
     return f"{found.st_size}-{found.st_mtime_ns}-{found.st_ctime_ns}"
 
 
 class LocalStore(WritableStore):
-    readers = 8
+    readers = 32
+    is_local = True
 
     def __init__(self, path: str) -> None:
         self.url = os.path.abspath(path)
@@ -43,7 +50,7 @@ class LocalStore(WritableStore):
     ) -> None:
         """Links are followed: a staged link back to shared storage would defeat the purpose."""
         if stat.S_ISREG(found.st_mode):
-            into.files.append(FileInfo(path, found.st_size, _version(found)))
+            into.files.add(path, found.st_size, _version(found))
             return
         if not stat.S_ISDIR(found.st_mode):
             raise NodestageError(
@@ -58,9 +65,24 @@ class LocalStore(WritableStore):
         if not names and path:
             into.empty_folders.append(path)
         parents = (*parents, (found.st_dev, found.st_ino))
-        for name in names:
-            child = f"{path}/{name}" if path else name
-            self._add(child, self._stat(child), into, parents)
+        children = [f"{path}/{name}" for name in names] if path else names
+        for child, facts in zip(children, self._stat_all(children), strict=True):
+            if stat.S_ISREG(facts.st_mode):
+                into.files.add(child, facts.st_size, _version(facts))
+            else:
+                self._add(child, facts, into, parents)
+
+    def _stat_all(self, paths: list[str]) -> Iterator[os.stat_result]:
+        """Many at once, if the first few show that each waits for a network."""
+        for at in range(0, len(paths), _STATS_AT_A_TIME):
+            first, rest = paths[at : at + 4], paths[at + 4 : at + _STATS_AT_A_TIME]
+            began = time.perf_counter()
+            found = list(map(self._stat, first))
+            if time.perf_counter() - began > _SLOW_STAT_S * len(first):
+                found += in_parallel(self._stat, rest, self.readers)
+            else:
+                found += map(self._stat, rest)
+            yield from found
 
     def _stat(self, path: str) -> os.stat_result:
         full = self.url_of(path)

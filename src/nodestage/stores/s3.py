@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import obstore.store
 
 from nodestage.errors import NodestageError, NotFound, TransientError, explain
 from nodestage.redact import public_url
-from nodestage.stores.base import CHUNK_BYTES, FileInfo, Listing, WritableStore, status_error
+from nodestage.stores.base import CHUNK_BYTES, FileInfo, Files, Listing, WritableStore, status_error
 from nodestage.stores.s3_options import s3_config
 from nodestage.wire import Location
 
@@ -59,26 +59,30 @@ class S3Store(WritableStore):
         except FileNotFoundError:
             return None
 
-    def _under(self, folder: str) -> list[FileInfo]:
+    def _under(self, folder: str) -> Iterator[FileInfo]:
         skip = len(self._key) + 1 if self._key else 0
         pages = self._s3.list(self._full(folder) or None, chunk_size=1000)
         found = (_info(meta["path"][skip:], meta) for page in pages for meta in page)
-        return [file for file in found if file.path != folder]
+        return (file for file in found if file.path != folder)
 
     def scan(self) -> Listing:
         with self._errors("list"):
             itself = self._head("") if self._key else None
             if itself and itself.size:
                 return Listing([itself], [])
-            files = self._under("")
+            listing = Listing(self._under(""), [])
+            files = listing.files
             if not files and itself:
                 return Listing([itself], [])
             if not files:
                 raise NotFound(f"There is nothing at {self.url}. Check the bucket and the path.")
             markers = self._folder_markers(files)
-        return Listing([f for f in files if f.size or f.path not in markers], sorted(markers))
+        if markers:
+            kept = (file for file in files if file.size or file.path not in markers)
+            return Listing(kept, sorted(markers))
+        return listing
 
-    def _folder_markers(self, files: list[FileInfo]) -> set[str]:
+    def _folder_markers(self, files: Files) -> set[str]:
         """The driver lists the marker `a/` as `a`. Only a real empty file answers to that name."""
         empty = {file.path for file in files if not file.size}
         if not empty:
@@ -133,7 +137,7 @@ class S3Store(WritableStore):
 
     def _files_at(self, path: str) -> list[FileInfo]:
         itself = self._head(path)
-        return [itself] if itself and itself.size else self._under(path)
+        return [itself] if itself and itself.size else list(self._under(path))
 
     def remove(self, path: str) -> None:
         with self._errors("remove", path):

@@ -72,6 +72,8 @@ def s3_config(options: Json) -> tuple[Json, Json]:
     if verify is False:
         client["allow_invalid_certificates"] = True
     elif isinstance(verify, str) and verify:
+        if not os.path.isfile(verify):
+            raise NodestageError(f"The CA file {verify} is not on this node. Correct `verify`.")
         client["root_certificate"] = Path(verify).read_bytes()
     return config, client
 

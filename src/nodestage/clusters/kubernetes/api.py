@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import json
 import os
@@ -88,7 +89,7 @@ class Api:
     def request(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
         asked = {"query_params": list(query.items()), "_request_timeout": _TIMEOUT_S}
         try:
-            response = self._client.request(method, path, body, serialize=False, **asked)
+            response = self._send(method, path, body, asked)
             answer: Json = json.loads(response.data)
         except NodestageError:
             raise
@@ -97,6 +98,17 @@ class Api:
         if date := response.headers.get("Date"):
             self._clock_offset_s = parsedate_to_datetime(date).timestamp() - time.time()
         return answer
+
+    def _send(self, method: str, path: str, body: Json | None, asked: Json) -> Any:
+        """A long run outlasts a login, and the kubeconfig may hold a newer one by now."""
+        try:
+            return self._client.request(method, path, body, serialize=False, **copy.deepcopy(asked))
+        except Exception as error:
+            if getattr(error, "status", None) != 401:
+                raise
+        for name in ("_loaded", "_client"):
+            self.__dict__.pop(name, None)
+        return self._client.request(method, path, body, serialize=False, **asked)
 
     def _explain(self, error: Exception) -> NodestageError:
         status, said = getattr(error, "status", None), str(error)

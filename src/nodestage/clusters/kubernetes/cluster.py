@@ -10,7 +10,7 @@ import time
 
 from nodestage import wire
 from nodestage.clusters import courier
-from nodestage.clusters.base import PLANNED, Handle, Layout, Request, Status
+from nodestage.clusters.base import PLANNED, Handle, Layout, Request, Status, known_handles
 from nodestage.clusters.channel import BOOTSTRAP, Channel, Pipe
 from nodestage.clusters.kubernetes import pods
 from nodestage.clusters.kubernetes.api import Api, Conflict, ExecPipe, Forbidden
@@ -116,7 +116,7 @@ class KubernetesCluster(RemoteCluster):
     def _handles(self, selector: str) -> builtins.list[Handle]:
         notes = (item["metadata"].get("annotations", {}) for item in self._find(selector))
         records = {note[pods.HANDLE_NOTE] for note in notes if pods.HANDLE_NOTE in note}
-        return [Handle.from_json(json.loads(record)) for record in sorted(records)]
+        return known_handles(map(json.loads, sorted(records)))
 
     def list(self) -> builtins.list[Handle]:
         return self._handles(pods.NAME_LABEL)

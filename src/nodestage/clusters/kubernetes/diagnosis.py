@@ -12,6 +12,7 @@ from nodestage.wire import Json
 
 # A fault that no other job's end will mend is given this long, for a slow controller or a blip.
 _FAULT_S = 40.0
+DELETED = "the pod was deleted"
 _PULL_S = 3600.0
 _HOPELESS = ("InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
 _IMAGE_REMEDY = "Check `cluster.image` and `cluster.pull_secrets`."
@@ -43,6 +44,13 @@ def diagnose_pod(pod: Json, events: list[Json], timeout_s: float, may_fit: bool 
     disruption = _disruption(pod)
     states = {each["name"]: each["state"] for each in status.get("containerStatuses", [])}
     state = states.get(CONTAINER, {})
+    for helper in status.get("initContainerStatuses", []) if "waiting" in state else ():
+        ended = helper["state"].get("terminated", {})
+        if ended.get("exitCode") and not disruption:
+            said = f"code {ended['exitCode']} ({ended.get('reason')}) {ended.get('message', '')}"
+            return Finding("gone", f"its init container {helper['name']} ended with {said}".strip())
+        if helper["state"].get("waiting", {}).get("reason") not in (None, "PodInitializing"):
+            state = helper["state"]
     if status["phase"] in ("Failed", "Succeeded") or "terminated" in state:
         return Finding("gone", disruption or _ending(status, state), disruption=disruption)
     if "running" in state:
@@ -54,7 +62,10 @@ def diagnose_pod(pod: Json, events: list[Json], timeout_s: float, may_fit: bool 
     if disruption:
         return Finding("gone", disruption, disruption=disruption)
     if gates := pod["spec"].get("schedulingGates"):
-        return Finding("queued", f"in the queue, held by {', '.join(g['name'] for g in gates)}")
+        names = ", ".join(gate["name"] for gate in gates)
+        return Finding(
+            "queued", f"in the queue, held by {names}; `kubectl describe workloads` says why"
+        )
     if not pod["spec"].get("nodeName"):
         return _unscheduled(known.get("PodScheduled", {}), events, timeout_s, may_fit)
     return _starting(state.get("waiting", {}), events, timeout_s)
@@ -68,7 +79,7 @@ def _disruption(pod: Json) -> str:
                 ": "
             )
     deleted = pod["metadata"].get("deletionTimestamp") and pod["spec"].get("nodeName")
-    return "the pod was deleted" if deleted else ""
+    return DELETED if deleted else ""
 
 
 def _ending(status: Json, state: Json) -> str:
@@ -98,7 +109,11 @@ def _unscheduled(condition: Json, events: list[Json], timeout_s: float, may_fit:
     text = f"the pod cannot be scheduled: {said}"
     if _latest(events, "TriggeredScaleUp", "Nominated"):
         return Finding("starting", f"{text} A node is being added.", max(timeout_s, _PULL_S))
-    if may_fit and re.search("Insufficient|Too many pods|unbound immediate|ephemeral volume", said):
+    if re.search("unbound immediate|ephemeral volume", said):
+        return Finding(
+            "starting", f"{text} Check `cluster.volume_class`, or that the claim is bound."
+        )
+    if may_fit and re.search("Insufficient|Too many pods", said):
         return Finding("starting", f"{text} To wait longer, raise `cluster.start_timeout`.")
     remedy = "Check the job's nodes, ranks, claims, selector and tolerations."
     return Finding("starting", f"{text} {remedy}", min(timeout_s, _FAULT_S))
@@ -112,7 +127,7 @@ def _starting(waiting: Json, events: list[Json], timeout_s: float) -> Finding:
     if reason in ("ErrImagePull", "ImagePullBackOff"):
         text = f"the image cannot be pulled ({reason}): {said}. {_IMAGE_REMEDY}"
         return Finding("starting", text, min(timeout_s, _FAULT_S))
-    if pulling := _latest(events, "Pulling"):
+    if (pulling := _latest(events, "Pulling", "Pulled", "Failed")).startswith("Pulling"):
         return Finding("starting", pulling, max(timeout_s, _PULL_S))
     if mount := _latest(events, "FailedMount"):
         text = f"a volume cannot be mounted: {mount}. Check that its folder exists on the node."
@@ -141,4 +156,6 @@ def diagnose_owner(owner: Json, events: list[Json], timeout_s: float) -> Finding
     if not (refusal := _latest(events, "FailedCreate")):
         return Finding("starting", "the pod is being created")
     text = f"the pod is refused: {refusal}"
-    return Finding("starting" if "exceeded quota" in refusal else "gone", text)
+    return Finding(
+        "starting" if re.search("exceeded quota|calling webhook", refusal) else "gone", text
+    )

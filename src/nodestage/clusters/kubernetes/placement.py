@@ -7,7 +7,7 @@ import json
 
 from nodestage.clusters.base import Request
 from nodestage.clusters.kubernetes.api import Api, Forbidden
-from nodestage.clusters.kubernetes.pods import NAME_LABEL, NODE_LABEL, Seat
+from nodestage.clusters.kubernetes.pods import NAME_LABEL, NODE_LABEL, Seat, gpus_of
 from nodestage.errors import NodestageError, NotFound
 from nodestage.spec.cluster import Cluster
 from nodestage.wire import Json
@@ -47,7 +47,11 @@ class Placement:
             return None
         terms = volume["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms")
         rules = (rule for term in terms or [] for rule in term.get("matchExpressions", []))
-        return next((str(rule["values"][0]) for rule in rules if rule["key"] == _HOST_LABEL), None)
+        label = next((str(rule["values"][0]) for rule in rules if rule["key"] == _HOST_LABEL), None)
+        nodes = (self._nodes or {}).items()  # a node's name may differ from that label
+        return next(
+            (n for n, node in nodes if node["metadata"]["labels"].get(_HOST_LABEL) == label), label
+        )
 
     @functools.cached_property
     def _nodes(self) -> dict[str, Json] | None:
@@ -72,7 +76,7 @@ class Placement:
     def may_fit(self, pod: Json) -> bool:
         """False if it is plain that no node that the pod may use has so many GPUs."""
         resource = self._spec.gpu_resource
-        wanted = int(pod["spec"]["containers"][0]["resources"].get("limits", {}).get(resource, 0))
+        wanted = gpus_of(pod, resource)
         affinity = json.dumps(pod["spec"].get("affinity", {}).get("nodeAffinity", {}))
         pinned = "required" in affinity and "metadata.name" in affinity
         return self._nodes is None or any(
@@ -144,8 +148,7 @@ class Placement:
             volume["persistentVolumeClaim"]["claimName"]
             for pod in self._api.find("Pod", labelSelector=NAME_LABEL)
             if pod["status"]["phase"] in ("Pending", "Running")
-            and self._spec.gpu_resource
-            in pod["spec"]["containers"][0]["resources"].get("limits", {})
+            and gpus_of(pod, self._spec.gpu_resource)
             for volume in pod["spec"]["volumes"]
             if "persistentVolumeClaim" in volume
         }

@@ -23,6 +23,7 @@ SLOT_NOTE = "nodestage/slot"
 HANDLE_NOTE = "nodestage/handle"
 TIMEOUT_NOTE = "nodestage/start-timeout"
 
+_NO_MESH = {"sidecar.istio.io/inject": "false"}
 _DEFAULT_UID = 1000
 _DRAIN_S = 180
 # The image has nothing of ours. The flow sends the bundle through exec once this is running.
@@ -89,13 +90,24 @@ def make_pod(spec: Cluster, request: Request, handle: Handle, seat: Seat, opensh
     }
     pod = {
         "metadata": {
-            "labels": {"app.kubernetes.io/managed-by": "nodestage", **run_labels},
+            "labels": {"app.kubernetes.io/managed-by": "nodestage", **run_labels, **_NO_MESH},
             "annotations": {SLOT_NOTE: seat.node.name, TIMEOUT_NOTE: f"{spec.start_timeout:g}"},
         },
         "spec": {key: value for key, value in pod_spec.items() if value not in (None, [], {})},
     }
     merged: Json = overlay(pod, spec.pod)
+    # As plain containers, the overlay's would keep the pod and its GPUs after the agent has ended.
+    ours, *others = merged["spec"]["containers"]
+    if others:
+        sidecars = [{**container, "restartPolicy": "Always"} for container in others]
+        first = merged["spec"].get("initContainers", [])
+        merged["spec"] |= {"containers": [ours], "initContainers": [*first, *sidecars]}
     return merged
+
+
+def gpus_of(pod: Json, resource: str) -> int:
+    limits = (each.get("resources", {}).get("limits", {}) for each in pod["spec"]["containers"])
+    return sum(int(each.get(resource, 0)) for each in limits)
 
 
 def quantity(size_bytes: int) -> str:

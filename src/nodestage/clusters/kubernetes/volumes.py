@@ -39,7 +39,9 @@ def local_volumes(nodes: str, path: str, size: str, namespace: str, name: str) -
     }
     for host in hosts:
         claim = {"name": f"{name}-{host}", "namespace": namespace}
-        there = {"key": "kubernetes.io/hostname", "operator": "In", "values": [host]}
+        # Some clouds label a node with its short name.
+        labels = list(dict.fromkeys([host, host.partition(".")[0] if host[0].isalpha() else host]))
+        there = {"key": "kubernetes.io/hostname", "operator": "In", "values": labels}
         volume = {
             **common,
             "capacity": {"storage": capacity},

@@ -38,6 +38,7 @@ class Watch:
         self._findings: dict[str, Finding] = {}
         self._events: dict[str, tuple[float, list[Json]]] = {}
         self._queued_at: dict[str, float] = {}
+        self._faulty_since: dict[str, float] = {}
         self.last = Status({})
         self._due_at = 0.0
 
@@ -69,11 +70,9 @@ class Watch:
     def _ending(
         self, roots: list[Json], hosts: dict[str, str]
     ) -> tuple[Literal["interrupted", "cancelled"] | None, str]:
-        """Under Kueue the pods are all there is, and a preemption deletes them."""
-        bare = hosts and all(
-            HANDLE_NOTE in p["metadata"]["annotations"] for p in self.pods.values()
-        )
-        if not bare and all(root["metadata"].get("deletionTimestamp") for root in roots):
+        """Under Kueue the pods are all there is, and it marks them before it deletes them."""
+        evicted = any(f.disruption not in ("", diagnosis.DELETED) for f in self._findings.values())
+        if not evicted and all(root["metadata"].get("deletionTimestamp") for root in roots):
             return "cancelled", "The job's objects were deleted."
         for slot, finding in self._findings.items():
             if finding.disruption:
@@ -83,7 +82,7 @@ class Watch:
     def _examine(self, slot: str, index: int, pod: Json | None, roots: list[Json]) -> Finding:
         earlier = self.pods.get(slot)
         if earlier and (not pod or pod["metadata"]["uid"] != earlier["metadata"]["uid"]):
-            said = self._findings[slot].disruption or "the pod was deleted"
+            said = self._findings[slot].disruption or diagnosis.DELETED
             return Finding("gone", said, disruption=said)
         mine = (
             r
@@ -100,14 +99,23 @@ class Watch:
         elif (finding := diagnosis.diagnose_pod(pod, [], timeout_s)).state == "starting":
             fits = "Insufficient" not in finding.text or self._may_fit(pod)
             finding = diagnosis.diagnose_pod(pod, self._events_of(pod), timeout_s, fits)
-        gated = HANDLE_NOTE in item["metadata"]["annotations"] and item["kind"] != "Job"
+        gated = item in roots and item["kind"] != "Job" and not item["spec"].get("nodeName")
         if finding.state == "queued" or (gated and slot not in self._queued_at):
             self._queued_at[slot] = self._api.now()  # nothing records when a queue let it go
-        if finding.state == "starting" and self._waited_s(slot, item) > (
-            finding.limit_s or timeout_s
-        ):
+        if finding.state == "starting" and self._is_overdue(slot, item, finding, timeout_s):
             return Finding("gone", finding.text)
         return finding
+
+    def _is_overdue(self, slot: str, item: Json, finding: Finding, timeout_s: float) -> bool:
+        """A fault's short limit counts from when it was first seen, and all else from the start."""
+        limit_s = finding.limit_s or timeout_s
+        if limit_s >= timeout_s:
+            self._faulty_since.pop(slot, None)
+            return self._waited_s(slot, item) > limit_s
+        since = self._faulty_since.setdefault(slot, time.monotonic())
+        return (
+            time.monotonic() - since > limit_s or self._waited_s(slot, item) > timeout_s + limit_s
+        )
 
     def _age_s(self, item: Json) -> float:
         return self._api.now() - diagnosis.timestamp(item["metadata"]["creationTimestamp"])

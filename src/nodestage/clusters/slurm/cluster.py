@@ -23,13 +23,17 @@ from nodestage.clusters.site import Site, is_beating
 from nodestage.clusters.slurm import queue, script
 from nodestage.clusters.slurm.status import status_of
 from nodestage.errors import JobError, NodestageError, TransientError
+from nodestage.redact import is_secret_name, named_secrets
 from nodestage.spec import Job
 from nodestage.stores.variables import is_store_variable
 
 _LOOK_EVERY_S = 0.3
 _SQUEUE_LEAST_S, _SQUEUE_MOST_S = 2.0, 30.0
 _COMPLETING_S = 60.0
-_BUSY = re.compile(r"Socket timed out|Unable to contact|temporarily|Zero Bytes|connect failure")
+_BUSY = re.compile(
+    r"Socket timed out|Unable to contact|temporarily|Zero Bytes|standby"
+    r"|[Cc]onnect(ion)? (failure|refused)"
+)
 _SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _FILTERS = ("PARTITION", "ACCOUNT", "QOS", "USERS", "NAMES", "LICENSES")
 
@@ -43,19 +47,40 @@ class _Watch:
     looked_at: float = 0.0
     job: queue.Queued | None = None
     asked_at: float = 0.0
+    answered_at: float = 0.0
     queued_at: float = dataclasses.field(default_factory=time.monotonic)
     signs: object = None
+
+
+def _present_job() -> str | None:
+    """An array's last task has the whole array's id."""
+    task = [os.environ.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]
+    return "_".join(task) if all(task) else os.environ.get("SLURM_JOB_ID")
+
+
+def _secret_variables(job: Job) -> set[str]:
+    """The stores' own, and those from which the job file took a secret."""
+    keys = job.model_dump(include={"datasets", "train", "output", "output_options"})
+    text, secrets = json.dumps(keys), set(named_secrets(keys))
+    return {
+        name
+        for name, value in os.environ.items()
+        if is_store_variable(name)
+        or value in secrets
+        or (value and is_secret_name(name) and json.dumps(value)[1:-1] in text)
+    }
 
 
 class SlurmCluster(RemoteCluster):
     def __init__(self, job: Job) -> None:
         super().__init__()
         self._spec = spec = job.cluster
+        self._secret_variables = _secret_variables(job)
         self._watches: dict[str, _Watch] = {}
         self._watching = threading.Lock()
         self._site = Site(self._channel(spec.login or "this host"), spec.shared, "slurm")
         inside = spec.use_allocation and not spec.login
-        self._present_job = os.environ.get("SLURM_JOB_ID") if inside else None
+        self._present_job = _present_job() if inside else None
         self._grants = self._read_grants(self._present_job) if self._present_job else []
         ranks = self._present_ranks() if self._present_job else spec.ranks_by_node()
         scratch = spec.scratch or shell.DEFAULT_SCRATCH
@@ -80,7 +105,8 @@ class SlurmCluster(RemoteCluster):
         env = {
             name: value
             for name, value in os.environ.items()
-            if not (name.startswith(dropped) or is_store_variable(name)) or name in _SLURM_SETTINGS
+            if not (name.startswith(dropped) or name in self._secret_variables)
+            or name in _SLURM_SETTINGS
         }
         return ProcessPipe(
             [sys.executable, "-I", "-c", BOOTSTRAP],
@@ -102,7 +128,7 @@ class SlurmCluster(RemoteCluster):
                 f"{self._spec.login or 'This host'} has no {command[0]} on its PATH. "
                 "Run this on a login host, or name one in `cluster.login`."
             )
-        if _BUSY.search(said):
+        if _BUSY.search(said) or command[0] == "squeue":  # a question cannot be wrong
             raise TransientError(f"Slurm's controller does not answer: {said}")
         remedy = "`nodestage plan` shows what was asked for."
         if re.search("gres|generic resource|configuration is not available", said, re.IGNORECASE):
@@ -157,7 +183,7 @@ class SlurmCluster(RemoteCluster):
         channel = self._site.channel
         channel.call(courier.put, text.encode(), path=f"{folder}/start.sh")
         if self._present_job:
-            command = [*text.partition("\n")[0].removeprefix("#!").split(), "start.sh"]
+            command = ["bash", "start.sh"]
             notes = {"job": self._present_job, "borrowed": True}
             channel.call(courier.launch, folder=folder, command=command, notes=notes)
             return
@@ -166,7 +192,9 @@ class SlurmCluster(RemoteCluster):
         keys += ["job_name", "output", "error", "export", "requeue", "wait", "gres"]
         unset = [f"SBATCH_{key.upper()}" for key in keys + ["timelimit"] * bool(self._spec.time)]
         answer = self._slurm(["sbatch", "--parsable", "start.sh"], unset, cwd=folder)
-        record = {"job": answer.split()[-1].partition(";")[0], "borrowed": False}
+        if not (found := re.search(r"(?m)^(\d+)(;.*)?$", answer)):
+            raise NodestageError(f"sbatch named no job ({answer!r}). Check `cluster.sbatch_args`.")
+        record = {"job": found[1], "borrowed": False}
         channel.call(courier.put, json.dumps(record).encode(), path=f"{folder}/launch.json")
 
     def _ask_queue(self, handle: Handle, launch: wire.Json | None) -> queue.Queued | None:
@@ -207,12 +235,16 @@ class SlurmCluster(RemoteCluster):
                 pause_s = _SQUEUE_LEAST_S
             if fresh or signs != watch.signs or now - watch.asked_at > pause_s:
                 ask = self._ask_until_settled if fresh else self._ask_queue
-                watch.job, watch.signs, watch.asked_at = ask(handle, seen["launch"]), signs, now
+                watch.signs, watch.asked_at = signs, now  # first, so that a failure brings a pause
+                with contextlib.suppress(*([TransientError] if watch.answered_at else [])):
+                    watch.job, watch.answered_at = ask(handle, seen["launch"]), now
+            if not watch.answered_at:
+                raise TransientError("Slurm's controller has not answered yet.")
         job = watch.job
         if job and job.state in queue.QUEUED:
             watch.queued_at = now
         if job and job.left_s is not None:
-            job = dataclasses.replace(job, left_s=job.left_s - (now - watch.asked_at))
+            job = dataclasses.replace(job, left_s=job.left_s - (now - watch.answered_at))
         return status_of(self._spec, handle, seen, job, now - watch.queued_at)
 
     def release(self, handle: Handle) -> None:

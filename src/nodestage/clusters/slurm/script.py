@@ -38,7 +38,7 @@ def job_name(handle: Handle) -> str:
 
 def batch_script(spec: Cluster, request: Request, handle: Handle) -> str:
     parts = _parts(spec, request)
-    lines = [_shebang(spec)]
+    lines = ["#!/bin/bash"]
     for number, part in enumerate(parts):
         lines += ["#SBATCH hetjob"] if number else []
         lines += [f"#SBATCH {option}" for option in _options(spec, handle, part, first=not number)]
@@ -55,17 +55,13 @@ def batch_script(spec: Cluster, request: Request, handle: Handle) -> str:
 
 def steps_script(spec: Cluster, request: Request, handle: Handle, grants: list[Grant]) -> str:
     """The same within an allocation that the user already holds."""
-    lines = [_shebang(spec), *_functions(spec, request)]
+    lines = ["#!/bin/bash", *_functions(spec, request)]
     granted = {grant.node: grant for grant in grants}
     for node in request.job.nodes:
         grant = granted[node.name]
         gres = _gres(spec, request, node) if grant.gpus else None
         lines.append(_start(handle, node, node.name, grant.group, gres))
     return "\n".join([*lines, "wait", ""])
-
-
-def _shebang(spec: Cluster) -> str:
-    return "#!/bin/bash -l" if spec.setup else "#!/bin/bash"  # `module` needs a login shell
 
 
 def _gres(spec: Cluster, request: Request, node: wire.Node) -> str | None:

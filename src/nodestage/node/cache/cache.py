@@ -46,10 +46,11 @@ class Cache:
             folder = private_folder(self.scratch.datasets / f"{source_id}-{fingerprint}")
             return Lease(Entry(folder))
 
-    def lease_newest(self, source_id: str) -> Lease | None:
-        """The most recently listed of a source's published versions."""
+    def lease_newest(self, source_id: str, listing: str | None = None) -> Lease | None:
+        """The most recently listed of a source's published copies, or of those of one listing."""
         with self.scratch.locked():
             ready = [e for e in self.entries() if e.source_id == source_id and e.published]
+            ready = [e for e in ready if listing in (None, e.facts().listing)]
             return Lease(max(ready, key=lambda e: e.facts().listed_at)) if ready else None
 
     def lease_for_reading(self, key: str) -> Lock | None:
@@ -83,6 +84,15 @@ class Cache:
             entry.update(reserved_bytes=granted.bytes, reserved_inodes=granted.inodes)
         self.scratch.empty_trash()
         return granted
+
+    def room_bytes(self) -> float:
+        """The most that a new entry could take, with all that is idle evicted."""
+        with self.scratch.locked():
+            tenants = [entry.as_tenant() for entry in self.entries()]
+        idle = sum(t.taken.bytes for t in tenants if not t.in_use)
+        held = sum(t.taken.bytes for t in tenants if t.in_use)
+        promised = sum(t.promised.bytes for t in tenants)
+        return min(self.free().bytes + idle, self._limit_bytes - held) - promised
 
     def free(self) -> Space:
         usage = os.statvfs(self.scratch.root)

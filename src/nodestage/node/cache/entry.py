@@ -3,7 +3,8 @@
 KEY/entry.json    what it is and how much room it takes
     lease         share-locked by every run that uses it; its mtime is the last use
     filling       locked by the one agent that is filling it
-    ledger.jsonl  checksums
+    manifest      the source's listing, cut into units
+    ledger        the finished parts, with their checksums
     partial/      the tree while it is being filled, renamed to
     data/         the published tree, read-only
 """
@@ -16,7 +17,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodestage.files import is_locked, sync_filesystem, sync_path, write_json
+from nodestage.files import is_locked, sync_filesystem, sync_path, walk, write_json
 from nodestage.node.cache.ledger import Ledger
 from nodestage.node.cache.room import NOTHING, Space, Tenant
 from nodestage.node.scratch import LEASE
@@ -36,6 +37,8 @@ class Facts:
     reserved_bytes: float = 0
     reserved_inodes: float = 0
     listed_at: float = 0  # when the source was last seen to be this version
+    listing: str = ""  # that version's fingerprint
+    share: Json | None = None  # of a partitioned dataset: all weights and ranks, and this index
 
 
 class Entry:
@@ -46,7 +49,8 @@ class Entry:
         self.data = folder / "data"
         self.partial = folder / "partial"
         self.filling = folder / "filling"
-        self.ledger = Ledger(folder / "ledger.jsonl")
+        self.ledger = Ledger(folder / "ledger")
+        self.manifest = folder / "manifest"
 
     @property
     def published(self) -> bool:
@@ -71,9 +75,17 @@ class Entry:
         require_version(fields.pop("version"), FORMAT, f"The cache entry {self.folder}")
         return Facts(**fields)
 
-    def update(self, **changes: float | str) -> None:
+    def update(self, **changes: object) -> None:
         record = {"version": FORMAT, **dataclasses.asdict(self.facts()), **changes}
         write_json(self.folder / "entry.json", record)
+
+    def census(self) -> tuple[int, int]:
+        """The number of files in the published tree, and their bytes."""
+        files = size_bytes = 0
+        for _, found in walk(self.data):
+            if found.is_file(follow_symlinks=False):
+                files, size_bytes = files + 1, size_bytes + found.stat().st_size
+        return files, size_bytes
 
     def publish(self) -> None:
         """The tree, its ledger and its facts reach the disk before the name `data` does."""

@@ -1,48 +1,71 @@
 """An entry's record of what has been written, with a checksum for every piece of every file.
 
-While the entry is being filled, it tells a later try what to keep. Once the entry is published,
-it is what `cache verify` checks against. One JSON object per line, each a finished part.
+While the entry is being filled, it tells a later try what to keep, and peers what they can have.
+Once the entry is published, it is what `cache verify` checks against. A line is a finished part:
+a JSON head, a tab, and a JSON list of pieces. The heads alone give the totals.
 """
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from pathlib import Path
-from typing import NamedTuple
+
+from nodestage.wire import Json
 
 # Part of the stored format: every file is checksummed in pieces of this size.
 PIECE_BYTES = 32 << 20
 FINISHED = -1
 
-
-class Piece(NamedTuple):
-    path: str
-    offset: int
-    length: int
-    crc32: int
+Piece = tuple[str, int, int, int]  # path, offset, length, CRC-32
 
 
 @dataclass
 class Part:
+    """A unit of the manifest, or a stretch of one that is an archive. Alike on all nodes."""
+
+    unit: int
     pieces: list[Piece] = field(default_factory=list)
     links: list[tuple[str, str]] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
-    # A part unpacked from an archive names it, and the place in it from which to go on.
-    archive: str | None = None
-    cursor: int = 0
+    # In an archive, the places at which this part starts and the next does. None for plain files.
+    start: int | None = None
+    cursor: int = FINISHED
+    replaces: bool = False  # it writes a path that an earlier part wrote
+
+    @property
+    def id(self) -> str:
+        return part_id(self.unit, self.start)
+
+    def encode(self) -> bytes:
+        pieces = self.pieces
+        totals = [sum(not p[1] for p in pieces), sum(p[2] for p in pieces), _marks(pieces)]
+        head = {**{k: v for k, v in vars(self).items() if k != "pieces"}, "totals": totals}
+        return f"{json.dumps(head)}\t{json.dumps(pieces, separators=(',', ':'))}\n".encode()
+
+    @classmethod
+    def decode(cls, line: bytes) -> Part:
+        head, _, body = line.partition(b"\t")
+        fields = json.loads(head)
+        del fields["totals"]
+        return cls(pieces=list(map(tuple, json.loads(body))), **fields)
+
+
+def part_id(unit: int, start: int | None) -> str:
+    return str(unit) if start is None else f"{unit}@{start}"
 
 
 @dataclass
 class Contents:
     """What the tree must hold once all parts are applied."""
 
-    sizes: dict[str, int]
+    files: int
+    bytes: int
     links: dict[str, str]
     folders: set[str]
     digest: str  # the same for the same tree, whatever source and order it came from
@@ -50,87 +73,113 @@ class Contents:
 
 class Ledger:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._lock = threading.Lock()
 
     def append(self, part: Part) -> None:
-        line = json.dumps(vars(part), separators=(",", ":")) + "\n"
-        with self._lock, self._path.open("a") as file:
+        line = part.encode()
+        with self._lock, self.path.open("ab") as file:
             file.write(line)
 
-    def parts(self) -> Iterator[Part]:
-        """Stops at a line that a crash cut short."""
-        if not self._path.exists():
+    def lines(self, offset: int = 0) -> Iterator[tuple[int, bytes]]:
+        """With each one's offset. Stops at a line that is, or that a crash left, unfinished."""
+        if not self.path.exists():
             return
-        with self._path.open("rb") as file:
+        with self.path.open("rb") as file:
+            file.seek(offset)
             for line in file:
-                try:
-                    fields = json.loads(line)
-                except ValueError:
+                if not line.endswith(b"]\n") or b"\0" in line:
                     return
-                fields["pieces"] = [Piece(*piece) for piece in fields["pieces"]]
-                yield Part(**fields)
+                yield offset, line
+                offset += len(line)
 
-    def keep_intact(self, tree: Path) -> None:
-        """Forget all that `tree` does not really hold. Parts are not synced as they are written."""
-        aside = Ledger(self._path.with_suffix(".new"))
-        aside._path.write_bytes(b"")
-        broken_archives = set()
+    def parts(self) -> Iterator[Part]:
+        return (Part.decode(line) for _, line in self.lines())
+
+    def keep_intact(self, tree: Path) -> list[Part]:
+        """Forget all that `tree` does not really hold. Parts are not synced as they are written.
+
+        Returns what is left of the plain parts that were damaged.
+        """
+        aside = Ledger(self.path.with_suffix(".new"))
+        aside.path.write_bytes(b"")
+        remnants, broken = [], set()
         for part in self.parts():
             intact = [piece for piece in part.pieces if is_intact(tree, piece)]
-            if part.archive is not None and len(intact) < len(part.pieces):
-                broken_archives.add(part.archive)  # an archive can only go on from one place
-            if part.archive not in broken_archives:
-                part.pieces = intact
+            if len(intact) < len(part.pieces):
+                broken.add(part.unit)  # an archive can only go on from one place
+                if part.start is None:
+                    remnants.append(Part(part.unit, intact))
+            if part.unit not in broken:
                 aside.append(part)
-        os.replace(aside._path, self._path)
+        os.replace(aside.path, self.path)
+        return remnants
+
+    def sizes(self) -> dict[str, int]:
+        """Every file's. It takes memory in proportion, so a plain fill does without it."""
+        return {path: size for path, (size, _) in self._final().items()}
+
+    def _final(self) -> dict[str, tuple[int, int]]:
+        final: dict[str, tuple[int, int]] = {}
+        for part in self.parts():
+            for piece in part.pieces:
+                path, offset, length, _ = piece
+                anew = offset == 0 and part.start is not None  # a later member replaces an earlier
+                size, mark = (0, 0) if anew else final.get(path, (0, 0))
+                final[path] = (max(size, offset + length), mark + _marks([piece]))
+            for path, _ in part.links:
+                final.pop(path, None)
+        return final
 
     def contents(self) -> Contents:
-        sizes: dict[str, int] = {}
-        marks: dict[str, int] = {}
+        totals, replaced = [0, 0, 0], False
         links: dict[str, str] = {}
         folders: set[str] = set()
-        for part in self.parts():
-            folders.update(part.folders)
-            for path, offset, length, crc32 in part.pieces:
-                if offset == 0 and part.archive is not None:  # a later member replaces an earlier
-                    sizes[path] = marks[path] = 0
-                    links.pop(path, None)
-                sizes[path] = max(sizes.get(path, 0), offset + length)
-                marks[path] = marks.get(path, 0) + _mark(path, offset, length, crc32)
-            for path, target in part.links:
-                links[path] = target
-                sizes.pop(path, None)
-                marks.pop(path, None)
-        total = sum(marks.values()) + sum(_mark(*link) for link in links.items())
-        return Contents(sizes, links, folders, f"{total % 2**64:016x}")
+        for _, line in self.lines():
+            head = head_of(line)
+            totals = [sum(pair) for pair in zip(totals, head["totals"], strict=True)]
+            links.update(head["links"])
+            folders.update(head["folders"])
+            replaced |= head["replaces"]
+        if replaced:
+            final = self._final()
+            links = {path: target for path, target in links.items() if path not in final}
+            totals = [len(final), *(sum(each[n] for each in final.values()) for n in (0, 1))]
+        mark = totals[2] + _marks(links.items())
+        return Contents(totals[0], totals[1], links, folders, f"{mark % 2**64:016x}")
 
     def damaged_files(self, tree: Path) -> list[str]:
         """Read every byte of a published tree, and name the files that differ or are missing."""
-        contents = self.contents()
-        damaged = set()
+        sizes, damaged = self.sizes(), set()
         for part in self.parts():
             for piece in part.pieces:
-                if piece.offset == 0 and part.archive is not None:
-                    damaged.discard(piece.path)
-                size = contents.sizes.get(piece.path)
-                if size is not None and not (
-                    is_intact(tree, piece) and (tree / piece.path).stat().st_size == size
+                path = piece[0]
+                if piece[1] == 0 and part.start is not None:
+                    damaged.discard(path)
+                if path in sizes and not (
+                    is_intact(tree, piece) and (tree / path).stat().st_size == sizes[path]
                 ):
-                    damaged.add(piece.path)
-        damaged.update(path for path in contents.links if not (tree / path).is_symlink())
+                    damaged.add(path)
+        damaged.update(path for path in self.contents().links if not (tree / path).is_symlink())
         return sorted(damaged)
 
 
-def _mark(*fields: object) -> int:
-    text = "\0".join(map(str, fields)).encode(errors="surrogateescape")
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "big")
+def head_of(line: bytes) -> Json:
+    head: Json = json.loads(line[: line.index(b"\t")])
+    return head
+
+
+def _marks(records: Iterable[tuple[object, ...]]) -> int:
+    """A sum, so that order does not matter."""
+    texts = ("\0".join(map(str, record)).encode("utf-8", "surrogateescape") for record in records)
+    return sum(int.from_bytes(blake2b(text, digest_size=8).digest(), "big") for text in texts)
 
 
 def is_intact(tree: Path, piece: Piece) -> bool:
+    path, offset, length, crc32 = piece
     try:
-        with open(f"{tree}/{piece.path}", "rb", buffering=0) as file:
-            data = os.pread(file.fileno(), piece.length, piece.offset)
+        with open(f"{tree}/{path}", "rb", buffering=0) as file:
+            data = os.pread(file.fileno(), length, offset)
     except OSError:
         return False
-    return len(data) == piece.length and zlib.crc32(data) == piece.crc32
+    return len(data) == length and zlib.crc32(data) == crc32

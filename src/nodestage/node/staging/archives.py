@@ -12,13 +12,14 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nodestage.errors import NodestageError
 from nodestage.node.staging import zstd
 from nodestage.node.staging.streams import Chunks, chunks_of, forward_only
+from nodestage.node.staging.tar_fast import SmallFile, small_files
 from nodestage.units import format_size
 
 _SUFFIX = re.compile(
@@ -45,10 +46,12 @@ _DAMAGE = (
 @dataclass(frozen=True)
 class Member:
     name: str
-    kind: str  # file | folder | link | hard link | special
+    kind: str  # file | small files | folder | link | hard link | special
     cursor: int  # where to start to get the members after this one
     target: str = ""
     chunks: Iterator[bytes] | None = None
+    size: int = 0
+    files: Sequence[SmallFile] = ()
 
 
 def is_archive(name: str) -> bool:
@@ -134,11 +137,18 @@ def _tar_entries(file: io.BufferedReader) -> Iterator[Member]:
         archive.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
         if info.isreg():
             chunks = _guarded(lambda: archive.extractfile(info))
-            yield Member(info.name, "file", archive.offset, chunks=chunks)
+            yield Member(info.name, "file", archive.offset, chunks=chunks, size=info.size)
         elif info.type != b"V":  # a volume's label
             kinds = {tarfile.SYMTYPE: "link", tarfile.LNKTYPE: "hard link", b"D": "folder"}
             kind = "folder" if info.isdir() else kinds.get(info.type, "special")
             yield Member(info.name, kind, archive.offset, info.linkname)
+        if not archive.pax_headers.keys() - {"comment"}:  # a global header would apply to them
+            file.seek(archive.offset - 1)
+            if not file.read(1):
+                raise tarfile.ReadError("unexpected end of data")
+            if files := small_files(file.peek(1), archive.offset):
+                archive.offset = files[-1][2]
+                yield Member("", "small files", archive.offset, files=files)
 
 
 def _zip_members(
@@ -158,7 +168,7 @@ def _zip_members(
         elif stat.S_ISLNK(info.external_attr >> 16):
             yield Member(name, "link", after, next(chunks, b"").decode(errors="surrogateescape"))
         else:
-            yield Member(name, "file", after, chunks=chunks)
+            yield Member(name, "file", after, chunks=chunks, size=info.file_size)
 
 
 def _open_zip_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:

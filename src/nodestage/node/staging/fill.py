@@ -3,51 +3,87 @@
 from __future__ import annotations
 
 import errno
-import functools
 import threading
-from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from array import array
+from concurrent.futures import Future, ThreadPoolExecutor
 
-from nodestage.errors import NodestageError, Stopped
+from nodestage.errors import NodestageError, Stopped, TransientError
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.entry import Entry
-from nodestage.node.cache.ledger import FINISHED, PIECE_BYTES, Part
+from nodestage.node.cache.ledger import Part, Piece
 from nodestage.node.cache.room import NoRoom, Space
-from nodestage.node.staging.archives import is_archive
+from nodestage.node.cgroups import usable_cpus
+from nodestage.node.peers.swarm import Swarm
+from nodestage.node.staging import copier, reuse
+from nodestage.node.staging.board import LACKING, Board
 from nodestage.node.staging.budget import Budget
-from nodestage.node.staging.manifest import Span, cut_parts, missing_spans
+from nodestage.node.staging.helpers import Helpers
+from nodestage.node.staging.manifest import Manifest, Unit
 from nodestage.node.staging.origin import Origin
+from nodestage.node.staging.selection import Selection
 from nodestage.node.staging.tree import Tree, inside_path
 from nodestage.node.staging.unpack import Unpacker
-from nodestage.stores import FileInfo, Listing
+from nodestage.stores import FileInfo
 from nodestage.units import format_size
+
+_MOST_HELPERS = 8
+_FILES_WORTH_HELPERS = 2000
 
 
 class Filler:
     """The caller holds the entry's lease and its `filling` lock."""
 
-    def __init__(self, cache: Cache, entry: Entry, origin: Origin, unpack: str) -> None:
+    def __init__(
+        self, cache: Cache, entry: Entry, manifest: Manifest, origin: Origin, selection: Selection
+    ) -> None:
         self._cache = cache
         self._entry = entry
+        self._manifest = manifest
         self._origin = origin
-        self._unpack = unpack
+        self._selection = selection
+        self._basename = origin.store.basename
         self._budget = Budget(cache, entry)
-        self._tree = Tree(entry.partial, self._budget)
+        self.tree = Tree(entry.partial, self._budget)
+        helpful = origin.store.is_local and manifest.files >= _FILES_WORTH_HELPERS
+        self._helpers = Helpers(min(usable_cpus(), _MOST_HELPERS) if helpful else 0)
+        self._sources: dict[str, str] | None = None
+        self.board: Board
 
-    def fill(self, listing: Listing, stop: threading.Event) -> None:
-        entry = self._entry
+    def prepare(self, older: Entry | None) -> None:
+        """Keep what an earlier try finished, and what an older version has in common."""
+        entry, manifest = self._entry, self._manifest
+        remnants = entry.ledger.keep_intact(entry.partial)
+        sizes = entry.ledger.sizes()
+        board = self.board = Board(manifest, entry.ledger)
+        for part in remnants:
+            if (unit := manifest.unit(part.unit)).kind == "files":
+                found = {piece[0]: piece[3] for piece in part.pieces}
+                paths = (path or self._basename for path, _, _ in unit.files)
+                board.kept[part.unit] = array("q", (found.get(path, LACKING) for path in paths))
+                sizes |= {piece[0]: piece[2] for piece in part.pieces}
+        self.tree.start(sizes)
+        left = (manifest.unit(n).size_bytes for n in board.missing) if sizes else ()
+        done_bytes = manifest.source_bytes - sum(left) if sizes else 0
+        if older:
+            done_bytes += reuse.take_over(older, manifest, self.tree, board, self._basename)
+        self._origin.meter.expect(done_bytes, manifest.source_bytes)
+
+    def fill(self, swarm: Swarm, stop: threading.Event) -> None:
+        entry, manifest, used = self._entry, self._manifest, self._budget.used
         try:
-            entry.ledger.keep_intact(entry.partial)
-            self._tree.start(entry.ledger.contents())
-            self._run(self._plan(listing), stop)
-            entry.ledger.append(Part(folders=[inside_path(f) for f in listing.empty_folders]))
+            # An archive holds at least its own size, unless only some of it is wanted.
+            if not (manifest.archives and self._selection.narrows):
+                more = manifest.space - used
+                self._budget.expect(Space(max(more.bytes, 0), max(more.inodes, 0)))
+            manifest.store_at(entry.manifest)
+            self._note_sources()
+            self._run(swarm, stop)
             contents = entry.ledger.contents()
-            if not contents.sizes:
-                raise NodestageError(f"{self._origin.store.url} holds no files. Pack it again.")
-            self._tree.seal(contents)
+            if not contents.files and not contents.links:
+                raise NodestageError(self._selection.why_empty(self._origin.store.url))
+            self.tree.seal(contents, manifest.empty_folders)
             self._budget.record()
-            sizes = contents.sizes
-            entry.update(files=len(sizes), bytes=sum(sizes.values()), digest=contents.digest)
+            entry.update(files=contents.files, bytes=contents.bytes, digest=contents.digest)
             entry.publish()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -59,69 +95,95 @@ class Filler:
                 f"up on the way, with {format_size(free)} free. Free some space, and run again."
             ) from error
 
-    def _unpacks(self, file: FileInfo) -> bool:
-        if file.path:
-            return self._unpack == "nested" and is_archive(file.path)
-        return self._unpack != "never" and is_archive(self._origin.store.basename)
+    def _note_sources(self) -> None:
+        """Archives that become folders may collide with each other, and with plain files."""
+        if not self._selection.nested or not self._manifest.archives:
+            return
+        names = {n: self._manifest.unit(n).files[0][0] for n in self._manifest.archives}
+        self._sources = {file.path: "" for file in self._manifest.listed()}
+        for part in self._entry.ledger.parts():
+            if names.get(part.unit):
+                self._sources |= {piece[0]: names[part.unit] for piece in part.pieces}
 
-    def _plan(self, listing: Listing) -> list[Callable[[], None]]:
-        """The work that is left. Raises NoRoom if it is already plain that it cannot fit."""
-        store, ledger = self._origin.store, self._entry.ledger
-        done: set[tuple[str, int]] = set()
-        cursors: dict[str, int] = {}
-        for part in ledger.parts():
-            if part.archive is None:
-                done.update((piece.path, piece.offset) for piece in part.pieces)
-            else:
-                cursors[part.archive] = part.cursor
-        files = sorted(listing.files)
-        packed = [f for f in files if self._unpacks(f) and cursors.get(f.path) != FINISHED]
-        plain = [(f, inside_path(f.path or store.basename)) for f in files if not self._unpacks(f)]
-        spans = list(missing_spans(plain, done, store.ranges))
+    def _run(self, swarm: Swarm, stop: threading.Event) -> None:
+        """This node reads the units that fall to it, while the swarm brings in the others."""
+        pool = ThreadPoolExecutor(self._origin.requests, thread_name_prefix="read")
+        reading: dict[int, Future[None]] = {}
+        failures: list[BaseException] = []
 
-        lengths = [(span.path, (span.end or 0) - span.start) for span in spans]
-        packed_bytes = sum(file.size or 0 for file in packed)
-        unopened_bytes = sum(file.size or 0 for file in packed if file.path not in cursors)
-        self._budget.expect(self._tree.space_for(lengths) + Space(unopened_bytes, 0))
-        self._origin.total_bytes = sum(file.size or 0 for file in files)
-        left_bytes = packed_bytes + sum(length for _, length in lengths)
-        self._origin.kept_bytes = self._origin.total_bytes - left_bytes
+        def finished(number: int, work: Future[None]) -> None:
+            if not work.cancelled() and (error := work.exception()):
+                failures.append(error)
+            del reading[number]
 
-        sources = None
-        if self._unpack == "nested":
-            sources = {path: "" for _, path in plain}
-            sources |= {c.path: p.archive for p in ledger.parts() if p.archive for c in p.pieces}
-        work: list[Callable[[], None]] = []
-        for file in packed:
-            unpacker = Unpacker(self._origin, file, self._tree, ledger, sources)
-            work.append(functools.partial(unpacker.run, cursors.get(file.path, 0)))
-        work += [functools.partial(self._copy, p, done) for p in cut_parts(spans, store.readers)]
-        return work
-
-    def _copy(self, spans: list[Span], done: set[tuple[str, int]]) -> None:
-        part = Part()
         try:
-            for file, path, start, end in spans:
-                chunks = self._origin.read(file, start, end)
-                if end is None or (start == 0 and end == file.size and end < PIECE_BYTES):
-                    pieces = self._tree.write(path, chunks)
-                else:
-                    pieces = self._tree.write_at(path, start, chunks)
-                part.pieces += [p for p in pieces if (p.path, p.offset) not in done]
-        finally:
-            if part.pieces:
-                self._entry.ledger.append(part)
-
-    def _run(self, work: list[Callable[[], None]], stop: threading.Event) -> None:
-        pool = ThreadPoolExecutor(self._origin.store.readers, thread_name_prefix="copy")
-        try:
-            pending = {pool.submit(job) for job in work}
-            while pending:
-                finished, pending = wait(pending, 0.2, FIRST_EXCEPTION)
-                for future in finished:
-                    future.result()
+            swarm.join(self.board, self.tree, self._manifest, self._basename)
+            while self.board.missing:
+                for number in swarm.units_to_read():
+                    if number not in reading and not failures:
+                        reading[number] = work = pool.submit(self._read, number)
+                        work.add_done_callback(lambda done, n=number: finished(n, done))  # type: ignore[misc]
+                self.board.complete.wait(0.2)
                 if stop.is_set():
                     raise Stopped("Stopped on request.")
+                for error in (*failures, *swarm.failures):
+                    raise error
         finally:
             self._origin.halt.set()
             pool.shutdown(cancel_futures=True)
+            swarm.leave()
+            self._helpers.close()
+
+    def _read(self, number: int) -> None:
+        if not self.board.claim(number):
+            return
+        try:
+            unit = self._manifest.unit(number)
+            file = FileInfo(*unit.files[0])
+            if unit.kind == "archive":
+                unpacker = Unpacker(self._origin, file, self.tree, self._selection, self._sources)
+                unpacker.run(number, self.board.cursors[number], self.board.record)
+            elif unit.kind == "files":
+                self.board.record(Part(number, self._read_files(unit, self.board.kept.get(number))))
+            else:
+                end = unit.offset + unit.size_bytes if unit.kind == "piece" else file.size
+                chunks, path = self._origin.read(file, unit.offset, end), self._path_of(file.path)
+                if unit.kind == "piece":
+                    self.board.record(Part(number, self.tree.write_at(path, unit.offset, chunks)))
+                else:
+                    self.board.record(Part(number, self.tree.write(path, chunks)))
+        finally:
+            self.board.let_go(number)
+
+    def _path_of(self, listed: str) -> str:
+        return inside_path(listed or self._basename)
+
+    def _read_files(self, unit: Unit, kept: array[int] | None) -> list[Piece]:
+        checksums = list(kept or [LACKING] * len(unit.files))
+        lacking = [index for index, crc32 in enumerate(checksums) if crc32 == LACKING]
+        found = self._copy_from_path([unit.files[index] for index in lacking])
+        for index, crc32 in zip(lacking, found, strict=False):
+            checksums[index] = crc32
+        for index in lacking[len(found) :]:
+            file = FileInfo(*unit.files[index])
+            chunks = self._origin.read(file, 0, file.size)
+            checksums[index] = self.tree.write(self._path_of(file.path), chunks)[0][3]
+        return [
+            (path or self._basename, 0, size or 0, crc32)
+            for (path, size, _), crc32 in zip(unit.files, checksums, strict=True)
+        ]
+
+    def _copy_from_path(self, files: list[tuple[str, int | None, str]]) -> list[int]:
+        """The fast way. What it does not finish is left to the way that retries and explains."""
+        store = self._origin.store
+        if not store.is_local or len(files) < 2:
+            return []
+        self.tree.make_room_for((path, size or 0) for path, size, _ in files)
+        try:
+            with self._origin.request(sum(size or 0 for _, size, _ in files)):
+                found = self._helpers.copy(store.url, str(self.tree.root), files)
+        except (OSError, TransientError):
+            return []
+        if found[-1] == copier.CHANGED:
+            raise store.changed(files[len(found) - 1][0])
+        return found

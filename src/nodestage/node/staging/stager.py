@@ -2,74 +2,79 @@
 
 from __future__ import annotations
 
-import threading
 import time
 
 from nodestage import wire
-from nodestage.errors import NodestageError, Stopped, TransientError
+from nodestage.errors import NodestageError, SourceChanged, Stopped, TransientError
 from nodestage.files import Lock
-from nodestage.node.cache.cache import Cache, Lease
+from nodestage.node.cache.cache import Lease
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.room import NoRoom
-from nodestage.node.journal import Journal
+from nodestage.node.context import Context
+from nodestage.node.peers.desk import Desk
+from nodestage.node.peers.roles import Roles
+from nodestage.node.peers.swarm import Swarm
+from nodestage.node.peers.terms import Terms
 from nodestage.node.staging.fill import Filler
-from nodestage.node.staging.manifest import fingerprint
+from nodestage.node.staging.lister import Lister
+from nodestage.node.staging.manifest import Manifest, cut_units
+from nodestage.node.staging.meter import Meter
 from nodestage.node.staging.origin import Origin
-from nodestage.node.staging.tree import census
-from nodestage.stores import Listing, open_store
-from nodestage.stores.base import retrying
+from nodestage.node.staging.selection import Selection
+from nodestage.stores import open_store
 
 _OTHER_FILLER_SILENT_S = 900
+_MOST_REQUESTS = 256  # for all nodes together, unless the job says
 
 
 class Stager:
-    """One dataset on one node. Its byte count and its clock run on across retries."""
+    """One dataset on one node. Its byte counts and its clock run on across retries."""
 
-    def __init__(
-        self,
-        name: str,
-        dataset: wire.Dataset,
-        location: wire.Location,
-        cache: Cache,
-        journal: Journal,
-        stop: threading.Event,
-    ) -> None:
+    def __init__(self, context: Context, name: str) -> None:
+        self._context = context
         self._name = name
-        self._dataset = dataset
-        self._store = open_store(location)
-        self._cache = cache
-        self._journal = journal
-        self._stop = stop
-        self._origin_bytes = 0
+        self._dataset = dataset = context.job.datasets[name]
+        self._store = open_store(context.secrets.sources[name])
+        self._cache = context.cache
+        self._meter = Meter(name, context.journal)
         self._began: float | None = None
         self._lease: Lease | None = None
-        self.source_id = wire.digest([self._store.identity, dataset.unpack])
+        self._outdated: float | None = None  # when the listing was made that the source has left
+        chosen = [dataset.include, dataset.exclude, dataset.partition and dataset.everywhere]
+        self.source_id = wire.digest([self._store.identity, dataset.unpack, chosen])
+        self._lister = Lister(context, dataset, self._store, self.source_id)
+        self.desk = Desk(context, name, self._store, self.source_id, self._lister, self._meter)
 
     def stage(self, cached_only: bool = False) -> wire.Json | None:
         """With `cached_only`, copy nothing, and return None if there is no copy."""
         self._began = self._began or time.monotonic()
-        self.release(drop=False)
-        if cached_only or self._dataset.immutable:
+        self._let_go(drop=False)
+        if cached_only or (self._dataset.immutable and not self._dataset.partition):
             self._lease = self._cache.lease_newest(self.source_id)
         if self._lease is None and not cached_only:
             try:
                 self._stage_current()
             except NoRoom as error:
                 self._abandon()
-                raise NodestageError(f"dataset {self._name} {error}") from error
+                whole = len(self._context.job.nodes) > 1 and not self._dataset.partition
+                hint = " `placement: partition` would give each node only a share." * whole
+                raise NodestageError(f"dataset {self._name} {error}{hint}") from error
             except (Stopped, TransientError):
                 raise
             except NodestageError:
-                if self._lease and not any(self._lease.entry.ledger.parts()):
-                    self._abandon()
+                self._abandon(keep=bool(self._lease and any(self._lease.entry.ledger.lines())))
                 raise
         return self._report(self._lease.entry) if self._lease else None
 
     def still_is(self, known_fingerprint: str) -> bool:
         """Whether the source has not changed since it had that fingerprint."""
-        return self._dataset.immutable or fingerprint(self._list()) == known_fingerprint
+        return self._dataset.immutable or self._lister.fingerprint() == known_fingerprint
 
     def release(self, *, drop: bool) -> None:
+        self.desk.close("it has left")
+        self._let_go(drop)
+
+    def _let_go(self, drop: bool) -> None:
         if self._lease:
             key = self._lease.entry.key
             self._lease.release()
@@ -77,46 +82,84 @@ class Stager:
             if drop:
                 self._cache.evict(lambda entry: entry.key == key)
 
-    def _abandon(self) -> None:
+    def _abandon(self, keep: bool = False) -> None:
         """Give back the room of a copy that cannot be finished."""
-        self.release(drop=not (self._lease and self._lease.entry.published))
-
-    def _list(self) -> Listing:
-        listing = retrying(self._store.scan, self._stop)
-        if not listing.files:
-            raise NodestageError(f"{self._store.url} holds no files. Check the path and its mount.")
-        return listing
+        self.desk.close("its own staging has failed")
+        self._let_go(drop=not keep and not (self._lease and self._lease.entry.published))
 
     def _stage_current(self) -> None:
-        listed_at = time.time()
-        listing = self._list()
-        if not self._dataset.immutable and not all(file.version for file in listing.files):
-            self._journal.notice(
-                f"{self._store.url} gives no version or date, so it is copied anew every time. "
-                "If it never changes, set `immutable: true`.",
-                warning=True,
-            )
-        lease = self._lease = self._cache.lease(self.source_id, fingerprint(listing))
-        entry = lease.entry
+        with self.desk.preparing():
+            terms = self.desk.agree(self._outdated)
+            share = self._share(terms)
+            version = wire.digest([terms.fingerprint, share]) if share else terms.fingerprint
+            lease = self._lease = self._cache.lease(self.source_id, version)
+            self.desk.open(entry := lease.entry)
         with Lock(entry.filling) as filling:
             self._wait_for(filling, entry)
-            if entry.published:
+            if entry.published and not self.desk.vouches_for(entry):
                 self._withdraw_if_tampered(lease)
             if not entry.published:
-                entry.update(source=self._store.url, listed_at=listed_at)
-                origin = Origin(self._store, self._progress, self._warn)
+                facts = {"source": self._store.url, "listing": terms.fingerprint, "share": share}
+                entry.update(listed_at=terms.listed_at, **facts)
                 try:
-                    Filler(self._cache, entry, origin, self._dataset.unpack).fill(
-                        listing, self._stop
-                    )
-                finally:
-                    self._origin_bytes += origin.read_bytes
-            elif self._has_other_versions(entry):
-                entry.update(listed_at=listed_at)
+                    self._fill(entry, terms)
+                except SourceChanged:
+                    self._outdated = terms.listed_at
+                    self.desk.close("the source has changed")
+                    raise
+            elif sum(e.source_id == entry.source_id for e in self._cache.entries()) > 1:
+                entry.update(listed_at=terms.listed_at)
         self._cache.evict_superseded()
 
-    def _has_other_versions(self, entry: Entry) -> bool:
-        return sum(e.source_id == entry.source_id for e in self._cache.entries()) > 1
+    def _share(self, terms: Terms) -> wire.Json | None:
+        ranks = [node.ranks for node in self._context.job.nodes]
+        share = {"weights": terms.weights, "ranks": ranks, "index": self._context.index}
+        return share if terms.weights else None
+
+    def _fill(self, entry: Entry, terms: Terms) -> None:
+        context, node = self._context, self._context.index
+        names = [each.name for each in context.job.nodes]
+        selection = Selection(self._dataset, self._store.basename, terms.weights, node)
+        roles, out = (
+            Roles(len(names), [n for n in terms.seeds if n != node], terms.readers),
+            terms.out,
+        )
+        if terms.weights:  # shares have nothing in common, so each is read by its own node
+            roles, out = Roles(len(names), [], [node]), list(range(len(names)))
+        with self.desk.preparing():
+            manifest = Manifest.stored_at(entry.manifest) or self._own_part(terms, selection)
+            origin = self._origin(len(names) if terms.weights else len(terms.readers) or 1)
+            filler = Filler(self._cache, entry, manifest, origin, selection)
+            older = self._cache.lease_newest(self.source_id)
+            try:
+                filler.prepare(older.entry if older else None)
+            finally:
+                if older:
+                    older.lock.close()
+        request = {"service": "staging", "dataset": self._name, "key": entry.key}
+        swarm = Swarm(node, names, roles, set(out), context.network.dial, request, self._meter)
+        filler.fill(swarm, context.stop)
+
+    def _own_part(self, terms: Terms, selection: Selection) -> Manifest:
+        whole = self.desk.manifest(terms)
+        if not terms.weights:
+            return whole
+        files = (
+            file
+            for file in whole.listed()
+            if selection.unpacks(file.path) or selection.keeps(file.path, file.size or 0)
+        )
+        count = round(whole.files * terms.weights[self._context.index])
+        units = cut_units(files, count, self._store.ranges, selection.unpacks)
+        return Manifest.build(units, [], self._cache.scratch.root)
+
+    def _origin(self, readers: int) -> Origin:
+        job = self._context.job
+        requests = max(1, (job.origin_requests or _MOST_REQUESTS) // readers)
+        if not job.origin_requests or self._store.readers == 1:  # or the job may ask for more
+            requests = min(requests, self._store.readers)
+        bytes_per_s = job.origin_bytes_per_s and job.origin_bytes_per_s / readers
+        return Origin(self._store, self._meter, requests, bytes_per_s)
 
     def _wait_for(self, filling: Lock, entry: Entry) -> None:
         """Another run may be filling the same entry. Wait for as long as it makes progress."""
@@ -124,7 +167,9 @@ class Stager:
         while not filling.acquire():
             facts = entry.facts()
             if seen is None and not entry.published:
-                self._journal.notice(f"waiting for another run that is staging {self._name}")
+                self._context.journal.notice(
+                    f"waiting for another run that is staging {self._name}"
+                )
             if facts != seen:
                 seen, seen_at = facts, time.monotonic()
             if time.monotonic() - seen_at > _OTHER_FILLER_SILENT_S:
@@ -132,31 +177,22 @@ class Stager:
                     f"another run is staging {self._store.url} and has written nothing for "
                     f"{_OTHER_FILLER_SILENT_S} s. End that run, and try again."
                 )
-            if self._stop.wait(0.1):
+            if self._context.stop.wait(0.1):
                 raise Stopped("Stopped on request.")
 
     def _withdraw_if_tampered(self, lease: Lease) -> None:
         """Sites purge old files from scratch disks, and root writes through read-only modes."""
         entry = lease.entry
-        facts = entry.facts()
-        files, size_bytes = census(entry.data)
+        facts, (files, size_bytes) = entry.facts(), entry.census()
         if (files, size_bytes) == (facts.files, facts.bytes):
             return
         if self._cache.unpublish(entry, lease.lock):
-            self._journal.notice(f"the cached copy of {self._name} was altered; mending it")
+            self._context.journal.notice(f"the cached copy of {self._name} was altered; mending it")
         elif files < facts.files or size_bytes < facts.bytes:
             raise NodestageError(
                 f"files are missing from {entry.data}, which another run is using. "
                 "End that run, and try again: the copy is then mended."
             )
-
-    def _warn(self, text: str) -> None:
-        self._journal.notice(text, warning=True)
-
-    def _progress(self, done_bytes: int, total_bytes: int) -> None:
-        self._journal.emit(
-            "progress", phase="stage", dataset=self._name, done=done_bytes, total=total_bytes
-        )
 
     def _report(self, entry: Entry) -> wire.Json:
         assert self._began is not None
@@ -165,9 +201,11 @@ class Stager:
             "path": str(entry.data),
             "files": facts.files,
             "bytes": facts.bytes,
-            "origin_bytes": self._origin_bytes,
-            "peer_bytes": 0,
+            "origin_bytes": self._meter.bytes["origin"],
+            "peer_bytes": self._meter.bytes["peer"],
             "seconds": round(time.monotonic() - self._began, 3),
-            "fingerprint": entry.fingerprint,
-            "digest": facts.digest,
+            "fingerprint": facts.listing,
+            # Shares differ, so a partitioned dataset is known by its listing.
+            "digest": facts.listing if facts.share else facts.digest,
+            "share": facts.share and facts.share["weights"][facts.share["index"]],
         }

@@ -18,11 +18,11 @@ def chunks_of(file: IO[bytes] | io.BufferedIOBase) -> Chunks:
 
 def seekable(open_at: Callable[[int], Chunks], size: int) -> io.BufferedReader:
     """Reads on through short gaps, and asks the source anew only for a real jump."""
-    return io.BufferedReader(_Stream(None, open_at, size), 1 << 16)
+    return io.BufferedReader(_Stream(None, open_at, size), CHUNK_BYTES)
 
 
 def forward_only(chunks: Chunks) -> io.BufferedReader:
-    return io.BufferedReader(_Stream(chunks, None, 0), 1 << 16)
+    return io.BufferedReader(_Stream(chunks, None, 0), CHUNK_BYTES)
 
 
 class _Stream(io.RawIOBase):

@@ -8,18 +8,18 @@ from __future__ import annotations
 import contextlib
 import os
 import posixpath
-import stat
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from nodestage.errors import NodestageError, TransientError
-from nodestage.files import unlock_folders
+from nodestage.files import unlock_folders, walk
 from nodestage.node.cache.ledger import PIECE_BYTES, Contents, Piece
 from nodestage.node.cache.room import Space
 from nodestage.node.staging.budget import Budget
+from nodestage.node.staging.copier import write_file
 
-_FOLDER_BYTES = 4096
+BLOCK_BYTES = _FOLDER_BYTES = 4096
 
 
 def inside_path(name: str) -> str:
@@ -44,30 +44,15 @@ def check_link(path: str, target: str) -> None:
         raise leads_out(path, target)
 
 
-def walk(root: Path, folder: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Every path under `root`, with a folder after its contents. Links are not followed."""
-    with os.scandir(root / folder) as found:
-        entries = list(found)
-    for entry in entries:
-        path = f"{folder}/{entry.name}" if folder else entry.name
-        if entry.is_dir(follow_symlinks=False):
-            yield from walk(root, path)
-        yield path, entry
-
-
-def census(root: Path) -> tuple[int, int]:
-    """The number of files in a tree, and their bytes."""
-    sizes = [e.stat().st_size for _, e in walk(root) if e.is_file(follow_symlinks=False)]
-    return len(sizes), sum(sizes)
-
-
 class Tree:
     def __init__(self, root: Path, budget: Budget) -> None:
         self.root = root
         self.budget = budget
+        self.replaced = 0  # how many writes took the place of a file
         self._folders = {""}
+        self._writable: set[str] = set()
 
-    def start(self, finished: Contents) -> None:
+    def start(self, sizes: dict[str, int]) -> None:
         """Remove all that an earlier try left unfinished, and count what stays."""
         self.root.mkdir(mode=0o700, exist_ok=True)
         unlock_folders(self.root)
@@ -78,11 +63,13 @@ class Tree:
                     os.rmdir(entry.path)
                 except OSError:
                     self._folders.add(path)
-            elif path in finished.sizes and entry.is_file(follow_symlinks=False):
-                if entry.stat().st_size > finished.sizes[path]:
+            elif path in sizes and entry.is_file(follow_symlinks=False):
+                if entry.stat().st_size > sizes[path]:
                     os.chmod(entry.path, 0o644)
-                    os.truncate(entry.path, finished.sizes[path])
-                size_bytes += self.budget.on_disk(finished.sizes[path])
+                    os.truncate(entry.path, sizes[path])
+                if os.lstat(entry.path).st_mode & 0o222:
+                    self._writable.add(path)
+                size_bytes += self.budget.on_disk(sizes[path])
                 files += 1
             else:
                 os.unlink(entry.path)
@@ -112,6 +99,33 @@ class Tree:
                 raise _both(path) from None
         self._folders.add(path)
 
+    def make_room_for(self, files: Iterable[tuple[str, int]]) -> None:
+        """Make the folders of these (path, size), and charge for the files."""
+        blocks = count = 0
+        folders = set()
+        for path, size in files:
+            blocks, count = blocks - -size // BLOCK_BYTES, count + 1
+            folders.add(path.rpartition("/")[0])
+        for folder in folders:
+            self.make_folder(folder)
+        self.budget.spend(blocks * BLOCK_BYTES, count)
+
+    def write_small(self, files: Sequence[tuple[str, bytes | memoryview]]) -> None:
+        self.make_room_for((path, len(data)) for path, data in files)
+        root = f"{self.root}/"
+        for path, data in files:
+            if path in self._folders:
+                raise _both(path)
+            if write_file(root + path, data):
+                self.replaced += 1
+
+    def link_in(self, source: str, path: str) -> None:
+        """It takes no room, but is counted: the other copy may be evicted first."""
+        self.make_folder(path.rpartition("/")[0])
+        with contextlib.suppress(FileExistsError):  # for another of its pieces
+            os.link(source, f"{self.root}/{path}", follow_symlinks=False)
+            self.budget.used += Space(self.budget.on_disk(os.lstat(source).st_size), 1)
+
     def write(self, path: str, chunks: Iterable[bytes]) -> list[Piece]:
         """Write a whole file, in place of any earlier one."""
         self._clear(path)
@@ -121,6 +135,7 @@ class Tree:
     def write_at(self, path: str, offset: int, chunks: Iterable[bytes]) -> list[Piece]:
         """Write a stretch of a file, from the start of one of its pieces."""
         self.make_folder(path.rpartition("/")[0])
+        self._writable.add(path)
         with contextlib.suppress(FileNotFoundError):
             os.chmod(f"{self.root}/{path}", 0o644)
         fd = os.open(f"{self.root}/{path}", os.O_WRONLY | os.O_CREAT, 0o644)
@@ -137,7 +152,7 @@ class Tree:
         pieces: list[Piece] = []
         with open(f"{self.root}/{path}", "rb") as file:
             while (data := file.read(PIECE_BYTES)) or not pieces:
-                pieces.append(Piece(path, len(pieces) * PIECE_BYTES, len(data), zlib.crc32(data)))
+                pieces.append((path, len(pieces) * PIECE_BYTES, len(data), zlib.crc32(data)))
         return pieces
 
     def _clear(self, path: str) -> None:
@@ -146,6 +161,7 @@ class Tree:
             raise _both(path)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{self.root}/{path}")
+            self.replaced += 1
 
     def _fill(self, fd: int, path: str, offset: int, chunks: Iterable[bytes]) -> list[Piece]:
         pieces: list[Piece] = []
@@ -162,19 +178,19 @@ class Tree:
                     crc32 = zlib.crc32(rest[:count], crc32)
                     length, rest = length + count, rest[count:]
                     if length == PIECE_BYTES:
-                        pieces.append(Piece(path, offset, length, crc32))
+                        pieces.append((path, offset, length, crc32))
                         offset, length, crc32 = offset + length, 0, 0
         finally:
             os.close(fd)
         if inodes:
             self.budget.spend(0, inodes)
         if length or not pieces:
-            pieces.append(Piece(path, offset, length, crc32))
+            pieces.append((path, offset, length, crc32))
         return pieces
 
-    def seal(self, contents: Contents) -> None:
-        """Add the links, check the tree against its ledger, and make it read-only."""
-        for folder in contents.folders:
+    def seal(self, contents: Contents, empty_folders: list[str]) -> None:
+        """Add the links, count the files against the ledger, and make the folders read-only."""
+        for folder in (*contents.folders, *empty_folders):
             self.make_folder(folder)
         for path in contents.links:
             self.make_folder(path.rpartition("/")[0])
@@ -184,18 +200,15 @@ class Tree:
         for path, target in contents.links.items():
             if not Path(os.path.realpath(self.root / path)).is_relative_to(self.root):
                 raise leads_out(path, target)
-        matching = 0
-        for path, entry in walk(self.root):
-            found = entry.stat(follow_symlinks=False)
-            if stat.S_ISDIR(found.st_mode):
-                os.chmod(entry.path, 0o555)
-            elif stat.S_ISREG(found.st_mode):
-                matching += found.st_size == contents.sizes.get(path)
-                if found.st_mode & 0o222:
-                    os.chmod(entry.path, 0o444)
-        if matching != len(contents.sizes):
+        for path in self._writable:
+            with contextlib.suppress(FileNotFoundError):
+                os.chmod(f"{self.root}/{path}", 0o444)
+        names = 0
+        for folder in self._folders:
+            names += len(os.listdir(f"{self.root}/{folder}"))
+            os.chmod(f"{self.root}/{folder}", 0o555)
+        if names != contents.files + len(contents.links) + len(self._folders) - 1:
             raise TransientError(f"Something else changed {self.root} while it was being filled.")
-        self.root.chmod(0o555)
 
 
 def _both(path: str) -> NodestageError:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import io
 import os
 import posixpath
+import re
 import tempfile
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 
 from nodestage.errors import NodestageError, Stopped, TransientError
-from nodestage.node.cache.ledger import FINISHED, Ledger, Part
+from nodestage.node.cache.ledger import FINISHED, Part, Piece
 from nodestage.node.cache.room import NoRoom
 from nodestage.node.staging import archives
 from nodestage.node.staging.archives import Member
 from nodestage.node.staging.origin import Origin
+from nodestage.node.staging.selection import Selection
 from nodestage.node.staging.streams import Chunks, seekable
 from nodestage.node.staging.tree import Tree, check_link, inside_path
 from nodestage.stores import FileInfo
@@ -22,6 +25,7 @@ DEEPEST_NESTING = 4
 _HEAD_BYTES = 512
 _PART_FILES = 1000
 _PART_BYTES = 8 << 20
+_UNUSUAL = re.compile(r"^[./]|/[./]|\0|^$").search
 
 
 class Unpacker:
@@ -30,30 +34,28 @@ class Unpacker:
         origin: Origin,
         file: FileInfo,
         tree: Tree,
-        ledger: Ledger,
+        selection: Selection,
         sources: dict[str, str] | None,
     ) -> None:
-        """To unpack inner archives too, give `sources`: by path, what each file came from."""
+        """`sources` says by path what each file came from, where several could collide."""
         self._origin = origin
         self._file = file
         self._tree = tree
-        self._ledger = ledger
+        self._selection = selection.afresh(zlib.crc32(os.fsencode(file.path)))
         self._sources = sources
-        self._part = Part(archive=file.path)
-        self._part_bytes = 0
 
-    def run(self, cursor: int) -> None:
+    def run(self, unit: int, cursor: int, record: Callable[[Part], None]) -> None:
         """Unpack from `cursor` on. An archive inside a folder becomes a folder of its name."""
         into = archives.without_suffix(inside_path(self._file.path))
+        self._record = record
+        self._begin_part(unit, cursor)
+        # Shares are dealt in order, so a resumed node must meet the earlier members again.
+        self._done_to = cursor if self._selection.dealer else 0
         try:
-            for member in self._members(cursor, into):
+            for member in self._members(cursor - self._done_to, into):
+                self._replaying = member.cursor <= self._done_to
                 self._apply(member, into, self._file.path, 1)
-                # The ledger applies a part's links after its files, so a link ends its part.
-                if (
-                    len(self._part.pieces) >= _PART_FILES
-                    or self._part_bytes >= _PART_BYTES
-                    or self._part.links
-                ):
+                if self._part_is_full() and not self._replaying:
                     self._finish_part(member.cursor)
         except (NoRoom, Stopped, TransientError):
             raise
@@ -72,7 +74,7 @@ class Unpacker:
         def open_at(start: int) -> Chunks:
             if start < len(head):
                 yield head[start:]
-            yield from origin.read(file, max(start, len(head)), file.size)
+            yield from origin.stream(file, max(start, len(head)))
 
         with seekable(open_at, file.size) as stream:
             yield from self._read(stream, head, cursor, into)
@@ -96,11 +98,12 @@ class Unpacker:
     ) -> Iterator[Member]:
         def announce(files: list[tuple[str, int]]) -> None:
             paths = ((posixpath.join(into, inside_path(name)), size) for name, size in files)
-            self._tree.budget.expect(self._tree.space_for(paths))
+            if not self._selection.narrows:
+                self._tree.budget.expect(self._tree.space_for(paths))
 
         def warn(sign: str) -> None:
             name = f"the archive for {into}/" if into else self._origin.store.url
-            self._origin.warn(
+            self._origin.meter.warn(
                 f"{name} {sign}, so it may be an unfinished download. Check its size."
             )
 
@@ -109,24 +112,68 @@ class Unpacker:
     def _apply(self, member: Member, into: str, source: str, depth: int) -> None:
         if self._origin.halt.is_set():
             raise Stopped("Stopped on request.")
-        path = posixpath.join(into, inside_path(member.name)).rstrip("/")
+        if member.files:
+            self._apply_small(member, into, source, depth)
+            return
+        selection, path = (
+            self._selection,
+            posixpath.join(into, inside_path(member.name)).rstrip("/"),
+        )
         if member.kind == "folder":
-            self._part.folders.append(path)
-        elif member.kind == "link":
-            check_link(path, member.target)
-            self._part.links.append((path, member.target))
-        elif member.kind == "hard link":
-            target = posixpath.join(into, inside_path(member.target))
-            self._part.pieces += self._tree.hard_link(path, target)
-        elif member.chunks is None:
-            raise NodestageError(f"{member.name!r} is a device or a pipe. Leave it out.")
-        elif self._sources is not None and archives.is_archive(path):
-            self._unpack_inner(path, member.chunks, depth + 1)
-        else:
-            self._claim(path, source)
-            pieces = self._tree.write(path, member.chunks)
-            self._part.pieces += pieces
-            self._part_bytes += sum(piece.length for piece in pieces)
+            self._part.folders += [] if selection.narrows else [path]
+        elif member.kind == "special":
+            if selection.allows(path):
+                raise NodestageError(f"{member.name!r} is a device or a pipe. Leave it out.")
+        elif member.chunks and selection.nested and archives.is_archive(path):
+            if selection.allows(path, packed=True):
+                self._unpack_inner(path, member.chunks, depth + 1)
+        elif member.chunks:
+            if selection.keeps(path, member.size) and not self._replaying:
+                self._claim(path, source)
+                self._note(self._tree.write(path, member.chunks))
+        elif selection.allows(path) and not self._replaying:
+            self._apply_link(member, path, into)
+
+    def _apply_link(self, member: Member, path: str, into: str) -> None:
+        """In a share, a link goes wherever its target does."""
+        hard = member.kind == "hard link"
+        target = posixpath.join(into, inside_path(member.target)) if hard else member.target
+        if not hard:
+            check_link(path, target)
+            self._part.links.append((path, target))
+        elif not self._selection.dealer or os.path.lexists(self._tree.root / target):
+            self._note(self._tree.hard_link(path, target))
+            self._part.replaces |= path == target
+
+    def _apply_small(self, member: Member, into: str, source: str, depth: int) -> None:
+        selection, prefix = self._selection, f"{into}/" if into else ""
+        batch: list[tuple[str, memoryview]] = []
+        for name, data, cursor in member.files:
+            if depth == 1:
+                self._replaying = cursor <= self._done_to
+            name = name.removeprefix("./")
+            path = prefix + (inside_path(name) if _UNUSUAL(name) else name)
+            if selection.nested and archives.is_archive(path):
+                self._write_small(batch)
+                self._apply(
+                    Member(name, "file", cursor, chunks=iter([bytes(data)])), into, source, depth
+                )
+            elif (
+                not selection.narrows or selection.keeps(path, len(data))
+            ) and not self._replaying:
+                if self._sources is not None:
+                    self._claim(path, source)
+                batch.append((path, data))
+        self._write_small(batch)
+
+    def _write_small(self, batch: list[tuple[str, memoryview]]) -> None:
+        self._tree.write_small(batch)
+        self._note([(path, 0, len(data), zlib.crc32(data)) for path, data in batch])
+        batch.clear()
+
+    def _note(self, pieces: list[Piece]) -> None:
+        self._part.pieces += pieces
+        self._part_bytes += sum(piece[2] for piece in pieces)
 
     def _claim(self, path: str, source: str) -> None:
         if self._sources is not None and self._sources.setdefault(path, source) != source:
@@ -147,7 +194,20 @@ class Unpacker:
         except NodestageError as error:
             raise type(error)(f"in {path!r}: {error}") from error
 
+    def _part_is_full(self) -> bool:
+        # The ledger applies a part's links after its files, so a link ends its part.
+        part = self._part
+        return (
+            len(part.pieces) >= _PART_FILES or self._part_bytes >= _PART_BYTES or bool(part.links)
+        )
+
+    def _begin_part(self, unit: int, start: int) -> None:
+        self._part, self._part_bytes = Part(unit, start=start), 0
+        self._replaced_before = self._tree.replaced
+
     def _finish_part(self, cursor: int) -> None:
-        self._part.cursor = cursor
-        self._ledger.append(self._part)
-        self._part, self._part_bytes = Part(archive=self._file.path), 0
+        part = self._part
+        part.cursor = cursor
+        part.replaces |= bool(part.links) or self._tree.replaced != self._replaced_before
+        self._record(part)
+        self._begin_part(part.unit, cursor)

@@ -30,7 +30,9 @@ _LINGER_S = 120.0
 class Member:
     """Goes through the phases preparing, ready, running, ended and closed."""
 
-    def __init__(self, context: Context, rendezvous: wire.Json, datasets: dict[str, str]) -> None:
+    def __init__(
+        self, context: Context, rendezvous: wire.Json, datasets: dict[str, wire.Json]
+    ) -> None:
         assert context.job.training and context.secrets.output
         self.ranks_ended = threading.Event()
         self.failures: list[wire.Json] = []

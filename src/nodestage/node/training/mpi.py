@@ -40,6 +40,7 @@ def write_rank_script(files: Workspace, argv: list[str]) -> dict[str, str]:
         'export WORLD_SIZE="${OMPI_COMM_WORLD_SIZE:-$PMI_SIZE}"',
         'export LOCAL_RANK="${OMPI_COMM_WORLD_LOCAL_RANK:-$MPI_LOCALRANKID}"',
         'export LOCAL_WORLD_SIZE="${OMPI_COMM_WORLD_LOCAL_SIZE:-$MPI_LOCALNRANKS}"',
+        "[ ! -t 1 ] || unset PYTHONUNBUFFERED",  # or mpirun tags every piece of a line
         f"cd {shlex.quote(str(files.code))} && exec {shlex.join(argv)}",
     ]
     script.write_text("\n".join(lines) + "\n", errors="surrogateescape")

@@ -39,6 +39,7 @@ def offspring() -> list[int]:
 class Rank:
     def __init__(self, launch: Launch, cwd: Path, log: Path, journal: Journal) -> None:
         self.number = launch.rank
+        self._name = "mpirun" if launch.argv[0] == "mpirun" else f"rank {launch.rank}"
         self._journal = journal
         self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self._ended_at: float | None = None
@@ -83,8 +84,7 @@ class Rank:
             )
         tail = "\n".join(self._tail.copy())
         return {
-            "message": f"rank {self.number} {how}"
-            + (f". Its last output:\n{tail}" if tail else "."),
+            "message": f"{self._name} {how}" + (f". Its last output:\n{tail}" if tail else "."),
             "at": self._ended_at,
             "echo": bool(_ECHO.search(tail)),
             "restartable": True,

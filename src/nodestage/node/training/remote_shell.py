@@ -115,7 +115,7 @@ def main(folder: str, arguments: list[str]) -> int:
 
 
 def _follow(client: calls.Client, host: str, words: list[str]) -> int:
-    request = {"id": os.urandom(16).hex(), "run": " ".join(words)}
+    request = {"service": "shell", "id": os.urandom(16).hex(), "run": " ".join(words)}
     heard_at = time.monotonic()
     while time.monotonic() - heard_at < _READY_S:
         answer = client.exchange(request) or {}

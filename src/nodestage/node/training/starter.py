@@ -42,7 +42,7 @@ class Starter:
         files: Workspace,
         ranks: Ranks,
         rendezvous: wire.Json,
-        datasets: dict[str, str],
+        datasets: dict[str, wire.Json],
     ) -> None:
         assert context.job.training
         self._context = context
@@ -64,11 +64,17 @@ class Starter:
             base = mpi.default_env(context.network, files.temporary) | base
             base |= launch.shared_env(job, node, setting)
             base["PATH"] = f"{remote_shell.install(context, files.root, _BUNDLE)}:{base['PATH']}"
+            if "SLURM_JOB_ID" in base:  # for a site's own launcher, such as ibrun
+                ranks = [each.ranks for each in job.nodes]
+                base |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), str(sum(ranks)))
+                base["SLURM_NNODES"] = str(len(ranks))
+                base["SLURM_TASKS_PER_NODE"] = ",".join(map(str, ranks))
             if launcher == "mpi":
                 base |= mpi.write_rank_script(files, launch.command_of(job, setting))
                 argv = mpi.mpirun(job, context.network, base) if launches else []
                 launches = [dataclasses.replace(each, argv=argv) for each in launches]
-            context.network.on_request = remote_shell.Server(self._ranks, files.code, base).answer
+            server = remote_shell.Server(self._ranks, files.code, base)
+            context.network.services["shell"] = server.answer
         for each in launches:
             env = base | each.env
             if "SLURM_JOB_ID" in env and launcher == "torchrun":
@@ -81,7 +87,7 @@ class Starter:
         return launch.Setting(
             python=sys.executable,
             trainer=[_BUNDLE, "trainer", str(files.recipe)],
-            datasets=self._datasets,
+            datasets={name: staged["path"] for name, staged in self._datasets.items()},
             checkpoints=str(files.checkpoints),
             resume=str(files.checkpoints / resume["name"]) if resume else "",
             save_flag=str(files.save_flag),
@@ -89,6 +95,7 @@ class Starter:
             master_port=master_port,
             attempt=self._rendezvous["attempt"],
             cpus=usable_cpus(),
+            shares={n: d["share"] for n, d in self._datasets.items() if d["share"]},
             interface=self._context.network.interface,
         )
 

@@ -1,0 +1,206 @@
+"""One dataset's dealings with the other nodes: what this node asks, and what it answers."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import zlib
+from collections.abc import Generator, Iterator
+
+from nodestage import wire
+from nodestage.errors import NodestageError, Stopped
+from nodestage.node import calls
+from nodestage.node.cache.cache import Lease
+from nodestage.node.cache.entry import Entry
+from nodestage.node.context import Context
+from nodestage.node.peers.shelf import Shelf
+from nodestage.node.peers.terms import Slow, Terms, ask_peer, outcome
+from nodestage.node.staging.lister import Lister
+from nodestage.node.staging.manifest import Manifest
+from nodestage.node.staging.meter import Meter
+from nodestage.stores import FileInfo, Store
+from nodestage.stores.base import CHUNK_BYTES
+
+_PARENT_WAIT_S = 10.0
+
+
+class Desk:
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        store: Store,
+        source_id: str,
+        lister: Lister,
+        meter: Meter,
+    ) -> None:
+        self._context = context
+        self._request = {"service": "staging", "dataset": name}
+        self._store = store
+        self._source_id = source_id
+        self._lister = lister
+        self._meter = meter
+        self._slow = Slow()
+        self._round = 0  # rises when the source changes under a listing
+        self._listed_at: float | None = None
+        self._shelf: Shelf | None = None
+        self._promised: Lease | None = None
+        self._refusal: str | None = None
+        self._preparing = False
+
+    @contextlib.contextmanager
+    def preparing(self) -> Generator[None]:
+        """Work that shows no progress, and that peers should wait for all the same."""
+        self._preparing, self._refusal = True, None
+        try:
+            yield
+        finally:
+            self._preparing = False
+
+    def open(self, entry: Entry) -> None:
+        if not self._shelf or self._shelf.entry.key != entry.key:
+            self._shelf = Shelf(entry)
+        if self._promised and not self.vouches_for(entry):
+            self._promised.lock.close()
+
+    def close(self, why: str) -> None:
+        self._refusal, self._shelf = why, None
+        if self._promised:
+            self._promised.lock.close()
+            self._promised = None
+
+    def vouches_for(self, entry: Entry) -> bool:
+        """Whether its files have just been counted."""
+        return self._promised is not None and self._promised.entry.key == entry.key
+
+    def agree(self, outdated: float | None) -> Terms:
+        """From the first node, or else alone. `outdated` names a listing that will not do."""
+        context, question = self._context, {"ask": "terms", "outdated": outdated}
+        found = self._ask(0, question) if context.network.peers else None
+        if found is None:
+            if context.network.peers:
+                self._meter.warn(f"{context.job.nodes[0].name} cannot be reached; staging alone")
+            found = self._lister.settle([context.index], self._ask)
+        return Terms(**found)
+
+    def _ask(self, node: int, question: wire.Json) -> wire.Json | None:
+        context = self._context
+        if node == context.index:
+            return outcome(lambda: self.answer(question), context.stop)
+        return ask_peer(context.network.dial(node), self._request | question, context.stop)
+
+    def manifest(self, terms: Terms) -> Manifest:
+        """Handed down a binary tree of the nodes, since it may be large."""
+        index, version = self._context.index, terms.fingerprint
+        began = time.monotonic()
+        parent = (index - 1) // 2
+        while version not in self._lister.manifests and index and self._context.network.peers:
+            patient = time.monotonic() - began < _PARENT_WAIT_S and parent not in terms.out
+            if found := self._fetch_manifest(parent if patient else 0, version):
+                self._lister.manifests = {version: found}
+            elif not (patient and parent):
+                break
+            elif self._context.stop.wait(0.05):
+                raise Stopped("Stopped on request.")
+        if version not in self._lister.manifests and not self._lister.remake(version):
+            raise self._store.changed("")
+        return self._lister.manifests[version]
+
+    def _fetch_manifest(self, node: int, version: str) -> Manifest | None:
+        with contextlib.closing(self._context.network.dial(node)) as client:
+            answer = client.exchange({**self._request, "ask": "manifest", "fingerprint": version})
+            if not answer or "size" not in answer:
+                return None
+
+            def chunks() -> Iterator[bytes]:
+                left, crc32 = answer["size"], 0
+                while left and (data := client.read_some(min(left, CHUNK_BYTES))):
+                    left, crc32 = left - len(data), zlib.crc32(data, crc32)
+                    yield data
+                if left or crc32 != answer["crc32"]:
+                    raise ConnectionError
+
+            with contextlib.suppress(ConnectionError):
+                return Manifest.from_chunks(chunks(), self._context.cache.scratch.root)
+        return None
+
+    def answer(self, request: wire.Json) -> wire.Json:
+        ask = request["ask"]
+        if ask == "terms":
+            if request["outdated"] is not None and request["outdated"] == self._listed_at:
+                self._round, self._listed_at = self._round + 1, None
+            return self._slow.answer(self._round, self._settle)
+        if ask == "holdings":
+            version = request["fingerprint"]
+            return self._slow.answer(version, lambda: self._holdings(version, request["sample"]))
+        if ask == "manifest":
+            return self._manifest_answer(request["fingerprint"])
+        shelf = self._shelf
+        if self._refusal:
+            return {"refusal": self._refusal}
+        if shelf and shelf.entry.key == request["key"]:
+            if ask == "part":
+                return shelf.part(request["id"], request["only"])
+            news = shelf.news(request["known"], request["wait"])
+        else:
+            time.sleep(0.05)
+            news = {"ids": [], "complete": False}
+        elsewhere = self._context.staging not in (None, self._request["dataset"])
+        return {**news, "pulse": self._meter.pulse, "preparing": self._preparing or elsewhere}
+
+    def _settle(self) -> wire.Json:
+        def ask(node: int, question: wire.Json) -> wire.Json | None:
+            try:
+                return self._ask(node, question)
+            except Stopped:
+                raise
+            except NodestageError:
+                return None  # its own step will say what is wrong with it
+
+        terms = self._lister.settle(list(range(len(self._context.job.nodes))), ask)
+        self._listed_at = terms["listed_at"]
+        return terms
+
+    def _manifest_answer(self, version: str) -> wire.Json:
+        manifest, shelf = self._lister.manifests.get(version), self._shelf
+        if not manifest and shelf and shelf.entry.fingerprint == version:
+            manifest = Manifest.stored_at(shelf.entry.manifest)
+        if not manifest:
+            return {"none": True}
+        crc32 = 0
+        for chunk in manifest.chunks():
+            crc32 = zlib.crc32(chunk, crc32)
+        return {"size": manifest.size_bytes, "crc32": crc32, calls.BODY: manifest.chunks()}
+
+    def _holdings(self, version: str, sample: list[object] | None) -> wire.Json:
+        """A copy that is offered is leased, so that it stays until the peers have it."""
+        cache, immutable = (
+            self._context.cache,
+            self._context.job.datasets[self._request["dataset"]].immutable,
+        )
+        has, share = False, None
+        if newest := cache.lease_newest(self._source_id, version):
+            facts = newest.entry.facts()
+            share = facts.share
+            if has := immutable or newest.entry.census() == (facts.files, facts.bytes):
+                self._promised = newest
+                self.open(newest.entry)
+            else:
+                newest.lock.close()
+        return {
+            "has": has,
+            "share": share,
+            "has_older": any(
+                e.source_id == self._source_id and e.published for e in cache.entries()
+            ),
+            "sees_source": sample is None or self._sees(FileInfo(*sample)),  # type: ignore[arg-type]
+            "room_bytes": cache.room_bytes(),
+        }
+
+    def _sees(self, file: FileInfo) -> bool:
+        """A path may be another folder, or none, on another node."""
+        try:
+            b"".join(self._store.read(file, 0, 1))
+        except NodestageError:
+            return False
+        return True

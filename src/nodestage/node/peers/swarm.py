@@ -1,0 +1,167 @@
+"""One node's part in staging together: taking parts from its upstreams, and giving up on bad ones.
+
+Nothing coordinates it. Each unit has a node that answers for it. A node that gives up on that one
+turns to the next, and in the end to itself, so the worst that peers can cost is time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import threading
+import time
+from collections.abc import Callable
+
+from nodestage.errors import Stopped
+from nodestage.node import calls
+from nodestage.node.peers.receive import BadPeer, receive
+from nodestage.node.peers.roles import Roles, upstreams
+from nodestage.node.staging.board import Board
+from nodestage.node.staging.manifest import Manifest
+from nodestage.node.staging.meter import Meter
+from nodestage.node.staging.tree import Tree
+from nodestage.wire import Json
+
+_UNREACHABLE_S = 5.0
+_STALLED_S = 20.0
+# With nothing coming in for this long, a node watches those that answer for what it lacks.
+_STARVED_S = 2.0
+
+
+class Swarm:
+    def __init__(
+        self,
+        node: int,
+        names: list[str],
+        roles: Roles,
+        out: set[int],
+        dial: Callable[[int], calls.Client],
+        request: Json,
+        meter: Meter,
+    ) -> None:
+        """`request` names the dataset and its version to peers."""
+        self.failures: list[BaseException] = []  # this node's own, such as a full disk
+        self._node = node
+        self._names = names
+        self._roles = roles
+        self._out = out - {node}
+        self._dial = dial
+        self._request = request
+        self._meter = meter
+        self._threads: dict[int, threading.Thread] = {}
+        self._clients: list[calls.Client] = []
+        self._planned_for: int | None = None
+        self._leaving = threading.Event()
+
+    def join(self, board: Board, tree: Tree, manifest: Manifest, basename: str) -> None:
+        self._board, self._tree, self._manifest, self._basename = board, tree, manifest, basename
+        for peer in upstreams(self._node, self._roles.count):
+            self._follow(peer, always=True)
+
+    def units_to_read(self) -> list[int]:
+        """Those that fall to this node, whenever that may have changed."""
+        starved = self._board.idle_s > _STARVED_S
+        if self._planned_for == len(self._out) and not starved:
+            return []
+        out = self._out.copy()
+        self._planned_for = len(out)
+        sources = {unit: self._roles.source_of(unit, out) for unit in self._board.unclaimed()}
+        for peer in set(sources.values()) - {self._node} if starved else ():
+            self._follow(peer, always=False)
+        return [unit for unit, source in sources.items() if source == self._node]
+
+    def leave(self) -> None:
+        """Once it returns, nothing more is written."""
+        self._leaving.set()
+        for client in self._clients:
+            client.interrupt()
+        while self._board.idle_s == 0:
+            time.sleep(0.005)
+
+    def _follow(self, peer: int, always: bool) -> None:
+        if peer not in self._threads and peer not in self._out:
+            thread = threading.Thread(target=self._guard, args=(peer, always), daemon=True)
+            self._threads[peer] = thread
+            thread.start()
+
+    def _guard(self, peer: int, always: bool) -> None:
+        try:
+            with contextlib.closing(self._dial(peer)) as client:
+                self._clients.append(client)
+                self._pull(peer, client, always)
+        except (BadPeer, ValueError, KeyError, TypeError) as error:
+            if not self._leaving.is_set():
+                self._meter.warn(f"going on without {self._names[peer]} as a peer: {error}")
+                self._out.add(peer)
+        except Stopped:
+            pass
+        except Exception as error:
+            self.failures.append(error)
+
+    def _pull(self, peer: int, client: calls.Client, always: bool) -> None:
+        """Without `always`, parts are taken only while the upstreams bring none."""
+        plain: list[int] = []
+        packed: set[str] = set()
+        known, sign, took = 0, None, False
+        heard_at = moved_at = time.monotonic()
+        while not self._leaving.is_set():
+            news = client.exchange(
+                {**self._request, "ask": "news", "known": known, "wait": not took}
+            )
+            now = time.monotonic()
+            if not news or "ids" not in news:
+                if news and "refusal" in news:
+                    raise BadPeer(news["refusal"])
+                if now - heard_at > _UNREACHABLE_S:
+                    raise BadPeer("it cannot be reached")
+                self._leaving.wait(0.2)
+                continue
+            heard_at, known = now, known + len(news["ids"])
+            if news["preparing"] or sign != (sign := (news["pulse"], known)):
+                moved_at = now
+            fresh = [int(id_) for id_ in news["ids"] if "@" not in id_]
+            plain += random.sample(fresh, len(fresh))  # so that peers soon have different parts
+            packed.update(id_ for id_ in news["ids"] if "@" in id_)
+            eager = always or self._board.idle_s > 2 * _STARVED_S
+            took = eager and self._take(client, plain, packed)
+            if took:
+                heard_at = time.monotonic()
+            elif eager and (news["complete"] or now - moved_at > _STALLED_S) and self._awaits(peer):
+                raise BadPeer("it has stopped sending")
+
+    def _awaits(self, peer: int) -> bool:
+        out = self._out.copy()
+        return self._board.idle_s > 2 * _STARVED_S and any(
+            self._roles.source_of(unit, out) == peer for unit in self._board.unclaimed()
+        )
+
+    def _take(self, client: calls.Client, plain: list[int], packed: set[str]) -> bool:
+        """Fetch all that is on offer and wanted. True if there was any."""
+        board, took, busy = self._board, False, []
+        while plain:
+            if self._fetch(client, unit := plain.pop(), str(unit)):
+                took = True
+            elif unit in board.missing:
+                busy.append(unit)  # whoever has it may yet fail
+        plain += busy
+        for unit, id_ in board.waiting_archives():
+            while id_ in packed and self._fetch(client, unit, id_):
+                took, id_ = True, board.next_id(unit)
+        return took
+
+    def _fetch(self, client: calls.Client, number: int, id_: str) -> bool:
+        if not self._board.claim(number, id_):
+            return False
+        try:
+            if self._leaving.is_set():
+                raise Stopped("Stopped on request.")
+            unit, kept = self._manifest.unit(number), self._board.kept.get(number)
+            request = {**self._request, "ask": "part", "id": id_}
+            part = receive(client, request, unit, kept, self._tree, self._basename, self._count)
+            self._board.record(part)
+        finally:
+            self._board.let_go(number)
+        return True
+
+    def _count(self, size_bytes: int) -> None:
+        self._meter.add("peer", size_bytes)

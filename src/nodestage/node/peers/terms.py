@@ -1,0 +1,77 @@
+"""What the nodes agree on before staging: the version, and who already has or can read it.
+
+The first node lists the source once, asks every node what it holds, and tells whoever asks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+
+from nodestage import errors
+from nodestage.errors import Stopped, explain
+from nodestage.node import calls
+from nodestage.wire import Json
+
+_UNREACHABLE_S = 5.0
+
+
+@dataclass(frozen=True)
+class Terms:
+    fingerprint: str  # of the whole listing
+    listed_at: float
+    seeds: list[int] = field(default_factory=list)
+    readers: list[int] = field(default_factory=list)
+    out: list[int] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)  # each node's share, if it is partitioned
+
+
+class Slow:
+    """A job that may outlast a request. It runs once for each key, and again after a failure."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[object, Future[Json]] = {}
+        self._lock = threading.Lock()
+
+    def answer(self, key: object, work: Callable[[], Json]) -> Json:
+        with self._lock:
+            if (job := self._jobs.get(key)) is None:
+                job = self._jobs[key] = Future()
+                threading.Thread(target=self._run, args=(key, job, work), daemon=True).start()
+        return job.result() if wait([job], 2).done else {"pending": True}
+
+    def _run(self, key: object, job: Future[Json], work: Callable[[], Json]) -> None:
+        try:
+            job.set_result({"value": work()})
+        except Exception as error:
+            job.set_result({"error": errors.to_wire(explain(error, "Cannot list the source"))})
+            time.sleep(0.5)  # for all who are waiting to hear of it
+            del self._jobs[key]
+
+
+def outcome(ask: Callable[[], Json | None], stop: threading.Event) -> Json | None:
+    """Ask until a slow job is done. None if its node cannot be reached."""
+    heard_at = time.monotonic()
+    while not stop.is_set():
+        answer = ask() or {}
+        if "error" in answer:
+            raise errors.from_wire(answer["error"])
+        if "value" in answer:
+            value: Json = answer["value"]
+            return value
+        if "pending" in answer:
+            heard_at = time.monotonic()
+        elif time.monotonic() - heard_at > _UNREACHABLE_S:
+            return None
+        else:
+            stop.wait(0.1)
+    raise Stopped("Stopped on request.")
+
+
+def ask_peer(client: calls.Client, request: Json, stop: threading.Event) -> Json | None:
+    with contextlib.closing(client):
+        return outcome(lambda: client.exchange(request), stop)

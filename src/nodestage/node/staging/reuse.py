@@ -1,0 +1,88 @@
+"""Taking unchanged files over from an older version, as hard links. That copy is not altered."""
+
+from __future__ import annotations
+
+import os
+from array import array
+from collections.abc import Iterator
+from dataclasses import replace
+
+from nodestage.node.cache.entry import Entry
+from nodestage.node.cache.ledger import Part, head_of
+from nodestage.node.staging.board import LACKING, Board
+from nodestage.node.staging.manifest import Manifest, Unit
+from nodestage.node.staging.tree import Tree
+
+# A file as it was listed, where in it the unit starts, and the unit's parts or the file's CRC-32.
+_Held = tuple[bytes, int, tuple[str, int | None, str], list[Part] | int]
+
+
+def take_over(older: Entry, manifest: Manifest, tree: Tree, board: Board, basename: str) -> int:
+    """Both manifests are in order, so they are walked together. Returns the bytes saved."""
+    if (before := Manifest.stored_at(older.manifest)) is None:
+        return 0
+    held = _holdings(older, before)
+    current, saved_bytes = next(held, None), 0
+    for number, unit in enumerate(manifest.units()):
+        found: list[list[Part] | int | None] = []
+        for file in unit.files:
+            place = (_sort_key(file[0]), unit.offset)
+            while current and current[:2] < place:
+                current = next(held, None)
+            same = current and current[:2] == place and current[2] == tuple(file) and file[2]
+            found.append(current[3] if current and same else None)
+        if number in board.missing and number not in board.kept and not board.cursors.get(number):
+            saved_bytes += _link_unit(older, tree, board, number, unit, found, basename)
+    return saved_bytes
+
+
+def _sort_key(path: str) -> bytes:
+    return path.encode("utf-8", "surrogateescape")
+
+
+def _holdings(older: Entry, manifest: Manifest) -> Iterator[_Held]:
+    offsets: dict[int, list[int]] = {}
+    for offset, line in older.ledger.lines():
+        offsets.setdefault(head_of(line)["unit"], []).append(offset)
+    for number, unit in enumerate(manifest.units()):
+        parts = [Part.decode(next(older.ledger.lines(at))[1]) for at in offsets.get(number, [])]
+        for index, (path, size, version) in enumerate(unit.files if parts else []):
+            what = parts[0].pieces[index][3] if unit.kind == "files" else parts
+            yield _sort_key(path), unit.offset, (path, size, version), what
+
+
+def _link_unit(
+    older: Entry,
+    tree: Tree,
+    board: Board,
+    number: int,
+    unit: Unit,
+    found: list[list[Part] | int | None],
+    basename: str,
+) -> int:
+    def link(path: str, size: int | None) -> bool:
+        source = f"{older.data}/{path}"
+        try:
+            if size not in (None, os.lstat(source).st_size):
+                return False
+            tree.link_in(source, path)
+        except (FileNotFoundError, PermissionError):  # purged, or a file system without links
+            return False
+        return True
+
+    if unit.kind == "files":
+        kept = board.kept[number] = array("q", [LACKING] * len(found))
+        for index, ((path, size, _), crc32) in enumerate(zip(unit.files, found, strict=True)):
+            if isinstance(crc32, int) and link(path or basename, size):
+                kept[index] = crc32
+        return sum(f[1] or 0 for f, crc32 in zip(unit.files, kept, strict=True) if crc32 != LACKING)
+    if not isinstance(parts := found[0], list) or (parts[0].start is None) == (
+        unit.kind == "archive"
+    ):
+        return 0
+    size = None if unit.kind == "archive" else unit.files[0][1]
+    if not all(link(path, size) for path in {piece[0] for part in parts for piece in part.pieces}):
+        return 0
+    for part in parts:
+        board.record(replace(part, unit=number))
+    return unit.size_bytes

@@ -1,0 +1,122 @@
+"""Which files a node keeps: those that the patterns allow and that fall to its share. Pure."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Sequence
+
+from nodestage import wire
+from nodestage.node.staging.archives import is_archive
+
+_INDEX = re.compile(r"(.+)\.(idx|index)", re.DOTALL)
+# The names of shards, which an index elsewhere in the dataset may repeat.
+_SHARD = re.compile(r".*(\.(tar|tfrecords?|rec|bin)|-\d+-of-\d+)", re.DOTALL)
+
+
+def _matcher(patterns: Sequence[str]) -> re.Pattern[str]:
+    """A pattern matches a path, or a folder above it. Without a slash it matches at any depth."""
+
+    def translated(pattern: str) -> str:
+        bare = pattern.removeprefix("./").strip("/").replace("**/", "*")
+        anywhere = "" if "/" in pattern.rstrip("/") else "(?s:.*/)?"
+        return f"{anywhere}(?:{fnmatch.translate(bare)}|{fnmatch.translate(f'{bare}/*')})"
+
+    return re.compile("|".join(map(translated, patterns)) or "(?!)")
+
+
+def sample_key(path: str) -> str:
+    """Files with one key stay together: `7.jpg` and `7.cls`; a shard and its index."""
+    folder, _, name = path.rpartition("/")
+    index = _INDEX.fullmatch(name)
+    stem = name[:1] + name[1:].partition(".")[0]
+    if index or _SHARD.fullmatch(name):
+        return f"shard {re.sub(r'[.](tar|tfrecords?|rec|bin)$', '', index[1] if index else name)}"
+    return f"{folder}/{stem}"
+
+
+class Dealer:
+    """Deals samples out in the order met, each to the node that is furthest below its share.
+
+    A class's files come together in a listing, so every node gets its share of every class.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self._weights = weights
+        self._loads = [0.0] * len(weights)
+        self._dealt: dict[str, int] = {}
+
+    def node_of(self, path: str, size_bytes: int) -> int:
+        key, cost = sample_key(path), size_bytes + 1
+        if (node := self._dealt.get(key)) is None:
+            after = [
+                (load + cost / 2) / w for load, w in zip(self._loads, self._weights, strict=True)
+            ]
+            node = self._dealt[key] = after.index(min(after))
+        self._loads[node] += cost
+        return node
+
+
+def weigh(ranks: Sequence[int], rooms: Sequence[float], size_bytes: float) -> list[float] | None:
+    """Shares follow the ranks, and room only caps them. None if the rooms do not add up."""
+    if sum(rooms) < size_bytes or min(rooms) <= 0:
+        return None
+    shares: dict[int, float] = {}
+    while open_ := [node for node in range(len(ranks)) if node not in shares]:
+        left, total = size_bytes - sum(shares.values()), sum(ranks[node] for node in open_)
+        fair = {node: left * ranks[node] / total for node in open_}
+        capped = {node: rooms[node] for node in open_ if fair[node] > rooms[node]}
+        if not capped and not shares:
+            return [count / sum(ranks) for count in ranks]
+        shares |= capped or fair
+    return [shares[node] / size_bytes for node in range(len(ranks))]
+
+
+class Selection:
+    def __init__(
+        self, dataset: wire.Dataset, basename: str, weights: Sequence[float] = (), index: int = 0
+    ) -> None:
+        """With `weights`, the node of this index keeps only its share."""
+        self.nested = dataset.unpack == "nested"
+        self.narrows = bool(dataset.include or dataset.exclude or weights)
+        self.dealer = Dealer(weights) if weights else None
+        self._dataset = dataset
+        self._basename = basename
+        self._weights = weights
+        self._index = index
+        self._include = _matcher(dataset.include) if dataset.include else None
+        self._exclude = _matcher(dataset.exclude)
+        self._everywhere = _matcher(dataset.everywhere)
+
+    def unpacks(self, listed: str) -> bool:
+        if listed:
+            return self.nested and is_archive(listed)
+        return self._dataset.unpack != "never" and is_archive(self._basename)
+
+    def allows(self, path: str, packed: bool = False) -> bool:
+        """An archive is opened unless it is excluded: `include` is for what is in it."""
+        included = packed or self._include is None or self._include.match(path)
+        return bool(included) and not self._exclude.match(path)
+
+    def keeps(self, path: str, size_bytes: int) -> bool:
+        """Every node must ask about the same files in the same order."""
+        if not self.allows(path):
+            return False
+        if self.dealer is None or self._everywhere.match(path):
+            return True
+        return self.dealer.node_of(path, size_bytes) == self._index
+
+    def afresh(self, salt: int) -> Selection:
+        """For one archive's members. `salt` keeps many small archives from favouring one node."""
+        made = Selection(self._dataset, self._basename, self._weights, self._index)
+        if made.dealer and salt:
+            for number in range(salt % (4 * len(self._weights))):
+                made.dealer.node_of(f"\0{number}", 0)
+        return made
+
+    def why_empty(self, url: str) -> str:
+        if self.dealer:
+            return f"{url} has too few files to give this node a share. Use `placement: replicate`."
+        if self.narrows:
+            return f"No file of {url} is left by `include` and `exclude`. Check the patterns."
+        return f"{url} holds no files. Check the path and its mount."
