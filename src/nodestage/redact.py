@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 MASK = "***"
 _SECRET_NAME = re.compile(
-    r"secret|token|passw|passphrase|credential|auth|signature|cookie|connection_string"
+    r"secret|token|passw|passphrase|credential|auth|signature|cookie|sas_|connection_string"
     r"|(^|[_-])key(_id)?$|apikey",
     re.IGNORECASE,
 )

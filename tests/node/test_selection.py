@@ -3,6 +3,7 @@
 import collections
 import io
 import tarfile
+import zipfile
 
 import pytest
 from hypothesis import given
@@ -12,7 +13,7 @@ from nodestage.errors import NodestageError
 from nodestage.node.staging.selection import weigh
 from nodestage.node.staging.tar_fast import small_files
 from support import read_tree, write_tree
-from support.data import archive_bytes
+from support.data import archive_bytes, random_files
 
 SAMPLES = {
     f"train/{label}/{n}.{kind}": bytes(4000 if kind == "jpg" else 1)
@@ -56,6 +57,29 @@ def test_shares_follow_the_ranks_mix_the_classes_and_keep_samples_whole(project,
         assert all(f"idx_files/{path[7:]}.idx" in share for path in share & SHARDS.keys())
     assert [round(report["share"], 2) for report in reports] == [0.67, 0.33]
     assert [report["origin_bytes"] for report in project.stage_together()] == [0, 0]
+    reports = project.set(cluster={"nodes": "b:1,a:1"}).stage_together()
+    b, a = (set(read_tree(report["path"])) for report in reports)
+    assert (a | b, a & b) == (set(FILES), {"labels.csv"}) and abs(len(a) - len(b)) < 5
+
+
+@pytest.mark.parametrize("suffix", [".tar", ".zip"])
+def test_an_archive_that_is_shared_out_is_still_read_once(project, web, suffix):
+    files = random_files(400, 400_000)  # more than the relay's window
+    web.files[f"x{suffix}"] = packed = (
+        archive_bytes(files, suffix) if suffix == ".tar" else stored(files)
+    )
+    web.etags = False
+    project.set(cluster={"nodes": 4}).dataset(f"{web.url}/x{suffix}", placement="partition")
+    shares = [read_tree(report["path"]) for report in project.stage_together()]
+    assert [len(share) for share in shares] == [100] * 4 and collections.ChainMap(*shares) == files
+    assert web.sent_bytes < 1.05 * len(packed)
+
+
+def stored(files):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return packed.getvalue()
 
 
 def test_room_caps_a_share_and_too_little_in_all_is_named(project):

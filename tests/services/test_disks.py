@@ -77,27 +77,27 @@ def test_a_disk_that_fills_midway_harms_nothing_else(project, mount, web):
 
 
 AS_USER = """
-import os, sys, threading
-from nodestage import wire
-from nodestage.node.cache.cache import Cache
-from nodestage.node.journal import Journal
-from nodestage.node.scratch import Scratch
+import os, sys
+from pathlib import Path
+from nodestage.node.context import Context
 from nodestage.node.staging.stager import Stager
-from nodestage.redact import Scrubber
-import nodestage.stores.local, concurrent.futures.thread
+from nodestage.plan import plan_upkeep
+from nodestage.spec import load_job
+import concurrent.futures.thread
 
 uid, umask, folder = int(sys.argv[1]), int(sys.argv[2], 8), sys.argv[3]
-os.setgid(uid), os.setuid(uid), os.umask(umask)
+request = plan_upkeep(load_job(f"{folder}/job.yaml", training=False), "stage").request
+os.setgid(uid), os.setuid(uid), os.umask(umask)  # only now: the interpreter may be root's alone
 for other in os.listdir(f"{folder}/a") if os.path.exists(f"{folder}/a") else []:
     assert not os.access(f"{folder}/a/{other}", os.R_OK | os.X_OK)
-cache = Cache(Scratch(f"{folder}/a"), None)
-dataset, source = wire.Dataset("", "auto", True, False), wire.Location(f"{folder}/source")
-journal = Journal(os.devnull, Scrubber([]))
-stager = Stager("data", dataset, source, cache, journal, threading.Event())
+context = Context(Path("/nowhere"), request.job, "a", "127.0.0.1", "run-0", request.secrets)
+cache, stager = context.cache, Stager(context, "data")
 path = stager.stage()["path"]
 assert not os.access(f"{path}/d", os.W_OK)
 os.chmod(f"{path}/d", 0o755), os.unlink(f"{path}/d/f")
-assert stager.stage()["origin_bytes"] == 2
+stager.release(drop=False)
+stager = Stager(context, "data")
+assert stager.stage()["origin_bytes"] == 1
 stager.release(drop=True)
 assert cache.entries() == [] and os.listdir(cache.scratch.trash) == []
 """
@@ -106,7 +106,8 @@ assert cache.entries() == [] and os.listdir(cache.scratch.trash) == []
 def test_two_ordinary_users_share_one_disk():
     folder = Path(tempfile.mkdtemp(dir="/tmp"))
     try:
-        write_tree(folder, {"source/d/f": "1"}).chmod(0o1777)
+        job = "{cluster: {nodes: a, scratch: .}, datasets: {data: source}}"
+        write_tree(folder, {"source/d/f": "1", "job.yaml": job}).chmod(0o1777)
         for uid, umask in (("7801", "077"), ("7802", "022")):
             subprocess.run([sys.executable, "-c", AS_USER, uid, umask, folder], check=True)
         assert sorted(os.listdir(folder / "a")) == ["nodestage-7801", "nodestage-7802"]

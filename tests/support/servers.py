@@ -92,7 +92,8 @@ def weed_command(folder, address, ports):
     assert weed, "SeaweedFS's `weed` must be on PATH; .ci/run installs it"
     keys = [{"accessKey": S3.KEY, "secretKey": S3.SECRET}]
     identity = {"name": "test", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    anyone = {"name": "anonymous", "actions": ["Read:public", "List:public"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, anyone]}))
     names = [f"{p}.port{g}" for p in ("s3", "master", "volume", "filer") for g in ("", ".grpc")]
     return [
         *(weed, "server", f"-dir={folder}", f"-ip={address}", f"-ip.bind={address}", "-s3"),

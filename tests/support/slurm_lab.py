@@ -24,7 +24,7 @@ class SlurmLab:
         # The names are aliases, and n3 is behind a jump host.
         self.config = folder / "ssh_config"
         self.config.write_text(
-            "".join(f"Host n{n} alias{n}\n HostName 10.78.0.1{n}\n" for n in (1, 2, 3))
+            "".join(f"Host n{n} alias{n}\n HostName 10.78.0.1{n}\n" for n in range(1, 10))
             + "Host n3\n ProxyJump login\nHost login\n HostName 10.78.0.10\n"
             + f"Host *\n User lab\n IdentityFile {key}\n IdentitiesOnly yes\n IdentityAgent none\n"
             + f" UserKnownHostsFile {self.dir}/home/.ssh/known_hosts\n UpdateHostKeys no\n"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nodestage.stores.base import FileInfo, Listing, Store, WritableStore
+from nodestage.stores.cloud_options import AZURE_SCHEMES, GCS_SCHEMES
 from nodestage.wire import Location
 
 __all__ = ["FileInfo", "Listing", "Store", "WritableStore", "open_store", "scheme_of"]
@@ -15,7 +16,7 @@ def scheme_of(url: str) -> str:
 
 
 def open_store(location: Location) -> Store:
-    """Paths, HTTP and S3 have drivers that travel to the nodes. All else goes through fsspec."""
+    """Paths, HTTP, S3, GCS and Azure have drivers that travel to the nodes. fsspec has the rest."""
     scheme = scheme_of(location.url)
     if not scheme:
         from nodestage.stores.local import LocalStore
@@ -25,13 +26,14 @@ def open_store(location: Location) -> Store:
         from nodestage.stores.http import HttpStore
 
         return HttpStore(location)
-    if scheme in ("s3", "s3a"):
+    if scheme in ("s3", "s3a", *GCS_SCHEMES, *AZURE_SCHEMES):
         try:
-            from nodestage.stores.s3 import S3Store
+            from nodestage.stores.objects import open_objects
         except ImportError:
-            pass  # The shipped driver does not fit this node, which may have s3fs instead.
+            pass  # The shipped driver does not fit this node, which may have fsspec's instead.
         else:
-            return S3Store(location)
+            if store := open_objects(scheme, location):
+                return store
     from nodestage.stores.generic import FsspecStore
 
     return FsspecStore(location)

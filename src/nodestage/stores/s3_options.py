@@ -9,6 +9,8 @@ from pathlib import Path
 from nodestage.errors import NodestageError
 from nodestage.wire import Json
 
+# A large object may take hours, so the bound is on silence and not on the whole request.
+CLIENT: Json = {"allow_http": True, "timeout": "7d", "read_timeout": "60s"}
 _SETTING_FOR = {
     "key": "access_key_id",
     "username": "access_key_id",
@@ -66,8 +68,7 @@ def s3_config(options: Json) -> tuple[Json, Json]:
     if not config.get("skip_signature") and "access_key_id" not in config:
         config.update(_credentials(profile, prefer_profile=bool(flat.get("profile"))))
 
-    # A large object may take hours, so the bound is on silence and not on the whole request.
-    client: Json = {"allow_http": True, "timeout": "7d", "read_timeout": "60s"}
+    client = dict(CLIENT)
     verify = flat.get("verify", os.environ.get("AWS_CA_BUNDLE", True))
     if verify is False:
         client["allow_invalid_certificates"] = True

@@ -13,6 +13,7 @@ from nodestage.node import calls
 from nodestage.node.cache.cache import Lease
 from nodestage.node.cache.entry import Entry
 from nodestage.node.context import Context
+from nodestage.node.peers.relay import Relay
 from nodestage.node.peers.shelf import Shelf
 from nodestage.node.peers.terms import Slow, Terms, ask_peer, outcome
 from nodestage.node.staging.lister import Lister
@@ -34,6 +35,7 @@ class Desk:
         lister: Lister,
         meter: Meter,
     ) -> None:
+        self.relay: tuple[str, Relay] | None = None  # and the version that it passes on
         self._context = context
         self._request = {"service": "staging", "dataset": name}
         self._store = store
@@ -64,7 +66,7 @@ class Desk:
             self._promised.lock.close()
 
     def close(self, why: str) -> None:
-        self._refusal, self._shelf = why, None
+        self._refusal, self._shelf, self.relay = why, None, None
         if self._promised:
             self._promised.lock.close()
             self._promised = None
@@ -138,6 +140,11 @@ class Desk:
         shelf = self._shelf
         if self._refusal:
             return {"refusal": self._refusal}
+        if ask == "block":
+            if (relay := self.relay) and relay[0] == request["key"]:
+                return relay[1].answer(request)
+            time.sleep(0.05)
+            return {"pending": True}
         if shelf and shelf.entry.key == request["key"]:
             if ask == "part":
                 return shelf.part(request["id"], request["only"])

@@ -65,7 +65,7 @@ class Filler:
         left = (manifest.unit(n).size_bytes for n in board.missing) if sizes else ()
         done_bytes = manifest.source_bytes - sum(left) if sizes else 0
         if older:
-            done_bytes += reuse.take_over(older, manifest, self.tree, board, self._basename)
+            done_bytes += reuse.take_over(older, entry, manifest, self.tree, board, self._basename)
         self._origin.meter.expect(done_bytes, manifest.source_bytes)
 
     def fill(self, swarm: Swarm, stop: threading.Event) -> None:
@@ -108,6 +108,9 @@ class Filler:
     def _run(self, swarm: Swarm, stop: threading.Event) -> None:
         """This node reads the units that fall to it, while the swarm brings in the others."""
         pool = ThreadPoolExecutor(self._origin.requests, thread_name_prefix="read")
+        # Relayed archives pass by once, so all nodes take them one at a time, in order.
+        in_turn = ThreadPoolExecutor(1, thread_name_prefix="unpack")
+        relayed = set(self._manifest.archives if self._origin.relayed else ())
         reading: dict[int, Future[None]] = {}
         failures: list[BaseException] = []
 
@@ -121,7 +124,8 @@ class Filler:
             while self.board.missing:
                 for number in swarm.units_to_read():
                     if number not in reading and not failures:
-                        reading[number] = work = pool.submit(self._read, number)
+                        lane = in_turn if number in relayed else pool
+                        reading[number] = work = lane.submit(self._read, number)
                         work.add_done_callback(lambda done, n=number: finished(n, done))  # type: ignore[misc]
                 self.board.complete.wait(0.2)
                 if stop.is_set():
@@ -129,8 +133,10 @@ class Filler:
                 for error in (*failures, *swarm.failures):
                     raise error
         finally:
-            self._origin.halt.set()
+            if self.board.missing:  # or else the relay may still be serving others
+                self._origin.halt.set()
             pool.shutdown(cancel_futures=True)
+            in_turn.shutdown(cancel_futures=True)
             swarm.leave()
             self._helpers.close()
 
@@ -168,8 +174,9 @@ class Filler:
             file = FileInfo(*unit.files[index])
             chunks = self._origin.read(file, 0, file.size)
             checksums[index] = self.tree.write(self._path_of(file.path), chunks)[0][3]
+        tidy = str if self._origin.store.is_local else inside_path
         return [
-            (path or self._basename, 0, size or 0, crc32)
+            (tidy(path or self._basename), 0, size or 0, crc32)
             for (path, size, _), crc32 in zip(unit.files, checksums, strict=True)
         ]
 

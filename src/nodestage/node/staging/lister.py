@@ -75,6 +75,10 @@ class Lister:
         able = [node for node in able if heard[node]["has_older"]] or able
         readers = choose_readers(able, manifest.count, self._context.job.origin_requests)
         weights = self._weights(manifest, heard) if self._dataset.partition else []
+        if weights:  # a node is done only if it holds this very share
+            ranks = [node.ranks for node in self._context.job.nodes]
+            share = {"weights": weights, "ranks": ranks}
+            seeds = [node for node in seeds if heard[node]["share"] == {**share, "index": node}]
         return asdict(Terms(version, listed_at, seeds, readers, out, weights))
 
     def remake(self, version: str) -> bool:

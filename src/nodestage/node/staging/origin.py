@@ -6,7 +6,7 @@ import collections
 import contextlib
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from nodestage.errors import Stopped
@@ -27,6 +27,7 @@ class Origin:
         self.meter = meter
         self.requests = requests
         self.halt = threading.Event()
+        self.relayed: Callable[[FileInfo, int], Chunks] | None = None  # in place of `stream`
         self._slots = threading.Semaphore(requests)
         self._bytes_per_s = bytes_per_s
         self._free_at = time.monotonic()
@@ -62,6 +63,9 @@ class Origin:
     def stream(self, file: FileInfo, start: int) -> Chunks:
         """The rest of a file in order. A large one on a server is read in parallel ranges."""
         size, store = file.size or 0, self.store
+        if self.relayed:
+            yield from self.relayed(file, start)
+            return
         if store.is_local or not store.ranges or size - start <= 4 * _BLOCK_BYTES:
             yield from self.read(file, start, file.size)
             return

@@ -17,11 +17,14 @@ from nodestage.node.staging.tree import Tree
 _Held = tuple[bytes, int, tuple[str, int | None, str], list[Part] | int]
 
 
-def take_over(older: Entry, manifest: Manifest, tree: Tree, board: Board, basename: str) -> int:
+def take_over(
+    older: Entry, entry: Entry, manifest: Manifest, tree: Tree, board: Board, basename: str
+) -> int:
     """Both manifests are in order, so they are walked together. Returns the bytes saved."""
     if (before := Manifest.stored_at(older.manifest)) is None:
         return 0
     held = _holdings(older, before)
+    same_share = older.facts().share == entry.facts().share
     current, saved_bytes = next(held, None), 0
     for number, unit in enumerate(manifest.units()):
         found: list[list[Part] | int | None] = []
@@ -31,7 +34,8 @@ def take_over(older: Entry, manifest: Manifest, tree: Tree, board: Board, basena
                 current = next(held, None)
             same = current and current[:2] == place and current[2] == tuple(file) and file[2]
             found.append(current[3] if current and same else None)
-        if number in board.missing and number not in board.kept and not board.cursors.get(number):
+        untouched = number in board.missing and number not in board.kept
+        if untouched and not board.cursors.get(number) and (same_share or unit.kind != "archive"):
             saved_bytes += _link_unit(older, tree, board, number, unit, found, basename)
     return saved_bytes
 

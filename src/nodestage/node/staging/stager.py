@@ -12,6 +12,7 @@ from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.room import NoRoom
 from nodestage.node.context import Context
 from nodestage.node.peers.desk import Desk
+from nodestage.node.peers.relay import Relay
 from nodestage.node.peers.roles import Roles
 from nodestage.node.peers.swarm import Swarm
 from nodestage.node.peers.terms import Terms
@@ -21,7 +22,7 @@ from nodestage.node.staging.manifest import Manifest, cut_units
 from nodestage.node.staging.meter import Meter
 from nodestage.node.staging.origin import Origin
 from nodestage.node.staging.selection import Selection
-from nodestage.stores import open_store
+from nodestage.stores import FileInfo, open_store
 
 _OTHER_FILLER_SILENT_S = 900
 _MOST_REQUESTS = 256  # for all nodes together, unless the job says
@@ -126,9 +127,15 @@ class Stager:
         )
         if terms.weights:  # shares have nothing in common, so each is read by its own node
             roles, out = Roles(len(names), [], [node]), list(range(len(names)))
+        request = {"service": "staging", "dataset": self._name, "key": entry.key}
         with self.desk.preparing():
             manifest = Manifest.stored_at(entry.manifest) or self._own_part(terms, selection)
-            origin = self._origin(len(names) if terms.weights else len(terms.readers) or 1)
+            readers = len(terms.readers) or 1
+            if terms.weights:  # one archive has one reader, at the top of the relay
+                readers = 1 if manifest.count == len(manifest.archives) else len(names)
+            origin = self._origin(readers)
+            if terms.weights and manifest.archives and self._store.ranges:
+                self._relay(origin, manifest, terms, request)
             filler = Filler(self._cache, entry, manifest, origin, selection)
             older = self._cache.lease_newest(self.source_id)
             try:
@@ -136,9 +143,17 @@ class Stager:
             finally:
                 if older:
                     older.lock.close()
-        request = {"service": "staging", "dataset": self._name, "key": entry.key}
         swarm = Swarm(node, names, roles, set(out), context.network.dial, request, self._meter)
         filler.fill(swarm, context.stop)
+
+    def _relay(self, origin: Origin, manifest: Manifest, terms: Terms, request: wire.Json) -> None:
+        node, network = self._context.index, self._context.network
+        takers = [n for n in range(len(terms.weights)) if n == node or n not in terms.seeds]
+        archives = [FileInfo(*manifest.unit(number).files[0]) for number in manifest.archives]
+        if len(takers) > 1 and all(file.size for file in archives):
+            request = {**request, "key": terms.fingerprint}
+            relay = Relay(origin, archives, node, takers, network.dial, request)
+            origin.relayed, self.desk.relay = relay.stream, (terms.fingerprint, relay)
 
     def _own_part(self, terms: Terms, selection: Selection) -> Manifest:
         whole = self.desk.manifest(terms)

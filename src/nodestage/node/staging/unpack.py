@@ -135,9 +135,14 @@ class Unpacker:
             self._apply_link(member, path, into)
 
     def _apply_link(self, member: Member, path: str, into: str) -> None:
-        """In a share, a link goes wherever its target does."""
+        """In a share, a hard link goes wherever its target does."""
         hard = member.kind == "hard link"
         target = posixpath.join(into, inside_path(member.target)) if hard else member.target
+        if not hard and self._selection.dealer:
+            raise NodestageError(
+                f"{path!r} is a link, and its target may fall to another node. Pack the file "
+                "itself (tar -h), or name the link in `exclude`."
+            )
         if not hard:
             check_link(path, target)
             self._part.links.append((path, target))

@@ -1,7 +1,8 @@
-"""S3 and its look-alikes through obstore, which is several times faster than s3fs."""
+"""S3, GCS and Azure through obstore, which is several times faster than their fsspec drivers."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,36 +16,38 @@ import obstore.store
 from nodestage.errors import NodestageError, NotFound, TransientError, explain
 from nodestage.redact import public_url
 from nodestage.stores.base import CHUNK_BYTES, FileInfo, Files, Listing, WritableStore, status_error
-from nodestage.stores.s3_options import s3_config
-from nodestage.wire import Location
+from nodestage.stores.cloud_options import GCS_SCHEMES, azure_config, gcs_config
+from nodestage.stores.s3_options import CLIENT, s3_config
+from nodestage.wire import Json, Location
 
 _LARGEST_COPY_BYTES = 5 << 30
 _MOST_UPLOAD_PARTS = 10_000
 
 
-class S3Store(WritableStore):
+class ObjectStore(WritableStore):
     readers = 32
 
-    def __init__(self, location: Location) -> None:
-        bucket, _, key = location.url.partition("://")[2].partition("/")
+    def __init__(self, url: str, driver: str, config: Json, client: Json) -> None:
+        scheme, _, rest = url.partition("://")
+        place, _, key = rest.partition("/")
         self._key = key.strip("/")
-        self.url = f"s3://{bucket}/{self._key}".rstrip("/")
-        config, client = s3_config(location.options)
-        self._endpoint = public_url(config.get("endpoint", ""))
+        self.url = f"{scheme.replace('s3a', 's3')}://{place}/{self._key}".rstrip("/")
+        self._is_s3 = driver == "S3Store"
+        names = ("endpoint", "base_url", "account_name")
+        self._endpoint = public_url(next((config[name] for name in names if name in config), ""))
         # Retrying is ours to do: it reports progress and stops on request.
-        settings: Any = {
-            "config": config,
-            "client_options": client,
-            "retry_config": {"max_retries": 0},
-        }
+        settings = {"config": config, "client_options": client, "retry_config": {"max_retries": 0}}
+        make = functools.partial(
+            getattr(obstore.store, driver), place.partition("@")[0], **settings
+        )
         with self._errors("open"):
             try:
-                self._s3 = obstore.store.S3Store(bucket, **settings)
+                self._objects: Any = make()
             except obstore.exceptions.GenericError as error:
                 if "No CA certificates" not in str(error):  # as in a minimal image
                     raise
                 client["root_certificate"] = Path(certifi.where()).read_bytes()
-                self._s3 = obstore.store.S3Store(bucket, **settings)
+                self._objects = make()
 
     @property
     def identity(self) -> str:
@@ -55,13 +58,13 @@ class S3Store(WritableStore):
 
     def _head(self, path: str) -> FileInfo | None:
         try:
-            return _info(path, self._s3.head(self._full(path)))
+            return _info(path, self._objects.head(self._full(path)))
         except FileNotFoundError:
             return None
 
     def _under(self, folder: str) -> Iterator[FileInfo]:
         skip = len(self._key) + 1 if self._key else 0
-        pages = self._s3.list(self._full(folder) or None, chunk_size=1000)
+        pages = self._objects.list(self._full(folder) or None, chunk_size=1000)
         found = (_info(meta["path"][skip:], meta) for page in pages for meta in page)
         return (file for file in found if file.path != folder)
 
@@ -103,7 +106,9 @@ class S3Store(WritableStore):
             options["range"] = {"offset": start} if end is None else (start, end)
         with self._errors("read", file.path):
             try:
-                yield from self._s3.get(self._full(file.path), options=options).stream(CHUNK_BYTES)
+                yield from self._objects.get(self._full(file.path), options=options).stream(
+                    CHUNK_BYTES
+                )
             except (obstore.exceptions.PreconditionError, FileNotFoundError):
                 if file.version:
                     raise self.changed(file.path) from None
@@ -112,12 +117,12 @@ class S3Store(WritableStore):
     def put(self, path: str, content: bytes | Path) -> None:
         with self._errors("write", path):
             size = content.stat().st_size if isinstance(content, Path) else len(content)
-            self._s3.put(self._full(path), content, chunk_size=_part_bytes(size))
+            self._objects.put(self._full(path), content, chunk_size=_part_bytes(size))
 
     def create(self, path: str, content: bytes) -> bool:
         with self._errors("write", path):
             try:
-                self._s3.put(self._full(path), content, mode="create")
+                self._objects.put(self._full(path), content, mode="create")
             except obstore.exceptions.AlreadyExistsError:
                 return False
             except obstore.exceptions.BaseError as error:
@@ -126,12 +131,12 @@ class S3Store(WritableStore):
                 self.exclusive = False
                 if self._head(path):
                     return False
-                self._s3.put(self._full(path), content)
+                self._objects.put(self._full(path), content)
         return True
 
     def names(self, folder: str) -> list[str]:
         with self._errors("list", folder):
-            found = self._s3.list_with_delimiter(self._full(folder) or None)
+            found = self._objects.list_with_delimiter(self._full(folder) or None)
         paths = {*found["common_prefixes"], *(meta["path"] for meta in found["objects"])}
         return sorted(path.rpartition("/")[2] for path in paths - {self._full(folder)})
 
@@ -142,7 +147,7 @@ class S3Store(WritableStore):
     def remove(self, path: str) -> None:
         with self._errors("remove", path):
             if keys := [self._full(file.path) for file in self._files_at(path)]:
-                self._s3.delete(keys)
+                self._objects.delete(keys)
 
     def move(self, path: str, to: str) -> None:
         with self._errors("move", path):
@@ -150,10 +155,10 @@ class S3Store(WritableStore):
                 old, new = self._full(file.path), self._full(to + file.path[len(path) :])
                 if file.size and file.size > _LARGEST_COPY_BYTES:
                     content = self.read(file, 0, file.size)
-                    self._s3.put(new, content, chunk_size=_part_bytes(file.size))
+                    self._objects.put(new, content, chunk_size=_part_bytes(file.size))
                 elif file.size or self._head(file.path):
-                    self._s3.copy(old, new)
-                self._s3.delete(old)
+                    self._objects.copy(old, new)
+                self._objects.delete(old)
 
     def _explain(self, error: Exception, doing: str) -> NodestageError:
         text = str(error).partition("\n\nDebug source")[0]
@@ -162,7 +167,7 @@ class S3Store(WritableStore):
             if code and code[1] == "RequestTimeout":
                 return TransientError(f"{doing}: the server timed out.")
             return status_error(status, doing, f"({code[1]})" if code else "")
-        if "redirect" in text.lower():
+        if self._is_s3 and "redirect" in text.lower():
             return NodestageError(f"{doing}: the bucket is in another region. Set AWS_REGION.")
         if "InvalidCertificate" in str(error):
             return NodestageError(f"{doing}: bad certificate. Name your CA in AWS_CA_BUNDLE.")
@@ -179,7 +184,12 @@ class S3Store(WritableStore):
 
 
 def _info(path: str, meta: Any) -> FileInfo:
-    return FileInfo(path, meta["size"], meta["e_tag"] or "")
+    return FileInfo(path, meta["size"], _quoted(meta["e_tag"] or ""))
+
+
+def _quoted(etag: str) -> str:
+    """Azure lists it bare, and sends it in quotes."""
+    return f'"{etag}"' if etag and not etag.endswith('"') else etag
 
 
 def _status(error: Exception) -> int | None:
@@ -189,3 +199,15 @@ def _status(error: Exception) -> int | None:
 
 def _part_bytes(size: int) -> int:
     return max(8 << 20, size // _MOST_UPLOAD_PARTS + 1)
+
+
+def open_objects(scheme: str, location: Location) -> ObjectStore | None:
+    """None if the options are beyond this driver."""
+    if scheme in ("s3", "s3a"):
+        return ObjectStore(location.url, "S3Store", *s3_config(location.options))
+    if scheme in GCS_SCHEMES:
+        driver, config = "GCSStore", gcs_config(location.options)
+    else:
+        host = location.url.partition("://")[2].partition("/")[0].partition("@")[2]
+        driver, config = "AzureStore", azure_config(location.options, host)
+    return None if config is None else ObjectStore(location.url, driver, config, dict(CLIENT))
