@@ -34,7 +34,7 @@ def test_plan_prints_the_commands_and_changes_nothing(project):
     before = read_tree(project.folder)
     env = {**os.environ, "NODESTAGE_STATE_DIR": str(project.folder / "state")}
     text = subprocess.check_output([*NODESTAGE, "plan", project.file], env=env, text=True)
-    assert f"{sys.executable} run.py '{{data}}/x y'  # b, rank 2" in text
+    assert f"# b, rank 2: {sys.executable} run.py '{{data}}/x y'" in text
     assert text.count(f" agent {project.folder}/state/") == 2
     assert read_tree(project.folder) == before and not project.scratch.exists()
 

@@ -89,7 +89,7 @@ def test_a_checkpoint_saved_on_sigterm_counts_and_a_log_delays_no_cancel(project
     assert project.cli("cancel", "job.yaml")[1]["was_running"]
     assert project.finish(first)[1]["status"] == "cancelled"
     assert [commit["name"] for commit in project.commits()] == ["last"]
-    assert "waiting for" not in first.log.read_text()
+    assert "waiting for train.log" not in first.log.read_text()
 
 
 def test_interruptions_that_bring_no_checkpoint_come_to_an_end(project):

@@ -32,17 +32,20 @@ def test_a_permanent_error_is_not(project, web, api):
 
 
 def test_nodes_stage_side_by_side(project, web):
-    web.files["f"], web.hold_after_bytes = b"content", 0
-    project.set(cluster={"nodes": 3}).dataset(f"{web.url}/f")
+    web.files.update({f"set/{n}": b"x" for n in range(3)})
+    web.hold_after_bytes = 0
+    project.set(cluster={"nodes": 3}).dataset(f"{web.url}/set/")
     process = project.start("stage", "job.yaml")
-    wait_for(lambda: web.requests.count(("GET", "f")) == 3, 120, "three reads at once")
+    wait_for(lambda: {("GET", f"set/{n}") for n in range(3)} <= set(web.requests), 120)
     web.hold_after_bytes = None
-    assert project.finish(process)[0] == 0
+    nodes = project.finish(process)[1]["nodes"]
+    assert [node["datasets"]["data"]["origin_bytes"] for node in nodes] == [1, 1, 1]
 
 
 def test_nodes_never_hold_different_bytes(project):
     project.dataset(write_tree(project.folder / "source", {"f": "old"}), immutable=True).stage()
     write_tree(project.folder / "source", {"f": "new"})
+    project.set(cluster={"nodes": "b"}).stage_together()
     with pytest.raises(NodestageError, match=r"different copies of data \(a against b\)"):
         prestage(str(project.set(cluster={"nodes": "a,b"}).file))
 

@@ -50,7 +50,7 @@ def test_each_rank_gets_its_variables_its_data_and_the_code(project, api):
     run = api.latest_run()
     steps = ("probe", "stage", "train", "checkpoint", "clean")
     expected = {f"{step} {node}" for step in steps for node in "ab"}
-    expected |= {"allocate", "inspect output", "claim output"}
+    expected |= {"allocate", "connect", "inspect output", "claim output"}
     wait_for(lambda: {task["name"] for task in api.tasks(run)} == expected, 30, "the task runs")
     wait_for(lambda: "[b rank 2] hello from 2" in api.log(run), 30, "the ranks' log")
 

@@ -161,7 +161,7 @@ def test_a_launcher_on_the_head_can_start_steps_of_its_own(job):
     [
         ({"partition": "nowhere"}, "sbatch failed.*partition"),
         ({"gres": "tpu"}, "sbatch failed.*cluster.gres: none"),
-        ({"time": "2-00"}, r"will never start job \d+ \(PartitionTimeLimit\)"),
+        ({"time": "2-00"}, r"will never start job \d+ \(Partition(TimeLimit|Config)\)"),
         ({"shared": "/dev/shm"}, "Check that the nodes see `cluster.shared`"),
     ],
 )

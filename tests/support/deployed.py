@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import subprocess
+import time
 import uuid
 
 import httpx
@@ -19,7 +20,11 @@ class Api:
         self._http = httpx.Client(base_url=url, timeout=60)
 
     def send(self, method, path, body=None):
-        response = self._http.request(method, path, json=body).raise_for_status()
+        for _ in range(20):  # 503 is how the server says that its database is busy
+            if (response := self._http.request(method, path, json=body)).status_code != 503:
+                break
+            time.sleep(0.5)
+        response.raise_for_status()
         return response.json() if response.content else None
 
     def post(self, path, **body):
@@ -45,6 +50,7 @@ class Api:
 
     def latest_run(self):
         started = {"start_time": {"is_null_": False}}
+        started["deployment_id"] = {"is_null_": True}  # a schedule's run may start at any time
         runs = self.post("/flow_runs/filter", flow_runs=started, sort="START_TIME_DESC")
         return runs[0]["id"] if runs else str(uuid.UUID(int=0))
 

@@ -127,6 +127,7 @@ class Scenarios:
         swept = sweep(str(job.file))["nodes"]
         assert [node["name"] for node in swept if node["dead_runs"]] == [victim]
 
+    @pytest.mark.slow
     def test_the_trainer_learns_real_images(self, job):
         training = job.trainer().train()["training"]
         print(training)

@@ -1,5 +1,6 @@
 """The Slurm and SSH lab. The tests run on its login host's network, and log in as its user."""
 
+import contextlib
 import os
 import re
 import signal
@@ -60,7 +61,8 @@ class SlurmLab:
         )
         clients = [pid for pid in children if _text(f"/proc/{pid}/cmdline").startswith("ssh\0")]
         for pid in clients:
-            os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         return clients
 
     def leftovers(self):
