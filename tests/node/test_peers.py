@@ -135,6 +135,22 @@ def test_only_what_changed_is_read_and_the_old_version_stays_whole(project, web)
     assert not any(entry["damaged"] for entry in project.step("cache_verify")["entries"])
 
 
+def test_a_resume_never_writes_to_a_file_that_an_older_copy_shares(project):
+    big = random.Random(0).randbytes(PIECE_BYTES + 5)
+    source = write_tree(project.folder / "source", {"big": big, "small": "1"})
+    with project.dataset(source).agents() as running:
+        old = Path(running.call("a", "stage", dataset="data", cached_only=False)["path"], "big")
+        write_tree(source, {"small": "2"})
+        new = Path(project.stage()["path"])
+        # As a kill between the links of the file's two pieces would leave it.
+        ledger = new.with_name("ledger")
+        ledger.write_bytes(ledger.read_bytes().splitlines(keepends=True)[0])
+        new.rename(new.with_name("partial"))
+        written_ns = old.stat().st_mtime_ns
+        assert read_tree(project.stage()["path"]) == {"big": big, "small": b"2"}
+        assert (old.stat().st_mtime_ns, old.read_bytes() == big) == (written_ns, True)
+
+
 def test_an_unchanged_archive_in_a_folder_is_not_read_again(project):
     shards = {f"{n}.tar": tar_bytes({"x": bytes([n]) * 100}) for n in range(3)}
     source = write_tree(project.folder / "source", shards)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodestage.errors import NodestageError
-from nodestage.node.staging.selection import weigh
+from nodestage.node.staging.selection import Dealer, _matcher, weigh
 from nodestage.node.staging.tar_fast import small_files
 from support import read_tree, write_tree
 from support.data import archive_bytes, random_files
@@ -80,6 +80,19 @@ def stored(files):
         for name, content in files.items():
             archive.writestr(name, content)
     return packed.getvalue()
+
+
+def test_names_as_datasets_have_them():
+    dealer = Dealer([0.5, 0.5])
+    assert [dealer.node_of(f"cat/cat.{n}.jpg", 1) for n in range(4)] == [0, 1, 0, 1]
+    for first, second in [
+        ("a/7.bin", "a/7.cls"),
+        ("s.jsonl", "i/s.jsonl.idx"),
+        ("t.tar.gz", "t.idx"),
+    ]:
+        assert dealer.node_of(first, 10**6) == dealer.node_of(second, 1)
+    paths = ["test/a", "x/y/test/a", "contest/a", "x/contest/a"]
+    assert list(filter(_matcher(["**/test/**"]).match, paths)) == paths[:2]
 
 
 def test_room_caps_a_share_and_too_little_in_all_is_named(project):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 import zlib
 from collections.abc import Generator, Iterator
@@ -23,6 +24,7 @@ from nodestage.stores import FileInfo, Store
 from nodestage.stores.base import CHUNK_BYTES
 
 _PARENT_WAIT_S = 10.0
+_HOLDINGS_S = 300.0  # to count a cached copy's files; a node whose mount hangs is then left out
 
 
 class Desk:
@@ -87,9 +89,10 @@ class Desk:
 
     def _ask(self, node: int, question: wire.Json) -> wire.Json | None:
         context = self._context
+        limit_s = _HOLDINGS_S if question["ask"] == "holdings" else math.inf
         if node == context.index:
-            return outcome(lambda: self.answer(question), context.stop)
-        return ask_peer(context.network.dial(node), self._request | question, context.stop)
+            return outcome(lambda: self.answer(question), context.stop, math.inf)
+        return ask_peer(context.network.dial(node), self._request | question, context.stop, limit_s)
 
     def manifest(self, terms: Terms) -> Manifest:
         """Handed down a binary tree of the nodes, since it may be large."""

@@ -24,6 +24,7 @@ from nodestage.wire import Json
 
 _UNREACHABLE_S = 5.0
 _STALLED_S = 20.0
+_PREPARING_S = 900.0  # checking what an earlier try left shows no progress
 # With nothing coming in for this long, a node watches those that answer for what it lacks.
 _STARVED_S = 2.0
 
@@ -103,6 +104,7 @@ class Swarm:
         plain: list[int] = []
         packed: set[str] = set()
         known, sign, took = 0, None, False
+        was_preparing = False
         heard_at = moved_at = time.monotonic()
         while not self._leaving.is_set():
             news = client.exchange(
@@ -117,16 +119,19 @@ class Swarm:
                 self._leaving.wait(0.2)
                 continue
             heard_at, known = now, known + len(news["ids"])
-            if news["preparing"] or sign != (sign := (news["pulse"], known)):
+            if sign != (sign := (news["pulse"], known)):
                 moved_at = now
             fresh = [int(id_) for id_ in news["ids"] if "@" not in id_]
             plain += random.sample(fresh, len(fresh))  # so that peers soon have different parts
             packed.update(id_ for id_ in news["ids"] if "@" in id_)
+            patience_s = _PREPARING_S if news["preparing"] or was_preparing else _STALLED_S
+            moved_at = now if was_preparing and not news["preparing"] else moved_at
+            was_preparing = news["preparing"]
             eager = always or self._board.idle_s > 2 * _STARVED_S
             took = eager and self._take(client, plain, packed)
             if took:
                 heard_at = time.monotonic()
-            elif eager and (news["complete"] or now - moved_at > _STALLED_S) and self._awaits(peer):
+            elif eager and (news["complete"] or now - moved_at > patience_s) and self._awaits(peer):
                 raise BadPeer("it has stopped sending")
 
     def _awaits(self, peer: int) -> bool:

@@ -53,10 +53,12 @@ class Slow:
             del self._jobs[key]
 
 
-def outcome(ask: Callable[[], Json | None], stop: threading.Event) -> Json | None:
-    """Ask until a slow job is done. None if its node cannot be reached."""
-    heard_at = time.monotonic()
+def outcome(ask: Callable[[], Json | None], stop: threading.Event, limit_s: float) -> Json | None:
+    """Ask until a slow job is done. None if its node cannot be reached, or takes too long."""
+    began = heard_at = time.monotonic()
     while not stop.is_set():
+        if time.monotonic() - began > limit_s:
+            return None
         answer = ask() or {}
         if "error" in answer:
             raise errors.from_wire(answer["error"])
@@ -72,6 +74,8 @@ def outcome(ask: Callable[[], Json | None], stop: threading.Event) -> Json | Non
     raise Stopped("Stopped on request.")
 
 
-def ask_peer(client: calls.Client, request: Json, stop: threading.Event) -> Json | None:
+def ask_peer(
+    client: calls.Client, request: Json, stop: threading.Event, limit_s: float
+) -> Json | None:
     with contextlib.closing(client):
-        return outcome(lambda: client.exchange(request), stop)
+        return outcome(lambda: client.exchange(request), stop, limit_s)

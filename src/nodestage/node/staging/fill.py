@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import threading
 from array import array
@@ -94,6 +95,9 @@ class Filler:
                 f"needs at least {format_size(needed)}, and the disk or this user's quota filled "
                 f"up on the way, with {format_size(free)} free. Free some space, and run again."
             ) from error
+        finally:
+            with contextlib.suppress(OSError):
+                self._budget.record()  # so that whoever evicts what is left knows its size
 
     def _note_sources(self) -> None:
         """Archives that become folders may collide with each other, and with plain files."""

@@ -96,10 +96,10 @@ class Lister:
             if stored:
                 return facts.listed_at, entry.fingerprint, lambda: stored, None
         listed_at, listing, ranges = time.time(), self.listing(), self._store.ranges
-        if not self._dataset.immutable and not listing.files.versioned:
+        if not trusted and not listing.files.versioned:
             self._context.journal.notice(
                 f"{self._store.url} gives no version or date, so it is copied anew every time. "
-                "If it never changes, set `immutable: true`.",
+                "If it never changes, set `immutable: true`, which needs `placement: replicate`.",
                 warning=True,
             )
 
@@ -116,6 +116,13 @@ class Lister:
             raise NodestageError(
                 f"The data cannot be shared out, because {', '.join(absent)} cannot be reached "
                 "from this node. `nodestage doctor` tests the network."
+            )
+        if blind := [
+            nodes[index].name for index, answer in heard.items() if not answer["sees_source"]
+        ]:
+            raise NodestageError(
+                f"Each node reads its own share, and {', '.join(blind)} does not see "
+                f"{self._store.url} as the first node does. Use a shared path, or a URL."
             )
         ranks, answers = [node.ranks for node in nodes], list(heard.values())
         # Free space drifts, and new shares would mean copying again.

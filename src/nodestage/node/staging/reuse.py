@@ -69,10 +69,9 @@ def _link_unit(
         try:
             if size not in (None, os.lstat(source).st_size):
                 return False
-            tree.link_in(source, path)
+            return tree.link_in(source, path)
         except (FileNotFoundError, PermissionError):  # purged, or a file system without links
             return False
-        return True
 
     if unit.kind == "files":
         kept = board.kept[number] = array("q", [LACKING] * len(found))

@@ -9,30 +9,33 @@ from collections.abc import Sequence
 from nodestage import wire
 from nodestage.node.staging.archives import is_archive
 
-_INDEX = re.compile(r"(.+)\.(idx|index)", re.DOTALL)
-# The names of shards, which an index elsewhere in the dataset may repeat.
-_SHARD = re.compile(r".*(\.(tar|tfrecords?|rec|bin)|-\d+-of-\d+)", re.DOTALL)
+_LEAST_COST_BYTES = 4096  # what a file takes on a disk
+_SUFFIXES = re.compile(r"(?<=.)(\.[A-Za-z][A-Za-z0-9_]*)+\Z", re.DOTALL)
+# The names of shards and of their indexes, which may lie in another folder.
+_SHARD = re.compile(r"\.(idx|index|tar|tgz|tfrecords?|rec|bin|jsonl)(\.|\Z)|-\d+-of-\d+")
 
 
 def _matcher(patterns: Sequence[str]) -> re.Pattern[str]:
     """A pattern matches a path, or a folder above it. Without a slash it matches at any depth."""
 
     def translated(pattern: str) -> str:
-        bare = pattern.removeprefix("./").strip("/").replace("**/", "*")
+        first, *others = pattern.removeprefix("./").strip("/").split("**/")
+        forms = [first]
+        for piece in others[:4]:  # `**/` is any number of whole folders, or none
+            forms = [form + gap + piece for form in forms for gap in ("", "*/")]
+        rest = "".join(f"*/{piece}" for piece in others[4:])
+        either = (fnmatch.translate(form + rest + end) for form in forms for end in ("", "/*"))
         anywhere = "" if "/" in pattern.rstrip("/") else "(?s:.*/)?"
-        return f"{anywhere}(?:{fnmatch.translate(bare)}|{fnmatch.translate(f'{bare}/*')})"
+        return f"{anywhere}(?:{'|'.join(either)})"
 
     return re.compile("|".join(map(translated, patterns)) or "(?!)")
 
 
-def sample_key(path: str) -> str:
-    """Files with one key stay together: `7.jpg` and `7.cls`; a shard and its index."""
+def sample_keys(path: str) -> list[str]:
+    """Files that share a key stay together: `7.jpg` and `7.cls`; a shard and its index."""
     folder, _, name = path.rpartition("/")
-    index = _INDEX.fullmatch(name)
-    stem = name[:1] + name[1:].partition(".")[0]
-    if index or _SHARD.fullmatch(name):
-        return f"shard {re.sub(r'[.](tar|tfrecords?|rec|bin)$', '', index[1] if index else name)}"
-    return f"{folder}/{stem}"
+    stem = _SUFFIXES.sub("", name)  # `cat.0.jpg` and `cat.1.jpg` are two samples
+    return [f"{folder}/{stem}", *([stem] if _SHARD.search(name) else [])]
 
 
 class Dealer:
@@ -47,12 +50,13 @@ class Dealer:
         self._dealt: dict[str, int] = {}
 
     def node_of(self, path: str, size_bytes: int) -> int:
-        key, cost = sample_key(path), size_bytes + 1
-        if (node := self._dealt.get(key)) is None:
-            after = [
-                (load + cost / 2) / w for load, w in zip(self._loads, self._weights, strict=True)
-            ]
-            node = self._dealt[key] = after.index(min(after))
+        keys, cost = sample_keys(path), max(size_bytes, _LEAST_COST_BYTES)
+        node = next((self._dealt[key] for key in keys if key in self._dealt), None)
+        if node is None:
+            pairs = zip(self._loads, self._weights, strict=True)
+            after = [(load + cost / 2) / weight for load, weight in pairs]
+            node = after.index(min(after))
+        self._dealt.update(dict.fromkeys(keys, node))
         self._loads[node] += cost
         return node
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import os
 import posixpath
+import shutil
+import threading
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -51,6 +53,7 @@ class Tree:
         self.replaced = 0  # how many writes took the place of a file
         self._folders = {""}
         self._writable: set[str] = set()
+        self._unsharing = threading.Lock()
 
     def start(self, sizes: dict[str, int]) -> None:
         """Remove all that an earlier try left unfinished, and count what stays."""
@@ -65,7 +68,7 @@ class Tree:
                     self._folders.add(path)
             elif path in sizes and entry.is_file(follow_symlinks=False):
                 if entry.stat().st_size > sizes[path]:
-                    os.chmod(entry.path, 0o644)
+                    self._make_writable(path)
                     os.truncate(entry.path, sizes[path])
                 if os.lstat(entry.path).st_mode & 0o222:
                     self._writable.add(path)
@@ -119,12 +122,13 @@ class Tree:
             if write_file(root + path, data):
                 self.replaced += 1
 
-    def link_in(self, source: str, path: str) -> None:
-        """It takes no room, but is counted: the other copy may be evicted first."""
+    def link_in(self, source: str, path: str) -> bool:
+        """False if another file is there. A link is counted, as the other copy may go first."""
         self.make_folder(path.rpartition("/")[0])
         with contextlib.suppress(FileExistsError):  # for another of its pieces
             os.link(source, f"{self.root}/{path}", follow_symlinks=False)
             self.budget.used += Space(self.budget.on_disk(os.lstat(source).st_size), 1)
+        return os.path.samefile(source, f"{self.root}/{path}")
 
     def write(self, path: str, chunks: Iterable[bytes]) -> list[Piece]:
         """Write a whole file, in place of any earlier one."""
@@ -135,11 +139,19 @@ class Tree:
     def write_at(self, path: str, offset: int, chunks: Iterable[bytes]) -> list[Piece]:
         """Write a stretch of a file, from the start of one of its pieces."""
         self.make_folder(path.rpartition("/")[0])
-        self._writable.add(path)
-        with contextlib.suppress(FileNotFoundError):
-            os.chmod(f"{self.root}/{path}", 0o644)
+        self._make_writable(path)
         fd = os.open(f"{self.root}/{path}", os.O_WRONLY | os.O_CREAT, 0o644)
         return self._fill(fd, path, offset, chunks)
+
+    def _make_writable(self, path: str) -> None:
+        """A file that an older copy shares is never written to: it gets an inode of its own."""
+        full, aside = f"{self.root}/{path}", f"{self.root}.copy"
+        with self._unsharing, contextlib.suppress(FileNotFoundError):
+            self._writable.add(path)
+            if os.lstat(full).st_nlink > 1:
+                shutil.copyfile(full, aside)
+                os.rename(aside, full)
+            os.chmod(full, 0o644)
 
     def hard_link(self, path: str, target: str) -> list[Piece]:
         if not os.path.isfile(f"{self.root}/{target}"):

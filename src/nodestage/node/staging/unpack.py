@@ -135,18 +135,16 @@ class Unpacker:
             self._apply_link(member, path, into)
 
     def _apply_link(self, member: Member, path: str, into: str) -> None:
-        """In a share, a hard link goes wherever its target does."""
-        hard = member.kind == "hard link"
-        target = posixpath.join(into, inside_path(member.target)) if hard else member.target
-        if not hard and self._selection.dealer:
+        if self._selection.dealer:
             raise NodestageError(
                 f"{path!r} is a link, and its target may fall to another node. Pack the file "
-                "itself (tar -h), or name the link in `exclude`."
+                "itself (tar -h --hard-dereference), or name the link in `exclude`."
             )
-        if not hard:
-            check_link(path, target)
-            self._part.links.append((path, target))
-        elif not self._selection.dealer or os.path.lexists(self._tree.root / target):
+        if member.kind == "link":
+            check_link(path, member.target)
+            self._part.links.append((path, member.target))
+        else:
+            target = posixpath.join(into, inside_path(member.target))
             self._note(self._tree.hard_link(path, target))
             self._part.replaces |= path == target
 
