@@ -153,7 +153,7 @@ class Desk:
                 return shelf.part(request["id"], request["only"])
             news = shelf.news(request["known"], request["wait"])
         else:
-            time.sleep(0.05)
+            time.sleep(0.2)
             news = {"ids": [], "complete": False}
         elsewhere = self._context.staging not in (None, self._request["dataset"])
         return {**news, "pulse": self._meter.pulse, "preparing": self._preparing or elsewhere}

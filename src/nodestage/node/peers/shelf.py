@@ -17,7 +17,7 @@ from nodestage.node.calls import BODY
 from nodestage.stores.base import CHUNK_BYTES
 from nodestage.wire import Json
 
-_WAIT_S = 0.5
+_WAIT_S = 1.0
 
 
 class Shelf:
@@ -51,7 +51,7 @@ class Shelf:
             waited_s = time.monotonic() - began
             if len(self._ids) > known or not wait or waited_s > _WAIT_S:
                 return {"ids": self._ids[known:], "complete": complete, "count": len(self._ids)}
-            time.sleep(0.01 + waited_s / 4)
+            time.sleep(0.03 + waited_s / 2)
 
     def part(self, id_: str, only: list[int] | None) -> Json:
         """The ledger's line, and then the bytes of its pieces, or of `only` those."""

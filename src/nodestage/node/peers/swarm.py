@@ -51,6 +51,7 @@ class Swarm:
         self._meter = meter
         self._threads: dict[int, threading.Thread] = {}
         self._clients: list[calls.Client] = []
+        self._added_at = 0.0
         self._planned_for: int | None = None
         self._leaving = threading.Event()
 
@@ -67,8 +68,11 @@ class Swarm:
         out = self._out.copy()
         self._planned_for = len(out)
         sources = {unit: self._roles.source_of(unit, out) for unit in self._board.unclaimed()}
-        for peer in set(sources.values()) - {self._node} if starved else ():
-            self._follow(peer, always=False)
+        unwatched = list(set(sources.values()) - {self._node} - self._threads.keys())
+        if starved and unwatched and time.monotonic() - self._added_at > _STARVED_S / 2:
+            # One at a time, or a slow source would have every node polling every reader.
+            self._added_at = time.monotonic()
+            self._follow(random.choice(unwatched), always=False)
         return [unit for unit, source in sources.items() if source == self._node]
 
     def leave(self) -> None:
@@ -108,7 +112,7 @@ class Swarm:
         heard_at = moved_at = time.monotonic()
         while not self._leaving.is_set():
             news = client.exchange(
-                {**self._request, "ask": "news", "known": known, "wait": not took}
+                {**self._request, "ask": "news", "known": known, "wait": always and not took}
             )
             now = time.monotonic()
             if not news or "ids" not in news:
@@ -133,6 +137,8 @@ class Swarm:
                 heard_at = time.monotonic()
             elif eager and (news["complete"] or now - moved_at > patience_s) and self._awaits(peer):
                 raise BadPeer("it has stopped sending")
+            elif not always:
+                self._leaving.wait(1)
 
     def _awaits(self, peer: int) -> bool:
         out = self._out.copy()
