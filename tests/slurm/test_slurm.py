@@ -216,3 +216,10 @@ def test_after_a_node_dies_the_job_restarts_on_another(job, lab):
         assert [node["name"] for node in running.result()["nodes"]] == ["n1", "n3"]
     finally:
         lab.control("boot", "n2")
+
+
+@pytest.mark.slow
+def test_the_trainer_on_uneven_nodes_without_gres_in_apptainer(job, container):
+    training = job.set(cluster={**container, "gres": "none"}).trainer().train()["training"]
+    print(training)
+    assert training["val_samples"] == 500 and training["val_top1"] > 0.6
