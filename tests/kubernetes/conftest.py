@@ -2,9 +2,8 @@ import os
 
 import pytest
 
-from support import wait_for
 from support.kubernetes_lab import IMAGE, KubernetesLab
-from support.lab import LabProject
+from support.lab import LabProject, leaving_nothing
 
 
 @pytest.fixture(scope="session")
@@ -31,12 +30,4 @@ def job(lab, tmp_path, state, s3, web):
             }
         },
     }
-    project = LabProject(tmp_path, state, s3, web, cluster)
-    project.tidy = True
-    try:
-        yield project
-        project.close()
-        if project.tidy:
-            wait_for(lambda: not lab.leftovers(), 15, lab.leftovers)
-    finally:
-        lab.wipe()
+    yield from leaving_nothing(lab, LabProject(tmp_path, state, s3, web, cluster))

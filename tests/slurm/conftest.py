@@ -1,7 +1,6 @@
 import pytest
 
-from support import wait_for
-from support.lab import LabProject, setting
+from support.lab import LabProject, leaving_nothing, setting
 from support.slurm_lab import SlurmLab
 
 
@@ -14,15 +13,7 @@ def lab(tmp_path_factory):
 def job(cluster, lab, tmp_path, state, s3, web):
     """Each module has a fixture `cluster`, with the keys for its kind."""
     usual = {"nodes": "n1:2,n2:1,n3:1", "scratch": "/mnt/nvme", "ssh_options": lab.ssh_options}
-    project = LabProject(tmp_path, state, s3, web, {**usual, **cluster})
-    project.tidy = True
-    try:
-        yield project
-        project.close()
-        if project.tidy:
-            wait_for(lambda: not lab.leftovers(), 15, lab.leftovers)
-    finally:
-        lab.wipe()
+    yield from leaving_nothing(lab, LabProject(tmp_path, state, s3, web, {**usual, **cluster}))
 
 
 @pytest.fixture(scope="session")

@@ -56,10 +56,22 @@ def call(*command, check=True, **options):
     return done.stdout
 
 
+def leaving_nothing(lab, project):
+    """A fixture's body: yields the project, checks that the lab is clean, and wipes it."""
+    try:
+        yield project
+        project.close()
+        if project.tidy:
+            wait_for(lambda: not lab.leftovers(), 15, lab.leftovers)
+    finally:
+        lab.wipe()
+
+
 class LabProject(Project):
     def __init__(self, folder, state, s3, web, cluster):
         super().__init__(folder, state)
         self.s3, self.web = s3, web
+        self.tidy = True  # a test that must leave something behind turns it off
         self.prefix = uuid.uuid4().hex
         self.job["cluster"] = {"python": stock_python(), **cluster}
         self.set()
