@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 CHUNK_BYTES = 1 << 20
 TRIES = 5
+MOST_FILES = 100_000_000  # in one source or archive
 
 
 class FileInfo(NamedTuple):
@@ -44,6 +45,11 @@ class Files:
     def add(self, path: str, size: int | None, version: str) -> None:
         if "\0" in path:
             raise NodestageError(f"{path!r} cannot be a file's name. Rename it in the source.")
+        if len(self._records) >= MOST_FILES:
+            raise NodestageError(
+                f"The source holds over {MOST_FILES:,} files. Check the path, or pack the files "
+                "into shards."
+            )
         self.versioned = self.versioned and bool(version)
         record = f"{path}\0{'' if size is None else size}\0{version}"
         self._records.append(record.encode("utf-8", "surrogateescape"))

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import bz2
-import contextlib
 import gzip
 import io
 import lzma
 import re
-import stat
 import tarfile
 import zipfile
-import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from nodestage.errors import NodestageError
 from nodestage.node.staging import zstd
+from nodestage.node.staging.limits import Expansion
+from nodestage.node.staging.members import Member, damage_explained
 from nodestage.node.staging.streams import Chunks, chunks_of, forward_only
-from nodestage.node.staging.tar_fast import SmallFile, small_files
-from nodestage.units import format_size
+from nodestage.node.staging.tars import starts_a_tar, tar_members
+from nodestage.node.staging.zips import Announce, zip_members
 
 _SUFFIX = re.compile(
     r"(?<=[^/])\.(zip|tar|tgz|tbz2?|txz|tzst|tar\.(gz|bz2|xz|zstd?))\Z", re.IGNORECASE
@@ -31,27 +28,21 @@ _DECOMPRESSORS: dict[bytes, Callable[[io.BufferedReader], Chunks]] = {
     rb"\xfd7zXZ\0": lambda file: chunks_of(lzma.LZMAFile(file)),  # noqa: SIM115
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.decompress,
 }
+_REPACK = "Pack it again with `zip` or `tar`"
 _IMPOSTORS = {
     rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the real file",
-    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page. Check the URL, and any login that it needs",
+    rb"(\.\./)*\.git/annex/|/annex/objects/": "a git-annex pointer. Run `git annex get`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": (
+        "a web page. Check the URL, and any login that it needs"
+    ),
+    rb'\s*\{\s*"': "JSON, perhaps a server's error. Check the URL, and any login that it needs",
+    rb"7z\xbc\xaf\x27\x1c": f"a 7-Zip file. {_REPACK}",
+    rb"Rar!\x1a\x07": f"a RAR file. {_REPACK}",
+    rb"\x04\x22\x4d\x18": f"compressed with LZ4. {_REPACK}",
+    rb"\x1f\x9d": f"compressed with `compress`. {_REPACK}",
     rb"\Z": "empty. Download or pack it again",
 }
-_MOST_PADDING_BYTES = 2 * tarfile.RECORDSIZE
-_DAMAGE = (
-    *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
-    *(EOFError, ValueError, OSError),
-)
-
-
-@dataclass(frozen=True)
-class Member:
-    name: str
-    kind: str  # file | small files | folder | link | hard link | special
-    cursor: int  # where to start to get the members after this one
-    target: str = ""
-    chunks: Iterator[bytes] | None = None
-    size: int = 0
-    files: Sequence[SmallFile] = ()
+_MOST_LAYERS = 2  # a web server may compress a `.tar.gz` once more
 
 
 def is_archive(name: str) -> bool:
@@ -66,124 +57,27 @@ def members(
     file: io.BufferedReader,
     head: bytes,
     cursor: int,
-    announce: Callable[[list[tuple[str, int]]], None],
+    expansion: Expansion,
+    announce: Announce,
     warn: Callable[[str], None],
 ) -> Iterator[Member]:
     """The members from `cursor` on. Read each one's chunks before taking the next.
 
     `head` is the file's first 512 bytes. A zip first tells `announce` its files and their sizes.
     """
-    with _damage_explained():
-        if head.startswith((b"PK\3\4", b"PK\5\6", b"PK\7\x08")):
-            yield from _zip_members(file, cursor, announce)
-            return
-        for pattern, what in _IMPOSTORS.items():
-            if re.match(pattern, head):
-                raise NodestageError(f"it is not an archive: it is {what}.")
-        for magic, decompress in _DECOMPRESSORS.items():
-            if re.match(magic, head):
-                file = forward_only(decompress(file))
-        yield from _tar_members(file, cursor, warn)
-
-
-@contextlib.contextmanager
-def _damage_explained() -> Generator[None]:
-    try:
-        yield
-    except _DAMAGE as error:
-        raise NodestageError(
-            f"it is damaged or cut short ({error}). Download or pack it again; "
-            "if it is not meant to be unpacked, set `unpack: never`."
-        ) from error
-
-
-def _guarded(open_member: Callable[[], Any]) -> Iterator[bytes]:
-    with _damage_explained(), open_member() as content:
-        yield from chunks_of(content)
-
-
-class _StrictTarInfo(tarfile.TarInfo):
-    """Reading on past the blocks of zeros in a concatenated tar must not skip damage too."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-        try:
-            return super().fromtarfile(archive)
-        except (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError) as error:  # type: ignore[attr-defined]
-            raise tarfile.ReadError(f"bad tar header at byte {archive.offset}") from error
-
-
-def _tar_members(
-    file: io.BufferedReader, cursor: int, warn: Callable[[str], None]
-) -> Iterator[Member]:
-    """A tar has no index or checksum. Only how it ends can hint that some of it is missing."""
-    file.seek(cursor)
-    if file.peek(1):
-        for member in _tar_entries(file):
-            cursor = member.cursor
-            yield member
-    padding_bytes = file.tell() - cursor
-    if padding_bytes < tarfile.BLOCKSIZE:
-        warn("has no end mark")
-    elif padding_bytes > _MOST_PADDING_BYTES:
-        warn(f"ends in {format_size(padding_bytes)} of zeros")
-
-
-def _tar_entries(file: io.BufferedReader) -> Iterator[Member]:
-    archive = tarfile.TarFile(
-        fileobj=file, tarinfo=_StrictTarInfo, ignore_zeros=True, encoding="utf-8"
-    )
-    while info := archive.next():
-        archive.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
-        if info.isreg():
-            chunks = _guarded(lambda: archive.extractfile(info))
-            yield Member(info.name, "file", archive.offset, chunks=chunks, size=info.size)
-        elif info.type != b"V":  # a volume's label
-            kinds = {tarfile.SYMTYPE: "link", tarfile.LNKTYPE: "hard link", b"D": "folder"}
-            kind = "folder" if info.isdir() else kinds.get(info.type, "special")
-            yield Member(info.name, kind, archive.offset, info.linkname)
-        if not archive.pax_headers.keys() - {"comment"}:  # a global header would apply to them
-            file.seek(archive.offset - 1)
-            if not file.read(1):
-                raise tarfile.ReadError("unexpected end of data")
-            if files := small_files(file.peek(1), archive.offset):
-                archive.offset = files[-1][2]
-                yield Member("", "small files", archive.offset, files=files)
-
-
-def _zip_members(
-    file: io.BufferedReader, cursor: int, announce: Callable[[list[tuple[str, int]]], None]
-) -> Iterator[Member]:
-    archive = zipfile.ZipFile(file)
-    infos = sorted(archive.infolist(), key=lambda info: info.header_offset)[cursor:]
-    for info in infos:
-        if info.flag_bits & 0x1:
-            raise NodestageError(f"{info.filename!r} needs a password. Pack it again without one.")
-    named = [(_zip_name(info), info) for info in infos]
-    announce([(name, info.file_size) for name, info in named if not name.endswith("/")])
-    for after, (name, info) in enumerate(named, cursor + 1):
-        chunks = _guarded(lambda info=info: _open_zip_member(archive, info))  # type: ignore[misc]
-        if name.endswith("/"):
-            yield Member(name, "folder", after)
-        elif stat.S_ISLNK(info.external_attr >> 16):
-            yield Member(name, "link", after, next(chunks, b"").decode(errors="surrogateescape"))
-        else:
-            yield Member(name, "file", after, chunks=chunks, size=info.file_size)
-
-
-def _open_zip_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
-    try:
-        return archive.open(info)
-    except NotImplementedError:
-        raise NodestageError(
-            f"{info.filename!r} uses zip method {info.compress_type}, which Python cannot read. "
-            "Pack it again with `zip` or `tar`."
-        ) from None
-
-
-def _zip_name(info: zipfile.ZipInfo) -> str:
-    name = info.filename
-    if not info.flag_bits & 0x800:  # macOS writes UTF-8 without saying so
-        with contextlib.suppress(UnicodeError):
-            name = name.encode("cp437").decode("utf-8")
-    return name if "/" in name else name.replace("\\", "/")
+    with damage_explained():
+        stream = file
+        for _ in range(_MOST_LAYERS):
+            decompress = next((d for m, d in _DECOMPRESSORS.items() if re.match(m, head)), None)
+            if decompress and not starts_a_tar(head):
+                stream = forward_only(decompress(stream))
+                head = stream.peek(1)[: tarfile.BLOCKSIZE]
+        if not (head and starts_a_tar(head)):
+            for pattern, what in _IMPOSTORS.items():
+                if re.match(pattern, head):
+                    raise NodestageError(f"it is not a zip or a tar: it is {what}.")
+            # A self-extracting zip begins with its program.
+            if stream is file and (head.startswith(b"PK") or zipfile.is_zipfile(file)):
+                yield from zip_members(file, cursor, expansion, announce)
+                return
+        yield from tar_members(stream, cursor, expansion, warn)

@@ -36,6 +36,11 @@ class Budget:
             if not self._granted.holds(self.expected):
                 self._reserve(self.expected, self.expected)
 
+    def foresee(self, size_bytes: int) -> None:
+        """A large member that cannot fit is refused now, before anything is evicted for it."""
+        if size_bytes > _AHEAD.bytes:
+            self.expect(Space(self.on_disk(size_bytes), 1))
+
     def spend(self, size_bytes: int, inodes: int) -> None:
         """Call before writing. Negative figures give room back."""
         with self._lock:

@@ -20,6 +20,7 @@ from nodestage.node.cache.ledger import PIECE_BYTES, Contents, Piece
 from nodestage.node.cache.room import Space
 from nodestage.node.staging.budget import Budget
 from nodestage.node.staging.copier import write_file
+from nodestage.node.staging.limits import LONGEST_PATH_BYTES, check_length
 
 BLOCK_BYTES = _FOLDER_BYTES = 4096
 
@@ -41,6 +42,8 @@ def leads_out(path: str, target: str) -> NodestageError:
 
 
 def check_link(path: str, target: str) -> None:
+    if not target or "\0" in target or len(os.fsencode(target)) > LONGEST_PATH_BYTES:
+        raise NodestageError(f"{path!r} is a link to no possible file. Pack it again.")
     lands = posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
     if lands.startswith("/") or lands.partition("/")[0] == "..":
         raise leads_out(path, target)
@@ -86,6 +89,7 @@ class Tree:
         for path, size in files:
             size_bytes += self.budget.on_disk(size)
             count += 1
+            check_length(path)
             while (path := path.rpartition("/")[0]) not in self._folders and path not in folders:
                 folders.add(path)
         return Space(size_bytes + len(folders) * _FOLDER_BYTES, count + len(folders))
@@ -93,6 +97,7 @@ class Tree:
     def make_folder(self, path: str) -> None:
         if path in self._folders:
             return
+        check_length(path)
         self.make_folder(path.rpartition("/")[0])
         try:
             os.mkdir(f"{self.root}/{path}", 0o755)
@@ -109,6 +114,7 @@ class Tree:
         for path, size in files:
             blocks, count = blocks - -size // BLOCK_BYTES, count + 1
             folders.add(path.rpartition("/")[0])
+            check_length(path)
         for folder in folders:
             self.make_folder(folder)
         self.budget.spend(blocks * BLOCK_BYTES, count)
@@ -138,6 +144,7 @@ class Tree:
 
     def write_at(self, path: str, offset: int, chunks: Iterable[bytes]) -> list[Piece]:
         """Write a stretch of a file, from the start of one of its pieces."""
+        check_length(path)
         self.make_folder(path.rpartition("/")[0])
         self._make_writable(path)
         fd = os.open(f"{self.root}/{path}", os.O_WRONLY | os.O_CREAT, 0o644)
@@ -168,6 +175,7 @@ class Tree:
         return pieces
 
     def _clear(self, path: str) -> None:
+        check_length(path)
         self.make_folder(path.rpartition("/")[0])
         if path in self._folders:
             raise _both(path)
@@ -224,4 +232,6 @@ class Tree:
 
 
 def _both(path: str) -> NodestageError:
+    if not path:
+        return NodestageError("a file in it has no name. Pack it again.")
     return NodestageError(f"{path!r} is both a folder and a file or link. Rename one of them.")

@@ -14,14 +14,14 @@ from nodestage.errors import NodestageError, Stopped, TransientError
 from nodestage.node.cache.ledger import FINISHED, Part, Piece
 from nodestage.node.cache.room import NoRoom
 from nodestage.node.staging import archives
-from nodestage.node.staging.archives import Member
+from nodestage.node.staging.limits import DEEPEST_NESTING, Expansion
+from nodestage.node.staging.members import Member
 from nodestage.node.staging.origin import Origin
 from nodestage.node.staging.selection import Selection
 from nodestage.node.staging.streams import Chunks, seekable
 from nodestage.node.staging.tree import Tree, check_link, inside_path
 from nodestage.stores import FileInfo
 
-DEEPEST_NESTING = 4
 _HEAD_BYTES = 512
 _PART_FILES = 1000
 _PART_BYTES = 8 << 20
@@ -43,6 +43,7 @@ class Unpacker:
         self._tree = tree
         self._selection = selection.afresh(zlib.crc32(os.fsencode(file.path)))
         self._sources = sources
+        self._expansion = Expansion(file.size or 0)
 
     def run(self, unit: int, cursor: int, record: Callable[[Part], None]) -> None:
         """Unpack from `cursor` on. An archive inside a folder becomes a folder of its name."""
@@ -67,7 +68,7 @@ class Unpacker:
     def _members(self, cursor: int, into: str) -> Iterator[Member]:
         origin, file = self._origin, self._file
         if file.size is None:
-            yield from self._spooled(origin.read(file, 0, None), cursor, into)
+            yield from self._spooled(self._measured(origin.read(file, 0, None)), cursor, into)
             return
         head = b"".join(origin.read(file, 0, min(_HEAD_BYTES, file.size)))
 
@@ -78,6 +79,11 @@ class Unpacker:
 
         with seekable(open_at, file.size) as stream:
             yield from self._read(stream, head, cursor, into)
+
+    def _measured(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            self._expansion.packed_bytes += len(chunk)
+            yield chunk
 
     def _spooled(self, chunks: Iterable[bytes], cursor: int, into: str) -> Iterator[Member]:
         """For an archive that cannot be read at will: one inside another, or of unknown size."""
@@ -107,7 +113,7 @@ class Unpacker:
                 f"{name} {sign}, so it may be an unfinished download. Check its size."
             )
 
-        return archives.members(stream, head, cursor, announce, warn)
+        return archives.members(stream, head, cursor, self._expansion, announce, warn)
 
     def _apply(self, member: Member, into: str, source: str, depth: int) -> None:
         if self._origin.halt.is_set():
@@ -130,6 +136,7 @@ class Unpacker:
         elif member.chunks:
             if selection.keeps(path, member.size) and not self._replaying:
                 self._claim(path, source)
+                self._tree.budget.foresee(member.size)
                 self._note(self._tree.write(path, member.chunks))
         elif selection.allows(path) and not self._replaying:
             self._apply_link(member, path, into)
@@ -145,7 +152,8 @@ class Unpacker:
             self._part.links.append((path, member.target))
         else:
             target = posixpath.join(into, inside_path(member.target))
-            self._note(self._tree.hard_link(path, target))
+            self._note(pieces := self._tree.hard_link(path, target))
+            self._expansion.add(sum(piece[2] for piece in pieces))  # peers get it as a copy
             self._part.replaces |= path == target
 
     def _apply_small(self, member: Member, into: str, source: str, depth: int) -> None:

@@ -1,0 +1,32 @@
+"""A node's staging in this very process: far quicker than an agent, where none is needed."""
+
+import json
+
+from nodestage import wire
+from nodestage.node.context import Context
+from nodestage.node.steps import Steps
+from nodestage.plan import plan_upkeep
+from nodestage.spec import load_job
+
+
+def step_inline(project, step, **args):
+    """One step of the first node. What it said is left in `project.notices`."""
+    request = plan_upkeep(load_job(str(project.file), training=False), "stage").request
+    node, journal = request.job.nodes[0].name, project.notes / wire.JOURNAL
+    journal.write_bytes(b"")
+    steps = Steps(Context(project.notes, request.job, node, "127.0.0.1", "run-0", request.secrets))
+    try:
+        return getattr(steps, step)(**args)
+    finally:
+        steps.clean(drop=False)
+        events = map(json.loads, journal.read_bytes().splitlines())
+        project.notices = [event["text"] for event in events if event["kind"] == "notice"]
+
+
+def stage_inline(project, name="data"):
+    return step_inline(project, "stage", dataset=name, cached_only=False)
+
+
+def stage_file(project, name, content, **keys):
+    (project.folder / name).write_bytes(content)
+    return stage_inline(project.dataset(name, **keys))
