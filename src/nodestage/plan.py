@@ -89,7 +89,8 @@ def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
 def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> Plan:
     cluster = open_cluster(job)
     layout = cluster.layout
-    output = job.output if train else None
+    # A sweep delivers the checkpoints that were left on the nodes.
+    output = job.output if train or name.startswith("sweep-") else None
     code = _code(job, train, layout) if train else None
     message = wire.Job(
         name=job.name,
@@ -107,6 +108,7 @@ def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> 
         output=output and public_url(output),
         code_digest=code.digest if code else None,
         fresh_token=fresh_token,
+        scratch_lasts=layout.scratch_lasts,
     )
     forward = job.cluster.forward_credentials
     hidden = wire.Secrets(
@@ -155,6 +157,7 @@ def _training(job: Job, train: Train, layout: Layout) -> wire.Training:
         # The trainer's checkpoints appear by a rename, whole.
         settle_s=0.0 if built_in else train.checkpoint_settle,
         stop_grace_s=grace_s,
+        hang_timeout_s=train.hang_timeout,
     )
 
 

@@ -2,8 +2,8 @@
 
 The orchestrator sends *messages* to an agent: `{"id", "from", "step", "args"}`. The agent appends
 numbered *events* to its journal: `{"n", "kind", ...}`, where kind is `heartbeat`, `progress`,
-`log`, `notice`, `checkpoint` or `reply`. A reply carries its message's `id`, and a `value` or an
-`error`.
+`log`, `notice`, `checkpoint`, `lost` or `reply`. A reply carries its message's `id`, and a `value`
+or an `error`.
 """
 
 from __future__ import annotations
@@ -77,6 +77,7 @@ class Training:
     keep_checkpoints: int | None
     settle_s: float
     stop_grace_s: float
+    hang_timeout_s: float | None = None  # 0 for never; None leaves it to the nodes
 
 
 @dataclass(frozen=True)
@@ -105,11 +106,17 @@ class Job:
     output: str | None = None  # for display; the URL to open is in Secrets
     code_digest: str | None = None
     fresh_token: str | None = None  # names one request to start over
+    scratch_lasts: bool = True  # it outlives the allocation
 
     @property
     def digest(self) -> str:
         """The same for two runs that may share one allocation."""
-        return digest(dataclasses.replace(self, code_digest=None, fresh_token=None).to_json())
+        record = dataclasses.replace(self, code_digest=None, fresh_token=None).to_json()
+        # How patient a live job is must not keep a run from adopting it.
+        del record["scratch_lasts"]
+        if self.training:
+            del record["training"]["hang_timeout_s"]
+        return digest(record)
 
     def to_json(self) -> Json:
         return {"version": VERSION, **dataclasses.asdict(self)}

@@ -110,6 +110,9 @@ class Train(Recipe):
     """How long a script's checkpoint must stand closed and unchanged to count as complete."""
     stop_grace: Seconds | None = None
     """On cancel, time to begin saving. Default 10 s for scripts and 120 s for the trainer."""
+    hang_timeout: Seconds | None = None
+    """Stop an attempt whose ranks have printed and saved nothing for this long; 0 for never.
+    Default: 15 min for the trainer. A script is stopped only if a process of it is frozen."""
 
 
 class Job(Block):
