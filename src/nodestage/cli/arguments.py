@@ -6,6 +6,7 @@ import argparse
 from typing import Any
 
 import nodestage
+from nodestage.cli import bench
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -27,6 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add(commands, "stage", "fill the nodes' caches, without training")
     _add(commands, "plan", "print what would be submitted, and change nothing")
     _add(commands, "doctor", "check every node, and say what would go wrong")
+    bench.add_flags(_add(commands, "bench", "measure whether the disks can feed the accelerators"))
     _add(commands, "cancel", "ask a running job for a checkpoint, and stop it")
     _add(commands, "sweep", "remove what dead runs left, and trim the caches")
 

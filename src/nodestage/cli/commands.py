@@ -11,6 +11,8 @@ from collections.abc import Generator
 from pathlib import Path
 
 from nodestage import allocation, wire
+from nodestage.bench.measure import Bench, plan_bench
+from nodestage.cli import bench as bench_command
 from nodestage.cli import text
 from nodestage.clusters import open_cluster
 from nodestage.doctor import examine_nodes
@@ -34,6 +36,10 @@ Outcome = tuple[wire.Json, str]
 
 def _load(args: Namespace, *, training: bool) -> Job:
     return load_job(args.job, args.set, training=training, overrides_folder=os.getcwd())
+
+
+def _tell(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 def _in_flow(name: str, args: Namespace, job: Job, **parameters: object) -> wire.Json:
@@ -121,6 +127,12 @@ def doctor(args: Namespace) -> Outcome:
     return result, text.doctor_table(nodes)
 
 
+def bench(args: Namespace) -> Outcome:
+    with _agents(plan_bench(_load(args, training=False))) as agents:
+        result = Bench(agents, bench_command.settings_from(args), _tell).measure()
+    return result, bench_command.summary(result)
+
+
 def volumes(args: Namespace) -> Outcome:
     from nodestage.clusters.kubernetes.objects import as_yaml
     from nodestage.clusters.kubernetes.volumes import local_volumes
@@ -157,7 +169,7 @@ def _agents(planned: Plan) -> Generator[allocation.Allocation]:
     """Asked directly: a look at the nodes needs no flow run."""
     agents = allocation.Allocation(planned)
     try:
-        agents.open(WaitingNews(lambda line: print(line, file=sys.stderr)))
+        agents.open(WaitingNews(_tell))
         yield agents
     finally:
         agents.detach()

@@ -7,9 +7,11 @@ import dataclasses
 import socket
 import threading
 from concurrent.futures import Future
+from typing import Any
 
 from nodestage import wire
 from nodestage.errors import NodestageError, Stopped
+from nodestage.node.bench.actions import Actions
 from nodestage.node.cache import upkeep
 from nodestage.node.context import Context
 from nodestage.node.examine import examine
@@ -22,7 +24,7 @@ from nodestage.node.training.output import Output
 from nodestage.node.training.scribe import Scribe
 
 # Steps that are done anew for other arguments.
-QUESTIONS = ("reach", "settle")
+QUESTIONS = ("reach", "settle", "bench")
 NAMES = (
     *("listen", *QUESTIONS, "examine"),
     *("probe", "stage", "inspect", "begin", "train", "checkpoint", "clean"),
@@ -37,6 +39,7 @@ class Steps:
         self._staged: dict[str, wire.Json] = {}
         self._making_stager = threading.Lock()
         context.network.services["staging"] = lambda r: self._stager(r["dataset"]).desk.answer(r)
+        self._bench = Actions(context, lambda name: self._stager(name).stage(cached_only=True))
         self._lead: Lead | None = None
         self._member: Member | None = None
         self._result: Future[wire.Json] = Future()
@@ -193,6 +196,10 @@ class Steps:
             context.cache.scratch.remove_dead_runs()
             self.cleaned = True
             return {}
+
+    def bench(self, action: str, **args: Any) -> Any:
+        self._refuse_if_stopping()
+        return getattr(self._bench, action)(**args)
 
     def cache_ls(self) -> wire.Json:
         return upkeep.list_entries(self._context.cache)

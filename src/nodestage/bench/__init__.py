@@ -1,0 +1,1 @@
+"""`nodestage bench`: can these disks feed these accelerators?"""
