@@ -19,9 +19,8 @@ def _between(parse: Callable[[str], T], least: T, most: float, limits: str) -> C
         try:
             value = parse(text)
         except ValueError as error:
-            raise argparse.ArgumentTypeError(
-                f"{text!r} is not a whole number" if parse is int else str(error)  # type: ignore[comparison-overlap]
-            ) from None
+            problem = f"{text!r} is not a whole number" if parse is int else str(error)
+            raise argparse.ArgumentTypeError(problem) from None
         if not least <= value <= most:
             raise argparse.ArgumentTypeError(f"{text} is out of range; give {limits}")
         return value
