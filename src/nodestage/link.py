@@ -14,7 +14,8 @@ from nodestage.errors import NodeLost, NodestageError, Stopped, Unreachable
 
 OnEvent = Callable[[wire.Json], None]
 
-_POLL_S = 0.05
+# A short step is answered at once, and a long one costs little for each of many nodes.
+_POLL_S, _SLOW_POLL_S = 0.01, 0.2
 _STATUS_EVERY_S = 0.5
 _SILENT_S = 60.0
 _UNREACHABLE_S = 40.0
@@ -49,7 +50,7 @@ class Link:
         return reply["value"]
 
     def _follow(self, message: wire.Json, on_event: OnEvent) -> wire.Json:
-        heard_at = reached_at = checked_at = time.monotonic()
+        began = heard_at = reached_at = checked_at = time.monotonic()
         sent = False
         gone = trouble = None
         while not self.hung_up:
@@ -79,7 +80,7 @@ class Link:
                 raise Unreachable(f"{self.name}: the node cannot be reached. {trouble}")
             if not gone and now - heard_at > _SILENT_S:
                 gone = f"its agent has been silent for {_SILENT_S:.0f} s. Check that it is up."
-            time.sleep(_POLL_S)
+            time.sleep(min(_POLL_S + (now - began) / 10, _SLOW_POLL_S))
         raise Stopped(f"{self.name}: no longer following this node.")
 
     def _why_gone(self) -> str | None:

@@ -7,6 +7,7 @@ still say so when that disk is full or unfit.
 from __future__ import annotations
 
 import builtins
+import compileall
 import contextlib
 import json
 import os
@@ -35,6 +36,7 @@ from nodestage.stores.variables import is_store_variable
 _ADDRESS = "127.0.0.1"
 _RECORD = "allocation.json"
 _LOCK_WAIT_S = 120
+_STATUS_KEPT_S = 0.004  # for each node: all their tasks ask, and one answer covers them all
 # An agent that is told to end first asks training for a checkpoint, and drains it.
 _EXIT_WAIT_S = 300
 _BUNDLE_KEPT_S = 24 * 3600
@@ -54,6 +56,8 @@ class LocalCluster(Cluster):
     def __init__(self, job: Job) -> None:
         spec = job.cluster
         self._state = state_folder()
+        self._statuses: dict[str, tuple[float, Status]] = {}
+        self._looking = threading.Lock()
         gpus = 0 if spec.gpus is False else visible_gpus()
         ranks = spec.ranks_by_node(max(1, gpus // len(spec.ranks_by_node())))
         scratch = spec.scratch or f"/var/tmp/nodestage-{os.geteuid()}"
@@ -126,6 +130,8 @@ class LocalCluster(Cluster):
         if not folder.is_dir():
             remove_tree(aside := bundles / "new")
             request.bundle.write_to(aside)
+            # Once, where every agent would otherwise do it at the same moment.
+            compileall.compile_dir(aside / "nodestage", ddir=folder / "nodestage", quiet=2)
             aside.rename(folder)
         os.utime(folder)
         if not self.list():
@@ -183,8 +189,14 @@ class LocalCluster(Cluster):
         """The agents start with all that they need."""
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
-        live = self._live_agents(handle)
-        return Status({n: self._last_words(handle, n) for n in handle.nodes if n not in live})
+        kept_s = _STATUS_KEPT_S * (len(handle.nodes) - 1)
+        with self._looking:
+            at, status = self._statuses.get(handle.run, (0.0, None))
+            if fresh or status is None or time.monotonic() - at > kept_s:
+                live = self._live_agents(handle)
+                gone = {n: self._last_words(handle, n) for n in handle.nodes if n not in live}
+                self._statuses[handle.run] = time.monotonic(), (status := Status(gone))
+            return status
 
     def _last_words(self, handle: Handle, node: str) -> str:
         try:
@@ -209,6 +221,7 @@ class LocalCluster(Cluster):
         while self._live_agents(handle) and time.monotonic() < deadline:
             time.sleep(0.02)
         processes.end_all(lambda: processes.of_runs(handle.all_runs))
+        self._statuses.pop(handle.run, None)
         with self._locked():
             remove_tree(self._folder(handle))
             with contextlib.suppress(OSError):

@@ -35,6 +35,7 @@ class Agent:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._journal = context.journal
+        self._inbox = context.mailbox / wire.INBOX
         self._steps = steps.Steps(context)
         self._work: dict[str, Future[Any]] = {}
         self._present: dict[str, float] = {}  # when each orchestrator last spoke
@@ -83,7 +84,8 @@ class Agent:
 
     def _read_inbox(self) -> None:
         try:
-            paths = sorted((self._context.mailbox / wire.INBOX).glob("[!.]*.json"))
+            names = sorted(os.listdir(self._inbox))
+            paths = [self._inbox / n for n in names if n.endswith(".json") and n[0] != "."]
             messages = [json.loads(path.read_text()) for path in paths]
             for path in paths:
                 path.unlink()

@@ -12,7 +12,7 @@ import os
 import socket
 import socketserver
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nodestage.wire import Json
@@ -22,6 +22,7 @@ BODY = "body"
 _TIMEOUT_S = 10.0
 _NONCE_BYTES = 32
 _LONGEST_LINE = 64 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 def _proof(token: str, nonce: bytes) -> bytes:
@@ -84,13 +85,17 @@ class Client:
             return None
         return answer
 
-    def read_some(self, most_bytes: int) -> bytes:
-        """Of the body that follows an answer. Empty if the connection has failed."""
-        try:
-            data: bytes = self._stream.read1(most_bytes)
-        except (OSError, ValueError):
-            return b""
-        return data
+    def body(self, size_bytes: int) -> Iterator[bytes]:
+        """The next bytes of what follows an answer. Raises ConnectionError if they do not come."""
+        while size_bytes:
+            try:
+                data: bytes = self._stream.read1(min(size_bytes, _CHUNK_BYTES))
+            except (OSError, ValueError) as error:
+                raise ConnectionError from error
+            if not data:
+                raise ConnectionError
+            size_bytes -= len(data)
+            yield data
 
     def interrupt(self) -> None:
         """From another thread: end a read that is under way."""

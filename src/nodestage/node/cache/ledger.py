@@ -72,6 +72,8 @@ class Contents:
 
 
 class Ledger:
+    grown = threading.Condition()  # notified when this process appends to any ledger
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = threading.Lock()
@@ -80,6 +82,8 @@ class Ledger:
         line = part.encode()
         with self._lock, self.path.open("ab") as file:
             file.write(line)
+        with self.grown:
+            self.grown.notify_all()
 
     def lines(self, offset: int = 0) -> Iterator[tuple[int, bytes]]:
         """With each one's offset. Stops at a line that is, or that a crash left, unfinished."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 import time
-import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 
 from nodestage import wire
 from nodestage.errors import NodestageError, Stopped
@@ -18,10 +18,9 @@ from nodestage.node.peers.relay import Relay
 from nodestage.node.peers.shelf import Shelf
 from nodestage.node.peers.terms import Slow, Terms, ask_peer, outcome
 from nodestage.node.staging.lister import Lister
-from nodestage.node.staging.manifest import Manifest
+from nodestage.node.staging.manifest import DAMAGED, Manifest
 from nodestage.node.staging.meter import Meter
 from nodestage.stores import FileInfo, Store
-from nodestage.stores.base import CHUNK_BYTES
 
 _PARENT_WAIT_S = 10.0
 _HOLDINGS_S = 300.0  # to count a cached copy's files; a node whose mount hangs is then left out
@@ -48,6 +47,7 @@ class Desk:
         self._round = 0  # rises when the source changes under a listing
         self._listed_at: float | None = None
         self._shelf: Shelf | None = None
+        self._opened = threading.Event()  # set for a moment, when a shelf is put up
         self._promised: Lease | None = None
         self._refusal: str | None = None
         self._preparing = False
@@ -64,6 +64,8 @@ class Desk:
     def open(self, entry: Entry) -> None:
         if not self._shelf or self._shelf.entry.key != entry.key:
             self._shelf = Shelf(entry)
+            self._opened.set()
+            self._opened.clear()
         if self._promised and not self.vouches_for(entry):
             self._promised.lock.close()
 
@@ -116,17 +118,10 @@ class Desk:
             answer = client.exchange({**self._request, "ask": "manifest", "fingerprint": version})
             if not answer or "size" not in answer:
                 return None
-
-            def chunks() -> Iterator[bytes]:
-                left, crc32 = answer["size"], 0
-                while left and (data := client.read_some(min(left, CHUNK_BYTES))):
-                    left, crc32 = left - len(data), zlib.crc32(data, crc32)
-                    yield data
-                if left or crc32 != answer["crc32"]:
-                    raise ConnectionError
-
-            with contextlib.suppress(ConnectionError):
-                return Manifest.from_chunks(chunks(), self._context.cache.scratch.root)
+            chunks, folder = client.body(answer["size"]), self._context.cache.scratch.root
+            with contextlib.suppress(ConnectionError, *DAMAGED):
+                if (found := Manifest.from_chunks(chunks, folder)).crc32 == answer["crc32"]:
+                    return found
         return None
 
     def answer(self, request: wire.Json) -> wire.Json:
@@ -149,11 +144,11 @@ class Desk:
             time.sleep(0.05)
             return {"pending": True}
         if shelf and shelf.entry.key == request["key"]:
-            if ask == "part":
-                return shelf.part(request["id"], request["only"])
+            if ask == "parts":
+                return shelf.parts(request["wanted"])
             news = shelf.news(request["known"], request["wait"])
         else:
-            time.sleep(0.2)
+            self._opened.wait(0.2 if shelf else 2)
             news = {"ids": [], "complete": False}
         elsewhere = self._context.staging not in (None, self._request["dataset"])
         return {**news, "pulse": self._meter.pulse, "preparing": self._preparing or elsewhere}
@@ -177,10 +172,7 @@ class Desk:
             manifest = Manifest.stored_at(shelf.entry.manifest)
         if not manifest:
             return {"none": True}
-        crc32 = 0
-        for chunk in manifest.chunks():
-            crc32 = zlib.crc32(chunk, crc32)
-        return {"size": manifest.size_bytes, "crc32": crc32, calls.BODY: manifest.chunks()}
+        return {"size": manifest.size_bytes, "crc32": manifest.crc32, calls.BODY: manifest.chunks()}
 
     def _holdings(self, version: str, sample: list[object] | None) -> wire.Json:
         """A copy that is offered is leased, so that it stays until the peers have it."""

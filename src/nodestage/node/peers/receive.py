@@ -1,4 +1,4 @@
-"""Fetching one part from a peer, and checking it before it counts."""
+"""Fetching parts from a peer, and checking each before it counts."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 from nodestage.node import calls
 from nodestage.node.cache.ledger import PIECE_BYTES, Part, Piece
 from nodestage.node.staging.board import LACKING
 from nodestage.node.staging.manifest import Unit
 from nodestage.node.staging.tree import Tree, check_link, inside_path
-from nodestage.stores.base import CHUNK_BYTES
 from nodestage.wire import Json
 
 # A peer slower than this is given up, since another, or the source, will do better.
@@ -24,36 +24,53 @@ class BadPeer(Exception):
     """What it sent, or failed to, cannot be used."""
 
 
+class Wanted(NamedTuple):
+    id: str
+    unit: Unit
+    kept: array[int] | None  # says which of the unit's files are here already
+
+    @property
+    def only(self) -> list[int] | None:
+        return None if self.kept is None else [i for i, c in enumerate(self.kept) if c == LACKING]
+
+
 def receive(
     client: calls.Client,
     request: Json,
-    unit: Unit,
-    kept: array[int] | None,
+    batch: list[Wanted],
     tree: Tree,
     basename: str,
     count: Callable[[int], None],
-) -> Part:
-    """`kept` says which of a unit's files are here already. `count` is told of each read."""
-    only = None if kept is None else [i for i, crc32 in enumerate(kept) if crc32 == LACKING]
-    answer = client.exchange({**request, "only": only})
-    if not answer or "line" not in answer:
+) -> Iterator[Part]:
+    """Each part as soon as it is written and checked. `count` is told of each read."""
+    answer = client.exchange({**request, "ask": "parts", "wanted": {w.id: w.only for w in batch}})
+    if not answer or "lines" not in answer:
         raise BadPeer("it did not send a part that it offered")
-    part = Part.decode(answer["line"].encode())
-    _check(part, request["id"], unit, basename)
-    if kept and any(c not in (LACKING, p[3]) for c, p in zip(kept, part.pieces, strict=True)):
-        raise BadPeer("its checksums differ from this node's")
-    pieces = part.pieces if only is None else [part.pieces[index] for index in only]
-    deadline = time.monotonic() + _GRACE_S + sum(p[2] for p in pieces) / _LEAST_BYTES_PER_S
+    deadline = time.monotonic() + _GRACE_S
 
     def chunks(length: int) -> Iterator[bytes]:
-        while length:
-            data = client.read_some(min(length, CHUNK_BYTES))
-            if not data or time.monotonic() > deadline:
-                raise BadPeer("it is too slow" if data else "its connection broke")
-            length -= len(data)
-            count(len(data))
-            yield data
+        nonlocal deadline
+        deadline += length / _LEAST_BYTES_PER_S
+        try:
+            for data in client.body(length):
+                if time.monotonic() > deadline:
+                    raise BadPeer("it is too slow")
+                count(len(data))
+                yield data
+        except ConnectionError:
+            raise BadPeer("its connection broke") from None
 
+    for wanted, line in zip(batch, answer["lines"], strict=True):
+        part = Part.decode(line.encode())
+        _check(part, wanted, basename)
+        pieces = part.pieces if (only := wanted.only) is None else [part.pieces[i] for i in only]
+        _write(pieces, wanted.unit, chunks, tree)
+        yield part
+
+
+def _write(
+    pieces: list[Piece], unit: Unit, chunks: Callable[[int], Iterator[bytes]], tree: Tree
+) -> None:
     for small, run in groupby(
         _files(pieces), lambda file: len(file) == 1 and file[0][2] < PIECE_BYTES
     ):
@@ -68,7 +85,6 @@ def receive(
                 tree.write(path, content) if whole else tree.write_at(path, offset, content)
             ) != file:
                 raise BadPeer(f"its copy of {path} is damaged")
-    return part
 
 
 def _files(pieces: list[Piece]) -> Iterator[list[Piece]]:
@@ -94,7 +110,8 @@ def _write_small(pieces: list[Piece], chunks: Callable[[int], Iterator[bytes]], 
     tree.write_small(files)
 
 
-def _check(part: Part, id_: str, unit: Unit, basename: str) -> None:
+def _check(part: Part, wanted: Wanted, basename: str) -> None:
+    id_, unit, kept = wanted
     paths = [piece[0] for piece in part.pieces]
     if unit.kind == "archive":
         names = (*paths, *part.folders, *(path for path, _ in part.links))
@@ -109,3 +126,5 @@ def _check(part: Part, id_: str, unit: Unit, basename: str) -> None:
         fits &= unit.files[0][1] is None or sum(p[2] for p in part.pieces) == unit.size_bytes
     if not fits or part.id != id_:
         raise BadPeer("it sent a part that is not the manifest's")
+    if kept and any(c not in (LACKING, p[3]) for c, p in zip(kept, part.pieces, strict=True)):
+        raise BadPeer("its checksums differ from this node's")

@@ -110,9 +110,8 @@ class Relay:
             while (answer := client.exchange(request) or {}).get("pending"):
                 if time.monotonic() - began > 3 * _PATIENCE_S or self._origin.halt.is_set():
                     return None
-            data = bytearray()
-            while "crc32" in answer and len(data) < size_bytes:
-                if not (more := client.read_some(size_bytes - len(data))):
-                    return None
-                data += more
-        return bytes(data) if answer.get("crc32") == zlib.crc32(data) else None
+            try:
+                data = b"".join(client.body(size_bytes if "crc32" in answer else 0))
+            except ConnectionError:
+                return None
+        return data if answer.get("crc32") == zlib.crc32(data) else None

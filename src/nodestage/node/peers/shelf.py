@@ -12,12 +12,13 @@ import time
 from collections.abc import Iterator
 
 from nodestage.node.cache.entry import Entry
-from nodestage.node.cache.ledger import Part, Piece, head_of, part_id
+from nodestage.node.cache.ledger import Ledger, Part, Piece, head_of, part_id
 from nodestage.node.calls import BODY
 from nodestage.stores.base import CHUNK_BYTES
 from nodestage.wire import Json
 
-_WAIT_S = 1.0
+_WAIT_S = 2.0
+_LOOK_EVERY_S = 0.5  # for parts that another run writes
 
 
 class Shelf:
@@ -48,19 +49,22 @@ class Shelf:
         while True:
             complete = self.entry.published
             self._catch_up()
-            waited_s = time.monotonic() - began
-            if len(self._ids) > known or not wait or waited_s > _WAIT_S:
-                return {"ids": self._ids[known:], "complete": complete, "count": len(self._ids)}
-            time.sleep(0.03 + waited_s / 2)
+            if len(self._ids) > known or not wait or time.monotonic() - began > _WAIT_S:
+                return {"ids": self._ids[known:], "complete": complete}
+            with Ledger.grown:
+                Ledger.grown.wait(_LOOK_EVERY_S)
 
-    def part(self, id_: str, only: list[int] | None) -> Json:
-        """The ledger's line, and then the bytes of its pieces, or of `only` those."""
-        if (offset := self._offsets.get(id_)) is None:
-            return {}
-        line = next(self.entry.ledger.lines(offset))[1]
-        pieces = Part.decode(line).pieces
-        wanted = pieces if only is None else [pieces[index] for index in only]
-        return {"line": line.decode(), BODY: self._content(wanted)}
+    def parts(self, wanted: dict[str, list[int] | None]) -> Json:
+        """The ledger's lines, and then the bytes of their pieces, or of only the numbered ones."""
+        lines, pieces = [], []
+        for id_, only in wanted.items():
+            if (offset := self._offsets.get(id_)) is None:
+                return {}
+            line = next(self.entry.ledger.lines(offset))[1]
+            lines.append(line.decode())
+            found = Part.decode(line).pieces
+            pieces += found if only is None else [found[index] for index in only]
+        return {"lines": lines, BODY: self._content(pieces)}
 
     def _content(self, pieces: list[Piece]) -> Iterator[bytes]:
         try:  # the tree may be renamed meanwhile

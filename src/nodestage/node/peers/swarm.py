@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from nodestage.errors import Stopped
 from nodestage.node import calls
-from nodestage.node.peers.receive import BadPeer, receive
+from nodestage.node.peers.receive import BadPeer, Wanted, receive
 from nodestage.node.peers.roles import Roles, upstreams
 from nodestage.node.staging.board import Board
 from nodestage.node.staging.manifest import Manifest
@@ -27,6 +27,8 @@ _STALLED_S = 20.0
 _PREPARING_S = 900.0  # checking what an earlier try left shows no progress
 # With nothing coming in for this long, a node watches those that answer for what it lacks.
 _STARVED_S = 2.0
+# Small parts travel together, since a request costs as much as some hundred kilobytes do.
+_BATCH_BYTES, _BATCH_PARTS = 2 << 20, 32
 
 
 class Swarm:
@@ -45,6 +47,7 @@ class Swarm:
         self._node = node
         self._names = names
         self._roles = roles
+        self._upstreams = upstreams(node, roles.count)
         self._out = out - {node}
         self._dial = dial
         self._request = request
@@ -57,7 +60,7 @@ class Swarm:
 
     def join(self, board: Board, tree: Tree, manifest: Manifest, basename: str) -> None:
         self._board, self._tree, self._manifest, self._basename = board, tree, manifest, basename
-        for peer in upstreams(self._node, self._roles.count):
+        for peer in self._upstreams:
             self._follow(peer, always=True)
 
     def units_to_read(self) -> list[int]:
@@ -107,13 +110,11 @@ class Swarm:
         """Without `always`, parts are taken only while the upstreams bring none."""
         plain: list[int] = []
         packed: set[str] = set()
-        known, sign, took = 0, None, False
+        known, sign = 0, None
         was_preparing = False
         heard_at = moved_at = time.monotonic()
         while not self._leaving.is_set():
-            news = client.exchange(
-                {**self._request, "ask": "news", "known": known, "wait": always and not took}
-            )
+            news = client.exchange({**self._request, "ask": "news", "known": known, "wait": always})
             now = time.monotonic()
             if not news or "ids" not in news:
                 if news and "refusal" in news:
@@ -132,13 +133,19 @@ class Swarm:
             moved_at = now if was_preparing and not news["preparing"] else moved_at
             was_preparing = news["preparing"]
             eager = always or self._board.idle_s > 2 * _STARVED_S
-            took = eager and self._take(client, plain, packed)
-            if took:
-                heard_at = time.monotonic()
-            elif eager and (news["complete"] or now - moved_at > patience_s) and self._awaits(peer):
+            took = self._take(client, plain, packed) if eager else 0
+            over = news["complete"] or now - moved_at > patience_s
+            if eager and not took and over and self._awaits(peer):
                 raise BadPeer("it has stopped sending")
-            elif not always:
-                self._leaving.wait(1)
+            if took < 2:
+                self._leaving.wait(now + self._pause_s(always or bool(took)) - time.monotonic())
+            heard_at = time.monotonic()
+
+    def _pause_s(self, taking: bool) -> float:
+        """Lets a trickle of parts add up. The more nodes it follows, the less it asks each."""
+        if taking:
+            return min(0.02 * len(self._upstreams) ** 2, 1.0)
+        return max(1.0, (len(self._threads) - len(self._upstreams)) / 2)
 
     def _awaits(self, peer: int) -> bool:
         out = self._out.copy()
@@ -146,33 +153,41 @@ class Swarm:
             self._roles.source_of(unit, out) == peer for unit in self._board.unclaimed()
         )
 
-    def _take(self, client: calls.Client, plain: list[int], packed: set[str]) -> bool:
-        """Fetch all that is on offer and wanted. True if there was any."""
-        board, took, busy = self._board, False, []
+    def _take(self, client: calls.Client, plain: list[int], packed: set[str]) -> int:
+        """Fetch all that is on offer and wanted. Returns how many requests that took."""
+        board, requests, busy = self._board, 0, []
         while plain:
-            if self._fetch(client, unit := plain.pop(), str(unit)):
-                took = True
-            elif unit in board.missing:
-                busy.append(unit)  # whoever has it may yet fail
+            batch: dict[int, Wanted] = {}
+            size_bytes = 0
+            while plain and size_bytes < _BATCH_BYTES and len(batch) < _BATCH_PARTS:
+                if board.claim(unit := plain.pop(), str(unit)):
+                    batch[unit] = self._wanted(unit, str(unit))
+                    size_bytes += batch[unit].unit.size_bytes
+                elif unit in board.missing:
+                    busy.append(unit)  # whoever has it may yet fail
+            if batch:
+                self._fetch(client, batch)
+                requests += 1
         plain += busy
         for unit, id_ in board.waiting_archives():
-            while id_ in packed and self._fetch(client, unit, id_):
-                took, id_ = True, board.next_id(unit)
-        return took
+            while id_ in packed and board.claim(unit, id_):
+                self._fetch(client, {unit: self._wanted(unit, id_)})
+                requests, id_ = requests + 1, board.next_id(unit)
+        return requests
 
-    def _fetch(self, client: calls.Client, number: int, id_: str) -> bool:
-        if not self._board.claim(number, id_):
-            return False
+    def _wanted(self, unit: int, id_: str) -> Wanted:
+        return Wanted(id_, self._manifest.unit(unit), self._board.kept.get(unit))
+
+    def _fetch(self, client: calls.Client, claimed: dict[int, Wanted]) -> None:
         try:
             if self._leaving.is_set():
                 raise Stopped("Stopped on request.")
-            unit, kept = self._manifest.unit(number), self._board.kept.get(number)
-            request = {**self._request, "ask": "part", "id": id_}
-            part = receive(client, request, unit, kept, self._tree, self._basename, self._count)
-            self._board.record(part)
+            batch, tree = list(claimed.values()), self._tree
+            for part in receive(client, self._request, batch, tree, self._basename, self._count):
+                self._board.record(part)
         finally:
-            self._board.let_go(number)
-        return True
+            for unit in claimed:
+                self._board.let_go(unit)
 
     def _count(self, size_bytes: int) -> None:
         self._meter.add("peer", size_bytes)

@@ -11,6 +11,7 @@ import json
 import os
 import tempfile
 import uuid
+import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -26,6 +27,8 @@ from nodestage.wire import Json
 _UNIT_FILES = 256
 _UNIT_BYTES = 8 << 20
 _LEAST_UNITS = 256  # if there are files enough, so that many readers have work
+# What opening a manifest raises if it was cut short or garbled.
+DAMAGED = (ValueError, LookupError, TypeError)
 
 Kind = Literal["files", "piece", "whole", "archive"]
 
@@ -80,8 +83,10 @@ class Manifest:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._offsets = array("q", [0])
+        self.crc32 = 0
         file.seek(0)
         for line in file:
+            self.crc32 = zlib.crc32(line, self.crc32)
             self._offsets.append(self._offsets[-1] + len(line))
         self.count = len(self._offsets) - 2
         totals = json.loads(self._line(self.count))
@@ -128,7 +133,7 @@ class Manifest:
     def stored_at(cls, path: Path) -> Manifest | None:
         try:
             return cls(path.open("rb"))
-        except (FileNotFoundError, ValueError, IndexError, TypeError):  # or cut short by a crash
+        except (FileNotFoundError, *DAMAGED):
             return None
 
     def store_at(self, path: Path) -> None:
