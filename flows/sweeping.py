@@ -1,4 +1,4 @@
-"""release dead allocations → allocate, with no GPUs → probe each node → sweep each node"""
+"""release dead allocations → allocate, with no GPUs → probe → deliver → sweep each node"""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from nodestage.plan import plan_cache_upkeep
 from nodestage.spec import Job
 from nodestage.tasks.allocate import allocated
 from nodestage.tasks.clean import release_dead_allocations, sweep_node
+from nodestage.tasks.deliver import deliver_what_was_left
 from nodestage.tasks.jobs import for_each_job, run_name
 from nodestage.tasks.probe import probe_node
 from nodestage.tasks.run import say
@@ -16,7 +17,7 @@ from nodestage.tasks.run import say
 
 @flow(name="nodestage-sweep", flow_run_name=run_name)
 def sweep(job: str | list[str]) -> dict[str, Any]:
-    """Remove what dead runs left on the job's nodes, and trim their caches.
+    """Remove what dead runs left on the job's nodes, deliver their checkpoints, and trim caches.
 
     Args:
         job: The URL of a job file, or its absolute path on the worker; or a list of them.
@@ -28,14 +29,16 @@ def _sweep(job: Job) -> dict[str, Any]:
     plans = plan_cache_upkeep(job, "sweep")
     released = release_dead_allocations(plans[0])
     swept: dict[str, Any] = {}
+    delivered: list[str] = []
     for plan in plans:
         try:
             with allocated(plan) as run:
                 run.on_each_node(probe_node)
+                delivered += deliver_what_was_left(run, insist=False)
                 swept |= run.on_each_node(sweep_node, together=False)
         except NodestageError as error:
             if not swept and plan is plans[-1]:
                 raise
             say(f"passed over: {error}", warning=True)
     nodes = [{"name": node, **found} for node, found in swept.items()]
-    return {"status": "completed", "released": released, "nodes": nodes}
+    return {"status": "completed", "released": released, "delivered": delivered, "nodes": nodes}

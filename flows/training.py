@@ -10,8 +10,9 @@ from nodestage.plan import Plan, plan_staging_apart, plan_training
 from nodestage.tasks.allocate import allocated, choose_nodes
 from nodestage.tasks.checkpoint import drain_checkpoints
 from nodestage.tasks.connect import connect
+from nodestage.tasks.deliver import deliver_what_was_left
 from nodestage.tasks.jobs import read_job, run_name
-from nodestage.tasks.probe import probe_node
+from nodestage.tasks.probe import probe_node, refuse_unwritable_output
 from nodestage.tasks.restarts import Restarts, with_restarts
 from nodestage.tasks.run import Run
 from nodestage.tasks.stage import check_copies_agree, stage_node
@@ -73,7 +74,10 @@ def _prepare(run: Run) -> bool:
     """True if the job turns out to be finished."""
     run.on_each_node(probe_node)
     run.once(connect)
+    deliver_what_was_left(run, insist=True)
     finished: bool = run.once(inspect_output)
+    if not finished:
+        refuse_unwritable_output(run)
     run.on_each_node(stage_node, finished)
     if not finished:
         check_copies_agree(run)

@@ -9,7 +9,7 @@ from prefect import get_client
 from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 
-from nodestage.errors import NodestageError, Unreachable
+from nodestage.errors import NodeLost, NodestageError, TransientError, Unreachable
 from nodestage.plan import Plan
 from nodestage.report import Report, WaitingNews, observer
 from nodestage.survey import prefer_warm_nodes
@@ -33,7 +33,11 @@ def choose_nodes(plan: Plan) -> Plan:
 
 @io_task("allocate")
 def allocate(run: Run) -> None:
-    run.allocation.open(WaitingNews(say))
+    try:
+        run.allocation.open(WaitingNews(say))
+    except (TransientError, NodeLost) as error:
+        observer().line(str(error), warning=True)  # now, and not after retries and the clean-up
+        raise
     run.report.place_on(run.allocation.nodes)
     if run.allocation.adopted:
         say("this job is already running; following it")

@@ -67,8 +67,8 @@ class Run:
         """From within a task: have the agent do a step, and log what it says meanwhile."""
         try:
             return self.allocation.call(node, step, lambda event: self._hear(node, event), **args)
-        except TransientError as error:
-            observer().line(str(error), warning=True)  # Prefect logs it as it retries
+        except (TransientError, NodeLost) as error:
+            observer().line(str(error), warning=True)  # Prefect logs it by itself
             raise
 
     def _hear(self, node: str, event: wire.Json) -> None:

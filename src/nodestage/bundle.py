@@ -22,7 +22,7 @@ from pathlib import Path
 
 _OURS = (
     *("errors", "files", "gpus", "launch", "parallel", "processes", "redact", "units", "wire"),
-    *("stores", "node", "trainer"),
+    *("all_reduce", "stack_report", "stores", "node", "trainer"),
 )
 _PURE = ("fsspec", "certifi", "typing_extensions")
 _NATIVE = "obstore"

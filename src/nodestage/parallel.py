@@ -1,10 +1,13 @@
-"""Doing the same thing for each node at once."""
+"""Work on other threads: for each node at once, or under a time limit."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
+
+from nodestage.errors import TransientError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,3 +24,19 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], most: int = 256) -> 
         raise
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C is not held up
+
+
+def within(limit_s: float, work: Callable[[], R], what: str) -> R:
+    """For a call that may never return, as on a dead mount. After the limit it is abandoned."""
+    outcome: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True, name="within").start()
+    if not wait([outcome], limit_s).done:
+        raise TransientError(f"{what} has not answered for {limit_s:.0f} s. Check that it is up.")
+    return outcome.result()

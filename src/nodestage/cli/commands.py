@@ -14,7 +14,9 @@ from nodestage import allocation, wire
 from nodestage.bench.measure import Bench, plan_bench
 from nodestage.cli import bench as bench_command
 from nodestage.cli import text
-from nodestage.clusters import open_cluster
+from nodestage.cli.live import cancel as cancel
+from nodestage.cli.live import logs as logs
+from nodestage.cli.live import status as status
 from nodestage.doctor import examine_nodes
 from nodestage.dry_run import as_text, describe
 from nodestage.errors import JobError, NodestageError
@@ -26,7 +28,6 @@ from nodestage.plan import (
     plan_doctor,
     plan_training,
     plan_upkeep,
-    training_name,
 )
 from nodestage.report import WaitingNews
 from nodestage.spec import Job, load_job
@@ -90,17 +91,6 @@ def plan(args: Namespace) -> Outcome:
     return {"status": "completed", **description}, as_text(description)
 
 
-def cancel(args: Namespace) -> Outcome:
-    """It reads only what finds the job, so that an unset secret cannot keep one from stopping."""
-    keys = ("name", "cluster", "output")
-    job = load_job(args.job, args.set, training=False, overrides_folder=os.getcwd(), only=keys)
-    if not job.output:
-        raise JobError(f"{args.job}: output: this is what names a running job. Add it.")
-    was_running = allocation.cancel(open_cluster(job), training_name(job.output))
-    said = "The job has stopped." if was_running else "The job is not running."
-    return {"status": "completed", "was_running": was_running}, said
-
-
 def cache(args: Namespace) -> Outcome:
     job = _load(args, training=False)
     step_args: wire.Json = {}
@@ -120,7 +110,7 @@ def cache(args: Namespace) -> Outcome:
 def doctor(args: Namespace) -> Outcome:
     job = _load(args, training=False)
     with _agents(plan_doctor(_load(args, training=True) if job.train else job)) as agents:
-        nodes = examine_nodes(agents)
+        nodes = examine_nodes(agents, args.quick)
     result: wire.Json = {"status": "completed", "nodes": nodes}
     if failed := [f"{n['name']}: {c['detail']}" for n in nodes for c in n["checks"] if not c["ok"]]:
         result |= {"status": "failed", "error": "\n".join(failed)}

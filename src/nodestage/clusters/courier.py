@@ -160,15 +160,26 @@ def post(box: str, message: Json) -> None:
         put(os.path.join(box, "inbox", name), json.dumps(message).encode())
 
 
+def _read_from(path: str, cursor: int) -> Tuple[int, List[bytes]]:
+    """Where the file begins, and its whole lines. One still being written waits its turn."""
+    # Opened anew each time, which is what makes NFS show another host's writes.
+    with open(path, "rb") as journal:
+        first = journal.readline(200)
+        base = json.loads(first)["base"] if first.startswith(b'{"base"') else 0
+        journal.seek(max(cursor - base, 0))
+        return base, [line for line in journal.readlines(_MOST_READ_BYTES) if line.endswith(b"\n")]
+
+
 def read(box: str, cursor: int, wait_s: float) -> Tuple[List[Json], int]:
-    """The cursor is an offset into the journal. A line still being written waits its turn."""
+    """The cursor counts bytes since the journal began. What is no longer kept is skipped."""
     began = time.monotonic()
     while True:
         lines: List[bytes] = []
-        # Opened anew each time, which is what makes NFS show another host's writes.
-        with contextlib.suppress(FileNotFoundError), open(f"{box}/journal.jsonl", "rb") as journal:
-            journal.seek(cursor)
-            lines = [line for line in journal.readlines(_MOST_READ_BYTES) if line.endswith(b"\n")]
+        with contextlib.suppress(FileNotFoundError):
+            base, lines = _read_from(f"{box}/journal.jsonl", cursor)
+            if base > cursor:
+                base, lines = _read_from(f"{box}/journal.jsonl.1", cursor)
+                cursor = max(cursor, base)
         waited_s = time.monotonic() - began
         if lines or waited_s >= wait_s:
             return [json.loads(line) for line in lines], cursor + sum(map(len, lines))

@@ -1,4 +1,4 @@
-"""The bundle's `__main__`: `python BUNDLE agent ...`, `trainer RECIPE` or `ssh ...`.
+"""The bundle's `__main__`: `python BUNDLE agent ...`, `trainer RECIPE`, `ssh ...` or the like.
 
 It keeps to syntax that old Pythons can parse, so that they get a message and not a SyntaxError.
 """
@@ -18,6 +18,9 @@ def main() -> None:
     if sys.argv[1] == "trainer":
         # By name, so that the agent's imports provably stay clear of torch.
         __import__("nodestage.trainer.main", fromlist=["main"]).main(sys.argv[2])
+        return
+    if sys.argv[1] == "all-reduce":
+        __import__("nodestage.all_reduce", fromlist=["main"]).main(*sys.argv[2:])
         return
     if sys.argv[1] == "ssh":
         from nodestage.node.training.remote_shell import main as run_ssh

@@ -54,7 +54,10 @@ class Network:
 
     @property
     def address(self) -> str:
-        return str((self.peers[self._index] if self.peers else _LOOPBACK)["address"])
+        return self.address_of(self._index)
+
+    def address_of(self, node: int) -> str:
+        return str((self.peers[node] if self.peers else _LOOPBACK)["address"])
 
     @property
     def interface(self) -> str:

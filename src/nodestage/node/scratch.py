@@ -2,7 +2,7 @@
 
 nodestage-UID/datasets/     the cache
               runs/RUN/     one run's code, logs and checkpoints; locked while it lives
-              undelivered/  checkpoints that could not be drained
+              undelivered/  checkpoints and logs that could not be drained
               trash/        what is being removed
 """
 
@@ -90,12 +90,19 @@ class Scratch:
         return [folder.name for folder in dead]
 
     def _keep_undelivered(self, run: Path) -> None:
-        """An outbox holds whole checkpoints that `output` may lack, so it outlives its run."""
-        for snapshot in (run / OUTBOX).glob("*/[!.]*"):
+        """An outbox holds checkpoints and logs that `output` may lack, so it outlives its run."""
+        outbox = run / OUTBOX
+        for snapshot in (
+            p for kind in ("[!.]*", ".*.json", ".logs-*") for p in outbox.glob(f"*/{kind}")
+        ):
             kept = self.undelivered / snapshot.parent.name
             kept.mkdir(exist_ok=True)
             remove_tree(kept / snapshot.name)
             snapshot.rename(kept / snapshot.name)
 
+    def has_dead_outbox(self, job_key: str) -> bool:
+        found = self.runs.glob(f"*/{OUTBOX}/{job_key}/*")
+        return any(not is_locked(path.parents[2] / LEASE) for path in found)
+
     def list_undelivered(self) -> list[str]:
-        return sorted(map(str, self.undelivered.glob("*/*")))
+        return sorted(map(str, self.undelivered.glob("*/[!.]*")))

@@ -7,6 +7,7 @@ import dataclasses
 import socket
 import threading
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 from nodestage import wire
@@ -14,19 +15,20 @@ from nodestage.errors import NodestageError, Stopped
 from nodestage.node.bench.actions import Actions
 from nodestage.node.cache import upkeep
 from nodestage.node.context import Context
-from nodestage.node.examine import examine
+from nodestage.node.examine import examine, meet_in_output, quick_checks
 from nodestage.node.probe import probe
 from nodestage.node.staging.stager import Stager
-from nodestage.node.training import claim
-from nodestage.node.training.lead import Lead
+from nodestage.node.training import claim, undelivered
+from nodestage.node.training.lead import Lead, free_port
 from nodestage.node.training.member import Member
 from nodestage.node.training.output import Output
+from nodestage.node.training.rehearsal import rehearse
 from nodestage.node.training.scribe import Scribe
 
 # Steps that are done anew for other arguments.
-QUESTIONS = ("reach", "settle", "bench")
+QUESTIONS = ("reach", "settle", "bench", "deliver", "stacks", "meet_in_output")
 NAMES = (
-    *("listen", *QUESTIONS, "examine"),
+    *("listen", *QUESTIONS, "examine", "free_port", "rehearse"),
     *("probe", "stage", "inspect", "begin", "train", "checkpoint", "clean"),
     *("cache_ls", "cache_verify", "cache_evict", "sweep"),
 )
@@ -43,6 +45,7 @@ class Steps:
         self._lead: Lead | None = None
         self._member: Member | None = None
         self._result: Future[wire.Json] = Future()
+        self._dead_runs: list[str] = []  # those removed on the way to delivering
         self._cleaning = threading.Lock()
         self.cleaned = False
 
@@ -56,6 +59,11 @@ class Steps:
         """Whether this agent's work is over or ending, so that a new run needs a new agent."""
         attempted = bool(self._lead or self._member) and not self.training
         return attempted or self._context.stop.is_set()
+
+    def standing(self) -> wire.Json:
+        """For `nodestage status`. It is no step."""
+        parts = (part.standing() for part in (self._member, self._lead) if part)
+        return {key: value for part in parts for key, value in part.items()}
 
     def _stager(self, name: str) -> Stager:
         with self._making_stager:
@@ -74,7 +82,36 @@ class Steps:
     def probe(self) -> wire.Json:
         report = probe(self._context.job, self._context.node, self._context.mailbox)
         _ = self._context.cache  # finds out now whether the folder can be written and locked
+        if self._context.job.training:
+            report["checks"] = quick_checks(self._context)
+        with contextlib.suppress(NodestageError):  # the checks tell of an `output` that is amiss
+            report["undelivered"] = self._context.secrets.output and self._may_have_left()
         return report
+
+    def _left_behind(self) -> tuple[Path, Output]:
+        assert self._context.secrets.output
+        output = Output(self._context.secrets.output)
+        return self._context.cache.scratch.undelivered / undelivered.job_key(output.store), output
+
+    def _may_have_left(self) -> bool:
+        folder = self._left_behind()[0]
+        return any(folder.glob("*")) or self._context.cache.scratch.has_dead_outbox(folder.name)
+
+    def deliver(self, request: str) -> wire.Json:
+        self._dead_runs += self._context.cache.scratch.remove_dead_runs()
+        return undelivered.deliver(*self._left_behind())
+
+    def meet_in_output(self, action: str, at: float = 0.0) -> bool:
+        return meet_in_output(self._context, action)
+
+    def free_port(self) -> int:
+        return free_port(self._context.job.network.port)
+
+    def rehearse(self, port: int) -> wire.Json | None:
+        return rehearse(self._context, port)
+
+    def stacks(self, request: str) -> list[wire.Json]:
+        return self._member.stacks() if self._member and self.training else []
 
     def examine(self) -> list[wire.Json]:
         return examine(self._context)
@@ -141,6 +178,8 @@ class Steps:
         }
         keep = training.keep_checkpoints
         scribe = Scribe(output, attempt, history.commits, facts, keep, context.journal)
+        for damage in output.damaged:
+            context.journal.notice(f"passed over: {damage}", warning=True)
         if resume := scribe.newest:
             context.journal.notice(f"resuming from {output.url_of(resume)}")
         self._lead = Lead(context, scribe)
@@ -212,4 +251,5 @@ class Steps:
         return upkeep.evict(self._context.cache, ids)
 
     def sweep(self) -> wire.Json:
-        return upkeep.sweep(self._context.cache)
+        swept = upkeep.sweep(self._context.cache)
+        return {**swept, "dead_runs": self._dead_runs + swept["dead_runs"]}

@@ -2,13 +2,17 @@
 
 No IO happens here. A checkpoint is *wanted*; each node that holds part of it takes a snapshot;
 the files are shared out; the nodes upload them; and the lead commits.
+
+While `output` is behind, only the newest few are held, which bounds the room that snapshots take.
+A script's other checkpoints are put off, and are sent from its own copies if it still has them.
 """
 
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Protocol, TypeVar
 
 from nodestage.node.training.output import Commit, checkpoint_id
@@ -17,6 +21,7 @@ from nodestage.wire import Json
 # How many times longer an entry must stand still when it looks unfinished.
 PATIENCE = 15
 _LEFT_OPEN_S = 60.0
+_HELD_OF_A_SERIES, _HELD_IN_ALL = 2, 8
 _LOG = re.compile(r".*\.(log|txt|csv|jsonl|out)|.*tfevents.*|logs?|runs|tb|tensorboard|wandb")
 _TEMPORARY = re.compile(r"(\.|tmp[-_.]).*|.*\.(tmp|temp|part|partial|lock)", re.DOTALL)
 
@@ -48,24 +53,28 @@ def surplus(oldest_first: Sequence[N], keep: int | None) -> list[N]:
     return extra
 
 
-@dataclass
+@dataclass(eq=False)
 class Wanted:
     id: str
     name: str
     signatures: dict[str, str]  # by node
     writers: list[str]
     written_ns: int
+    wanted_at: float
     owners: dict[str, list[Json]] | None = None  # by node, the files that it uploads
 
-    def order_for(self, node: str) -> Json:
-        upload = None if self.owners is None else [f["path"] for f in self.owners.get(node, [])]
-        signature = self.signatures[node]
-        return {"id": self.id, "name": self.name, "signature": signature, "upload": upload}
+    def as_commit(self, identity: Json) -> Commit:
+        assert self.owners is not None
+        files = [file for owned in self.owners.values() for file in owned]
+        return Commit(self.id, self.name, files, self.writers, self.written_ns, identity)
 
 
 class Drain:
     def __init__(self, attempt: int, settle_s: float, keep: int | None) -> None:
-        self.queue: list[Wanted] = []
+        self.queue: list[Wanted] = []  # oldest first
+        self.put_off: list[Wanted] = []
+        self.sending: Wanted | None = None
+        self._stranded: list[Wanted] = []  # a lost node has a part; the others keep theirs
         self._attempt = attempt
         self._settle_s = settle_s
         self._keep = keep
@@ -119,37 +128,88 @@ class Drain:
             self._taken[name] = signatures
             self._usual[series_of(name)] = shape
             new_id = checkpoint_id(self._attempt, self._count)
-            self.queue.append(Wanted(new_id, name, signatures, writers, written_ns))
-        # What would be pruned on arrival is not worth uploading; this bounds the backlog.
-        skipped = surplus([wanted for wanted in self.queue if wanted.owners is None], self._keep)
+            self.queue.append(
+                Wanted(new_id, name, signatures, writers, written_ns, time.monotonic())
+            )
+        # What would be pruned on arrival is not worth uploading.
+        skipped = surplus([*self.put_off, *self._waiting()], self._keep)
         self.queue = [wanted for wanted in self.queue if wanted not in skipped]
+        self.put_off = [
+            wanted
+            for wanted in self.put_off
+            if wanted not in skipped and _is_unchanged(wanted, entries)
+        ]
 
-    def advance(self, shares: dict[str, Json]) -> list[str]:
-        """Drop what changed under its snapshot, and share out the next upload. Returns warnings."""
+    def _waiting(self) -> list[Wanted]:
+        return [wanted for wanted in self.queue if wanted is not self.sending]
+
+    @property
+    def lag_s(self) -> float:
+        return time.monotonic() - min((w.wanted_at for w in self.queue), default=time.monotonic())
+
+    def hold_only_the_newest(self) -> list[str]:
+        """Returns the names of those that are put off."""
+        waiting = self._waiting()
+        extra = surplus(waiting, _HELD_OF_A_SERIES)
+        held = [wanted for wanted in waiting if wanted not in extra][-_HELD_IN_ALL:]
+        extra = [wanted for wanted in waiting if wanted not in held]
+        self.queue = [wanted for wanted in self.queue if wanted not in extra]
+        self.put_off += extra
+        return [wanted.name for wanted in extra]
+
+    def orders_for(self, node: str, shares: Json, identity: Json) -> list[Json]:
+        """Each node gets the commit record too, so that its share can be delivered without us."""
+        orders = []
+        for wanted in (each for each in (*self._stranded, *self.queue) if node in each.signatures):
+            order: Json = {"id": wanted.id, "name": wanted.name, "send": wanted is self.sending}
+            if wanted.owners is not None and not shares.get(wanted.id, {}).get("noted"):
+                own = [file["path"] for file in wanted.owners.get(node, [])]
+                commit = asdict(wanted.as_commit(identity))
+                order["note"] = {"commit": commit, "own": own, "keep": self._keep}
+            orders.append({**order, "signature": wanted.signatures[node]})
+        return orders
+
+    def give_up_on(self, lost: set[str], shares: dict[str, Json]) -> None:
+        """What needs a lost node holds up nothing else, and may be delivered once that is back."""
+        for wanted in [each for each in self.queue if lost & set(each.signatures)]:
+            if wanted is not self.uploaded(shares):
+                self.done(wanted)
+                self._stranded += [wanted] if wanted.owners is not None else []
+        self.put_off = [each for each in self.put_off if not lost & set(each.signatures)]
+
+    def done(self, wanted: Wanted) -> None:
+        self.queue.remove(wanted)
+        self.sending = None if wanted is self.sending else self.sending
+
+    def advance(self, shares: dict[str, Json], *, behind: bool = False) -> list[str]:
+        """Drop what changed under its snapshot, and share out the uploads. Returns warnings."""
+        clashes = []
         for wanted in list(self.queue):
-            if any(share.get("stale") for share in _shares_of(wanted, shares).values()):
-                self.queue.remove(wanted)
+            snapshots = _shares_of(wanted, shares)
+            if any(share.get("stale") for share in snapshots.values()):
+                self.done(wanted)
                 if self._taken.get(wanted.name) == wanted.signatures:
                     del self._taken[wanted.name]
-        head = self.queue[0] if self.queue else None
-        if head is None or head.owners is not None:
-            return []
-        snapshots = _shares_of(head, shares)
-        if not all("files" in share for share in snapshots.values()):
-            return []
-        head.owners, clashes = share_out({n: s["files"] for n, s in snapshots.items()})
+            elif wanted.owners is None and all("files" in share for share in snapshots.values()):
+                wanted.owners, found = share_out({n: s["files"] for n, s in snapshots.items()})
+                clashes += found
+        if not self.queue and self.put_off:
+            self.queue.append(self.put_off.pop())
+        ready = [wanted for wanted in self.queue if wanted.owners is not None]
+        if self.sending is None and ready:
+            self.sending = ready[-1 if behind else 0]
         return [f"several nodes wrote different {path}; {node}'s is kept" for path, node in clashes]
 
     def uploaded(self, shares: dict[str, Json]) -> Wanted | None:
-        """The checkpoint at the head of the queue, once every node's share of it is durable."""
-        head = self.queue[0] if self.queue else None
+        """The checkpoint that is being sent, once every node's share of it is durable."""
+        head = self.sending
         if head and all(share.get("uploaded") for share in _shares_of(head, shares).values()):
             return head
         return None
 
     def snapshots_pending(self, shares: dict[str, Json]) -> bool:
         found = (share for wanted in self.queue for share in _shares_of(wanted, shares).values())
-        return not all(found)
+        return not all(share.get("noted") for share in found)
 
 
 def share_out(files: dict[str, list[Json]]) -> tuple[dict[str, list[Json]], list[tuple[str, str]]]:
@@ -178,6 +238,11 @@ def _by_name(entries: dict[str, Json]) -> dict[str, dict[str, Json]]:
         for name, entry in held.items():
             by_name.setdefault(name, {})[node] = entry
     return by_name
+
+
+def _is_unchanged(wanted: Wanted, entries: dict[str, Json]) -> bool:
+    found = {node: entries.get(node, {}).get(wanted.name, {}) for node in wanted.signatures}
+    return {node: entry.get("signature") for node, entry in found.items()} == wanted.signatures
 
 
 def _shares_of(wanted: Wanted, shares: dict[str, Json]) -> dict[str, Json]:

@@ -6,23 +6,26 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from nodestage import processes, wire
+from nodestage import wire
 from nodestage.errors import Stopped, explain
 from nodestage.files import remove_tree
 from nodestage.node import calls
 from nodestage.node.context import Context
-from nodestage.node.training.entries import OPEN, Watcher
-from nodestage.node.training.lead import SILENT_S
+from nodestage.node.training.lead import SILENT_S, lost_error
+from nodestage.node.training.lookout import Lookout
 from nodestage.node.training.outbox import Outbox
-from nodestage.node.training.output import Commit, Output
-from nodestage.node.training.ranks import Ranks, offspring
+from nodestage.node.training.output import Commit, Output, upload_limit_s
+from nodestage.node.training.ranks import Ranks
 from nodestage.node.training.restore import restore
 from nodestage.node.training.starter import Starter
+from nodestage.node.training.undelivered import job_key
 from nodestage.node.training.workspace import Workspace
+from nodestage.parallel import within
 
 _TICK_S = 0.1
-_SCAN_EVERY_S = 0.25
 _SAVE_LOGS_EVERY_S = 60.0
+# Logs are sent whole each time, so larger ones are sent more rarely.
+_LOG_BYTES_PER_S = 1 << 20
 # After the ranks exit, a child of theirs may still be writing a checkpoint.
 _LINGER_S = 120.0
 
@@ -37,24 +40,22 @@ class Member:
         self.ranks_ended = threading.Event()
         self.failures: list[wire.Json] = []
         self._context = context
-        self._training = context.job.training
-        self._rendezvous = rendezvous
-        self._store = Output(context.secrets.output).store
-        self._files = Workspace(context.run_folder(), wire.digest(self._store.identity))
-        self._watcher = Watcher(self._files.checkpoints)
-        built_in = self._training.recipe is not None
-        self._outbox = Outbox(
-            self._files.outbox, self._watcher, self._store, context.journal, move=built_in
-        )
+        self._training = training = context.job.training
+        self._rendezvous = rendezvous = dict(rendezvous)  # a damaged checkpoint changes `resume`
+        self._output = Output(context.secrets.output)
+        store, journal = self._output.store, context.journal
+        self._files = Workspace(context.run_folder(), job_key(store), rendezvous["attempt"])
         self._ranks = Ranks()
+        self._lookout = Lookout(training, self._files, self._ranks, journal)
+        built_in = training.recipe is not None
+        self._outbox = Outbox(self._files.outbox, self._lookout.watcher, store, journal, built_in)
         self._starter = Starter(context, self._files, self._ranks, rendezvous, datasets)
         # Under these launchers the head's command starts the other nodes' processes.
-        self._hosts_guests = context.index > 0 and self._training.launcher in ("mpi", "head")
+        self._hosts_guests = context.index > 0 and training.launcher in ("mpi", "head")
         self._phase = "preparing"
-        self._killed = self._cut_short = self._asked_to_save = False
-        self._entries: wire.Json = {}
-        self._progress: wire.Json | None = None
-        self._next_scan = 0.0
+        self._killed = self._cut_short = self._asked_to_end = False
+        self._damaged: str | None = None
+        self._stacks: list[wire.Json] | None = None
         self._exited_at: float | None = None
         self._next_log_save = time.monotonic() + _SAVE_LOGS_EVERY_S
         self._background = ThreadPoolExecutor(1, thread_name_prefix="member")
@@ -77,10 +78,18 @@ class Member:
             self._done.set()
             self._end_ranks()
             kept = self._outbox.close()
+        if self._phase not in ("ended", "closed"):
+            self._save_logs(last=True)
         undelivered = self._context.cache.scratch.undelivered / self._files.outbox.name
         if result["status"] == "completed":
             remove_tree(undelivered)  # an earlier attempt's, and this one has gone past it
         return {**result, "undelivered": [str(undelivered / path.name) for path in kept]}
+
+    def standing(self) -> wire.Json:
+        return {"phase": self._phase}
+
+    def stacks(self) -> list[wire.Json]:
+        return self._lookout.stacks(self._context.node.name, ending=False)
 
     def _talk(self) -> None:
         rendezvous = self._rendezvous
@@ -100,34 +109,43 @@ class Member:
         told = lead in self._context.lost_nodes
         if not told and time.monotonic() - self._heard_at < SILENT_S:
             return None
-        message = f"{lead}: the node was lost. Check that it is up and can be reached."
-        return {"status": "failed", "error": {"type": "AttemptFailed", "message": message}}
+        if not told:
+            self._context.journal.lost(lead, SILENT_S)
+        return {
+            "status": "failed",
+            "error": {"type": "AttemptFailed", "message": lost_error([lead])},
+        }
+
+    @property
+    def _resume_id(self) -> str | None:
+        return self._rendezvous["resume"] and str(self._rendezvous["resume"]["id"])
 
     def _make_report(self) -> wire.Json:
         ended = self._phase in ("ended", "closed")
         return {
             "node": self._context.node.name,
             "phase": self._phase,
+            "resume": self._resume_id,
+            "damaged": self._damaged,
             "failures": list(self.failures),
             "killed": self._killed,
             "cut_short": self._cut_short,
-            "entries": self._entries,
+            "entries": self._lookout.entries,
+            "signs": self._lookout.signs,
+            "frozen": self._lookout.frozen and not ended,
+            "stacks": self._stacks,
             "summary": self._files.report("summary") if ended else None,
         }
 
     def _advance(self, order: wire.Json) -> None:
         try:
-            if self._phase in ("preparing", "ready") and order.get("stop"):
-                self._killed = True
-                self._finish()
-            elif self._phase == "preparing" and self._errand.done():
-                self._errand.result()
-                self._phase = "ready"
-            elif self._phase == "ready" and order.get("start"):
-                self._phase = "running"
-                self._starter.start(order["master_port"])
+            if order.get("hung") and self._stacks is None:
+                self._stacks = []  # and so it stays, if they cannot be had
+                self._stacks = self._lookout.stacks(self._context.node.name, ending=True)
+            if self._phase in ("preparing", "ready"):
+                self._get_ready(order)
             elif self._phase == "running":
-                self._supervise(order["stop"], order["head_done"])
+                self._supervise(order["stop"], order["head_done"], order["hung"])
             elif self._phase == "ended" and self._errand.done():
                 self._phase = "closed"
         except Exception as caught:
@@ -138,77 +156,99 @@ class Member:
             self._killed = True
             self._finish()
 
+    def _get_ready(self, order: wire.Json) -> None:
+        if order.get("stop"):
+            self._killed = True
+            self._finish()
+        elif self._errand.done():
+            self._errand.result()
+            if (other := order.get("resume")) and other["id"] != self._resume_id:
+                self._rendezvous["resume"], self._damaged, self._phase = other, None, "preparing"
+                self._errand = self._background.submit(self._restore)
+            elif self._phase == "ready" and order.get("start"):
+                self._phase = "running"
+                self._starter.start(order["master_port"])
+            elif not self._damaged:
+                self._phase = "ready"
+
     def _prepare(self) -> None:
-        code = self._context.mailbox / wire.CODE_FILE
+        code, attempt = self._context.mailbox / wire.CODE_FILE, self._rendezvous["attempt"]
         if code.exists():
             self._files.unpack_code(code)
-        if record := self._rendezvous["resume"]:
-            commit = Commit(**record)
-            restore(self._store, commit, self._files.checkpoints, self._context.stop)
-            self._watcher.note_restored(commit.name)
+        if self._output.store.is_local and not self._output.record(attempt, "claim"):
+            self._context.journal.notice(
+                f"{self._output.store.url} does not show what the first node has written there. "
+                "Unless `output` is one shared folder, checkpoints will be split between disks.",
+                warning=True,
+            )
+        self._restore()
 
-    def _supervise(self, stop: str | None, head_done: bool) -> None:
+    def _restore(self) -> None:
+        if not (record := self._rendezvous["resume"]):
+            return
+        commit, store, folder = Commit(**record), self._output.store, self._files.checkpoints
+        remove_tree(folder)
+        folder.mkdir()
+        limit_s = upload_limit_s(sum(file["size"] for file in commit.files)) + len(commit.files)
+        self._damaged = within(
+            limit_s, lambda: restore(store, commit, folder, self._context.stop), store.url
+        )
+        self._lookout.watcher.note_restored(commit.name)
+
+    def _supervise(self, stop: str | None, head_done: bool, hung: bool) -> None:
+        lookout = self._lookout
         if stop == "save":
-            self._asked_to_save = True
             self._files.save_flag.touch()
+        elif stop == "term" and not self._asked_to_end:
+            self._asked_to_end = True
+            lookout.distrust_open_entries()
+            self._ranks.ask_to_end()
         exited = head_done if self._hosts_guests else self._ranks.all_succeeded()
         if exited and self._exited_at is None:
             self._cut_short = self._context.stop_request == "interrupt"
-        if exited or time.monotonic() >= self._next_scan:
-            self._scan()
+        if exited or lookout.is_due:
+            lookout.scan()
         # Looked at after the scan: a crash closes files, and that must not pass for completion.
-        self.failures = self._ranks.failures()
+        failures = self._ranks.failures()
+        ours = self._asked_to_end or hung  # it is our signals that end them
+        self.failures = [] if ours else failures
         if exited:
             self._exited_at = self._exited_at or time.monotonic()
-            writing = any(entry["still_s"] == OPEN for entry in self._entries.values())
-            if not writing or time.monotonic() - self._exited_at > _LINGER_S:
+            if not lookout.is_writing or time.monotonic() - self._exited_at > _LINGER_S:
                 self._finish()
                 return
-        if stop == "kill":
-            self._killed = not self._saves_on_sigterm()
+        if stop == "kill" or (failures and self._asked_to_end):
+            self._killed = True
             self._finish()
         elif time.monotonic() >= self._next_log_save and self._errand.done():
-            self._next_log_save = time.monotonic() + _SAVE_LOGS_EVERY_S
+            pause_s = max(_SAVE_LOGS_EVERY_S, self._files.log_bytes() / _LOG_BYTES_PER_S)
+            self._next_log_save = time.monotonic() + pause_s
             self._errand = self._background.submit(self._save_logs)
 
-    def _saves_on_sigterm(self) -> bool:
-        """End the ranks. In a cancel, an exit of 0 completes what they wrote on their way out."""
-        self._scan()
-        cut = {name for name, entry in self._entries.items() if entry["still_s"] == OPEN}
-        self._end_ranks()
-        if not (self._asked_to_save and self._ranks.all_succeeded()):
-            return False
-        self._scan()
-        self._entries = {name: entry for name, entry in self._entries.items() if name not in cut}
-        return True
-
-    def _scan(self) -> None:
-        began = time.monotonic()
-        # Looking through /proc is the costly part, and the built-in trainer renames instead.
-        watch = self._training.recipe is None and any(self._files.checkpoints.glob("*"))
-        self._entries = self._watcher.scan(
-            processes.files_being_written(offspring()) if watch else ()
-        )
-        if (progress := self._files.report("progress")) and progress != self._progress:
-            self._progress = progress
-            self._context.journal.emit("progress", phase="train", **progress)
-        self._next_scan = time.monotonic() + max(_SCAN_EVERY_S, 20 * (time.monotonic() - began))
-
     def _finish(self) -> None:
+        if self._phase in ("ended", "closed"):
+            return
         self._end_ranks()
-        if self._training.recipe is not None:
-            self._scan()  # its checkpoints appear whole, so even a killed trainer's count
+        if self._training.recipe is not None and self._phase == "running":
+            self._lookout.scan()  # its checkpoints appear whole, so even a killed trainer's count
         self._outbox.writers_ended = True
         self._phase = "ended"
-        self._errand = self._background.submit(self._save_logs)
+        self._errand = self._background.submit(self._save_logs, last=True)
 
     def _end_ranks(self) -> None:
         if not self.ranks_ended.is_set():
-            self._ranks.end(gently=self._training.recipe is None)
+            warned = self._asked_to_end or self._stacks is not None
+            self._ranks.end(gently=self._training.recipe is None and not warned)
             self.ranks_ended.set()
 
-    def _save_logs(self) -> None:
+    def _save_logs(self, last: bool = False) -> None:
+        files, output = self._files, self._output
         try:
-            self._files.save_logs(self._store, self._rendezvous["attempt"])
+            limit_s = upload_limit_s(files.log_bytes())
+            within(limit_s, lambda: files.save_logs(output), output.store.url)
+            if last:
+                files.drop_logs()
         except Exception as caught:
-            self._context.journal.notice(str(explain(caught, "Cannot save logs")), warning=True)
+            later = " They stay on the node, for the next run or sweep." if last else ""
+            error = explain(caught, "Cannot save logs")
+            self._context.journal.notice(f"{error}{later}", warning=True)

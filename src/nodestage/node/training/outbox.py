@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import threading
-import zlib
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,14 +14,15 @@ from pathlib import Path
 from nodestage.errors import TransientError, explain
 from nodestage.files import remove_tree
 from nodestage.node.journal import Journal
-from nodestage.node.staging.streams import chunks_of
 from nodestage.node.training.entries import Watcher, linked_folders, stamps_of
-from nodestage.node.training.output import checkpoint_path
+from nodestage.node.training.output import checkpoint_path, crc32_of, upload_limit_s
+from nodestage.node.training.undelivered import note_of, write_note
 from nodestage.stores import WritableStore
 from nodestage.stores.base import back_off, retrying
 from nodestage.wire import Json, digest
 
 _UPLOADS_AT_ONCE = 4
+_CLOSE_S = 120.0
 
 
 class Outbox:
@@ -37,8 +39,10 @@ class Outbox:
         self._move = move  # the built-in trainer never looks at a checkpoint again
         self._wanted: dict[str, Json] = {}
         self._shares: dict[str, Json] = {}
+        self._own: dict[str, list[str]] = {}  # the files that this node uploads
         self._sent: set[tuple[str, str]] = set()
         self._trouble: dict[str, Json] = {}
+        self._due_at: dict[str, float] = {}  # for each upload under way
         self._closed = threading.Event()
         folder.mkdir(parents=True, exist_ok=True)
         self._snapshots = self._repeat("take a snapshot of", self._snapshot_next)
@@ -49,14 +53,17 @@ class Outbox:
 
     def report(self) -> Json:
         trouble = next(iter(self._trouble.copy().values()), None)
+        if late := [path for path, at in self._due_at.copy().items() if time.monotonic() > at]:
+            message = f"The upload of {self._store.url_of(late[0])} does not end."
+            trouble = {"message": message, "transient": True}
         return {"shares": self._shares.copy(), "trouble": trouble}
 
     def close(self) -> list[Path]:
         """Stop, and return the snapshots that are still wanted. They stay on the disk."""
         self._closed.set()
-        self._snapshots.join()
+        self._snapshots.join(_CLOSE_S)
         self._drop_unwanted()
-        return [self._folder / id_ for id_, share in self._shares.items() if "files" in share]
+        return [self._folder / id_ for id_, share in self._shares.items() if not share.get("stale")]
 
     def _repeat(self, verb: str, work: Callable[[], None]) -> threading.Thread:
         """Never gives up: training goes on while `output` is down. The lead decides when to."""
@@ -84,12 +91,20 @@ class Outbox:
         return thread
 
     def _drop_unwanted(self) -> None:
-        for id_ in [id_ for id_ in self._shares if id_ not in self._wanted]:
-            del self._shares[id_]
+        for id_ in self._shares.keys() - self._wanted.keys():
+            self._shares.pop(id_, None)
+            note_of(self._folder / id_).unlink(missing_ok=True)
             remove_tree(self._folder / id_)
 
     def _snapshot_next(self) -> None:
         self._drop_unwanted()
+        for id_, wanted in self._wanted.items():
+            share = self._shares.get(id_, {})
+            if "note" in wanted and "files" in share and not share.get("noted"):
+                self._own[id_] = wanted["note"]["own"]
+                with contextlib.suppress(OSError):  # a full disk must not hold up the upload
+                    write_note(self._folder / id_, **wanted["note"])
+                self._shares[id_] = {"noted": True}
         for id_, wanted in self._wanted.items():
             if id_ not in self._shares:
                 self._shares[id_] = self._snapshot(wanted)
@@ -99,7 +114,7 @@ class Outbox:
         """A private copy, since a script may rewrite or delete its own during a slow upload."""
         source, name = self._watcher.folder, wanted["name"]
         stamps = stamps_of(source, name)
-        aside = self._folder / f".{wanted['id']}"
+        aside = self._folder.parent.with_name("snapshot")
         remove_tree(aside)
         try:
             for path in stamps:
@@ -116,7 +131,7 @@ class Outbox:
             {
                 "path": path,
                 "size": stamp[0],
-                "crc32": _crc32(aside / path),
+                "crc32": crc32_of(aside / path),
                 "restored": self._watcher.restored.get(path) == stamp,
             }
             for path, stamp in stamps.items()
@@ -134,10 +149,10 @@ class Outbox:
 
     def _upload_next(self) -> None:
         for id_, wanted in self._wanted.items():
-            share = self._shares.get(id_)
-            if share and wanted["upload"] is not None and not share.get("uploaded"):
+            share = self._shares.get(id_, {})
+            if wanted["send"] and share.get("noted") and not share.get("uploaded"):
                 with ThreadPoolExecutor(min(_UPLOADS_AT_ONCE, self._store.readers)) as pool:
-                    list(pool.map(self._upload, [(id_, path) for path in wanted["upload"]]))
+                    list(pool.map(self._upload, [(id_, path) for path in self._own[id_]]))
                 if not self._closed.is_set():
                     self._shares[id_] = {**share, "uploaded": True}
                 return
@@ -145,13 +160,10 @@ class Outbox:
     def _upload(self, file: tuple[str, str]) -> None:
         if file not in self._sent and not self._closed.is_set():
             id_, path = file
-            retrying(lambda: self._store.put(checkpoint_path(id_, path), self._folder / id_ / path))
+            local, remote = self._folder / id_ / path, checkpoint_path(id_, path)
+            self._due_at[remote] = time.monotonic() + upload_limit_s(local.stat().st_size)
+            try:
+                retrying(lambda: self._store.put(remote, local))
+            finally:
+                del self._due_at[remote]
             self._sent.add(file)
-
-
-def _crc32(path: Path) -> int:
-    crc32 = 0
-    with path.open("rb") as file:
-        for chunk in chunks_of(file):
-            crc32 = zlib.crc32(chunk, crc32)
-    return crc32

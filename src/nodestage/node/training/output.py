@@ -15,16 +15,26 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+import zlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
 from nodestage.errors import NodestageError, NotFound
+from nodestage.parallel import within
 from nodestage.stores import WritableStore, open_store
-from nodestage.stores.base import retrying
+from nodestage.stores.base import CHUNK_BYTES, retrying
 from nodestage.wire import Json, Location, require_version
+
+T = TypeVar("T")
 
 FORMAT = 1
 METRICS = "metrics.jsonl"
+# A small read or write that takes longer than this is not slow, but stuck.
+ANSWER_S = 45.0
+_SLOWEST_BYTES_PER_S = 250_000
 _CHECKPOINT = re.compile(r"((\d{4,})-\d{6,})(\.json)?")
 _CLAIM = re.compile(r"(\d{4,})\.claim\.json")
 
@@ -39,8 +49,16 @@ class Commit:
     identity: Json  # what must stay the same for it to be resumed from
 
     @property
+    def attempt(self) -> int:
+        return int(self.id.partition("-")[0])
+
+    @property
     def age_order(self) -> tuple[int, int, str]:
-        return int(self.id.partition("-")[0]), self.written_ns, self.id
+        return self.attempt, self.written_ns, self.id
+
+
+class Damaged(NodestageError):
+    """A record cannot be read."""
 
 
 def checkpoint_id(attempt: int, number: int) -> str:
@@ -51,6 +69,19 @@ def checkpoint_path(commit_id: str, path: str) -> str:
     return f"checkpoints/{commit_id}/{path}"
 
 
+def upload_limit_s(size_bytes: int) -> float:
+    """A store does not say how far an upload has come. One that takes longer is taken for stuck."""
+    return 60 + size_bytes / _SLOWEST_BYTES_PER_S
+
+
+def crc32_of(path: Path) -> int:
+    crc32 = 0
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            crc32 = zlib.crc32(chunk, crc32)
+    return crc32
+
+
 class Output:
     """Each call tries a few times before it raises a transient error."""
 
@@ -59,24 +90,28 @@ class Output:
         if not isinstance(store, WritableStore):
             raise NodestageError(f"{store.url} cannot be written to. Choose another `output`.")
         self.store = store
+        self.damaged: list[Damaged] = []  # commit records that were passed over
+
+    def ask(self, small_call: Callable[[], T]) -> T:
+        return within(ANSWER_S, lambda: retrying(small_call), self.store.url)
 
     def _read(self, path: str) -> Json | None:
         try:
-            record: Json = json.loads(retrying(lambda: self.store.get(path)))
+            record: Json = json.loads(self.ask(lambda: self.store.get(path)))
         except NotFound:
             return None
         except ValueError:
-            raise NodestageError(
+            raise Damaged(
                 f"{self.store.url_of(path)} is damaged. Remove it to go on without it."
             ) from None
         require_version(record.pop("version", None), FORMAT, self.store.url_of(path))
         return record
 
-    def _names(self, folder: str) -> list[str]:
-        return retrying(lambda: self.store.names(folder))
+    def names(self, folder: str) -> list[str]:
+        return self.ask(lambda: self.store.names(folder))
 
     def attempts(self) -> list[int]:
-        return sorted(int(m[1]) for m in map(_CLAIM.fullmatch, self._names("records")) if m)
+        return sorted(int(m[1]) for m in map(_CLAIM.fullmatch, self.names("records")) if m)
 
     def next_attempt(self) -> int:
         """Counts checkpoints too, so that a copied `checkpoints/` is never written over."""
@@ -86,16 +121,16 @@ class Output:
         return self._read(f"records/{attempt:04d}.{kind}.json")
 
     def write_record(self, attempt: int, kind: str, record: Json) -> None:
-        retrying(lambda: self.store.put(f"records/{attempt:04d}.{kind}.json", _encode(record)))
+        self.ask(lambda: self.store.put(f"records/{attempt:04d}.{kind}.json", _encode(record)))
 
     def create_claim(self, attempt: int, claim: Json) -> bool:
         path = f"records/{attempt:04d}.claim.json"
         # A create whose answer was lost is refused the second time, though it was ours.
-        created = retrying(lambda: self.store.create(path, _encode(claim)))
+        created = self.ask(lambda: self.store.create(path, _encode(claim)))
         return created or self._read(path) == claim
 
     def _checkpoints(self) -> list[tuple[int, str]]:
-        matches = map(_CHECKPOINT.fullmatch, self._names("checkpoints"))
+        matches = map(_CHECKPOINT.fullmatch, self.names("checkpoints"))
         return [(int(match[2]), match[0]) for match in matches if match]
 
     def commits(self, since_attempt: int) -> list[Commit]:
@@ -105,13 +140,27 @@ class Output:
             for attempt, name in self._checkpoints()
             if attempt >= since_attempt and name.endswith(".json")
         ]
+        self.damaged = []
         with ThreadPoolExecutor(self.store.readers) as pool:
-            commits = [Commit(**record) for record in pool.map(self._read, paths) if record]
+            commits = list(filter(None, pool.map(self._read_commit, paths)))
+        if self.damaged and not commits:
+            raise self.damaged[0]
         return sorted(commits, key=lambda commit: commit.age_order)
 
-    def commit(self, commit: Commit) -> None:
+    def _read_commit(self, path: str) -> Commit | None:
+        try:
+            record = self._read(path)
+        except Damaged as error:
+            self.damaged.append(error)
+            return None
+        return Commit(**record) if record else None
+
+    def commit(self, commit: Commit, place: str = "") -> None:
         content = _encode(dataclasses.asdict(commit))
-        retrying(lambda: self.store.put(f"checkpoints/{commit.id}.json", content))
+        self.ask(lambda: self.store.put(f"{place}checkpoints/{commit.id}.json", content))
+
+    def is_superseded(self, attempt: int) -> bool:
+        return max(self.attempts(), default=0) > attempt
 
     def remove_checkpoint(self, commit_id: str) -> None:
         retrying(lambda: self.store.remove(f"checkpoints/{commit_id}.json"))
@@ -128,7 +177,7 @@ class Output:
     def set_aside(self, before_attempt: int) -> None:
         """Move what earlier attempts made out of the way. Safe to repeat."""
         paths = [f"checkpoints/{n}" for a, n in self._checkpoints() if a < before_attempt]
-        logs = self._names("logs")
+        logs = self.names("logs")
         paths += [f"logs/{n}" for n in logs if n.isdigit() and int(n) < before_attempt]
         # Metrics go first, as they carry no attempt: all else being gone shows that they are.
         for path in [METRICS, *paths] if paths else []:

@@ -13,18 +13,19 @@ import threading
 import time
 from pathlib import Path
 
-from nodestage import processes
+from nodestage import processes, wire
 from nodestage.errors import NodestageError
 from nodestage.launch import Launch
 from nodestage.node.cgroups import oom_kills
 from nodestage.node.journal import Journal
+from nodestage.node.training.last_words import last_words
+from nodestage.node.training.log_feed import LogFeed
+from nodestage.node.training.workers import census, offspring
 from nodestage.wire import Json
 
 _TERM_GRACE_S = 5.0
-_TAIL_LINES = 30
+_TAIL_LINES = 300
 _LONGEST_LINE = 1 << 16
-# The journal gets this many lines of a rank a second. Its log file gets them all.
-_LINES_PER_S = 200
 # What a rank says when it fails only because another did.
 _ECHO = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|remote process exit|ncclRemoteError"
@@ -32,13 +33,18 @@ _ECHO = re.compile(
 )
 
 
-def offspring() -> list[int]:
-    return processes.descendants(os.getpid())
-
-
 class Rank:
-    def __init__(self, launch: Launch, cwd: Path, log: Path, journal: Journal) -> None:
+    def __init__(
+        self, launch: Launch, cwd: Path, log: Path, journal: Journal, job: wire.Job
+    ) -> None:
         self.number = launch.rank
+        self.log = log
+        self.printed_bytes = 0
+        self._hosts = [node.name for node in job.nodes for _ in range(node.ranks)]
+        assert job.training
+        self._built_in = job.training.recipe is not None  # its exit code says if a restart may help
+        alone = job.training.launcher in ("mpi", "head")
+        self._feed = LogFeed(journal, launch.rank, 1 if alone else len(self._hosts))
         self._name = "mpirun" if launch.argv[0] == "mpirun" else f"rank {launch.rank}"
         self._journal = journal
         self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
@@ -61,7 +67,7 @@ class Rank:
                 "and that the program is on the node or in `train.code`."
             ) from error
         self.pid = self._process.pid
-        self.reader = threading.Thread(target=self._read, args=(log,), daemon=True, name="log")
+        self.reader = threading.Thread(target=self._read, daemon=True, name="log")
         self.reader.start()
 
     def poll(self) -> int | None:
@@ -82,20 +88,22 @@ class Rank:
                 if oom_kills() > self._oom_kills_before
                 else ", perhaps for lack of memory"
             )
-        tail = "\n".join(self._tail.copy())
+        first, tail = last_words(list(self._tail.copy()), tagged=self._name == "mpirun")
+        if first is not None and first < len(self._hosts):
+            how += f", after rank {first} failed on {self._hosts[first]}"
         return {
             "message": f"{self._name} {how}" + (f". Its last output:\n{tail}" if tail else "."),
             "at": self._ended_at,
             "echo": bool(_ECHO.search(tail)),
-            "restartable": True,
+            "restartable": not (self._built_in and code == os.EX_CONFIG),
         }
 
-    def _read(self, log: Path) -> None:
+    def _read(self) -> None:
         assert self._process.stdout is not None
-        second = shown = 0
         pending = b""
-        with self._process.stdout as pipe, log.open("ab", buffering=0) as file:
+        with self._process.stdout as pipe, self.log.open("ab", buffering=0) as file:
             while (data := os.read(pipe.fileno(), _LONGEST_LINE)) or pending:
+                self.printed_bytes += len(data)
                 # Progress bars end their lines with a carriage return.
                 *whole, pending = re.split(rb"\r\n|\r|\n", pending + data)
                 if not data or len(pending) > _LONGEST_LINE:
@@ -104,13 +112,8 @@ class Rank:
                 self._tail.extend(line[:2000] for line in lines if line)
                 with contextlib.suppress(OSError):  # a full disk must not block the rank's pipe
                     file.write("".join(f"{line}\n" for line in lines).encode())
-                if second != (second := int(time.monotonic())):
-                    shown = 0
-                room = _LINES_PER_S - shown
-                shown += len(lines)
-                if lines and room >= 0:
-                    cut = ["[more lines are in the log file]"] if len(lines) > room else []
-                    self._journal.emit("log", rank=self.number, lines=lines[:room] + cut)
+                self._feed.add(lines)
+        self._feed.close()
 
 
 class Ranks:
@@ -123,8 +126,26 @@ class Ranks:
         self._ended = False
         processes.adopt_orphans()
 
-    def start(self, launch: Launch, cwd: Path, logs: Path, journal: Journal) -> None:
-        self._ranks.append(Rank(launch, cwd, logs / f"rank-{launch.rank}.log", journal))
+    def start(self, launch: Launch, cwd: Path, logs: Path, journal: Journal, job: wire.Job) -> None:
+        self._ranks.append(Rank(launch, cwd, logs / f"rank-{launch.rank}.log", journal, job))
+
+    @property
+    def printed_bytes(self) -> int:
+        return sum(rank.printed_bytes for rank in self._ranks)
+
+    def exited(self) -> list[int]:
+        return [rank.number for rank in self._ranks if rank.poll() is not None]
+
+    def log_of(self, pid: int) -> Path | None:
+        """Where a process's output is kept, if that is on this node."""
+        found = (r.log for r in self._ranks if pid in (r.pid, *processes.descendants(r.pid)))
+        return next(found, None)
+
+    def ask_to_end(self) -> None:
+        """SIGTERM for the ranks and not their launcher, which would kill them as they save."""
+        everyone = census()
+        ranks = [each for each in everyone if each.rank is not None] or everyone
+        processes.send_signal([each.pid for each in ranks], signal.SIGTERM)
 
     def start_guest(self, command: str, cwd: Path, env: dict[str, str]) -> subprocess.Popen[bytes]:
         """A shell command from a launcher on another node. The caller waits for it."""

@@ -7,7 +7,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from nodestage.errors import NodestageError, NotFound
+from nodestage.errors import NotFound
 from nodestage.node.staging.tree import inside_path
 from nodestage.node.training.output import Commit, checkpoint_path
 from nodestage.stores import FileInfo, Store
@@ -15,8 +15,10 @@ from nodestage.stores.base import read_span
 from nodestage.wire import Json
 
 
-def restore(store: Store, commit: Commit, folder: Path, stop: threading.Event) -> None:
-    def fetch(file: Json) -> None:
+def restore(store: Store, commit: Commit, folder: Path, stop: threading.Event) -> str | None:
+    """Returns the URL of a file that is missing or damaged, if one is."""
+
+    def fetch(file: Json) -> bool:
         remote = FileInfo(checkpoint_path(commit.id, file["path"]), None, "")
         target = folder / inside_path(file["path"])
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -27,12 +29,12 @@ def restore(store: Store, commit: Commit, folder: Path, stop: threading.Event) -
                     size += local.write(chunk)
                     crc32 = zlib.crc32(chunk, crc32)
         except NotFound:
-            size = -1
-        if (size, crc32) != (file["size"], file["crc32"]):
-            raise NodestageError(
-                f"{store.url_of(remote.path)} is missing or damaged. To resume from the "
-                f"checkpoint before it, remove {store.url_of(f'checkpoints/{commit.id}.json')}."
-            )
+            return False
+        return (size, crc32) == (file["size"], file["crc32"])
 
     with ThreadPoolExecutor(min(8, store.readers)) as pool:
-        list(pool.map(fetch, commit.files))
+        # Twice, as the damage may have been done on the way.
+        sound = list(pool.map(lambda file: fetch(file) or fetch(file), commit.files))
+    if all(sound):
+        return None
+    return store.url_of(checkpoint_path(commit.id, commit.files[sound.index(False)]["path"]))

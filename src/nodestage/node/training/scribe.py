@@ -9,8 +9,8 @@ from nodestage import errors, wire
 from nodestage.errors import NodestageError, explain
 from nodestage.node.journal import Journal
 from nodestage.node.training.claim import BEAT_S
-from nodestage.node.training.drain import Wanted, surplus
-from nodestage.node.training.output import Commit, Output
+from nodestage.node.training.drain import Wanted, series_of, surplus
+from nodestage.node.training.output import ANSWER_S, Commit, Output
 
 
 class Scribe:
@@ -25,6 +25,7 @@ class Scribe:
     ) -> None:
         """`facts` go into the result; their `identity` goes into every commit."""
         self.attempt = attempt
+        self.identity: wire.Json = facts["identity"]
         self.trouble: NodestageError | None = None
         self.superseded: NodestageError | None = None
         self._output = output
@@ -42,6 +43,18 @@ class Scribe:
     def newest(self) -> Commit | None:
         return max(self._commits, key=lambda commit: commit.age_order, default=None)
 
+    @property
+    def newest_url(self) -> str | None:
+        return self.newest and self._output.url_of(self.newest)
+
+    def pass_over(self, damaged: Commit) -> Commit | None:
+        """The one to resume from instead. The damaged one stays, for whoever can mend it."""
+        self._commits.remove(damaged)
+        series = series_of(damaged.name)
+        return max(
+            self._commits, key=lambda c: (series_of(c.name) == series, c.age_order), default=None
+        )
+
     def commit(self, wanted: Wanted) -> bool:
         """Ask for an uploaded checkpoint to be committed. True once it has been."""
         self._asked = wanted
@@ -50,16 +63,18 @@ class Scribe:
     def finish(self, status: str, error: wire.Json | None, summary: wire.Json | None) -> wire.Json:
         """Record how the attempt ended. An end that could not be recorded is no success."""
         self._finished.set()
-        self._thread.join()
+        self._thread.join(ANSWER_S)
         if error:
             error = {**error, "message": self._journal.scrubber.text(error["message"])}
+        if summary and "best_step" in summary:
+            summary = {**summary, "best_checkpoint": self._url_of_step(summary["best_step"])}
         result = {
             **self._facts,
             "status": status,
             "error": error,
             "attempt": self.attempt,
             "training": summary,
-            "checkpoint": self.newest and self._output.url_of(self.newest),
+            "checkpoint": self.newest_url,
             "ended_at": time.time(),
         }
         try:
@@ -67,6 +82,11 @@ class Scribe:
         except NodestageError as failure:
             return {**result, "status": "failed", "error": error or errors.to_wire(failure)}
         return result
+
+    def _url_of_step(self, step: int | None) -> str | None:
+        names = () if step is None else (f"best-{step:08d}", f"step-{step:08d}")
+        found = sorted((c for c in self._commits if c.name in names), key=lambda c: c.age_order)
+        return self._output.url_of(found[-1]) if found else None
 
     def _work(self) -> None:
         next_beat = 0.0
@@ -91,17 +111,14 @@ class Scribe:
                 self._finished.wait(1)
 
     def _check_fence(self) -> None:
-        if max(self._output.attempts(), default=0) > self.attempt:
+        if self._output.is_superseded(self.attempt):
             self.superseded = NodestageError(
                 f"A newer attempt has taken over {self._output.store.url}, so this one stopped."
             )
             raise self.superseded
 
     def _commit(self, wanted: Wanted) -> None:
-        assert wanted.owners is not None
-        files = [file for owned in wanted.owners.values() for file in owned]
-        identity = self._facts["identity"]
-        commit = Commit(wanted.id, wanted.name, files, wanted.writers, wanted.written_ns, identity)
+        commit = wanted.as_commit(self.identity)
         self._output.commit(commit)
         self._commits.append(commit)
         self._committed.add(commit.id)
@@ -110,5 +127,6 @@ class Scribe:
 
     def _prune(self) -> None:
         for commit in surplus(sorted(self._commits, key=lambda c: c.age_order), self._keep):
+            self._check_fence()  # a newer attempt may be resuming from it
             self._output.remove_checkpoint(commit.id)
             self._commits.remove(commit)

@@ -15,11 +15,11 @@ from nodestage.gpus import visible_gpus
 from nodestage.node.cgroups import usable_cpus
 from nodestage.node.context import Context
 from nodestage.node.probe import search_path
-from nodestage.node.training import mpi, remote_shell
+from nodestage.node.training import mpi, remote_shell, stacks
 from nodestage.node.training.ranks import Ranks
 from nodestage.node.training.workspace import Workspace
 
-_BUNDLE = str(Path(nodestage.__file__).parent.parent)
+BUNDLE = str(Path(nodestage.__file__).parent.parent)
 # What srun told the agent's one-task step. It is not true of the ranks, or of a new step.
 _SLURM_STEP = (
     *("SLURM_STEP", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS"),
@@ -56,14 +56,15 @@ class Starter:
         context, files, launcher = self._context, self._files, self._training.launcher
         job, node = context.job, context.node
         if self._training.recipe is not None:
-            write_json(files.recipe, {**self._training.recipe, "reports": str(files.reports)})
+            folders = {"reports": str(files.reports), "logs": str(files.logs)}
+            write_json(files.recipe, {**self._training.recipe, **folders})
         setting = self._setting(master_port)
         base = self._base_env(setting)
         launches = launch.launches(job, node, setting)
         if launcher in ("mpi", "head"):
             base = mpi.default_env(context.network, files.temporary) | base
             base |= launch.shared_env(job, node, setting)
-            base["PATH"] = f"{remote_shell.install(context, files.root, _BUNDLE)}:{base['PATH']}"
+            base["PATH"] = f"{remote_shell.install(context, files.root, BUNDLE)}:{base['PATH']}"
             if "SLURM_JOB_ID" in base:  # for a site's own launcher, such as ibrun
                 ranks = [each.ranks for each in job.nodes]
                 base |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), str(sum(ranks)))
@@ -80,13 +81,13 @@ class Starter:
             if "SLURM_JOB_ID" in env and launcher == "torchrun":
                 env |= {name: env[ours] for ours, name in _SLURM_NAME_OF.items()}
             each = dataclasses.replace(each, env=env)
-            self._ranks.start(each, files.code, files.logs, context.journal)
+            self._ranks.start(each, files.code, files.logs, context.journal, job)
 
     def _setting(self, master_port: int) -> launch.Setting:
         files, resume = self._files, self._rendezvous["resume"]
         return launch.Setting(
             python=sys.executable,
-            trainer=[_BUNDLE, "trainer", str(files.recipe)],
+            trainer=[BUNDLE, "trainer", str(files.recipe)],
             datasets={name: staged["path"] for name, staged in self._datasets.items()},
             checkpoints=str(files.checkpoints),
             resume=str(files.checkpoints / resume["name"]) if resume else "",
@@ -115,4 +116,6 @@ class Starter:
             env["HOME"] = str(files.temporary)
         if self._training.hide_gpus and visible_gpus():
             env["CUDA_VISIBLE_DEVICES"] = ""
-        return env | context.secrets.train_env
+        env |= context.secrets.train_env
+        env |= stacks.prepare(files, env)
+        return env | {"PYTHONPATH": f"{env['PYTHONPATH']}:{BUNDLE}"}  # for `nodestage.trainer`

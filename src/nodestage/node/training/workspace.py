@@ -7,29 +7,31 @@ import json
 import tarfile
 from pathlib import Path
 
+from nodestage.files import remove_tree
 from nodestage.node.scratch import OUTBOX
 from nodestage.node.staging.streams import chunks_of
 from nodestage.node.staging.tree import inside_path
-from nodestage.node.training.output import METRICS
-from nodestage.stores import WritableStore
+from nodestage.node.training.output import METRICS, Output
 from nodestage.stores.base import retrying
 from nodestage.wire import Json
 
 
 class Workspace:
-    def __init__(self, run: Path, job_key: str) -> None:
+    def __init__(self, run: Path, job_key: str, attempt: int) -> None:
         self.root = run
         self.temporary = run / "tmp"
         self.code = run / "code"
         self.checkpoints = run / "checkpoints"
-        self.logs = run / "logs"
         self.reports = run / "reports"  # the built-in trainer's progress, metrics and summary
         self.outbox = run / OUTBOX / job_key
+        self.logs = self.outbox / f".logs-{attempt:04d}"  # there, they outlive a killed agent
+        self.stacks = run / "python" / "stacks"
         self.save_flag = run / "save-now"
         self.recipe = run / "recipe.json"
+        self._attempt = attempt
         self._saved: dict[Path, tuple[int, int]] = {}
         for folder in (self.code, self.checkpoints, self.logs, self.reports, self.temporary):
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
 
     def unpack_code(self, archive: Path) -> None:
         """The orchestrator packs plain files only."""
@@ -48,10 +50,19 @@ class Workspace:
             return record
         return None
 
-    def save_logs(self, store: WritableStore, attempt: int) -> None:
+    def drop_logs(self) -> None:
+        """Or they would be kept for delivery."""
+        remove_tree(self.logs)
+
+    def log_bytes(self) -> int:
+        return sum(log.stat().st_size for log in self.logs.iterdir())
+
+    def save_logs(self, output: Output) -> None:
         """Upload the logs and metrics that have changed since the last call."""
+        store, attempt = output.store, self._attempt
         files = {log: f"logs/{attempt:04d}/{log.name}" for log in self.logs.iterdir()}
-        if (self.reports / METRICS).exists():
+        # All attempts write their metrics under one name.
+        if (self.reports / METRICS).exists() and not output.is_superseded(attempt):
             files[self.reports / METRICS] = METRICS
         for local, remote in files.items():
             found = local.stat()
