@@ -10,15 +10,28 @@ pull: []
 definitions:
   pool: &pool
     name: nodestage
+  # A run that comes due while the last is still at work is cancelled, so that none pile up.
+  alone: &alone
+    limit: 1
+    collision_strategy: CANCEL_NEW
 
 deployments:
   - name: train
     entrypoint: nodestage.flows.training:train
     work_pool: *pool
+    triggers:
+      - name: train when the data is ready
+        expect: [nodestage.data.ready]
+        match:
+          nodestage.then-train: "true"
+        for_each: [prefect.resource.id]
+        parameters:
+          job: "{{ event.payload.job }}"
 
   - name: prestage
     entrypoint: nodestage.flows.prestaging:prestage
     work_pool: *pool
+    concurrency_limit: *alone
     parameters:
       job: "{{ $NODESTAGE_JOB }}"
     schedules:
@@ -28,6 +41,7 @@ deployments:
   - name: sweep
     entrypoint: nodestage.flows.sweeping:sweep
     work_pool: *pool
+    concurrency_limit: *alone
     parameters:
       job: "{{ $NODESTAGE_JOB }}"
     schedules:

@@ -1,4 +1,4 @@
-"""allocate, with no GPUs → probe each node → connect → stage each node → clean each node"""
+"""allocate, with no GPUs → probe each node → connect → stage each node → clean → announce"""
 
 from typing import Any
 
@@ -7,24 +7,27 @@ from prefect import flow
 from nodestage.plan import plan_upkeep
 from nodestage.spec import Job
 from nodestage.tasks.allocate import allocated, choose_nodes
+from nodestage.tasks.announce import announce_ready
 from nodestage.tasks.connect import connect
 from nodestage.tasks.jobs import for_each_job, run_name
 from nodestage.tasks.probe import probe_node
 from nodestage.tasks.stage import check_copies_agree, stage_node, warn_if_wiped
+from nodestage.tasks.story import told
 
 
 @flow(name="nodestage-prestage", flow_run_name=run_name)
-def prestage(job: str | list[str]) -> dict[str, Any]:
+def prestage(job: str | list[str], then_train: bool = False) -> dict[str, Any]:
     """Fill every node's cache with the job's datasets, without training.
 
     Args:
         job: The URL of a job file, or its absolute path on the worker; or a list of them.
+        then_train: Have the train deployment run each job as soon as its data is ready.
     """
-    return for_each_job(job, _prestage)
+    return for_each_job(job, _prestage, lambda at, each: announce_ready(at, each, then_train))
 
 
 def _prestage(job: Job) -> dict[str, Any]:
-    with allocated(choose_nodes(plan_upkeep(job, "stage"))) as run:
+    with told(job), allocated(choose_nodes(plan_upkeep(job, "stage"))) as run:
         run.on_each_node(probe_node)
         warn_if_wiped(run)
         run.once(connect)

@@ -16,6 +16,7 @@ from nodestage.tasks.probe import probe_node, refuse_unwritable_output
 from nodestage.tasks.restarts import Restarts, with_restarts
 from nodestage.tasks.run import Run
 from nodestage.tasks.stage import check_copies_agree, stage_node
+from nodestage.tasks.story import told
 from nodestage.tasks.train import claim_output, inspect_output, train_nodes
 
 
@@ -52,7 +53,8 @@ def train(
     spec = read_job(job, overrides, training=True)
     # A retry keeps its flow run's id, and so resumes where a new run would start over again.
     plan = plan_training(spec, fresh_token=str(flow_run.id) if fresh else None)
-    return with_restarts(plan, _attempt)
+    with told(spec):
+        return with_restarts(plan, _attempt)
 
 
 def _attempt(plan: Plan, restarts: Restarts) -> dict[str, Any]:

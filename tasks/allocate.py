@@ -15,6 +15,7 @@ from nodestage.report import Report, WaitingNews, observer
 from nodestage.survey import prefer_warm_nodes
 from nodestage.tasks.clean import clean_node
 from nodestage.tasks.policy import io_task
+from nodestage.tasks.report import write_report
 from nodestage.tasks.restarts import Restarts
 from nodestage.tasks.run import Run, say
 
@@ -39,6 +40,7 @@ def allocate(run: Run) -> None:
         observer().line(str(error), warning=True)  # now, and not after retries and the clean-up
         raise
     run.report.place_on(run.allocation.nodes)
+    run.leg.grant(run.allocation.adopted)
     if run.allocation.adopted:
         say("this job is already running; following it")
 
@@ -65,7 +67,7 @@ def allocated(
             raise
         say("cancelling" + ("; asking for a checkpoint first" if run.training_began else ""))
         run.allocation.stop("cancel")
-        _clean_up(run, drop)
+        _clean_up(run, drop, signal)
         raise
     except NodestageError as caught:
         if isinstance(caught, Unreachable) and run.training_began and not run.ranks_ended:
@@ -75,12 +77,12 @@ def allocated(
         error = run.allocation.explain(caught)
         if restarts:
             restarts.checkpoint = run.committed or restarts.checkpoint
-        _clean_up(run, drop and not (restarts and restarts.allows(error)))
+        _clean_up(run, drop and not (restarts and restarts.allows(error)), error)
         raise error from caught.__cause__
-    except BaseException:
-        _leave_running(run) if run.training_began else _clean_up(run, drop)
+    except BaseException as unforeseen:
+        _leave_running(run) if run.training_began else _clean_up(run, drop, unforeseen)
         raise
-    _clean_up(run, drop)
+    _clean_up(run, drop, None)
 
 
 def _being_cancelled() -> bool:
@@ -98,12 +100,22 @@ def _leave_running(run: Run) -> None:
     say("training goes on; run the job again to follow it, or `nodestage cancel` it", True)
 
 
-def _clean_up(run: Run, drop: bool) -> None:
+def _clean_nodes(run: Run, drop: bool) -> None:
     try:
-        if run.allocation.is_open:
-            run.on_each_node(clean_node, drop, together=False)
+        run.on_each_node(clean_node, drop, together=False)
     except NodestageError as error:
         say(f"clean-up is incomplete, and `nodestage sweep` will finish it. {error}", True)
+
+
+def _clean_up(run: Run, drop: bool, ending: BaseException | None) -> None:
+    try:
+        if run.allocation.is_open:
+            _clean_nodes(run, drop)
+        run.leg.end(ending)
+        # Only a run that has had `output` for its own may write there.
+        had_output = run.leg.attempt or (ending and run.story.attempt)
+        if had_output and run.allocation.is_open and run.agents_know("publish"):
+            run.once(write_report)
     except BaseException:
         run.allocation.detach()  # a second Ctrl-C: the agents end by themselves
         raise

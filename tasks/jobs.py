@@ -13,6 +13,8 @@ from nodestage import wire
 from nodestage.errors import NodestageError
 from nodestage.redact import public_url
 from nodestage.spec import Job, load_job
+from nodestage.spec.blocks import reading_blocks
+from nodestage.tasks.blocks import read_block
 from nodestage.tasks.run import say
 
 _checked: ContextVar[Job | None] = ContextVar("checked_job", default=None)
@@ -29,7 +31,8 @@ def already_checked(job: Job) -> Generator[None]:
 
 
 def read_job(location: str, overrides: Iterable[str] = (), *, training: bool) -> Job:
-    return _checked.get() or load_job(location, overrides, training=training)
+    with reading_blocks(read_block):
+        return _checked.get() or load_job(location, overrides, training=training)
 
 
 def run_name() -> str:
@@ -46,14 +49,24 @@ def _listed(job: str | list[str] | None) -> list[str]:
     return [each for each in ([job] if isinstance(job, str) else job or []) if each]
 
 
-def for_each_job(job: str | list[str], work: Callable[[Job], wire.Json]) -> wire.Json:
+def for_each_job(
+    job: str | list[str],
+    work: Callable[[Job], wire.Json],
+    then: Callable[[str, Job], None] = lambda location, job: None,
+) -> wire.Json:
     """One job's report; or, for a list, all of them under `jobs`. A bad job stops no other."""
+
+    def one(location: str) -> wire.Json:
+        report = work(checked := read_job(location, training=False))
+        then(location, checked)
+        return report
+
     if isinstance(job, str) and job:
-        return work(read_job(job, training=False))
+        return one(job)
     reports, failures = [], []
     for location in _listed(job):
         try:
-            reports.append(work(read_job(location, training=False)))
+            reports.append(one(location))
         except NodestageError as error:
             failures.append(f"{public_url(location)}: {error}")
             say(failures[-1], warning=True)

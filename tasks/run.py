@@ -15,6 +15,7 @@ from nodestage.errors import Interrupted, NodeLost, Stopped, TransientError, Unr
 from nodestage.plan import Plan
 from nodestage.report import Report, observer
 from nodestage.tasks.policy import with_retries
+from nodestage.tasks.story import join_story
 
 _LOG_PROGRESS_EVERY_S = 30.0
 
@@ -32,14 +33,25 @@ class Run:
     def __init__(self, plan: Plan) -> None:
         self.allocation = Allocation(plan)
         self.report = Report(plan.request.job)
+        self.story, self.leg = join_story(plan, self.report)
         self.training_began = self.ranks_ended = False
         self.committed: str | None = None  # the newest checkpoint that this attempt made
         self._retries = plan.job.io_retries
         self._progress_logged_at: dict[str, float] = {}
 
     @property
+    def datasets(self) -> str:
+        """For the names of tasks."""
+        return ", ".join(self.report.job.datasets) or "nothing"
+
+    @property
     def lead(self) -> str:
         return self.allocation.nodes[0]
+
+    def agents_know(self, step: str) -> bool:
+        """Adopted agents may be an earlier release's, and would never answer a newer step."""
+        probes = self.report.probes.values()
+        return not self.allocation.adopted or any(step in p.get("steps", ()) for p in probes)
 
     def once(self, io: Task[..., Any], *args: Any) -> Any:
         """Run a task in the flow's own thread."""
@@ -66,12 +78,14 @@ class Run:
     def call(self, node: str, step: str, **args: Any) -> Any:
         """From within a task: have the agent do a step, and log what it says meanwhile."""
         try:
-            return self.allocation.call(node, step, lambda event: self._hear(node, event), **args)
+            with self.leg.timing(node, step, args.get("dataset", "")):
+                return self.allocation.call(node, step, lambda e: self._hear(node, e), **args)
         except (TransientError, NodeLost) as error:
             observer().line(str(error), warning=True)  # Prefect logs it by itself
             raise
 
     def _hear(self, node: str, event: wire.Json) -> None:
+        self.leg.hear(node, event)
         if event["kind"] == "log":
             say("\n".join(f"[{node} rank {event['rank']}] {line}" for line in event["lines"]))
         elif event["kind"] == "notice":

@@ -8,7 +8,7 @@ from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 
 
-@io_task("stage {node}")
+@io_task("stage {run.datasets} on {node}")
 def stage_node(run: Run, node: str, cached_only: bool = False) -> None:
     """A retry passes over the datasets that are done, and keeps the finished parts of the rest."""
     copies = run.report.datasets[node]

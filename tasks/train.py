@@ -23,6 +23,7 @@ def _take_if_finished(run: Run, result: wire.Json | None) -> bool:
     if result:
         say("this job is finished; nothing is trained again")
         run.report.take_result(result)
+        run.leg.attempt = result["attempt"]
     return bool(result)
 
 
@@ -33,6 +34,7 @@ def claim_output(run: Run) -> wire.Json | None:
     rendezvous: wire.Json = run.call(
         run.lead, "begin", place=run.allocation.place, datasets=datasets
     )
+    run.leg.attempt = rendezvous.get("attempt")
     run.report.checkpoint = rendezvous.get("checkpoint")
     return None if _take_if_finished(run, rendezvous["finished"]) else rendezvous
 

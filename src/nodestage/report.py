@@ -23,6 +23,7 @@ class Report:
         self.datasets: dict[str, dict[str, wire.Json]] = {node.name: {} for node in job.nodes}
         self.checkpoint: str | None = None
         self.training: wire.Json | None = None
+        self.page: str | None = None  # the HTML report's URL
         self.staged_before: Report | None = None  # by an allocation that only staged
 
     def place_on(self, hosts: list[str]) -> None:
@@ -40,6 +41,7 @@ class Report:
             "nodes": [self._node(node) for node in self.job.nodes],
             "training": self.training,
             "checkpoint": self.checkpoint,
+            "report": self.page,
         }
 
     def _node(self, node: wire.Node) -> wire.Json:
@@ -74,6 +76,19 @@ def describe_copy(name: str, staged: wire.Json) -> str:
         f"{name} is ready: {staged['files']:,} files, {format_size(staged['bytes'])}; "
         f"{how}, {staged['seconds']:.1f} s"
     )
+
+
+def describe_step(event: wire.Json) -> str:
+    """The trainer's progress event, in words."""
+    activity = event.get("activity", "training")
+    parts = [] if activity == "training" else [activity]
+    if event["total"]:
+        parts += [f"step {event['done']}/{event['total']}", f"epoch {event['epoch']}"]
+    if event["loss"] is not None:
+        parts.append(f"loss {event['loss']:.3f}")
+    if activity == "training" and event["images_per_s"]:
+        parts.append(f"{event['images_per_s']:,.0f} images/s")
+    return ", ".join(parts)
 
 
 class WaitingNews:

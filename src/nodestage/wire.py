@@ -157,9 +157,13 @@ class Secrets:
     output: Location | None
     store_env: dict[str, str] = field(repr=False)
     train_env: dict[str, str] = field(repr=False)
+    masked: list[str] = field(default_factory=list, repr=False)  # whatever their names
 
     def dumps(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        fields = dataclasses.asdict(self)
+        if not self.masked:  # the agents of an earlier release may be waiting in a queue
+            del fields["masked"]
+        return json.dumps(fields)
 
     @classmethod
     def loads(cls, text: str) -> Secrets:
@@ -173,7 +177,8 @@ class Secrets:
         locations = [*self.sources.values(), *filter(None, [self.output])]
         parts: list[Any] = [self.store_env, self.train_env]
         parts += [part for at in locations for part in (at.url, at.options)]
-        return [self.token, *(secret for part in parts for secret in named_secrets(part))]
+        named = (secret for part in parts for secret in named_secrets(part))
+        return [self.token, *self.masked, *named]
 
 
 def digest(value: Any, length: int = 16) -> str:

@@ -10,9 +10,9 @@ pytestmark = pytest.mark.usefixtures("api")
 
 def stage_task(api):
     run = api.latest_run()
-    ended = ("COMPLETED", "FAILED")
+    name, ended = "stage data on a", ("COMPLETED", "FAILED")
     found = wait_for(
-        lambda: [t for t in api.tasks(run) if t["name"] == "stage a" and t["state_type"] in ended]
+        lambda: [t for t in api.tasks(run) if t["name"] == name and t["state_type"] in ended]
     )
     return found[0]["state_type"], found[0]["run_count"]
 

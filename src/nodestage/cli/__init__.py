@@ -13,17 +13,27 @@ from nodestage.errors import JobError, NodestageError
 DONE, FAILED, BAD_JOB = 0, 1, 2
 
 
+def _read_block(kind: str, name: str) -> dict[str, object]:
+    from nodestage.cli.prefect_run import read_block  # only for a job that names one
+
+    return read_block(kind, name)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     from nodestage.cli import commands  # after parsing, so that --help is instant
+    from nodestage.spec.blocks import reading_blocks
 
     code, text = FAILED, ""
     try:
-        result, text = getattr(commands, args.command)(args)
+        with reading_blocks(_read_block):
+            result, text = getattr(commands, args.command)(args)
         code = DONE if result["status"] == "completed" else FAILED
     except NodestageError as error:
         result = {"status": "failed", "error": str(error)}
         code = BAD_JOB if isinstance(error, JobError) else FAILED
+    except OSError as error:  # such as a working directory that is gone, or a full home
+        result = {"status": "failed", "error": f"{args.command} cannot go on: {error}"}
     except KeyboardInterrupt:
         result = {"status": "cancelled"}
     try:

@@ -6,10 +6,11 @@ import argparse
 from typing import Any
 
 import nodestage
-from nodestage.cli import bench
+from nodestage.cli import bench, starter
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(paths: Any = None) -> argparse.ArgumentParser:
+    """`paths` is what completes a job file's name in a shell."""
     parser = argparse.ArgumentParser(
         prog="nodestage",
         description="Stage datasets onto every node's local disk, train, checkpoint and clean up.",
@@ -20,6 +21,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = _add(commands, "demo", "run a whole job on embedded images, on this machine", job=False)
     demo.add_argument("--dir", help="keep the job file, the caches and the output in this folder")
+    init = _add_plain(commands, "init", "write a commented job file to start from")
+    init.add_argument("job", nargs="?", default="job.yaml", metavar="JOB", help="default: job.yaml")
+    init.add_argument("--kind", choices=starter.KINDS, default="local", help="default: local")
     run = _add(commands, "run", "stage, train, checkpoint and clean up; run again to resume")
     for command in (demo, run):
         command.add_argument(
@@ -49,20 +53,42 @@ def build_parser() -> argparse.ArgumentParser:
     evict.add_argument("--all", action="store_true", help="other jobs' datasets too")
 
     summary = "print a Kubernetes local volume and claim per node, for an administrator to apply"
-    volumes = commands.add_parser("volumes", help=summary, description=summary, allow_abbrev=False)
+    volumes = _add_plain(commands, "volumes", summary)
     volumes.add_argument("--nodes", required=True, help="such as node1,node2 or gpu[01-04]")
     volumes.add_argument("--path", required=True, help="the folder where each disk is mounted")
     volumes.add_argument("--namespace", required=True, help="where the claims go")
     volumes.add_argument("--size", default="1Ti", help="a label only: it is not enforced")
     volumes.add_argument("--name", default="nodestage-local", help="the storage class")
-    volumes.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+    serve = _add_plain(commands, "serve", "start a local Prefect server, worker and deployments")
+    serve.add_argument("jobs", nargs="*", metavar="JOB", help="to pre-stage and sweep on schedule")
+    serve.add_argument("--port", type=_port, default=4200, help="default: 4200")
+    _add_plain(commands, "schema", "print the job file's JSON Schema, for editors")
+    completion = _add_plain(commands, "completion", "print a shell's completion script")
+    completion.add_argument("shell", choices=("bash", "zsh", "fish"))
+    for command in (*commands.choices.values(), *actions.choices.values()):
+        for argument in command._actions:
+            if argument.metavar == "JOB":
+                argument.complete = paths  # type: ignore[attr-defined]
+    return parser
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 65536):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port; give 1 to 65535")
+    return int(text)
+
+
+def _add_plain(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=summary, allow_abbrev=False
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     return parser
 
 
 def _add(commands: Any, name: str, summary: str, job: bool = True) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
-        name, help=summary, description=summary, allow_abbrev=False
-    )
+    parser = _add_plain(commands, name, summary)
     if job:
         parser.add_argument("job", metavar="JOB", help="a job file's path or URL")
     parser.add_argument(
@@ -72,5 +98,4 @@ def _add(commands: Any, name: str, summary: str, job: bool = True) -> argparse.A
         metavar="KEY.PATH=VALUE",
         help="override a key of the job file; may be repeated",
     )
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     return parser

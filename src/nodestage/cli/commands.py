@@ -14,6 +14,10 @@ from nodestage import allocation, wire
 from nodestage.bench.measure import Bench, plan_bench
 from nodestage.cli import bench as bench_command
 from nodestage.cli import text
+from nodestage.cli.helping import completion as completion
+from nodestage.cli.helping import init as init
+from nodestage.cli.helping import schema as schema
+from nodestage.cli.helping import serve as serve
 from nodestage.cli.live import cancel as cancel
 from nodestage.cli.live import logs as logs
 from nodestage.cli.live import status as status

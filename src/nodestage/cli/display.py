@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 import time
 from collections.abc import Generator
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
 from nodestage import wire
-from nodestage.report import Observer, Report
+from nodestage.report import Observer, Report, describe_step
+from nodestage.story.figures import format_duration
 from nodestage.units import format_size
 
 _PLAIN_EVERY_S = 10.0
+_PACE_OVER_S = 30.0
+
+
+class Pace:
+    """The recent rate of one piece of work."""
+
+    def __init__(self) -> None:
+        self._marks: collections.deque[tuple[float, float]] = collections.deque()
+
+    def after(self, done: float, now: float) -> float | None:
+        marks = self._marks
+        if marks and (done < marks[-1][1] or not marks[-1][1]):  # it restarted, or only now began
+            marks.clear()
+        marks.append((now, done))
+        while len(marks) > 2 and now - marks[1][0] > _PACE_OVER_S:
+            marks.popleft()
+        then, before = marks[0]
+        return (done - before) / (now - then) if done > before and now > then else None
 
 
 class Display(Observer):
@@ -22,15 +42,15 @@ class Display(Observer):
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TextColumn("{task.percentage:>3.0f}%"),
+            BarColumn(bar_width=20),
+            TaskProgressColumn(),
             TextColumn("{task.fields[detail]}", markup=False),
-            TimeRemainingColumn(),
             console=self._console,
             transient=True,
             disable=not self._console.is_terminal,
         )
         self._ids: dict[str, TaskID] = {}
+        self._paces: dict[str, Pace] = collections.defaultdict(Pace)
         self._printed_at: dict[str, float] = {}
         self._lock = threading.Lock()
         self._report: Report | None = None
@@ -52,6 +72,7 @@ class Display(Observer):
 
     def result(self, status: str) -> wire.Json:
         nothing: wire.Json = {"status": status, "nodes": [], "training": None, "checkpoint": None}
+        nothing["report"] = None
         return self._report.to_json(status) if self._report else nothing
 
     def line(self, text: str, warning: bool = False) -> None:
@@ -64,33 +85,30 @@ class Display(Observer):
             if event["phase"] == "staged":
                 if label in self._ids:
                     self._bars.update(self._ids[label], visible=False)
-            elif self._console.is_terminal:
-                self._draw(label, event)
-            elif time.monotonic() - self._printed_at.setdefault(label, time.monotonic()) > (
-                _PLAIN_EVERY_S
-            ):
-                self._printed_at[label] = time.monotonic()
-                self.line(f"{label}: {_detail(event, None)}")
+                return
+            now = time.monotonic()
+            detail = describe_progress(event, self._paces[label].after(event["done"], now))
+            if self._console.is_terminal:
+                self._draw(label, event, detail)
+            elif now - self._printed_at.setdefault(label, now) > _PLAIN_EVERY_S:
+                self._printed_at[label] = now
+                self.line(f"{label}: {detail}")
 
-    def _draw(self, label: str, event: wire.Json) -> None:
+    def _draw(self, label: str, event: wire.Json, detail: str) -> None:
         if label not in self._ids:
             self._bars.start()
-            self._ids[label] = self._bars.add_task(label, completed=event["done"], detail="")
-        speed = next(task.speed for task in self._bars.tasks if task.id == self._ids[label])
-        self._bars.update(
-            self._ids[label],
-            completed=event["done"],
-            total=event["total"] or None,
-            detail=_detail(event, speed),
-            visible=True,
-        )
+            self._ids[label] = self._bars.add_task(label, total=None, detail=detail)
+        figures = {"completed": event["done"], "total": event["total"] or None}
+        self._bars.update(self._ids[label], detail=detail, visible=True, **figures)
 
 
-def _detail(event: wire.Json, speed: float | None) -> str:
+def describe_progress(event: wire.Json, rate: float | None) -> str:
+    done, total = event["done"], event["total"]
     if event["phase"] == "train":
-        return (
-            f"step {event['done']}/{event['total']}, epoch {event['epoch']}, "
-            f"loss {event['loss']:.3f}, {event['images_per_s']:,.0f} images/s"
-        )
-    total = f" of {format_size(event['total'])}" if event["total"] else ""
-    return format_size(event["done"]) + total + (f", {format_size(speed)}/s" if speed else "")
+        parts = [describe_step(event)]
+    else:
+        parts = [format_size(done) + (f" of {format_size(total)}" if total else "")]
+        parts += [f"{format_size(rate)}/s"] if rate else []
+    if rate and total > done:
+        parts.append(f"{format_duration((total - done) / rate)} left")
+    return ", ".join(parts)

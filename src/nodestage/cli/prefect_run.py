@@ -29,9 +29,21 @@ _SETTINGS = {
 }
 
 
-def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> wire.Json:
+def _configure() -> None:
     for variable, value in _SETTINGS.items():
         os.environ.setdefault(variable, value)
+
+
+def read_block(kind: str, name: str) -> dict[str, Any]:
+    _configure()
+    from nodestage.tasks import blocks
+
+    _connect()
+    return blocks.read_block(kind, name)
+
+
+def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> wire.Json:
+    _configure()
     shown = public_url(location) if scheme_of(location) else os.path.abspath(location)
     with Display() as display, observed_by(display), contextlib.redirect_stdout(sys.stderr):
         try:

@@ -12,6 +12,7 @@ from typing import Any
 
 from nodestage import wire
 from nodestage.errors import NodestageError, Stopped
+from nodestage.node import reporting
 from nodestage.node.bench.actions import Actions
 from nodestage.node.cache import upkeep
 from nodestage.node.context import Context
@@ -26,7 +27,7 @@ from nodestage.node.training.rehearsal import rehearse
 from nodestage.node.training.scribe import Scribe
 
 # Steps that are done anew for other arguments.
-QUESTIONS = ("reach", "settle", "bench", "deliver", "stacks", "meet_in_output")
+QUESTIONS = ("reach", "settle", "bench", "gather", "publish", "deliver", "stacks", "meet_in_output")
 NAMES = (
     *("listen", *QUESTIONS, "examine", "free_port", "rehearse"),
     *("probe", "stage", "inspect", "begin", "train", "checkpoint", "clean"),
@@ -86,7 +87,7 @@ class Steps:
             report["checks"] = quick_checks(self._context)
         with contextlib.suppress(NodestageError):  # the checks tell of an `output` that is amiss
             report["undelivered"] = self._context.secrets.output and self._may_have_left()
-        return report
+        return {**report, "steps": NAMES}
 
     def _left_behind(self) -> tuple[Path, Output]:
         assert self._context.secrets.output
@@ -235,6 +236,13 @@ class Steps:
             context.cache.scratch.remove_dead_runs()
             self.cleaned = True
             return {}
+
+    def gather(self, attempt: int) -> wire.Json:
+        return reporting.within_patience(lambda: reporting.gather(self._output()[0], attempt))
+
+    def publish(self, attempt: int, html: str) -> str:
+        output = self._output()[0]
+        return reporting.within_patience(lambda: reporting.publish(output, attempt, html))
 
     def bench(self, action: str, **args: Any) -> Any:
         self._refuse_if_stopping()

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from nodestage.hostlists import MOST_NODES, expand, split_list
+from nodestage.spec import blocks
 from nodestage.spec.document import Unquoted
 from nodestage.units import parse_rate, parse_seconds, parse_size, parse_slurm_time
 
@@ -26,16 +27,18 @@ class Block(BaseModel):
 
 
 def expand_variables(text: str) -> str:
-    """Replace `${VAR}` from the environment. `$${VAR}` stands for the text `${VAR}`."""
+    """Fill in `${VAR}` and `${prefect.blocks...}`. `$${VAR}` stands for the text `${VAR}`."""
 
     def lookup(match: re.Match[str]) -> str:
         if match[1]:
             return match[0][1:]
+        if match[2].startswith(blocks.PREFIX):
+            return blocks.block_value(match[2])
         if match[2] not in os.environ:
             raise ValueError(f"the variable {match[2]} is not set where the flow runs; set it")
         return os.environ[match[2]]
 
-    return re.sub(r"(\$?)\$\{(\w+)\}", lookup, text)
+    return re.sub(r"(\$?)\$\{(\w+|prefect\.blocks\.[\w.-]*)\}", lookup, text)
 
 
 def _typed(value: Any, text: Callable[[str], str] = str) -> Any:

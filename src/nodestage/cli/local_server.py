@@ -1,0 +1,141 @@
+"""`nodestage serve`: a local Prefect server and worker, with the deployments in place."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Generator
+from pathlib import Path
+
+import yaml
+
+from nodestage.errors import JobError, NodestageError
+from nodestage.files import Lock
+from nodestage.processes import die_with_parent
+
+_HOST = "127.0.0.1"
+_DEPLOYMENTS = Path(__file__).parents[1] / "prefect.yaml"
+_START_S = 300.0
+_STOP_S = 20.0
+
+
+def deployments(scheduled: list[str], default: str) -> str:
+    """The project's prefect.yaml, for these jobs. With none, the schedules are switched off."""
+    project = yaml.safe_load(_DEPLOYMENTS.read_text("utf-8"))
+    for deployment in project["deployments"]:
+        job = scheduled[0] if len(scheduled) == 1 else scheduled
+        deployment["parameters"] = {"job": job if "schedules" in deployment else default}
+        for schedule in deployment.get("schedules", []):
+            schedule["active"] = bool(scheduled)
+    return yaml.safe_dump(project)
+
+
+class LocalServer:
+    """Its database and logs are in `folder`, apart from any other Prefect's on this machine."""
+
+    def __init__(self, folder: Path, port: int) -> None:
+        self.url = f"http://{_HOST}:{port}"
+        self._folder = folder
+        self._port = port
+        self._running: dict[str, subprocess.Popen[bytes]] = {}
+        theirs = ("PREFECT_API_", "PREFECT_PROFILE", "PREFECT_SERVER_API_AUTH")
+        self._env = {
+            "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+            "PREFECT_WORKER_QUERY_SECONDS": "2",
+            **{name: value for name, value in os.environ.items() if not name.startswith(theirs)},
+            "PREFECT_HOME": str(folder),
+            "PREFECT_API_URL": f"{self.url}/api",
+            "PREFECT_UI_API_URL": "/api",
+            "PREFECT_UI_STATIC_DIRECTORY": str(folder / "ui"),  # the package may be read-only
+        }
+
+    @contextlib.contextmanager
+    def started(self, project: str, say: Callable[[str], None]) -> Generator[None]:
+        self._check_port()
+        with Lock(self._folder / "lock") as lock:
+            if not lock.acquire():
+                raise JobError("`nodestage serve` is running already. Use that one, or stop it.")
+            try:
+                say("starting the Prefect server")
+                self._start("server", "server", "start", "--host", _HOST, "--port", str(self._port))
+                self._wait_for_server()
+                say("creating the deployments")
+                (self._folder / "prefect.yaml").write_text(project, "utf-8")
+                self._run("work-pool", "create", "nodestage", "--type", "process", "--overwrite")
+                self._start("worker", "worker", "start", "--pool", "nodestage")
+                self._run("deploy", "--all")
+                yield
+            finally:
+                self._stop()
+
+    def watch(self) -> None:
+        """Until the server or the worker ends, which is an error."""
+        while True:
+            self._check_running()
+            time.sleep(0.5)
+
+    def _check_port(self) -> None:
+        try:
+            socket.create_server((_HOST, self._port)).close()
+        except OSError as error:
+            raise JobError(
+                f"Port {self._port} cannot be used ({os.strerror(error.errno or 0)}). "
+                "Choose another with --port."
+            ) from None
+
+    def _start(self, name: str, *arguments: str) -> None:
+        with (self._folder / f"{name}.log").open("wb") as log:
+            self._running[name] = subprocess.Popen(
+                [sys.executable, "-m", "prefect", "--no-prompt", *arguments],
+                cwd=self._folder,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # so that Ctrl-C ends the worker before its server
+                preexec_fn=die_with_parent,
+            )
+
+    def _run(self, name: str, *arguments: str) -> None:
+        self._start(name, name, *arguments)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._running[name].wait(_START_S)
+        if self._running[name].returncode != 0:
+            raise self._failure(name, "failed")
+        del self._running[name]
+
+    def _failure(self, name: str, how: str) -> NodestageError:
+        log = self._folder / f"{name}.log"
+        last = "\n".join(log.read_text(errors="replace").splitlines()[-5:])
+        return NodestageError(f"`prefect {name}` {how}. Its log, {log}, ends:\n{last}")
+
+    def _check_running(self) -> None:
+        for name, process in self._running.items():
+            if process.poll() is not None:
+                raise self._failure(name, "has stopped")
+
+    def _wait_for_server(self) -> None:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline = time.monotonic() + _START_S
+        while time.monotonic() < deadline:
+            self._check_running()
+            with contextlib.suppress(OSError), direct.open(f"{self.url}/api/health", timeout=5):
+                return
+            time.sleep(0.2)
+        raise self._failure("server", f"did not answer within {_START_S:.0f} s")
+
+    def _stop(self) -> None:
+        """Agents have sessions of their own, so training goes on."""
+        for process in reversed(self._running.values()):
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_S)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

@@ -1,0 +1,49 @@
+"""`${prefect.blocks.TYPE.NAME[.FIELD]}` in a job file. The job's loader supplies the reader."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable, Generator
+from contextvars import ContextVar
+from typing import Any
+
+PREFIX = "prefect.blocks."
+
+# From a block's type and name to its fields. It raises ValueError, with the remedy.
+Reader = Callable[[str, str], dict[str, Any]]
+
+_reader: ContextVar[Reader | None] = ContextVar("block_reader", default=None)
+_values_read: set[str] = set()
+
+
+@contextlib.contextmanager
+def reading_blocks(reader: Reader) -> Generator[None]:
+    token = _reader.set(reader)
+    try:
+        yield
+    finally:
+        _reader.reset(token)
+
+
+def block_value(reference: str) -> str:
+    parts = reference.removeprefix(PREFIX).split(".")
+    if len(parts) < 2 or not all(parts):
+        raise ValueError(f"write a block like ${{{PREFIX}secret.NAME}}, or TYPE.NAME.FIELD")
+    if (read := _reader.get()) is None:
+        raise ValueError("Prefect's blocks can be read only by a flow or a command")
+    kind, name, *fields = parts
+    value: Any = read(kind, name)
+    for field in fields or ["value"]:
+        if not isinstance(value, dict) or value.get(field) is None:
+            known = f"; it has {', '.join(value)}" if isinstance(value, dict) else ""
+            raise ValueError(f"the block {kind}/{name} has nothing in `{field}`{known}")
+        value = value[field]
+    _values_read.add(text := value if isinstance(value, str) else json.dumps(value))
+    return text
+
+
+def block_values_in(job: dict[str, Any]) -> list[str]:
+    """Whatever came from a block is a secret, under whichever key it stands."""
+    text = json.dumps(job, default=str)
+    return sorted(value for value in _values_read.copy() if json.dumps(value)[1:-1] in text)

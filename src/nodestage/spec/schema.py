@@ -1,0 +1,41 @@
+"""The job file's JSON Schema, for editors. It describes values as people write them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+from nodestage.spec.models import Job
+
+_TEXT = {"type": "string"}
+
+
+class _AsWritten(GenerateJsonSchema):
+    def function_before_schema(self, schema: Any) -> dict[str, Any]:
+        """Every value with a reader of its own, such as `500GiB` or `a:2,b:1`, may be text."""
+        return {"anyOf": [super().function_before_schema(schema), _TEXT]}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def job_schema() -> dict[str, Any]:
+    schema = Job.model_json_schema(schema_generator=_AsWritten)
+    keys, cluster = schema["properties"], schema["$defs"]["Cluster"]["properties"]
+    del schema["required"]  # `name` comes from the file's
+    keys["cluster"] = _or_text(keys["cluster"])
+    for pattern, dataset in keys["datasets"]["patternProperties"].items():
+        keys["datasets"]["patternProperties"][pattern] = _or_text(dataset)
+    cluster["nodes"]["anyOf"].append({"type": "array"})
+    # YAML's numbers and truth values, as in `[train.py, --epochs, 3]`, are taken for their text.
+    scalar = {"type": ["string", "number", "boolean"]}
+    train = schema["$defs"]["Train"]["properties"]
+    train["command"]["anyOf"].append({"type": "array", "items": scalar})
+    train["env"]["patternProperties"] = dict.fromkeys(train["env"]["patternProperties"], scalar)
+    return {"$schema": _AsWritten.schema_dialect, **schema, "title": "A nodestage job"}
+
+
+def _or_text(schema: dict[str, Any]) -> dict[str, Any]:
+    about = {key: schema[key] for key in ("description",) if key in schema}
+    return {"anyOf": [{"$ref": schema["$ref"]}, _TEXT], **about}

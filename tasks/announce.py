@@ -1,0 +1,29 @@
+"""Telling Prefect that a job's data is on its nodes, for automations to act on."""
+
+from __future__ import annotations
+
+import os
+
+from prefect.events import emit_event
+
+from nodestage import wire
+from nodestage.redact import public_url
+from nodestage.spec import Job
+from nodestage.stores import scheme_of
+from nodestage.tasks.run import say
+
+DATA_READY = "nodestage.data.ready"
+
+
+def announce_ready(location: str, job: Job, then_train: bool) -> None:
+    """The train deployment's trigger, in prefect.yaml, waits for this with `then_train`."""
+    location = public_url(location) if scheme_of(location) else os.path.abspath(location)
+    if then_train and not (job.train and job.output):
+        say(f"{job.name} has no `train` and `output`, so no training is started", warning=True)
+        then_train = False
+    resource = {
+        "prefect.resource.id": f"nodestage.job.{wire.digest(location)}",
+        "prefect.resource.name": job.name,
+        "nodestage.then-train": str(then_train).lower(),
+    }
+    emit_event(DATA_READY, resource, payload={"job": location, "datasets": list(job.datasets)})
