@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 
 MOST_NODES = 4096
+_MOST_TEXT = 1 << 27
 _RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
 
 
@@ -19,9 +19,12 @@ def split_list(text: str) -> list[str]:
 def expand(pattern: str) -> list[str]:
     """`r[1-2]n[08,10]` as `scontrol show hostnames` gives it."""
     pieces = re.split(r"\[([^\[\]]*)\]", pattern)
-    choices = [_numbers(piece) if n % 2 else [piece] for n, piece in enumerate(pieces)]
-    if math.prod(map(len, choices)) > MOST_NODES:
-        raise ValueError(f"{pattern} names more than {MOST_NODES} nodes")
+    choices, count = [], 1
+    for n, piece in enumerate(pieces):
+        choices.append(_numbers(piece) if n % 2 else [piece])
+        count *= len(choices[-1])
+        if count > MOST_NODES or count * len(pattern) > _MOST_TEXT:
+            raise ValueError(f"{pattern[:80]} names more than {MOST_NODES} nodes, or too long ones")
     return ["".join(parts) for parts in itertools.product(*choices)]
 
 
@@ -43,7 +46,9 @@ def read_hostfile(text: str) -> str:
     """
     slots: dict[str, list[int | None]] = {}
     for number, line in enumerate(text.split("\n"), 1):
-        words = re.sub(r"\s*([:=])\s*", r"\1", line.partition("#")[0]).replace(",", " ").split()
+        line = " ".join(re.sub("[,;]", " ", line.partition("#")[0]).split())
+        words = [word.strip("\"'") for word in re.sub(" ?([:=]) ?", r"\1", line).split()]
+        words = list(filter(None, words))
         if not words:
             continue
         host, colon, given = words[0].partition(":")

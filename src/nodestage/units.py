@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from decimal import Decimal
 
-_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_NUMBER = r"(\d{1,20}(?:\.\d*)?|\.\d+)"
 _SIZE = re.compile(_NUMBER + r"\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 _SPAN = re.compile(_NUMBER + r"\s*(ms|s|sec|seconds?|m|min|minutes?|h|hours?|d|days?)?")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -32,7 +32,7 @@ def parse_rate(text: str) -> float:
 def parse_seconds(text: str) -> float:
     """Seconds in `90`, `90s`, `1.5 min` or `1:30:00`."""
     text = text.strip().lower()
-    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+    if clock := re.fullmatch(r"(\d{1,9}):([0-5]\d):([0-5]\d)", text):
         return float(int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3]))
     match = _SPAN.fullmatch(text)
     if not match:
@@ -43,7 +43,7 @@ def parse_seconds(text: str) -> float:
 
 def parse_slurm_time(text: str) -> float:
     """Seconds in Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` and `D-H:M:S`, or in `90m`."""
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text.strip())
+    match = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", text.strip())
     if not match:
         return parse_seconds(text)
     parts = [int(part) for part in match[2].split(":")]

@@ -51,7 +51,7 @@ def test_stage_and_the_cache_commands(project, api):
     os.chmod(f"{copy['path']}/f", 0o644)
     write_tree(project.folder / copy["path"], {"f": "124"})
     code, result = project.cli("cache", "verify", "job.yaml")
-    assert code == 1 and "is damaged in f" in result["error"]
+    assert (code, result["nodes"][0]["entries"][0]["damaged"]) == (0, ["f"])
     assert project.cli("cache", "evict", "job.yaml", "dta")[0] == 2
     assert project.cli("cache", "evict", "job.yaml")[0] == 0
     assert (project.cache_entries(), project.leftovers()) == ([], [])

@@ -47,7 +47,7 @@ def build_parser(paths: Any = None) -> argparse.ArgumentParser:
     cache = commands.add_parser("cache", help="list, verify or evict cached datasets")
     actions = cache.add_subparsers(dest="action", required=True, metavar="ACTION")
     _add(actions, "ls", "list what the job's nodes have cached")
-    _add(actions, "verify", "check every cached byte against its checksum")
+    _add(actions, "verify", "check every cached byte, and repair what is damaged")
     evict = _add(actions, "evict", "remove the job's cached datasets, unless they are in use")
     evict.add_argument("datasets", nargs="*", metavar="DATASET", help="only these")
     evict.add_argument("--all", action="store_true", help="other jobs' datasets too")

@@ -21,6 +21,7 @@ from nodestage.cli.helping import serve as serve
 from nodestage.cli.live import cancel as cancel
 from nodestage.cli.live import logs as logs
 from nodestage.cli.live import status as status
+from nodestage.cli.repair import repair
 from nodestage.doctor import examine_nodes
 from nodestage.dry_run import as_text, describe
 from nodestage.errors import JobError, NodestageError
@@ -145,7 +146,10 @@ def _on_each_node(job: Job, step: str, args: wire.Json) -> list[wire.Json]:
     def visit(planned: Plan) -> list[wire.Json]:
         try:
             with _agents(planned) as agents:
-                return in_parallel(lambda node: ask(agents, node), agents.nodes)
+                nodes = in_parallel(lambda node: ask(agents, node), agents.nodes)
+                if step == "cache_verify":
+                    repair(agents, nodes)
+                return nodes
         except NodestageError as error:
             failures.append(error)
             return []

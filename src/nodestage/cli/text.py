@@ -92,7 +92,9 @@ def _state(entry: wire.Json, group: str) -> str:
     if group == "evicted":
         return group
     if "damaged" in entry:
-        return "damaged" if entry["damaged"] else "verified"
+        return (
+            "repaired" if entry.get("repaired") else "damaged" if entry["damaged"] else "verified"
+        )
     return f"{entry['state']}, in use" if entry["in_use"] else str(entry["state"])
 
 
@@ -100,10 +102,10 @@ def cache_problem(nodes: list[wire.Json]) -> str:
     lines = []
     for node in nodes:
         for entry in node.get("entries", []):
-            if damaged := entry.get("damaged"):
+            if (damaged := entry.get("damaged")) and not entry["repaired"]:
                 names = ", ".join(damaged[:5]) + (" and more" if len(damaged) > 5 else "")
-                remedy = "Verify again once it is idle" if entry["path"] else "Stage it to mend it"
-                lines.append(f"{node['name']}: {entry['source']} is damaged in {names}. {remedy}.")
+                problem = f"{entry['source']} is damaged in {names}. {entry['why_not']}"
+                lines.append(f"{node['name']}: {problem}")
         for entry in node.get("in_use", []):
             lines.append(f"{node['name']}: {entry['source']} is in use. Evict it after that run.")
     return "\n".join(lines)

@@ -82,7 +82,10 @@ class Steps:
 
     def probe(self) -> wire.Json:
         report = probe(self._context.job, self._context.node, self._context.mailbox)
-        _ = self._context.cache  # finds out now whether the folder can be written and locked
+        try:
+            _ = self._context.cache  # finds out now whether the folder can be written and locked
+        except NodestageError as error:
+            raise NodestageError(f"{error} This one is {report['filesystem']}.") from error
         if self._context.job.training:
             report["checks"] = quick_checks(self._context)
         with contextlib.suppress(NodestageError):  # the checks tell of an `output` that is amiss
@@ -252,7 +255,11 @@ class Steps:
         return upkeep.list_entries(self._context.cache)
 
     def cache_verify(self) -> wire.Json:
-        return upkeep.verify(self._context.cache)
+        def dataset_of(source_id: str) -> str | None:
+            names = self._context.job.datasets
+            return next((n for n in names if self._stager(n).source_id == source_id), None)
+
+        return upkeep.verify(self._context.cache, dataset_of)
 
     def cache_evict(self, datasets: list[str] | None) -> wire.Json:
         ids = None if datasets is None else {self._stager(name).source_id for name in datasets}

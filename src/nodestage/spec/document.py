@@ -17,8 +17,12 @@ from nodestage.errors import JobError
 
 LARGEST_FILE_BYTES = 1 << 20
 MOST_VALUES = 100_000
+_MOST_TEXT = 8 * LARGEST_FILE_BYTES  # with aliases written out
 _DEEPEST = 40
+_TOO_DEEP = f"this nests more than {_DEEPEST} levels deep"
+_TOO_MANY = f"this holds or repeats too much: over {MOST_VALUES:,} values, or 8 MiB of text"
 _NULLS = ("", "~", "null", "Null", "NULL")
+_LINE_BREAK = re.compile("\r\n|[\r\n\x85\u2028\u2029]")  # as YAML counts lines
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -81,7 +85,7 @@ def decode(data: bytes) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+    return re.sub(r"(?<!\r)\r+\n|\r", "\n", text).rstrip("\x1a")
 
 
 def _plain_spaces(text: str, tabs: bool) -> str:
@@ -90,12 +94,26 @@ def _plain_spaces(text: str, tabs: bool) -> str:
     text = re.sub(f"(?m)^{odd}+", lambda m: m[0].replace("\u00a0", " ").expandtabs(8), text)
     text = re.sub(f"(?m)^( *(?:- +)?[\\w.-]+){odd}*:{odd}+", r"\1: ", text)
     text = re.sub(f"(?m)^( *-){odd}+", lambda m: re.sub(odd, " ", m[0]), text)
-    return re.sub(f"(?m){odd}+(?=#|$)", lambda m: " " * len(m[0]), text)
+    return re.sub(f"(?m)(?<!{odd}){odd}+(?=#|$)", lambda m: " " * len(m[0]), text)
+
+
+class _Loader(yaml.BaseLoader):
+    """Gives up early: the parser's time grows with the square of the depth."""
+
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        if self.flow_level >= _DEEPEST:
+            raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=self.get_mark())
+        super().fetch_flow_collection_start(token_class)
+
+    def get_token(self) -> Any:
+        if self.tokens_taken > 3 * MOST_VALUES:
+            raise yaml.MarkedYAMLError(problem=_TOO_MANY, problem_mark=self.get_mark())
+        return super().get_token()
 
 
 def _compose(text: str) -> yaml.Node | None:
     def documents(text: str) -> list[yaml.Node]:
-        found = yaml.compose_all(text, yaml.BaseLoader)
+        found = yaml.compose_all(text, _Loader)
         return [node for node in found if node.value != ""]
 
     if "\u00a0" in text:
@@ -124,9 +142,13 @@ def parse(text: str, name: str, folder: str, *, numbered: bool = True) -> Docume
         line = mark.line if mark else 0
         began = error.context_mark.line if error.context_mark else line
         context = f" ({error.context} from line {began + 1})" if began != line else ""
-        hint = _hint([*text.split("\n"), ""][line])
+        lines = _LINE_BREAK.split(text)
+        limit = error.problem in (_TOO_DEEP, _TOO_MANY)
+        hint = "Simplify it." if limit else _hint(lines[min(line, len(lines) - 1)])
         raise JobError(f"{origin(line).where}: {error.problem}{context}. {hint}") from None
-    except (yaml.YAMLError, RecursionError):
+    except RecursionError:
+        raise JobError(f"{name}: {_TOO_DEEP}. Simplify it.") from None
+    except (yaml.YAMLError, ValueError, OverflowError):  # the last two from `"\UFFFFFFFF"`
         raise JobError(f"{name}: this is not a YAML text file.") from None
     document = Document(origins={(): origin(root.start_mark.line if root else 0)})
     if root is not None:
@@ -146,26 +168,44 @@ class _Reader:
     def __init__(self, document: Document, origin: Any) -> None:
         self._origins = document.origins
         self._origin = origin
-        self._count = 0
+        self._count = self._text = self._merging = 0
 
     def _refuse(self, node: yaml.Node, problem: str) -> JobError:
         return JobError(f"{self._origin(node.start_mark.line).where}: {problem}")
 
     def read(self, node: yaml.Node, path: KeyPath) -> Any:
-        self._count += 1
-        if self._count > MOST_VALUES or len(path) > _DEEPEST:
-            raise self._refuse(node, "this nests or repeats too much. Use fewer aliases.")
+        self._count_in(node)
+        if len(path) + self._merging > _DEEPEST:
+            raise self._refuse(node, f"{_TOO_DEEP}, or holds itself. Simplify it.")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path)
         if isinstance(node, yaml.SequenceNode):
             return [self._item(item, (*path, index)) for index, item in enumerate(node.value)]
-        return node.value if getattr(node, "style", None) else Unquoted(node.value)
+        text = self._whole_characters(node)
+        return text if getattr(node, "style", None) else Unquoted(text)
+
+    def _count_in(self, node: yaml.Node) -> None:
+        self._count += 1
+        self._text += len(node.value) if isinstance(node.value, str) else 0
+        if self._count > MOST_VALUES or self._text > _MOST_TEXT:
+            raise self._refuse(node, f"{_TOO_MANY}. Use fewer aliases.")
+
+    def _whole_characters(self, node: yaml.Node) -> str:
+        """JSON writes an emoji as two escapes, which YAML's parser leaves apart."""
+        text: str = node.value
+        try:
+            return (
+                text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
+            )
+        except UnicodeError:
+            raise self._refuse(node, "this holds half a character. Type it anew.") from None
 
     def _item(self, node: yaml.Node, path: KeyPath) -> Any:
         self._origins[path] = self._origin(node.start_mark.line)
         if isinstance(node, yaml.MappingNode) and node.flow_style and len(node.value) == 1:
             key, value = node.value[0]
-            if value.value == "" and not value.style:  # `{images}` without its quotes
+            if value.value == "" and not value.style and isinstance(key.value, str):
+                self._count_in(key)  # `{images}` without its quotes
                 return f"{{{key.value}}}"
         return self.read(node, path)
 
@@ -176,12 +216,16 @@ class _Reader:
             key = key_node.value
             if not isinstance(key, str):
                 raise self._refuse(key_node, "a key must be plain text. Check the braces.")
+            self._text += len(key)
+            key = self._whole_characters(key_node)
             if key == "<<":
                 listed = isinstance(value_node, yaml.SequenceNode)
                 for merged in reversed(value_node.value if listed else [value_node]):
                     if not isinstance(merged, yaml.MappingNode) or merged is node:
                         raise self._refuse(key_node, "`<<` must name another block of keys.")
+                    self._merging += 1
                     block.update(self.read(merged, path))
+                    self._merging -= 1
                 continue
             if key in lines:
                 problem = f"{dotted((*path, key))} is also on line {lines[key]}. Keep one of them."

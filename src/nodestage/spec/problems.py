@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from nodestage.spec.values import Block
 
 Problem = tuple[KeyPath, str]
 
+_MOST_SHOWN = 20
 _BLOCKS: dict[str, type[Block]] = {
     "": Job,
     "cluster": Cluster,
@@ -41,8 +43,15 @@ _PLAIN = {
 
 
 def refusal(document: Document, problems: Iterable[Problem]) -> JobError:
-    lines = [f"{document.origin_of(path).where}: {dotted(path)}: {text}" for path, text in problems]
+    lines = [
+        f"{document.origin_of(path).where}: {_cut(dotted(path))}: {_cut(text)}"
+        for path, text in itertools.islice(problems, _MOST_SHOWN)
+    ]
     return JobError("\n".join(line if line.endswith("?") else f"{line}." for line in lines))
+
+
+def _cut(text: str) -> str:
+    return text if len(text) < 1200 else f"{text[:200]} … {text[-200:]}"
 
 
 def from_validation(error: ValidationError) -> Iterator[Problem]:

@@ -69,7 +69,7 @@ def parse_nodes(value: Any) -> int | dict[str, int | None]:
             for item in value
         )
     nodes: dict[str, int | None] = {}
-    for item in split_list(re.sub(r"\s*:\s*", ":", str(value))):
+    for item in split_list(":".join(map(str.strip, str(value).split(":")))):
         pattern, colon, ranks = item.partition(":")
         for name in expand(pattern):
             if not _NODE_NAME.fullmatch(name) or (colon and not _RANKS.fullmatch(ranks)):
@@ -147,7 +147,8 @@ Options = Annotated[dict[str, Any], BeforeValidator(lambda v: _typed(v, expand_v
 Untyped = Annotated[dict[str, Any], BeforeValidator(lambda value: _typed(value))]
 UntypedList = list[Untyped]
 Patterns = Annotated[
-    list[Name], BeforeValidator(lambda v: re.split(r"\s*,\s*", v) if isinstance(v, str) else v)
+    list[Name],
+    BeforeValidator(lambda v: [p.strip() for p in v.split(",")] if isinstance(v, str) else v),
 ]
 Rate = Annotated[float, BeforeValidator(lambda value: parse_rate(str(value))), Field(gt=0)]
 Positive = Annotated[int, Field(ge=1)]

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
+from nodestage.files import walk
 from nodestage.node.cache.cache import Cache
+from nodestage.node.cache.entry import Entry
 from nodestage.wire import Json
 
 # A half-filled entry is kept this long, for the next try to finish.
 PARTIAL_KEPT_S = 24 * 3600
+_CHECKSUMS = "(its checksums)"
 
 
 def list_entries(cache: Cache) -> Json:
@@ -18,19 +22,44 @@ def list_entries(cache: Cache) -> Json:
     return {"entries": entries, "undelivered": cache.scratch.list_undelivered()}
 
 
-def verify(cache: Cache) -> Json:
-    """Check every published byte. A damaged copy is withdrawn, and its next staging mends it."""
+def verify(cache: Cache, dataset_of: Callable[[str], str | None]) -> Json:
+    """Check every published byte. A damaged copy is withdrawn, and its next staging mends it.
+
+    `dataset_of` gives the job's name for a source's id, if it has one.
+    """
     checked = []
     for entry in cache.entries():
         if lock := cache.lease_for_reading(entry.key):
             with lock:
-                damaged = entry.ledger.damaged_files(entry.data)
-                if entry.ledger.contents().digest != entry.facts().digest:
-                    damaged.append("(its checksums)")
-                if damaged:
-                    cache.unpublish(entry, lock)
+                damaged = _damaged(entry)
+                if damaged and cache.unpublish(entry, lock) and _CHECKSUMS in damaged:
+                    entry.ledger.path.unlink(missing_ok=True)
             checked.append({**entry.describe(), "damaged": damaged})
+            if damaged:
+                checked[-1] |= {
+                    "dataset": dataset_of(entry.source_id),
+                    "share": entry.facts().share,
+                }
     return {"entries": checked}
+
+
+def _damaged(entry: Entry) -> list[str]:
+    """What differs from the ledger, is missing, or does not belong."""
+    try:
+        contents, sizes = entry.ledger.contents(), entry.ledger.sizes()
+        damaged = set(entry.ledger.damaged_files(entry.data))
+    except (ValueError, LookupError, TypeError):  # the ledger itself no longer reads
+        return [_CHECKSUMS]
+    if contents.digest != entry.facts().digest:
+        return [_CHECKSUMS]
+    for path, found in walk(entry.data):
+        if found.is_symlink():
+            belongs = contents.links.get(path) == os.readlink(found.path)
+        else:
+            belongs = path in sizes or found.is_dir()
+        if not belongs:
+            damaged.add(path)
+    return sorted(damaged)
 
 
 def evict(cache: Cache, source_ids: Collection[str] | None) -> Json:
