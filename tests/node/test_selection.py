@@ -9,9 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nodestage import wire
 from nodestage.errors import NodestageError
-from nodestage.node.staging.selection import Dealer, _matcher, weigh
+from nodestage.files import remove_tree
+from nodestage.node.staging.redeal import own_files, redeal
+from nodestage.node.staging.selection import Dealer, Selection, _matcher, weigh
 from nodestage.node.staging.tar_fast import small_files
+from nodestage.stores import FileInfo
 from support import read_tree, write_tree
 from support.data import archive_bytes, random_files
 
@@ -93,6 +97,52 @@ def test_names_as_datasets_have_them():
         assert dealer.node_of(first, 10**6) == dealer.node_of(second, 1)
     paths = ["test/a", "x/y/test/a", "contest/a", "x/contest/a"]
     assert list(filter(_matcher(["**/test/**"]).match, paths)) == paths[:2]
+
+
+def test_a_changed_source_leaves_samples_where_they_are(project):
+    folder = write_tree(project.folder / "source", SAMPLES)
+    project.set(cluster={"nodes": "a:2,b:1,c:1"}).dataset(folder, placement="partition")
+    before = [read_tree(report["path"]) for report in project.stage_together()]
+    changes = {"train/w/!new.jpg": bytes(4000), "train/w/0.jpg": bytes(9000)}
+    write_tree(folder, changes)
+    (folder / "train/x/3.jpg").unlink()
+    reports = project.stage_together()
+    after = [read_tree(report["path"]) for report in reports]
+    assert sum(report["origin_bytes"] for report in reports) == 13_000
+    assert sorted(item for tree in after for item in tree.items()) == sorted(
+        read_tree(folder).items()
+    )
+    assert all(
+        old.keys() - new.keys() <= {"train/x/3.jpg"} for old, new in zip(before, after, strict=True)
+    )
+
+    remove_tree(project.scratch / "b")  # a new disk gets the very share that the old one had
+    reports = project.stage_together()
+    assert [read_tree(report["path"]) for report in reports] == after
+    assert [bool(report["origin_bytes"]) for report in reports] == [False, True, False]
+
+
+@given(
+    st.lists(st.integers(1, 4), min_size=2, max_size=5),
+    st.sets(st.integers(0, 300), min_size=1),
+    st.sets(st.integers(0, 300), min_size=1),
+)
+def test_dealing_again_gives_each_file_one_node_and_keeps_the_shares(ranks, old, new):
+    dataset = wire.Dataset("", "never", True, False, [], [], True, [])
+    weights = [count / sum(ranks) for count in ranks]
+
+    def shares(numbers, held):
+        files = [FileInfo(f"{n:03}.jpg", 1, "v") for n in sorted(numbers)]
+        owners = redeal(files, held, Selection(dataset, ""), weights)
+        return {
+            node: list(own_files(files, owners, Selection(dataset, "", weights, node), node))
+            for node in range(len(ranks))
+        }
+
+    after = shares(new, shares(old, {}))
+    assert sorted(int(file.path[:3]) for share in after.values() for file in share) == sorted(new)
+    assert all(len(after[n]) <= 1.05 * w * (len(new) + sum(ranks)) for n, w in enumerate(weights))
+    assert shares(new, after) == after
 
 
 def test_room_caps_a_share_and_too_little_in_all_is_named(project):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 import stat
@@ -18,7 +19,7 @@ from nodestage.parallel import in_parallel
 from nodestage.stores.base import CHUNK_BYTES, FileInfo, Listing, WritableStore
 
 _STATS_AT_A_TIME = 2000
-_SLOW_STAT_S = 0.0002
+_SLOW_STATS, _SLOW_STAT_S = 4, 0.0002
 
 
 def _version(found: os.stat_result) -> str:
@@ -60,40 +61,50 @@ class LocalStore(WritableStore):
             raise NodestageError(
                 f"{self.url_of(path)} links to a folder that contains it. Remove the link."
             )
+        prefix, add, others = f"{path}/" if path else "", into.files.add, []
         with self._errors("list", path):
-            names = os.listdir(self.url_of(path))
+            folder = os.open(self.url_of(path), os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                names = os.listdir(folder)
+                for name, facts in zip(names, self._stat_all(folder, prefix, names), strict=True):
+                    if stat.S_ISREG(facts.st_mode):
+                        add(prefix + name, facts.st_size, _version(facts))
+                    else:
+                        others.append((prefix + name, facts))
+            finally:
+                os.close(folder)
         if not names and path:
             into.empty_folders.append(path)
-        parents = (*parents, (found.st_dev, found.st_ino))
-        children = [f"{path}/{name}" for name in names] if path else names
-        for child, facts in zip(children, self._stat_all(children), strict=True):
-            if stat.S_ISREG(facts.st_mode):
-                into.files.add(child, facts.st_size, _version(facts))
-            else:
-                self._add(child, facts, into, parents)
+        for child, facts in others:
+            self._add(child, facts, into, (*parents, (found.st_dev, found.st_ino)))
 
-    def _stat_all(self, paths: list[str]) -> Iterator[os.stat_result]:
+    def _stat_all(self, folder: int, prefix: str, names: list[str]) -> Iterator[os.stat_result]:
         """Many at once, if the first few show that each waits for a network."""
-        for at in range(0, len(paths), _STATS_AT_A_TIME):
-            first, rest = paths[at : at + 4], paths[at + 4 : at + _STATS_AT_A_TIME]
-            began = time.perf_counter()
-            found = list(map(self._stat, first))
-            if time.perf_counter() - began > _SLOW_STAT_S * len(first):
-                found += in_parallel(self._stat, rest, self.readers)
-            else:
-                found += map(self._stat, rest)
-            yield from found
 
-    def _stat(self, path: str) -> os.stat_result:
+        def look_at(name: str) -> os.stat_result:
+            try:
+                return os.stat(name, dir_fd=folder)
+            except OSError as error:
+                raise self._unlisted(prefix + name, error) from error
+
+        for at in range(0, len(names), _STATS_AT_A_TIME):
+            found, rest = [], iter(names[at : at + _STATS_AT_A_TIME])
+            for name in itertools.islice(rest, _SLOW_STATS):
+                began = time.perf_counter()
+                found.append(look_at(name))
+                if time.perf_counter() - began < _SLOW_STAT_S and len(found) > 1:
+                    break
+            else:
+                found += in_parallel(look_at, list(rest), self.readers)
+            yield from [*found, *map(look_at, rest)]
+
+    def _unlisted(self, path: str, error: OSError) -> NodestageError:
         full = self.url_of(path)
-        try:
-            return os.stat(full)
-        except FileNotFoundError:
-            if os.path.islink(full):
-                raise NodestageError(f"{full} is a broken link. Mend or remove it.") from None
-            raise self.changed(path) from None
-        except OSError as error:
-            raise self._explain(error, f"Cannot list {full}") from error
+        if not isinstance(error, FileNotFoundError):
+            return self._explain(error, f"Cannot list {full}")
+        if os.path.islink(full):
+            return NodestageError(f"{full} is a broken link. Mend or remove it.")
+        return self.changed(path)
 
     def read(self, file: FileInfo, start: int, end: int | None) -> Generator[bytes]:
         with self._errors("read", file.path):

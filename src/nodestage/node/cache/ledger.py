@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import os
+import struct
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
@@ -44,7 +45,7 @@ class Part:
 
     def encode(self) -> bytes:
         pieces = self.pieces
-        totals = [sum(not p[1] for p in pieces), sum(p[2] for p in pieces), _marks(pieces)]
+        totals = [sum(not p[1] for p in pieces), sum(p[2] for p in pieces), _piece_marks(pieces)]
         head = {**{k: v for k, v in vars(self).items() if k != "pieces"}, "totals": totals}
         return f"{json.dumps(head)}\t{json.dumps(pieces, separators=(',', ':'))}\n".encode()
 
@@ -130,7 +131,7 @@ class Ledger:
                 path, offset, length, _ = piece
                 anew = offset == 0 and part.start is not None  # a later member replaces an earlier
                 size, mark = (0, 0) if anew else final.get(path, (0, 0))
-                final[path] = (max(size, offset + length), mark + _marks([piece]))
+                final[path] = (max(size, offset + length), mark + _piece_marks([piece]))
             for path, _ in part.links:
                 final.pop(path, None)
         return final
@@ -149,7 +150,7 @@ class Ledger:
             final = self._final()
             links = {path: target for path, target in links.items() if path not in final}
             totals = [len(final), *(sum(each[n] for each in final.values()) for n in (0, 1))]
-        mark = totals[2] + _marks(links.items())
+        mark = totals[2] + _marks(f"{path}\0{target}" for path, target in links.items())
         return Contents(totals[0], totals[1], links, folders, f"{mark % 2**64:016x}")
 
     def damaged_files(self, tree: Path) -> list[str]:
@@ -173,10 +174,14 @@ def head_of(line: bytes) -> Json:
     return head
 
 
-def _marks(records: Iterable[tuple[object, ...]]) -> int:
+def _piece_marks(pieces: Iterable[Piece]) -> int:
+    return _marks([f"{path}\0{offset}\0{length}\0{crc}" for path, offset, length, crc in pieces])
+
+
+def _marks(texts: Iterable[str]) -> int:
     """A sum, so that order does not matter."""
-    texts = ("\0".join(map(str, record)).encode("utf-8", "surrogateescape") for record in records)
-    return sum(int.from_bytes(blake2b(text, digest_size=8).digest(), "big") for text in texts)
+    marks = [blake2b(t.encode("utf-8", "surrogateescape"), digest_size=8).digest() for t in texts]
+    return sum(struct.unpack(f">{len(marks)}Q", b"".join(marks)))
 
 
 def is_intact(tree: Path, piece: Piece) -> bool:

@@ -49,6 +49,7 @@ class Desk:
         self._shelf: Shelf | None = None
         self._opened = threading.Event()  # set for a moment, when a shelf is put up
         self._promised: Lease | None = None
+        self._same_seat: Entry | None = None  # its newest share from this place in this layout
         self._refusal: str | None = None
         self._preparing = False
 
@@ -86,7 +87,7 @@ class Desk:
         if found is None:
             if context.network.peers:
                 self._meter.warn(f"{context.job.nodes[0].name} cannot be reached; staging alone")
-            found = self._lister.settle([context.index], self._ask)
+            found = self._lister.settle([context.index], self._ask, self._fetch_manifest)
         return Terms(**found)
 
     def _ask(self, node: int, question: wire.Json) -> wire.Json | None:
@@ -162,14 +163,16 @@ class Desk:
             except NodestageError:
                 return None  # its own step will say what is wrong with it
 
-        terms = self._lister.settle(list(range(len(self._context.job.nodes))), ask)
+        nodes = list(range(len(self._context.job.nodes)))
+        terms = self._lister.settle(nodes, ask, self._fetch_manifest)
         self._listed_at = terms["listed_at"]
         return terms
 
     def _manifest_answer(self, version: str) -> wire.Json:
         manifest, shelf = self._lister.manifests.get(version), self._shelf
-        if not manifest and shelf and shelf.entry.fingerprint == version:
-            manifest = Manifest.stored_at(shelf.entry.manifest)
+        for entry in (shelf and shelf.entry, self._same_seat):
+            if not manifest and entry and entry.fingerprint == version:
+                manifest = Manifest.stored_at(entry.manifest)
         if not manifest:
             return {"none": True}
         return {"size": manifest.size_bytes, "crc32": manifest.crc32, calls.BODY: manifest.chunks()}
@@ -189,15 +192,22 @@ class Desk:
                 self.open(newest.entry)
             else:
                 newest.lock.close()
+        copies = [e for e in cache.entries() if e.source_id == self._source_id and e.published]
+        self._same_seat = max(
+            filter(self._is_from_this_seat, copies), key=lambda e: e.last_used, default=None
+        )
         return {
             "has": has,
             "share": share,
-            "has_older": any(
-                e.source_id == self._source_id and e.published for e in cache.entries()
-            ),
+            "has_older": bool(copies),
+            "same_seat": self._same_seat and self._same_seat.fingerprint,
             "sees_source": sample is None or self._sees(FileInfo(*sample)),  # type: ignore[arg-type]
             "room_bytes": cache.room_bytes(),
         }
+
+    def _is_from_this_seat(self, entry: Entry) -> bool:
+        share, ranks = entry.facts().share or {}, [node.ranks for node in self._context.job.nodes]
+        return (share.get("ranks"), share.get("index")) == (ranks, self._context.index)
 
     def _sees(self, file: FileInfo) -> bool:
         """A path may be another folder, or none, on another node."""

@@ -28,6 +28,13 @@ class Terms:
     readers: list[int] = field(default_factory=list)
     out: list[int] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)  # each node's share, if it is partitioned
+    owners: str = ""  # from `redeal`, unless the nodes hold their shares already
+    deal: str = ""  # names those owners; empty for a fresh deal
+
+    def share(self, ranks: list[int], node: int) -> Json | None:
+        """As a cache entry records it."""
+        share = {"weights": self.weights, "ranks": ranks, "index": node}
+        return share | ({"deal": self.deal} if self.deal else {}) if self.weights else None
 
 
 class Slow:

@@ -9,38 +9,52 @@ import sys
 import zlib
 
 CHANGED = -1
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def copy_files(source: str, target: str, files: "list[tuple[str, int, str]]") -> "list[int]":
     """Each file's CRC-32. The list ends early, in CHANGED, at one that is not as it was listed."""
     checksums: list[int] = []
-    for path, size, version in files:
-        try:
-            fd = os.open(f"{source}/{path}", os.O_RDONLY)
-        except FileNotFoundError:
-            return [*checksums, CHANGED]
-        try:
-            data = os.read(fd, size)
-            while len(data) < size and (more := os.read(fd, size - len(data))):
-                data += more
-            found = os.fstat(fd)
-        finally:
-            os.close(fd)
-        if f"{len(data)}-{found.st_mtime_ns}-{found.st_ctime_ns}" != version:
-            return [*checksums, CHANGED]
-        write_file(f"{target}/{path}", data)
-        checksums.append(zlib.crc32(data))
+    # Each folder is looked up once, which on a network's file system saves a call for each level.
+    opened, folders = None, []
+    try:
+        for path, size, version in files:
+            folder, _, name = path.rpartition("/")
+            if folder != opened:
+                while folders:
+                    os.close(folders.pop())
+                for root in (source, target):
+                    folders.append(os.open(f"{root}/{folder}", os.O_RDONLY | os.O_DIRECTORY))
+                opened = folder
+            try:
+                fd = os.open(name, os.O_RDONLY, dir_fd=folders[0])
+            except FileNotFoundError:
+                return [*checksums, CHANGED]
+            try:
+                data = os.read(fd, size)
+                while len(data) < size and (more := os.read(fd, size - len(data))):
+                    data += more
+                found = os.fstat(fd)
+            finally:
+                os.close(fd)
+            if f"{len(data)}-{found.st_mtime_ns}-{found.st_ctime_ns}" != version:
+                return [*checksums, CHANGED]
+            write_file(name, data, folders[1])
+            checksums.append(zlib.crc32(data))
+    finally:
+        while folders:
+            os.close(folders.pop())
     return checksums
 
 
-def write_file(path: str, data: "bytes | memoryview") -> bool:
+def write_file(path: str, data: "bytes | memoryview", folder: "int | None" = None) -> bool:
     """True if it took the place of another. That one is unlinked: it may be another copy's too."""
     replaced = False
     try:
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444)
+        fd = os.open(path, _CREATE, 0o444, dir_fd=folder)
     except FileExistsError:
-        os.unlink(path)
-        fd, replaced = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444), True
+        os.unlink(path, dir_fd=folder)
+        fd, replaced = os.open(path, _CREATE, 0o444, dir_fd=folder), True
     try:
         written = os.write(fd, data)
         while written < len(data):

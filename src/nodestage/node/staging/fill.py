@@ -18,6 +18,7 @@ from nodestage.node.peers.swarm import Swarm
 from nodestage.node.staging import copier, reuse
 from nodestage.node.staging.board import LACKING, Board
 from nodestage.node.staging.budget import Budget
+from nodestage.node.staging.flusher import flushing
 from nodestage.node.staging.helpers import Helpers
 from nodestage.node.staging.manifest import Manifest, Unit
 from nodestage.node.staging.origin import Origin
@@ -78,7 +79,8 @@ class Filler:
                 self._budget.expect(Space(max(more.bytes, 0), max(more.inodes, 0)))
             manifest.store_at(entry.manifest)
             self._note_sources()
-            self._run(swarm, stop)
+            with flushing(entry.folder, lambda: self._budget.used.bytes):
+                self._run(swarm, stop)
             contents = entry.ledger.contents()
             if not contents.files and not contents.links:
                 raise NodestageError(self._selection.why_empty(self._origin.store.url))
@@ -126,7 +128,7 @@ class Filler:
         try:
             swarm.join(self.board, self.tree, self._manifest, self._basename)
             while self.board.missing:
-                for number in swarm.units_to_read():
+                for number in self._in_order(swarm.units_to_read(), relayed):
                     if number not in reading and not failures:
                         lane = in_turn if number in relayed else pool
                         reading[number] = work = lane.submit(self._read, number)
@@ -143,6 +145,13 @@ class Filler:
             in_turn.shutdown(cancel_futures=True)
             swarm.leave()
             self._helpers.close()
+
+    def _in_order(self, units: list[int], relayed: set[int]) -> list[int]:
+        """Readers work far apart: the kernel lets only one at a time write to a file or folder."""
+        free = [unit for unit in units if unit not in relayed]
+        stride = -(-len(free) // min(self._origin.requests, _MOST_HELPERS))
+        spread = [unit for start in range(stride) for unit in free[start::stride]]
+        return [unit for unit in units if unit in relayed] + spread
 
     def _read(self, number: int) -> None:
         if not self.board.claim(number):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from nodestage import wire
@@ -14,6 +14,7 @@ from nodestage.node.context import Context
 from nodestage.node.peers.roles import choose_readers
 from nodestage.node.peers.terms import Terms
 from nodestage.node.staging.manifest import Manifest, cut_units, fingerprint
+from nodestage.node.staging.redeal import redeal
 from nodestage.node.staging.selection import Selection, weigh
 from nodestage.parallel import in_parallel
 from nodestage.stores import Listing, Store
@@ -23,8 +24,10 @@ from nodestage.units import format_size
 _ASKED_AT_ONCE = 64
 # Shares come out a little uneven, and a disk needs room for checkpoints too.
 _USABLE_SHARE = 0.95
+_MOST_REDEALT = 10_000_000  # files, whose owners must fit in one message
 
 Ask = Callable[[int, wire.Json], wire.Json | None]
+Fetch = Callable[[int, str], Manifest | None]
 
 
 class Lister:
@@ -58,8 +61,8 @@ class Lister:
         listing = self.listing()
         return fingerprint(listing, self._store.ranges)
 
-    def settle(self, nodes: list[int], ask: Ask) -> wire.Json:
-        """The terms for these nodes, as JSON. `ask` gets a node's answer, or None."""
+    def settle(self, nodes: list[int], ask: Ask, fetch: Fetch) -> wire.Json:
+        """The terms for these nodes, as JSON. `fetch` gets the manifest of a node's own copy."""
         listed_at, version, make_manifest, sample = self._version()
         question = {"ask": "holdings", "fingerprint": version, "sample": sample}
         answers = in_parallel(lambda node: ask(node, question), nodes, _ASKED_AT_ONCE)
@@ -75,11 +78,29 @@ class Lister:
         able = [node for node in able if heard[node]["has_older"]] or able
         readers = choose_readers(able, manifest.count, self._context.job.origin_requests)
         weights = self._weights(manifest, heard) if self._dataset.partition else []
-        if weights:  # a node is done only if it holds this very share
-            ranks = [node.ranks for node in self._context.job.nodes]
-            share = {"weights": weights, "ranks": ranks}
-            seeds = [node for node in seeds if heard[node]["share"] == {**share, "index": node}]
-        return asdict(Terms(version, listed_at, seeds, readers, out, weights))
+        terms = Terms(version, listed_at, seeds, readers, out, weights)
+        return asdict(self._dealt(terms, manifest, heard, fetch) if weights else terms)
+
+    def _dealt(
+        self, terms: Terms, manifest: Manifest, heard: dict[int, wire.Json], fetch: Fetch
+    ) -> Terms:
+        ranks = [node.ranks for node in self._context.job.nodes]
+
+        def done(terms: Terms) -> list[int]:
+            return [
+                node for node in terms.seeds if heard[node]["share"] == terms.share(ranks, node)
+            ]
+
+        as_before = replace(terms, deal=(heard[0]["share"] or {}).get("deal", ""))
+        if len(done(as_before)) == len(ranks):
+            return as_before
+        if len(ranks) > 1 and manifest.files <= _MOST_REDEALT:
+            copies = {node: each["same_seat"] for node, each in heard.items() if each["same_seat"]}
+            found = in_parallel(lambda node: fetch(node, copies[node]), copies, _ASKED_AT_ONCE)
+            held = {node: its.listed() for node, its in zip(copies, found, strict=True) if its}
+            if held and (owners := redeal(manifest.listed(), held, self._selection, terms.weights)):
+                terms = replace(terms, owners=owners, deal=wire.digest(owners))
+        return replace(terms, seeds=done(terms))
 
     def remake(self, version: str) -> bool:
         """List again for a manifest that no peer can give. False if the source has moved on."""

@@ -146,8 +146,8 @@ class Manifest:
         return self._offsets[-1]
 
     def chunks(self) -> Iterator[bytes]:
-        fd = self._file.fileno()
-        return (os.pread(fd, CHUNK_BYTES, at) for at in range(0, self.size_bytes, CHUNK_BYTES))
+        for at in range(0, self.size_bytes, CHUNK_BYTES):
+            yield os.pread(self._file.fileno(), CHUNK_BYTES, at)
 
     def _line(self, number: int) -> bytes:
         start, end = self._offsets[number : number + 2]

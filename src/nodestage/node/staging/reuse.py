@@ -24,7 +24,9 @@ def take_over(
     if (before := Manifest.stored_at(older.manifest)) is None:
         return 0
     held = _holdings(older, before)
-    same_share = older.facts().share == entry.facts().share
+    # An archive's members are dealt by themselves, whatever became of the other files.
+    shares = [{**(each.facts().share or {}), "deal": None} for each in (older, entry)]
+    same_share = shares[0] == shares[1]
     current, saved_bytes = next(held, None), 0
     for number, unit in enumerate(manifest.units()):
         found: list[list[Part] | int | None] = []

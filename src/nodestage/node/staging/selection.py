@@ -49,6 +49,15 @@ class Dealer:
         self._loads = [0.0] * len(weights)
         self._dealt: dict[str, int] = {}
 
+    @property
+    def excess(self) -> float:
+        """The most that any node has been given, over its share."""
+        pairs = zip(self._loads, self._weights, strict=True)
+        return max(load / weight for load, weight in pairs) / (sum(self._loads) or 1)
+
+    def pin(self, path: str, node: int) -> None:
+        self._dealt.update(dict.fromkeys(sample_keys(path), node))
+
     def node_of(self, path: str, size_bytes: int) -> int:
         keys, cost = sample_keys(path), max(size_bytes, _LEAST_COST_BYTES)
         node = next((self._dealt[key] for key in keys if key in self._dealt), None)
@@ -101,6 +110,12 @@ class Selection:
         """An archive is opened unless it is excluded: `include` is for what is in it."""
         included = packed or self._include is None or self._include.match(path)
         return bool(included) and not self._exclude.match(path)
+
+    def deals(self, listed: str) -> bool:
+        """Whether a listed file goes to one node only, when there are shares."""
+        return (
+            not self.unpacks(listed) and self.allows(listed) and not self._everywhere.match(listed)
+        )
 
     def keeps(self, path: str, size_bytes: int) -> bool:
         """Every node must ask about the same files in the same order."""

@@ -21,6 +21,7 @@ from nodestage.node.staging.lister import Lister
 from nodestage.node.staging.manifest import Manifest, cut_units
 from nodestage.node.staging.meter import Meter
 from nodestage.node.staging.origin import Origin
+from nodestage.node.staging.redeal import own_files
 from nodestage.node.staging.selection import Selection
 from nodestage.stores import FileInfo, open_store
 
@@ -57,8 +58,9 @@ class Stager:
                 self._stage_current()
             except NoRoom as error:
                 self._abandon()
-                whole = len(self._context.job.nodes) > 1 and not self._dataset.partition
-                hint = " `placement: partition` would give each node only a share." * whole
+                alone = " With more nodes," * (len(self._context.job.nodes) == 1)
+                hint = f"{alone} `placement: partition` would give each node only a share."
+                hint *= not self._dataset.partition
                 raise NodestageError(f"dataset {self._name} {error}{hint}") from error
             except (Stopped, TransientError):
                 raise
@@ -91,7 +93,7 @@ class Stager:
     def _stage_current(self) -> None:
         with self.desk.preparing():
             terms = self.desk.agree(self._outdated)
-            share = self._share(terms)
+            share = terms.share([n.ranks for n in self._context.job.nodes], self._context.index)
             version = wire.digest([terms.fingerprint, share]) if share else terms.fingerprint
             lease = self._lease = self._cache.lease(self.source_id, version)
             self.desk.open(entry := lease.entry)
@@ -111,11 +113,6 @@ class Stager:
             elif sum(e.source_id == entry.source_id for e in self._cache.entries()) > 1:
                 entry.update(listed_at=terms.listed_at)
         self._cache.evict_superseded()
-
-    def _share(self, terms: Terms) -> wire.Json | None:
-        ranks = [node.ranks for node in self._context.job.nodes]
-        share = {"weights": terms.weights, "ranks": ranks, "index": self._context.index}
-        return share if terms.weights else None
 
     def _fill(self, entry: Entry, terms: Terms) -> None:
         context, node = self._context, self._context.index
@@ -159,11 +156,7 @@ class Stager:
         whole = self.desk.manifest(terms)
         if not terms.weights:
             return whole
-        files = (
-            file
-            for file in whole.listed()
-            if selection.unpacks(file.path) or selection.keeps(file.path, file.size or 0)
-        )
+        files = own_files(whole.listed(), terms.owners, selection, self._context.index)
         count = round(whole.files * terms.weights[self._context.index])
         units = cut_units(files, count, self._store.ranges, selection.unpacks)
         return Manifest.build(units, [], self._cache.scratch.root)
