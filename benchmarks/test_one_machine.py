@@ -46,6 +46,15 @@ class Bench:
         remove_tree(self.target)
         self.target.mkdir()
 
+    def clear_and_warm(self, source):
+        """The source is read first, since a VM's host may have taken the page cache back."""
+
+        def before():
+            self.clear()
+            call("sh", "-c", 'tar -c "$0" 2>/dev/null | cat >/dev/null', source)
+
+        return before
+
     def ours(self):
         with self.project.agents() as agents:
             began = time.perf_counter()
@@ -108,7 +117,7 @@ def test_small_files(bench, figures):
         "cp -r": bench.tool("cp", "-r", source, bench.target),
         "rclone": bench.tool("rclone", "copy", "--transfers=8", source, bench.target),
     }
-    figures.race(runners, bench.clear)
+    figures.race(runners, bench.clear_and_warm(source))
     assert bench.report["files"] == 50_000
 
 
@@ -120,24 +129,25 @@ def test_a_tar_of_small_files(bench, figures):
     call("tar", "-C", source, "-cf", packed, ".")
     bench.project.dataset(packed)
     untar = bench.tool("tar", "-C", bench.target, "--no-same-owner", "-xf", packed)
-    figures.race({"nodestage": bench.ours, "tar -x": untar}, bench.clear)
+    figures.race({"nodestage": bench.ours, "tar -x": untar}, bench.clear_and_warm(packed))
     assert bench.report["files"] == 50_000
 
 
 def test_large_files(bench, figures):
+    """The same 2 GiB as files of two sizes, so that as many readers are busy with both."""
     source, block = bench.project.folder / "source", random.Random(0).randbytes(64 << 20)
-    source.mkdir()
     bench.project.dataset(source)
     for name, blocks in (("64 MiB", 1), ("1 GiB", 16)):
-        for n in range(2):
+        remove_tree(source)
+        source.mkdir()
+        for n in range(32 // blocks):
             with (source / str(n)).open("wb") as file:
                 file.writelines([block] * blocks)
         bench.clear()
         bench.ours()
         figures.note(f"MB with files of {name}", bench.peak_mb)
-    figures.race(
-        {"nodestage": bench.ours, "cp": bench.tool("cp", "-r", source, bench.target)}, bench.clear
-    )
+    runners = {"nodestage": bench.ours, "cp": bench.tool("cp", "-r", source, bench.target)}
+    figures.race(runners, bench.clear_and_warm(source))
     assert bench.report["bytes"] == 2 << 30
 
 
