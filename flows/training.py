@@ -1,10 +1,11 @@
 """allocate → probe each node → connect → stage each node → train → checkpoint → clean each node"""
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
 from prefect import flow
 from prefect.runtime import flow_run
+from pydantic import WithJsonSchema
 
 from nodestage.plan import Plan, plan_staging_apart, plan_training
 from nodestage.tasks.allocate import allocated, choose_nodes
@@ -20,15 +21,21 @@ from nodestage.tasks.story import told
 from nodestage.tasks.train import claim_output, inspect_output, train_nodes
 
 
+def _override(kind: str) -> WithJsonSchema:
+    """The run form would otherwise offer a choice between `int` and `None`."""
+    choices = [{"type": "null", "title": "As in the job file"}, {"type": kind, "title": "Change"}]
+    return WithJsonSchema({"anyOf": choices})
+
+
 @flow(name="nodestage-train", flow_run_name=run_name)
 def train(
     job: str,
     fresh: bool = False,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    lr: float | None = None,
-    nodes: str | None = None,
-    output: str | None = None,
+    epochs: Annotated[int | None, _override("integer")] = None,
+    batch_size: Annotated[int | None, _override("integer")] = None,
+    lr: Annotated[float | None, _override("number")] = None,
+    nodes: Annotated[str | None, _override("string")] = None,
+    output: Annotated[str | None, _override("string")] = None,
 ) -> dict[str, Any]:
     """Stage the job's datasets onto every node, train, checkpoint and clean up.
 
@@ -37,11 +44,11 @@ def train(
     Args:
         job: The URL of a job file, or its absolute path on the worker.
         fresh: Start over, and keep the earlier results aside.
-        epochs: Overrides train.epochs.
-        batch_size: Overrides train.batch_size.
-        lr: Overrides train.lr.
-        nodes: Overrides cluster.nodes, such as a:2,b:1.
-        output: Overrides output.
+        epochs: Passes over the data. More than before continue a finished job.
+        batch_size: Samples in one step, over all ranks.
+        lr: The peak learning rate.
+        nodes: Names with their ranks, such as a:2,b:1, or a count.
+        output: The durable folder for the results. Another folder makes it another job.
     """
     given = {"train.epochs": epochs, "train.batch_size": batch_size, "train.lr": lr}
     settings = {**given, "cluster.nodes": nodes, "output": output}

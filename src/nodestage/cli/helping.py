@@ -56,8 +56,8 @@ def serve(args: Namespace) -> tuple[wire.Json, str]:
     try:
         with server.started(deployments(jobs, default), lambda line: print(line, file=sys.stderr)):
             print(
-                f"ready: {server.url}/deployments\n"
-                f"  Run `train` there for {default}.\n"
+                f"ready: {server.url}\n"
+                f"  Under Deployments, run `train` for {default}\n"
                 f"  For the command line's runs too: export PREFECT_API_URL={server.url}/api\n"
                 f"  Logs and the database are in {folder}. Ctrl-C stops it; training goes on.",
                 file=sys.stderr,

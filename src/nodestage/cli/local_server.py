@@ -47,6 +47,7 @@ class LocalServer:
         theirs = ("PREFECT_API_", "PREFECT_PROFILE", "PREFECT_SERVER_API_AUTH")
         self._env = {
             "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+            "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
             "PREFECT_WORKER_QUERY_SECONDS": "2",
             **{name: value for name, value in os.environ.items() if not name.startswith(theirs)},
             "PREFECT_HOME": str(folder),
