@@ -25,6 +25,10 @@ rules:
   - apiGroups: [""]
     resources: [events, persistentvolumeclaims]
     verbs: [list]
+  # Only with `queue`, to refuse one that does not exist.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [localqueues]
+    verbs: [list]
   # Only with `admission: appwrapper` or `mcad`.
   - apiGroups: [workload.codeflare.dev]
     resources: [appwrappers]

@@ -113,7 +113,7 @@ class Allocation:
                     return status
                 if status.waiting:
                     waited = True
-                    on_wait(_summary(status.waiting))
+                    on_wait(_summary(status, len(handle.nodes)))
                 time.sleep(0.2 if status.waiting else 0.01)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -171,9 +171,15 @@ class Allocation:
     def call(
         self, node: str, step: str, on_event: OnEvent = lambda event: None, **args: Any
     ) -> Any:
+        def hear(event: wire.Json) -> None:
+            if event["kind"] == "lost":
+                self._links[self.nodes.index(event["node"])].suspected = True
+            else:
+                on_event(event)
+
         self.unreachable.discard(node)
         try:
-            return self._links[self.nodes.index(node)].call(step, on_event, **args)
+            return self._links[self.nodes.index(node)].call(step, hear, **args)
         except NodeLost as error:
             (self.unreachable if isinstance(error, Unreachable) else self.lost).add(node)
             raise
@@ -223,6 +229,8 @@ class Allocation:
                 self._wait_until_unwatched(self.reachable[0])
             self.detach()
             if self._handle:
+                lost = [self._handle.nodes[self.nodes.index(node)] for node in self.lost]
+                self.plan.cluster.write_off(self._handle, lost)
                 self.plan.cluster.release(self._handle)
         finally:
             self._handle, self.is_open = None, False
@@ -246,11 +254,14 @@ def _in_use(job: wire.Job) -> _InUse:
     )
 
 
-def _summary(waiting: dict[str, str]) -> str:
-    reasons = set(waiting.values())
-    if len(reasons) == 1:
-        return reasons.pop()
-    return "; ".join(f"{slot}: {reason}" for slot, reason in list(waiting.items())[:3])
+def _summary(status: Status, nodes: int) -> str:
+    """It names the nodes, unless all wait for one thing."""
+    by_reason: dict[str, list[str]] = {}
+    for slot, reason in status.waiting.items():
+        by_reason.setdefault(reason, []).append(status.hosts.get(slot, slot))
+    if len(by_reason) == 1 and len(status.waiting) == nodes:
+        return next(iter(by_reason))
+    return "; ".join(f"{', '.join(names)}: {why}" for why, names in list(by_reason.items())[:3])
 
 
 def _post_to_all(links: list[Link], how: str, lost: list[str]) -> None:
@@ -288,12 +299,20 @@ def _cancel(cluster: Cluster, handle: Handle) -> bool:
     links = [] if status.waiting else [Link(cluster, handle, slot, "cancel") for slot in live]
     _post_to_all(links, "cancel", [status.hosts.get(slot, slot) for slot in status.gone])
     deadline = time.monotonic() + _ENDING_S
-    with contextlib.suppress(NodeLost):
-        for link in links:
+
+    def outlast(link: Link) -> bool:
+        """False if its node turns out to be lost."""
+        try:
             while time.monotonic() < deadline:
                 found = link.call("goodbye")
                 if not (found["training"] or found["watched"]):
                     break
                 time.sleep(0.2)
+        except NodeLost as error:
+            return isinstance(error, Unreachable)
+        return True
+
+    ended = in_parallel(outlast, links)
+    cluster.write_off(handle, [link.name for link, ok in zip(links, ended, strict=True) if not ok])
     cluster.release(handle)
     return bool(live)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import fcntl
+import hashlib
 import json
 import os
 import shutil
 import stat
+import struct
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -83,11 +86,19 @@ def private_folder(path: Path) -> Path:
     return path
 
 
+class NoFlock(OSError):
+    """The file system has no locks."""
+
+
 class Lock:
     """An `flock` on a file. The kernel releases it when the holder dies, however it dies."""
 
+    # If set, a file that cannot be locked has a byte of this one locked in its place.
+    stand_in: ClassVar[Path | None] = None
+
     def __init__(self, path: Path) -> None:
         self._fd: int | None = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._stand_in_fd: int | None = None
 
     def acquire(self, *, shared: bool = False) -> bool:
         """Take the lock if that needs no wait."""
@@ -96,12 +107,33 @@ class Lock:
             fcntl.flock(self._fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            if self.stand_in is None:
+                raise NoFlock(error.errno, "the file system has no flock") from error
+            return self._acquire_stand_in(self.stand_in, os.fstat(self._fd), shared)
+        return True
+
+    def _acquire_stand_in(self, path: Path, found: os.stat_result, shared: bool) -> bool:
+        """An open-file-description lock, which belongs to its holder just as an flock does."""
+        if self._stand_in_fd is None:
+            self._stand_in_fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        byte = int(hashlib.sha256(f"{found.st_dev} {found.st_ino}".encode()).hexdigest()[:15], 16)
+        kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
+        try:
+            fcntl.fcntl(
+                self._stand_in_fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi", kind, 0, byte, 1, 0)
+            )
+        except BlockingIOError:
+            return False
         return True
 
     def close(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
+        for fd in (self._stand_in_fd, self._fd):
+            if fd is not None:
+                os.close(fd)
+        self._fd = self._stand_in_fd = None
 
     def __enter__(self) -> Lock:
         return self

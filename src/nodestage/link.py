@@ -17,8 +17,10 @@ OnEvent = Callable[[wire.Json], None]
 # A short step is answered at once, and a long one costs little for each of many nodes.
 _POLL_S, _SLOW_POLL_S = 0.01, 0.2
 _STATUS_EVERY_S = 0.5
-_SILENT_S = 60.0
-_UNREACHABLE_S = 40.0
+_SILENT_S = 40.0
+_UNREACHABLE_S = 35.0
+# If its peers have given a node up, this much silence is proof enough.
+_SUSPECT_S = 3 * wire.HEARTBEAT_S
 
 
 class Link:
@@ -26,13 +28,13 @@ class Link:
 
     def __init__(self, cluster: Cluster, handle: Handle, slot: str, caller: str) -> None:
         self.name = slot  # until the host is known
-        self.hung_up = False
+        self.hung_up = self.suspected = False
         self.reached_at = time.monotonic()
         self._cluster = cluster
         self._handle = handle
         self._slot = slot
         self._caller = caller
-        self._cursor = 0
+        self._cursor = self._next_event = 0
         self._lock = threading.Lock()
 
     def _message(self, step: str, args: wire.Json) -> wire.Json:
@@ -50,7 +52,7 @@ class Link:
         return reply["value"]
 
     def _follow(self, message: wire.Json, on_event: OnEvent) -> wire.Json:
-        began = heard_at = reached_at = checked_at = time.monotonic()
+        began = spoke_at = heard_at = reached_at = checked_at = time.monotonic()
         sent = False
         gone = trouble = None
         while not self.hung_up:
@@ -64,18 +66,24 @@ class Link:
             except NodestageError as error:  # a lapsed login too: the agent is none the worse
                 heard_at, trouble = time.monotonic(), error
             for event in events:
+                number = event.get("n", self._next_event - 1)
+                sent = sent and number <= self._next_event  # our reply may have been in the gap
+                self._next_event = number + 1
                 if event["kind"] not in ("reply", "heartbeat"):
                     on_event(event)
             if reply := next((event for event in events if event.get("id") == message["id"]), None):
                 return reply
             now = time.monotonic()
             if events:
-                heard_at = now
+                spoke_at = heard_at = now
                 continue
             if gone:  # only now, after one more read for its last words
                 raise NodeLost(f"{self.name}: the node was lost: {gone}")
             if now - checked_at > _STATUS_EVERY_S:
                 checked_at, gone = now, self._why_gone()
+            if not gone and self.suspected and now - spoke_at > _SUSPECT_S:
+                why = "it has stopped answering. Check that it is up and can be reached."
+                raise NodeLost(f"{self.name}: the node was lost: {why}")
             if not gone and now - reached_at > _UNREACHABLE_S:
                 raise Unreachable(f"{self.name}: the node cannot be reached. {trouble}")
             if not gone and now - heard_at > _SILENT_S:

@@ -45,7 +45,7 @@ class Onlooker:
         return [s for s in self._handle.nodes if s not in status.gone and s not in status.waiting]
 
     def _ask(self, slot: str, limit_s: float, step: str, **args: Any) -> Any:
-        link = Link(self._cluster, self._handle, slot, "onlooker")
+        link = Link(self._cluster, self._handle, slot, wire.ONLOOKER)
         link.name = self._name(slot)
         try:
             return within(limit_s, lambda: link.call(step, **args), "its agent")
@@ -61,11 +61,11 @@ class Onlooker:
             if why := self._status.waiting.get(slot):
                 return {"state": "waiting", "detail": why}
             try:
-                found: wire.Json = self._ask(slot, _ANSWER_S, "goodbye", standing=True)
+                found: wire.Json = self._ask(slot, _ANSWER_S, "goodbye")
             except NodestageError as error:
                 return {"state": "silent", "detail": str(error)}
             usual = {"state": "running" if found["training"] else "idle", "detail": ""}
-            return {**usual, "watched": found["watched"], **found.get("standing", {})}
+            return {**usual, "watched": found["watched"], **(found.get("standing") or {})}
 
         slots = self._handle.nodes
         found = zip(slots, in_parallel(look, slots), strict=True)

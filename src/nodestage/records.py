@@ -52,7 +52,7 @@ class Records:
         names = retrying(lambda: self._store.names("checkpoints"))
         last = max((name for name in names if re.fullmatch(r"[\d-]+\.json", name)), default=None)
         commit = self._read(f"checkpoints/{last}") if last else None
-        return commit and self._store.url_of(f"checkpoints/{commit['id']}/{commit['name']}")
+        return self._store.url_of("checkpoints/{id}/{name}".format(**commit)) if commit else None
 
     def ranks_with_logs(self, attempt: int) -> list[int]:
         return self._numbers(f"logs/{attempt:04d}", r"rank-(\d+)\.log")

@@ -146,6 +146,9 @@ class Cluster(ABC):
     def release(self, handle: Handle) -> None:
         """End the agents and all that they started, and remove every trace. Safe to repeat."""
 
+    def write_off(self, handle: Handle, nodes: Iterable[str]) -> None:  # noqa: B027
+        """These nodes are lost, so `release` need not give their agents the time to save."""
+
     def candidates(self) -> list[str]:
         """For a count of nodes, all the hosts that could be chosen, where those are known."""
         return []

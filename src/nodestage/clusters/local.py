@@ -20,7 +20,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 
 from nodestage import processes, wire
@@ -215,8 +215,13 @@ class LocalCluster(Cluster):
     def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[wire.Json], int]:
         return courier.read(str(self._folder(handle) / "nodes" / node), cursor, 0)
 
+    def write_off(self, handle: Handle, nodes: Iterable[str]) -> None:
+        live = self._live_agents(handle)
+        processes.send_signal([live[node] for node in nodes if node in live], signal.SIGKILL)
+
     def release(self, handle: Handle) -> None:
-        processes.send_signal(self._live_agents(handle).values(), signal.SIGTERM)
+        for number in (signal.SIGTERM, signal.SIGCONT):  # a frozen agent would never see the first
+            processes.send_signal(self._live_agents(handle).values(), number)
         deadline = time.monotonic() + _EXIT_WAIT_S
         while self._live_agents(handle) and time.monotonic() < deadline:
             time.sleep(0.02)

@@ -7,6 +7,7 @@ import contextlib
 import shlex
 import threading
 import time
+from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from nodestage import wire
@@ -16,13 +17,15 @@ from nodestage.clusters.channel import Channel, Pipe
 from nodestage.clusters.openssh import ssh_command, ssh_pipe
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.site import SUBMITTING_S, Site, last_words
-from nodestage.errors import NodestageError, TransientError
+from nodestage.errors import NodeLost, NodestageError, TransientError
 from nodestage.parallel import in_parallel
 from nodestage.spec import Job
 
 _LOOK_EVERY_S = 0.3
 # sshd drops some of more than ten logins at once, which a jump host would see.
 _LOGINS_AT_ONCE = 8
+# A host that has been out of reach for this long is down, and not worth more retries.
+_DOWN_S = 25.0
 
 
 class SshCluster(RemoteCluster):
@@ -36,6 +39,7 @@ class SshCluster(RemoteCluster):
         )
         self._sites: dict[str, Site] = {}
         self._watches: dict[str, _Watch] = {}
+        self._failing_since: dict[str, float] = {}
 
     @property
     def place(self) -> str:
@@ -50,6 +54,17 @@ class SshCluster(RemoteCluster):
     def _site(self, host: str) -> Site:
         """Scoped by host, since hosts often share a home."""
         return self._sites.setdefault(host, Site(self._channel(host), None, f"ssh-{host}"))
+
+    @contextlib.contextmanager
+    def _reaching(self, host: str) -> Generator[Site]:
+        since = self._failing_since.pop(host, time.monotonic())
+        try:
+            yield self._site(host)
+        except TransientError as error:
+            if time.monotonic() - since > _DOWN_S:
+                raise NodeLost(f"{host} did not start: {error} Check that it is up.") from None
+            self._failing_since[host] = since
+            raise
 
     def _mailbox(self, handle: Handle, node: str) -> tuple[Channel, str]:
         return self._site(node).mailbox(handle, node)
@@ -77,7 +92,12 @@ class SshCluster(RemoteCluster):
         handle = request.handle()
         first, *others = handle.nodes
         scripts = {node: self._script(request, handle, node) for node in handle.nodes}
-        in_parallel(lambda n: self._site(n).install(request.bundle), handle.nodes, _LOGINS_AT_ONCE)
+
+        def install(node: str) -> None:
+            with self._reaching(node) as site:
+                site.install(request.bundle)
+
+        in_parallel(install, handle.nodes, _LOGINS_AT_ONCE)
         if (holder := self._site(first).take_name(handle)) != handle:
             return holder
         try:
@@ -151,11 +171,14 @@ class SshCluster(RemoteCluster):
         """What the first host knows of, and what any other that can be reached has left over."""
 
         def on(node: wire.Node) -> builtins.list[Handle]:
+            if node == self.layout.nodes[0]:
+                with self._reaching(node.name) as site:
+                    return site.handles()
+            began = time.monotonic()
             try:
                 return self._site(node.name).handles()
             except TransientError:
-                if node == self.layout.nodes[0]:
-                    raise
+                self._failing_since.setdefault(node.name, began)
                 return []
 
         found = in_parallel(on, self.layout.nodes, _LOGINS_AT_ONCE)

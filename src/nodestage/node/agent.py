@@ -22,13 +22,18 @@ from nodestage import errors, processes, wire
 from nodestage.errors import Interrupted, NodestageError, Stopped, explain
 from nodestage.node import steps
 from nodestage.node.context import Context
-from nodestage.node.training.ranks import offspring
+from nodestage.node.training.workers import offspring
 from nodestage.stores.variables import usable_here
 
 # A mailbox may lie on a shared file system, so it is polled fast only while a step is expected.
 _POLL_S, _SLOW_POLL_S, _EXPECTANT_S = 0.03, 0.2, 3.0
 _WIND_DOWN_S = 120.0
 _LAST_WORDS_S = 10.0
+_STATE_IN_PHASE = {
+    **dict.fromkeys(("preparing", "ready"), "restoring"),
+    "running": "training",
+    **dict.fromkeys(("ended", "closed"), "saving"),
+}
 
 
 class Agent:
@@ -92,9 +97,10 @@ class Agent:
         except OSError:
             return  # training does not depend on the mailbox
         for message in messages:
-            self._spoken_at = time.monotonic()
-            if message["step"] != "stay":
-                self._present[message["from"]] = self._spoken_at
+            if message["from"] != wire.ONLOOKER:  # or `watch nodestage status` would hold the GPUs
+                self._spoken_at = time.monotonic()
+                if message["step"] != "stay":
+                    self._present[message["from"]] = self._spoken_at
             self._handle(message["id"], message["from"], message["step"], message["args"])
 
     def _handle(self, id_: str, sender: str, step: str, args: wire.Json) -> None:
@@ -107,7 +113,7 @@ class Agent:
             self._answered_at = time.monotonic()
             self._journal.emit("reply", id=id_, value=self._status(sender))
             if step == "goodbye":
-                del self._present[sender]
+                self._present.pop(sender, None)
         elif step == "stop":
             self._context.lost_nodes.update(args["lost"])
             self._context.request_stop(args["how"])
@@ -115,6 +121,9 @@ class Agent:
             self._leave()
         elif step in steps.NAMES:
             self._start(step, args).add_done_callback(lambda work: self._reply(id_, step, work))
+        elif step not in ("ping", "stay"):
+            error = NodestageError(f"its agent is of an older release, and has no step {step}.")
+            self._journal.emit("reply", id=id_, error=errors.to_wire(error))
 
     def _watched(self, asker: str) -> bool:
         recently = time.monotonic() - wire.PRESENCE_S
@@ -130,7 +139,17 @@ class Agent:
             "training": self._steps.training,
             "spent": self._steps.spent,
             "watched": self._watched(asker),
+            "standing": self._standing() if asker == wire.ONLOOKER else None,
         }
+
+    def _standing(self) -> wire.Json:
+        found, progress = self._steps.standing(), self._journal.progress
+        under_way = {key.partition(" ")[0] for key, work in self._work.items() if not work.done()}
+        doing = "staging" if "stage" in under_way else "checking" if under_way else "idle"
+        phase = found.pop("phase", None)
+        state = _STATE_IN_PHASE[phase] if phase and self._steps.training else doing
+        current = progress and (state == "training") == (progress["phase"] == "train")
+        return {**found, "state": state, "progress": progress if current else None}
 
     def _start(self, step: str, args: wire.Json) -> Future[Any]:
         key = f"{step} {args.get('dataset', '')} {args.get('cached_only', '')}"
@@ -199,4 +218,5 @@ def main(mailbox: str, node: str, address: str) -> None:
         print(context.journal.scrubber.text(traceback.format_exc()), file=sys.stderr, flush=True)
     finally:
         processes.end_all(offspring)
+        context.journal.flush()
         os._exit(code)  # a thread stuck in a dead store must not keep the allocation alive

@@ -68,7 +68,9 @@ class Context:
     def cache(self) -> Cache:
         """Made on first use, so that a disk that the probe refuses is never written to."""
         if self._cache is None:
-            self._cache = Cache(Scratch(self.node.scratch), self.job.cache_limit_bytes)
+            self._cache = Cache(
+                Scratch(self.node.scratch, self.job.allow_filesystems), self.job.cache_limit_bytes
+            )
         return self._cache
 
     def run_folder(self) -> Path:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,10 @@ class Disk:
     backing: list[str]  # the whole disks under any partitions, RAID and LVM
     nvme: bool
     root: str = "/"  # the folder of the file system that is mounted
+
+
+def disk_of(path: Path) -> Disk:
+    return find_disk(path, Path("/proc/self/mountinfo").read_text(errors="surrogateescape"))
 
 
 def find_disk(path: Path, mountinfo: str, sys_root: Path = Path("/sys")) -> Disk:
@@ -72,6 +77,10 @@ def _is_local_nvme(disk: Path) -> bool:
     )
 
 
+def is_allowed(filesystem: str, allowed: Collection[str]) -> bool:
+    return bool({"any", filesystem, filesystem.removesuffix("4")} & set(allowed))
+
+
 def check_disk(scratch: str, disk: Disk, allowed: list[str], require_nvme: bool) -> None:
     """Refuse a disk on which staging would be pointless or harmful."""
     kind = disk.filesystem
@@ -83,7 +92,7 @@ def check_disk(scratch: str, disk: Disk, allowed: list[str], require_nvme: bool)
         what = "devtmpfs: a device was named in place of the folder where it is mounted"
     else:
         what = ""
-    if what and not {"any", kind, kind.removesuffix("4")} & set(allowed):
+    if what and not is_allowed(kind, allowed):
         raise NodestageError(
             f"scratch {scratch} is on {what}. Point `cluster.scratch` at the node's own disk, "
             f"or accept this with `cluster.allow_filesystems: [{kind}]`."

@@ -7,6 +7,7 @@ events sees a gap in their numbers.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
 import os
@@ -18,49 +19,37 @@ from typing import Any
 from nodestage.redact import Scrubber
 
 FILE_BYTES = 4 << 20
+_MOST_WAITING = 10_000
 
 
 class Journal:
+    """Written by a thread of its own: a full or dead disk loses events, and holds up no rank."""
+
     def __init__(self, path: Path, scrubber: Scrubber, echo: bool = False) -> None:
         """With `echo`, what is meant for people also goes to stdout, for `kubectl logs`."""
         self.scrubber = scrubber
+        self.progress: dict[str, Any] | None = None  # the last event of that kind
         self._path = path
         self._echo = echo
-        self._lock = threading.Lock()
-        self._count = self._base = self._size_bytes = 0
-        self.progress: dict[str, Any] | None = None  # the last event of that kind
+        self._changed = threading.Condition()
+        self._waiting: collections.deque[bytes] = collections.deque(maxlen=_MOST_WAITING)
+        self._count = self._handled = self._base = self._size_bytes = 0
+        threading.Thread(target=self._write, daemon=True, name="journal").start()
 
     def emit(self, kind: str, **fields: Any) -> None:
-        """Append an event. On a full disk the event is lost, and training goes on."""
-        with self._lock:
-            if self._size_bytes > FILE_BYTES:
-                with contextlib.suppress(OSError):
-                    self._turn_over()
+        with self._changed:
             self.progress = fields if kind == "progress" else self.progress
-            line = json.dumps({"n": self._count, "kind": kind, **fields}).encode() + b"\n"
+            event = {"n": self._count, "kind": kind, **fields}
+            self._waiting.append(json.dumps(event).encode() + b"\n")
             self._count += 1
-            # Closed after each event, which is what makes NFS show it to other hosts.
-            with contextlib.suppress(OSError), self._path.open("ab", buffering=0) as file:
-                if (written := file.write(line)) < len(line):
-                    file.truncate(os.fstat(file.fileno()).st_size - written)
-                else:
-                    self._size_bytes += written
-            if self._echo and kind in ("log", "notice"):
-                said = [f"[rank {fields['rank']}] {each}" for each in fields.get("lines", [])]
-                with contextlib.suppress(OSError):
-                    os.write(
-                        1, "\n".join([*(said or [fields["text"]]), ""]).encode(errors="replace")
-                    )
+            self._changed.notify_all()
+        if self._echo and kind in ("log", "notice"):
+            said = [f"[rank {fields['rank']}] {each}" for each in fields.get("lines", [])]
+            with contextlib.suppress(OSError):
+                os.write(1, "\n".join([*(said or [fields["text"]]), ""]).encode(errors="replace"))
 
-    def _turn_over(self) -> None:
-        """The name is never missing, since that would look like an agent that has not started."""
-        aside, base = self._path.with_suffix(".new"), self._base + self._size_bytes
-        shutil.copyfile(self._path, aside)
-        aside.replace(f"{self._path}.1")
-        first = json.dumps({"base": base, "n": self._count, "kind": "heartbeat"}) + "\n"
-        aside.write_text(first)
-        aside.replace(self._path)
-        self._base, self._size_bytes, self._count = base, len(first), self._count + 1
+    def notice(self, text: str, *, warning: bool = False) -> None:
+        self.emit("notice", text=self.scrubber.text(text), warning=warning)
 
     def lost(self, node: str, silent_s: float) -> None:
         self.notice(
@@ -68,5 +57,38 @@ class Journal:
         )
         self.emit("lost", node=node)
 
-    def notice(self, text: str, *, warning: bool = False) -> None:
-        self.emit("notice", text=self.scrubber.text(text), warning=warning)
+    def flush(self, limit_s: float = 5.0) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._handled == self._count, limit_s)
+
+    def _write(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting)
+                lines, count = b"".join(self._waiting), self._count
+                self._waiting.clear()
+            with contextlib.suppress(OSError):
+                self._append(lines)
+                if self._size_bytes > FILE_BYTES:
+                    self._turn_over()
+            with self._changed:
+                self._handled = count
+                self._changed.notify_all()
+
+    def _append(self, lines: bytes) -> None:
+        # Closed each time, which is what makes NFS show it to other hosts.
+        with self._path.open("ab", buffering=0) as file:
+            written = file.write(lines)
+            self._size_bytes += lines.rfind(b"\n", 0, written) + 1
+            if written < len(lines):
+                file.truncate(self._size_bytes)
+
+    def _turn_over(self) -> None:
+        """The name is never missing, since that would look like an agent that has not started."""
+        aside, base = self._path.with_suffix(".new"), self._base + self._size_bytes
+        shutil.copyfile(self._path, aside)
+        aside.replace(f"{self._path}.1")
+        first = json.dumps({"base": base, "kind": "heartbeat"}) + "\n"
+        aside.write_text(first)
+        aside.replace(self._path)
+        self._base, self._size_bytes = base, len(first)

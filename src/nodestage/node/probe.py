@@ -15,7 +15,7 @@ from nodestage import wire
 from nodestage.errors import NodestageError
 from nodestage.gpus import visible_gpus
 from nodestage.node.cgroups import usable_cpus
-from nodestage.node.disks import check_disk, find_disk
+from nodestage.node.disks import check_disk, disk_of
 
 _TRAINER_NEEDS = {"torch": "torch", "torchvision": "torchvision", "nvidia.dali": "DALI"}
 
@@ -33,7 +33,7 @@ def probe(job: wire.Job, node: wire.Node, mailbox: Path) -> wire.Json:
 def probe_disk(job: wire.Job, node: wire.Node) -> wire.Json:
     path = Path(node.scratch).resolve()
     nearest = next(folder for folder in (path, *path.parents) if folder.exists())
-    disk = find_disk(nearest, Path("/proc/self/mountinfo").read_text(errors="surrogateescape"))
+    disk = disk_of(nearest)
     check_disk(node.scratch, disk, job.allow_filesystems, job.require_nvme)
     # An unmounted disk leaves its mount point missing or on the root file system.
     disk_is_there = disk.mount != "/" and disk.filesystem != "tmpfs"

@@ -10,38 +10,56 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import time
 import uuid
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from pathlib import Path
 
 from nodestage import processes
 from nodestage.errors import NodestageError, TransientError
-from nodestage.files import Lock, is_locked, private_folder, remove_tree
+from nodestage.files import Lock, NoFlock, is_locked, private_folder, remove_tree
+from nodestage.node.disks import disk_of, is_allowed
 
 LEASE = "lease"
 OUTBOX = "outbox"
 _LOCK_WAIT_S = 120
 
 
+def _own_folder(base: Path, allowed: Collection[str]) -> Path:
+    root = private_folder(base / f"nodestage-{os.geteuid()}")
+    try:
+        with Lock(root / "lock") as lock:
+            lock.acquire()
+    except NoFlock:
+        kind = disk_of(base).filesystem
+        if not is_allowed(kind, allowed):
+            raise NodestageError(
+                f"scratch {base} is on a file system without flock ({kind}). Point "
+                "`cluster.scratch` at the node's own disk, or accept this with "
+                f"`cluster.allow_filesystems: [{kind}]`."
+            ) from None
+        Lock.stand_in = private_folder(Path(f"/tmp/nodestage-locks-{os.geteuid()}")) / "locks"
+    # Such locks hold on this host alone, so no other may share the folder.
+    return private_folder(root / f"on-{socket.gethostname()}") if Lock.stand_in else root
+
+
 class Scratch:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, allow_filesystems: Collection[str] = ()) -> None:
         base = Path(path).resolve()
         try:
             if not base.is_dir():
                 base.mkdir(parents=True, exist_ok=True)
                 base.chmod(0o1777)  # as /tmp: other users keep their own folders beside ours
-            self.root = private_folder(base / f"nodestage-{os.geteuid()}")
+            self.root = _own_folder(base, allow_filesystems)
             self.datasets = private_folder(self.root / "datasets")
             self.runs = private_folder(self.root / "runs")
             self.undelivered = private_folder(self.root / "undelivered")
             self.trash = private_folder(self.root / "trash")
-            with Lock(self.root / "lock") as lock:
-                lock.acquire()
         except OSError as error:
             raise NodestageError(
                 f"scratch {path} cannot be used: {error}. `cluster.scratch` must be a folder "
-                "that this user can write to, on a file system with room and with flock."
+                "that this user can write to, on a file system with room."
             ) from error
 
     @contextlib.contextmanager

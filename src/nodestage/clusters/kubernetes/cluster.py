@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import time
+from collections.abc import Iterable, Sequence
 
 from nodestage import wire
 from nodestage.clusters import courier
@@ -24,6 +25,7 @@ from nodestage.parallel import in_parallel
 from nodestage.spec import Job
 
 _CALLS_AT_ONCE = 8
+_KUEUE_GROUPS = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
 _REMOVAL_S = 60.0  # past a pod's own grace period
 
 
@@ -34,6 +36,8 @@ class KubernetesCluster(RemoteCluster):
         self._api = Api(spec.context, spec.namespace)
         self._placement = Placement(spec, self._api)
         self._watches: dict[str, Watch] = {}
+        self._written_off: dict[str, set[str]] = {}  # by run
+        self._shunned: set[str] = set()  # Kubernetes takes a minute to notice a dead node
         scratch = spec.scratch or pods.DEFAULT_SCRATCH
         counted = isinstance(spec.nodes, int)
         lasts = self._placement.has_claims or bool(spec.host_path) or _overlays_scratch(spec.pod)
@@ -58,8 +62,9 @@ class KubernetesCluster(RemoteCluster):
         except (NotFound, Forbidden):
             return False
 
-    def _objects(self, request: Request, handle: Handle, online: bool) -> builtins.list[wire.Json]:
-        seats = self._placement.seats(request, ask=online)
+    def _objects(
+        self, request: Request, handle: Handle, seats: Sequence[pods.Seat], online: bool
+    ) -> builtins.list[wire.Json]:
         openshift = online and self._is_openshift
         made = [pods.make_pod(self._spec, request, handle, seat, openshift) for seat in seats]
         namespace = self._api.namespace if online else self._spec.namespace
@@ -71,14 +76,17 @@ class KubernetesCluster(RemoteCluster):
             _ = self._is_openshift
         except NodestageError as error:
             note = f"# Made without asking the cluster. {' '.join(str(error).split())}\n"
-        return note + as_yaml(self._objects(request, request.handle(PLANNED), online=not note))
+        seats = self._placement.seats(request, ask=not note)
+        return note + as_yaml(self._objects(request, request.handle(PLANNED), seats, not note))
 
     def submit(self, request: Request) -> Handle:
         if holder := self._holder_of(request.name):
             return holder
         handle = request.handle()
-        self._placement.check(self._placement.seats(request, ask=True))
-        first, *others = self._objects(request, handle, online=True)
+        seats = self._placement.seats(request, ask=True, shunned=self._shunned)
+        self._placement.check(seats)
+        self._check_queue()
+        first, *others = self._objects(request, handle, seats, online=True)
         try:
             self._create(first)
             in_parallel(self._create, others, _CALLS_AT_ONCE)
@@ -91,6 +99,19 @@ class KubernetesCluster(RemoteCluster):
                 return holder
             raise TransientError(f"{error}. An earlier run's objects are still going.") from None
         return handle
+
+    def _check_queue(self) -> None:
+        """Kueue takes work for a queue that does not exist, and leaves it waiting for ever."""
+        queue = self._spec.queue
+        for group in _KUEUE_GROUPS if queue else ():
+            with contextlib.suppress(NotFound, Forbidden):
+                names = [each["metadata"]["name"] for each in self._api.find("LocalQueue", group)]
+                if queue in names:
+                    return
+                raise NodestageError(
+                    f"The namespace {self._api.namespace} has no LocalQueue {queue}; it has "
+                    f"{', '.join(names) or 'none'}. Correct `cluster.queue`."
+                )
 
     def _create(self, item: wire.Json) -> None:
         try:
@@ -157,10 +178,17 @@ class KubernetesCluster(RemoteCluster):
         channel.call(courier.put_bundle, request.bundle.packed, path=pods.BUNDLE)
         super().equip(handle, node, request)
 
+    def write_off(self, handle: Handle, nodes: Iterable[str]) -> None:
+        slots = set(nodes)
+        self._written_off[handle.run] = slots
+        hosts = self._watch(handle).last.hosts if slots else {}
+        self._shunned |= {hosts[slot] for slot in slots if slot in hosts}
+
     def release(self, handle: Handle) -> None:
         """A deleted pod's agent saves and cleans up first. One on a dead node never goes."""
         self._watches.pop(handle.run, None)
         began, asked = time.monotonic(), set()
+        lost = self._written_off.pop(handle.run, set())
         while found := self._find(f"{pods.RUN_LABEL}={handle.run}"):
             waited_s = time.monotonic() - began
             grace_s = max(item["spec"].get("terminationGracePeriodSeconds", 0) for item in found)
@@ -169,7 +197,9 @@ class KubernetesCluster(RemoteCluster):
                 raise TransientError(f"{names} cannot be removed. Look at their finalizers.")
             for item in found:
                 force = item["kind"] == "Pod" and (
-                    waited_s > grace_s + 5 or diagnose_pod(item, [], 0).node_dead
+                    waited_s > grace_s + 5
+                    or item["metadata"]["annotations"].get(pods.SLOT_NOTE) in lost
+                    or diagnose_pod(item, [], 0).node_dead
                 )
                 if (item["metadata"]["uid"], force) not in asked:
                     asked.add((item["metadata"]["uid"], force))

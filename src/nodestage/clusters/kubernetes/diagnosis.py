@@ -68,6 +68,9 @@ def diagnose_pod(pod: Json, events: list[Json], timeout_s: float, may_fit: bool 
         )
     if not pod["spec"].get("nodeName"):
         return _unscheduled(known.get("PodScheduled", {}), events, timeout_s, may_fit)
+    if not status.get("startTime"):  # the first thing that a kubelet writes
+        text = f"the node {pod['spec']['nodeName']} has not taken up its pod. Check that it is up."
+        return Finding("starting", text, min(timeout_s, _FAULT_S))
     return _starting(state.get("waiting", {}), events, timeout_s)
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import json
+from collections.abc import Collection
 
 from nodestage.clusters.base import Request
 from nodestage.clusters.kubernetes.api import Api, Forbidden
-from nodestage.clusters.kubernetes.pods import NAME_LABEL, NODE_LABEL, Seat, gpus_of
+from nodestage.clusters.kubernetes.pods import NAME_LABEL, NODE_LABEL, Seat, gpus_of, pinned_to
 from nodestage.errors import NodestageError, NotFound
 from nodestage.spec.cluster import Cluster
 from nodestage.wire import Json
@@ -77,12 +77,11 @@ class Placement:
         """False if it is plain that no node that the pod may use has so many GPUs."""
         resource = self._spec.gpu_resource
         wanted = gpus_of(pod, resource)
-        affinity = json.dumps(pod["spec"].get("affinity", {}).get("nodeAffinity", {}))
-        pinned = "required" in affinity and "metadata.name" in affinity
+        pinned = pinned_to(pod)
         return self._nodes is None or any(
             int(node["status"]["allocatable"].get(resource, 0)) >= wanted
             for name, node in self._nodes.items()
-            if not pinned or json.dumps(name) in affinity
+            if pinned is None or name in pinned
         )
 
     def candidates(self) -> list[str]:
@@ -92,16 +91,19 @@ class Placement:
         hosts = dict.fromkeys(self._claims.values())
         return [host for host in hosts if host and (fit is None or host in fit)]
 
-    def seats(self, request: Request, *, ask: bool) -> list[Seat]:
-        """Without `ask`, a choice is made from the job file alone where it can be."""
+    def seats(self, request: Request, *, ask: bool, shunned: Collection[str] = ()) -> list[Seat]:
+        """Without `ask`, a choice is made from the job file alone where it can be.
+
+        `shunned` hosts are taken only if no others will do.
+        """
         nodes = request.job.nodes
         if not isinstance(self._spec.nodes, int):
             seats = [Seat(node, (node.name,), self._claim_on(node.name)) for node in nodes]
         elif self.has_claims:
-            chosen = zip(nodes, self._choose(request, ask), strict=False)
+            chosen = zip(nodes, self._choose(request, ask, shunned), strict=False)
             seats = [Seat(n, (host,) if host else (), claim) for n, (claim, host) in chosen]
         else:
-            seats = [Seat(node, (), None) for node in nodes]
+            seats = [Seat(node, (), None, tuple(sorted(shunned))) for node in nodes]
         if self._spec.admission != "kueue" or not all(seat.hosts for seat in seats):
             return seats
         # Kueue counts each different affinity as a pod set, so like nodes share one.
@@ -120,13 +122,16 @@ class Placement:
             f"its claim {NODE_LABEL}={host}, or name the claims in `cluster.claims`."
         )
 
-    def _choose(self, request: Request, ask: bool) -> list[tuple[str, str | None]]:
+    def _choose(
+        self, request: Request, ask: bool, shunned: Collection[str]
+    ) -> list[tuple[str, str | None]]:
         """Claims that no run of ours is training on come first, and of those the warm."""
         fit, busy = (self._fit_hosts(), self._busy_claims()) if ask else (None, set())
         order = {host: place for place, host in enumerate(request.prefer)}
         ranked = sorted(
             self._claims.items(),
             key=lambda pair: (
+                pair[1] in shunned,
                 bool(order) and pair[1] not in order,  # it did not answer
                 pair[0] in busy,
                 order.get(pair[1] or "", 0),

@@ -26,6 +26,7 @@ TIMEOUT_NOTE = "nodestage/start-timeout"
 _NO_MESH = {"sidecar.istio.io/inject": "false"}
 _DEFAULT_UID = 1000
 _DRAIN_S = 180
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 # The image has nothing of ours. The flow sends the bundle through exec once this is running.
 _WAIT_FOR_BUNDLE = f"""\
 import os, signal, sys, time
@@ -46,6 +47,7 @@ class Seat:
     node: wire.Node
     hosts: tuple[str, ...]  # any of these; none for anywhere
     claim: str | None
+    shunned: tuple[str, ...] = ()  # hosts to keep off, if there are others
 
 
 def make_pod(spec: Cluster, request: Request, handle: Handle, seat: Seat, openshift: bool) -> Json:
@@ -110,6 +112,18 @@ def gpus_of(pod: Json, resource: str) -> int:
     return sum(int(each.get(resource, 0)) for each in limits)
 
 
+def pinned_to(pod: Json) -> set[str] | None:
+    """The hosts that the pod's affinity names, or None if it admits others too."""
+    required = pod["spec"].get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED, {})
+    hosts: set[str] = set()
+    for term in required.get("nodeSelectorTerms", []):
+        rules = [rule for rule in term.get("matchFields", []) if rule["operator"] == "In"]
+        if not rules:
+            return None
+        hosts |= set.intersection(*(set(rule["values"]) for rule in rules))
+    return hosts or None
+
+
 def quantity(size_bytes: int) -> str:
     for power, unit in ((4, "Ti"), (3, "Gi"), (2, "Mi")):
         if size_bytes % 1024**power == 0:
@@ -165,20 +179,21 @@ def _scratch_volume(spec: Cluster, seat: Seat) -> Json:
 def _affinity(request: Request, handle: Handle, seat: Seat) -> Json:
     """Through the scheduler and not `nodeName`, so that claims bind and queues are respected."""
 
-    def named(host: str) -> Json:
-        return {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [host]}]}
+    def named(host: str, operator: str = "In") -> Json:
+        return {"matchFields": [{"key": "metadata.name", "operator": operator, "values": [host]}]}
 
-    required = "requiredDuringSchedulingIgnoredDuringExecution"
     affinity: Json = {}
     if seat.hosts:
-        affinity["nodeAffinity"] = {required: {"nodeSelectorTerms": list(map(named, seat.hosts))}}
-    elif request.warm:
-        liked = [{"weight": 100, "preference": named(host)} for host in request.warm]
+        affinity["nodeAffinity"] = {_REQUIRED: {"nodeSelectorTerms": list(map(named, seat.hosts))}}
+    elif request.warm or seat.shunned:
+        warm = (host for host in request.warm if host not in seat.shunned)
+        liked = [{"weight": 50 if seat.shunned else 100, "preference": named(h)} for h in warm]
+        liked += [{"weight": 100, "preference": named(h, "NotIn")} for h in seat.shunned]
         affinity["nodeAffinity"] = {"preferredDuringSchedulingIgnoredDuringExecution": liked}
     if len(handle.nodes) > 1 and len(seat.hosts) != 1:
         peers = {"matchLabels": {RUN_LABEL: handle.run}}
         apart = {"labelSelector": peers, "topologyKey": "kubernetes.io/hostname"}
-        affinity["podAntiAffinity"] = {required: [apart]}
+        affinity["podAntiAffinity"] = {_REQUIRED: [apart]}
     return affinity
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nodestage import wire
 from nodestage.stack_report import describe_stacks
+from nodestage.units import format_seconds
 
 TRAINER_TIMEOUT_S = 15 * 60.0
 FROZEN_S = 40.0
@@ -58,9 +59,3 @@ class HangWatch:
         remedy = "If a step may take so long, raise `train.hang_timeout`."
         quiet = format_seconds(self.quiet_s)
         return f"The job hung: it made no progress for {quiet}. {verdict} {remedy}\n{details}"
-
-
-def format_seconds(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -45,7 +45,7 @@ class Scribe:
 
     @property
     def newest_url(self) -> str | None:
-        return self.newest and self._output.url_of(self.newest)
+        return self._output.url_of(newest) if (newest := self.newest) else None
 
     def pass_over(self, damaged: Commit) -> Commit | None:
         """The one to resume from instead. The damaged one stays, for whoever can mend it."""
