@@ -15,7 +15,7 @@ from nodestage.node.staging.streams import Chunks
 from nodestage.stores import FileInfo, Store
 from nodestage.stores.base import read_span
 
-_BLOCK_BYTES = 8 << 20
+_LEAST_BLOCK_BYTES, _BLOCK_BYTES = 2 << 20, 8 << 20
 _BLOCKS_AHEAD = 8
 
 
@@ -69,11 +69,13 @@ class Origin:
         if store.is_local or not store.ranges or size - start <= 4 * _BLOCK_BYTES:
             yield from self.read(file, start, file.size)
             return
+        # What is read ahead reaches the peers last of all, so it is kept to an eighth of the file.
+        block = min(max(size // (8 * _BLOCKS_AHEAD), _LEAST_BLOCK_BYTES), _BLOCK_BYTES)
         ahead: collections.deque[Future[list[bytes]]] = collections.deque()
         pool = ThreadPoolExecutor(min(_BLOCKS_AHEAD, self.requests), thread_name_prefix="range")
         try:
-            for number, at in enumerate(range(start, size, _BLOCK_BYTES)):
-                ahead.append(pool.submit(list, self.read(file, at, min(at + _BLOCK_BYTES, size))))
+            for number, at in enumerate(range(start, size, block)):
+                ahead.append(pool.submit(list, self.read(file, at, min(at + block, size))))
                 # The window opens by degrees, since a zip's reader may soon jump elsewhere.
                 while len(ahead) > min(number // 2, _BLOCKS_AHEAD - 1):
                     yield from ahead.popleft().result()
