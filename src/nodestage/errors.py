@@ -42,6 +42,12 @@ class Interrupted(AttemptFailed):
     """The scheduler took the nodes back: a time limit, a preemption or an eviction."""
 
 
+class LeftAlone(NodeLost, Interrupted):
+    """An agent ended for want of word, while the flow was asleep or out of reach."""
+
+    LAST_WORDS = "it had no work, and no word from a flow"
+
+
 class Stopped(NodestageError):
     """The step was given up because the run is ending."""
 

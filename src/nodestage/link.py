@@ -10,7 +10,7 @@ from typing import Any
 
 from nodestage import errors, wire
 from nodestage.clusters import Cluster, Handle
-from nodestage.errors import NodeLost, NodestageError, Stopped, Unreachable
+from nodestage.errors import LeftAlone, NodeLost, NodestageError, Stopped, Unreachable
 
 OnEvent = Callable[[wire.Json], None]
 
@@ -77,6 +77,8 @@ class Link:
             if events:
                 spoke_at = heard_at = now
                 continue
+            if gone and LeftAlone.LAST_WORDS in gone:
+                raise LeftAlone(f"{self.name}: its agent has ended, as {LeftAlone.LAST_WORDS}.")
             if gone:  # only now, after one more read for its last words
                 raise NodeLost(f"{self.name}: the node was lost: {gone}")
             if now - checked_at > _STATUS_EVERY_S:

@@ -8,7 +8,7 @@ import os
 
 import pytest
 
-from nodestage.errors import Stopped
+from nodestage.errors import NodestageError, Stopped
 from support import wait_for
 from support.kubernetes_lab import NAMESPACE
 from support.lab import STEADY
@@ -67,7 +67,21 @@ def test_kueue_holds_admits_and_preempts(job, lab, api, queued):
     assert resumed(job) and "WorkloadEvicted" in api.log(api.latest_run())
 
 
-def test_a_job_in_the_queue_can_be_cancelled(job, queued):
+def test_a_queue_that_does_not_exist_is_refused(job, lab):
+    name = lab.define("LocalQueue", "kueue.x-k8s.io", "v1beta1")
+    try:
+        head = {"apiVersion": "kueue.x-k8s.io/v1beta1", "kind": "LocalQueue"}
+        lab.apply({**head, "metadata": {"name": "team"}})
+        job.set(cluster={"admission": "kueue", "queue": "taem"})
+        with pytest.raises(NodestageError, match="no LocalQueue taem; it has team"), job.agents():
+            pass
+    finally:
+        lab.kubectl("delete", "crd", name)
+
+
+def test_a_job_in_the_queue_can_be_seen_and_cancelled(job, queued):
+    found = job.cli("status", "job.yaml")[1]
+    assert found["state"] == "waiting" and "in the queue" in found["nodes"][0]["detail"]
     assert job.cli("cancel", "job.yaml")[1]["was_running"]
     assert isinstance(queued.exception(), Stopped)
 

@@ -8,6 +8,7 @@ from nodestage.spec import load_job
 from support import wait_for
 from support.kubernetes_lab import IMAGE, NAMESPACE, OPEN_NAMESPACE
 from support.lab import STEADY
+from support.losses import Losses
 
 pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
 
@@ -34,6 +35,12 @@ MISTAKES = {
     ),
     "no rights": ({"namespace": "default"}, "cannot list.*rbac.yaml"),
 }
+
+
+class TestLosses(Losses):
+    @pytest.fixture
+    def kind(self):
+        return "kubernetes"
 
 
 @pytest.mark.parametrize(("keys", "said"), MISTAKES.values(), ids=MISTAKES)

@@ -66,3 +66,12 @@ def test_the_lead_answers_only_holders_of_the_token():
         server.shutdown()
         server.server_close()
     assert heard == [{"from": "right"}]
+
+
+def test_a_node_s_having_no_part_is_believed_only_from_a_later_look():
+    drain, entries = Drain(1, 2.0, None), {"a": {"c": entry(9)}, "b": {}}
+    for scans in ({"a": 5, "b": 1}, {"a": 50, "b": 2}):
+        drain.consider(entries, exited=False, scans=scans)
+        assert drain.queue == []
+    drain.consider(entries, exited=False, scans={"a": 51, "b": 3})
+    assert [each.name for each in drain.queue] == ["c"]

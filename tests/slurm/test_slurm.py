@@ -7,6 +7,7 @@ import pytest
 from nodestage.errors import NodestageError, Stopped
 from support import wait_for, write_tree
 from support.lab import STEADY, call
+from support.losses import Losses
 from support.scenarios import RemoteContract, Scenarios
 from support.slurm_lab import SCRIPT
 
@@ -27,6 +28,12 @@ def cluster():
 
 class TestContract(RemoteContract):
     pass
+
+
+class TestLosses(Losses):
+    @pytest.fixture
+    def kind(self):
+        return "slurm"
 
 
 class TestScenarios(Scenarios):

@@ -5,6 +5,7 @@ import pytest
 from nodestage.errors import NodestageError
 from support import wait_for
 from support.lab import STEADY
+from support.losses import Losses
 from support.scenarios import RemoteContract, Scenarios
 
 pytestmark = pytest.mark.lab
@@ -17,6 +18,12 @@ def cluster():
 
 class TestContract(RemoteContract):
     pass
+
+
+class TestLosses(Losses):
+    @pytest.fixture
+    def kind(self):
+        return "ssh"
 
 
 class TestScenarios(Scenarios):

@@ -128,6 +128,32 @@ class Scenarios:
         assert [node["name"] for node in swept if node["dead_runs"]] == [victim]
 
     @pytest.mark.slow
+    def test_doctor_status_logs_and_a_hang(self, job, lab):
+        job.set(cluster={"gpus": False}).script(
+            """
+            def elsewhere():
+                until(lambda: False)
+            note(f"ready-{node}")
+            while not note("go"):
+                print("at work")
+                time.sleep(1)
+            elsewhere() if rank == 2 else time.sleep(600)
+            """,
+            hang_timeout=15,
+        )
+        code, found = job.cli("doctor", "job.yaml")
+        assert code == 0 and "4 rank(s) agree" in found["nodes"][2]["checks"][-1]["detail"], found
+        running = job.begin()
+        nodes = job.cli("status", "job.yaml")[1]["nodes"]
+        assert [(n["name"], n["state"]) for n in nodes] == [(n, "training") for n in lab.nodes]
+        (line,) = job.cli("logs", "job.yaml", "--rank=3", "--tail=1")[1]["lines"]
+        assert line == {"node": lab.nodes[2], "rank": 3, "text": "at work"}
+        job.go()
+        with pytest.raises(NodestageError, match=f"Odd one out: rank 2 on {lab.nodes[1]} "):
+            running.result()
+        assert "in elsewhere" in job.cli("status", "job.yaml")[1]["reason"]
+
+    @pytest.mark.slow
     def test_the_trainer_learns_real_images(self, job):
         training = job.trainer().train()["training"]
         print(training)

@@ -16,6 +16,7 @@ from nodestage.errors import JobError, NodestageError
 from nodestage.onlooker import Onlooker, find_live
 from nodestage.plan import training_name
 from nodestage.records import Records
+from nodestage.report import describe_step
 from nodestage.spec import Job, load_job
 from nodestage.stack_report import describe_stacks
 from nodestage.units import format_size
@@ -119,7 +120,7 @@ def _progress(node: wire.Json) -> str:
     if not (event := node.get("progress")):
         return ""
     if event["phase"] == "train":
-        return f"step {event['done']} of {event['total']}, epoch {event['epoch']}"
+        return describe_step(event)
     total = f" of {format_size(event['total'])}" if event["total"] else ""
     return f"{event['dataset']}: {format_size(event['done'])}{total}"
 

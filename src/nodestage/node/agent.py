@@ -6,6 +6,7 @@ new asker gets the same answer. That is how a new orchestrator adopts a live job
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -19,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from nodestage import errors, processes, wire
-from nodestage.errors import Interrupted, NodestageError, Stopped, explain
+from nodestage.errors import Interrupted, LeftAlone, NodestageError, Stopped, explain
 from nodestage.node import steps
 from nodestage.node.context import Context
 from nodestage.node.training.workers import offspring
@@ -62,6 +63,7 @@ class Agent:
             self._read_inbox()
             patience_s = wire.SPENT_EXIT_S if self._steps.spent else wire.IDLE_EXIT_S
             if not self._busy() and time.monotonic() - self._spoken_at > patience_s:
+                _say_last_words(LeftAlone.LAST_WORDS)
                 self._leave()
             expectant = time.monotonic() - self._answered_at < _EXPECTANT_S
             time.sleep(_POLL_S if expectant else _SLOW_POLL_S)
@@ -188,6 +190,13 @@ class Agent:
             self._journal.emit("reply", id=id_, error=error)
         else:
             self._journal.emit("reply", id=id_, value=work.result())
+
+
+def _say_last_words(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError), open("/dev/termination-log", "r+") as kubernetes_message:
+        kubernetes_message.write(text)
 
 
 def _take_secrets(mailbox: Path) -> wire.Secrets:

@@ -79,6 +79,7 @@ class Drain:
         self._settle_s = settle_s
         self._keep = keep
         self._count = 0
+        self._settled_at: dict[tuple[object, ...], Json] = {}  # the nodes' scans at that time
         self._taken: dict[str, dict[str, str]] = {}  # by name and node, the last signature wanted
         self._usual: dict[str, tuple[int, int]] = {}  # by series: writing nodes, most files on one
 
@@ -107,9 +108,15 @@ class Drain:
         taken = self._taken.get(name, {})
         return [node for node, entry in held.items() if entry["signature"] != taken.get(node)]
 
-    def consider(self, entries: dict[str, Json], *, exited: bool) -> None:
-        """Want each complete entry. Call it only while no rank has failed or been killed."""
-        found = []
+    def consider(
+        self, entries: dict[str, Json], *, exited: bool, scans: Json | None = None
+    ) -> None:
+        """Want each complete entry. Call it only while no rank has failed or been killed.
+
+        `scans` counts the looks of each node whose ranks run. A node may be slow, frozen or cut
+        off, so its having no part in an entry is believed only from a look that began afterwards.
+        """
+        found, settled_at, scans = [], {}, scans or {}
         for name, held in _by_name(entries).items():
             writers = self._writers(name, held)
             temporary = bool(_TEMPORARY.fullmatch(name))
@@ -119,9 +126,14 @@ class Drain:
             unfinished = shape[0] < usual[0] or shape[1] < usual[1]
             wait_s = 0 if exited else self._settle_s * (PATIENCE if unfinished else 1)
             settled = all(entry["still_s"] >= wait_s for entry in held.values())
-            if writers and settled and (not temporary or (exited and self._settle_s)):
+            if not (writers and settled and (not temporary or (exited and self._settle_s))):
+                continue
+            key = (name, *sorted((node, entry["signature"]) for node, entry in held.items()))
+            then = settled_at[key] = self._settled_at.get(key, scans)
+            if all(count >= then.get(node, 0) + 2 for node, count in scans.items()):
                 written_ns = 0 if temporary else max(e["written_ns"] for e in held.values())
                 found.append((written_ns, name, held, writers, shape))
+        self._settled_at = settled_at
         for written_ns, name, held, writers, shape in sorted(found, key=lambda each: each[:2]):
             self._count += 1
             signatures = {node: entry["signature"] for node, entry in held.items()}

@@ -262,7 +262,11 @@ class Lead:
         for warning in self._drain.advance(shares, behind=behind):
             self._context.journal.notice(warning, warning=True)
         if exited or healthy or self._training.recipe is not None:
-            self._drain.consider(self._of_each("entries"), exited=exited)
+            scans = {n: count for n, count in self._of_each("scans").items() if count is not None}
+            scripted = self._training.recipe is None
+            self._drain.consider(
+                self._of_each("entries"), exited=exited, scans=scans if scripted else None
+            )
         if (wanted := self._drain.uploaded(shares)) and self._scribe.commit(wanted):
             self._drain.done(wanted)
 

@@ -29,6 +29,7 @@ class Lookout:
         self._progress: wire.Json | None = None
         self.signs = ""  # changes whenever a rank prints, saves or reports
         self.frozen = False
+        self.scans = 0  # those that can be trusted
         self._training = training
         self._files = files
         self._ranks = ranks
@@ -55,24 +56,23 @@ class Lookout:
         self._cut = self._open_entries()
 
     def scan(self) -> None:
-        began = time.monotonic()
+        began, began_cpu_s = time.monotonic(), time.thread_time()
         # Looking through /proc is the costly part, and the built-in trainer renames instead.
         watch = self._training.recipe is None and any(self._files.checkpoints.glob("*"))
         pids = self._take_census() if watch or began >= self._next_census else []
         entries = self.watcher.scan(processes.files_being_written(pids) if watch else ())
-        for name, entry in entries.items():
-            if name in self._cut:
-                entry |= {"still_s": OPEN, "unchanged_s": float("inf")}
-            elif began < self._doubt_until:
-                entry["still_s"] = min(entry["still_s"], 0)
+        for name in self._cut & entries.keys():
+            entries[name] |= {"still_s": OPEN, "unchanged_s": float("inf")}
         self.entries = entries
+        self.scans += began >= self._doubt_until
         if (progress := self._files.report("progress")) and progress != self._progress:
             self._progress = progress
             self._journal.emit("progress", phase="train", **progress)
         saved = sorted(entry["signature"] for entry in entries.values())
         reported = self._files.reports.stat().st_mtime_ns  # each report is renamed into place
         self.signs = wire.digest([self._ranks.printed_bytes, saved, reported])
-        self._next_scan = time.monotonic() + max(_SCAN_EVERY_S, 20 * (time.monotonic() - began))
+        cost_s = 20 * (time.thread_time() - began_cpu_s)
+        self._next_scan = time.monotonic() + max(_SCAN_EVERY_S, cost_s)
 
     def _take_census(self) -> list[int]:
         everyone = census()

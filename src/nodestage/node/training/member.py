@@ -131,6 +131,7 @@ class Member:
             "killed": self._killed,
             "cut_short": self._cut_short,
             "entries": self._lookout.entries,
+            "scans": None if ended else self._lookout.scans,
             "signs": self._lookout.signs,
             "frozen": self._lookout.frozen and not ended,
             "stacks": self._stacks,
