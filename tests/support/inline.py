@@ -14,11 +14,13 @@ def step_inline(project, step, **args):
     request = plan_upkeep(load_job(str(project.file), training=False), "stage").request
     node, journal = request.job.nodes[0].name, project.notes / wire.JOURNAL
     journal.write_bytes(b"")
-    steps = Steps(Context(project.notes, request.job, node, "127.0.0.1", "run-0", request.secrets))
+    context = Context(project.notes, request.job, node, "127.0.0.1", "run-0", request.secrets)
+    steps = Steps(context)
     try:
         return getattr(steps, step)(**args)
     finally:
         steps.clean(drop=False)
+        context.journal.flush()
         events = map(json.loads, journal.read_bytes().splitlines())
         project.notices = [event["text"] for event in events if event["kind"] == "notice"]
 

@@ -8,8 +8,8 @@ import signal
 import time
 
 import pytest
-
 from chaos.sites import SITES
+
 from nodestage.errors import NodestageError
 from nodestage.report import Observer, observed_by
 from support import wait_for
