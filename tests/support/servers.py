@@ -106,8 +106,9 @@ def weed_command(folder, address, ports):
 @contextlib.contextmanager
 def s3_server(folder):
     ports = free_ports(8)
-    with running(weed_command(folder, HOST, ports), folder / "weed.log"):
+    with running(weed_command(folder, HOST, ports), folder / "weed.log") as server:
         s3 = S3(f"http://{HOST}:{ports[0]}")
+        s3.pid = server.pid
         wait_for(lambda: s3.put_raw(S3.BUCKET), 120, "SeaweedFS")
         s3.upload("ready", {"ready": b"ready"})
         yield s3
