@@ -8,6 +8,7 @@ import pytest
 from nodestage import NodestageError
 from nodestage.cli import main
 from support import read_tree, write_tree
+from support.native import compile_library
 
 
 def doctor(project, capsys, *flags):
@@ -68,3 +69,17 @@ def test_a_run_is_refused_before_any_copying_if_output_cannot_be_written(project
     with pytest.raises(NodestageError, match=r"[ab]: Cannot write /proc/out"):
         project.train()
     assert project.cache_entries() == []
+
+
+@pytest.mark.parametrize(("ranks", "said"), [(2, "2 visible"), (3, "and 2 are visible")])
+def test_the_scheduler_s_gpus_are_kept_and_counted(project, capsys, monkeypatch, ranks, said):
+    """The driver is a stand-in that knows no GPUs but 2 and 3."""
+    source = """
+        char *getenv(const char *); int strcmp(const char *, const char *);
+        int cuInit(int flags) { return strcmp(getenv("CUDA_VISIBLE_DEVICES"), "2,3"); }
+        int cuDeviceGetCount(int *count) { *count = 2; return 0; }"""
+    compile_library(project.folder / "libcuda.so.1", source)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    with_python(project, f"export LD_LIBRARY_PATH={project.folder}")
+    code, (a,) = doctor(project.set(cluster={"nodes": f"a:{ranks}", "gpus": True}), capsys)
+    assert (code, "all-reduce" in a) == (ranks - 2, ranks == 2) and said in a["gpus"][1]

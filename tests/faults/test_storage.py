@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import subprocess
 import sys
 import time
 
@@ -16,6 +15,7 @@ from nodestage.node.training.output import Commit, Output, crc32_of
 from nodestage.parallel import within
 from nodestage.wire import Location
 from support import read_tree, write_tree
+from support.native import compile_library
 
 # A file in the folder's place makes every write there fail.
 OUTAGE = """
@@ -114,10 +114,7 @@ def test_a_call_that_never_returns_is_given_up():
 def test_a_file_system_without_flock_is_refused_unless_allowed(project):
     """The agents' flock fails as it does on Lustre mounted with `noflock`."""
     source = "#include <errno.h>\nint flock(int fd, int how) { errno = ENOSYS; return -1; }"
-    shim = project.folder / "shim.so"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-o", shim, "-xc", "-"], input=source.encode(), check=True
-    )
+    shim = compile_library(project.folder / "shim.so", source)
     python = project.folder / "python"
     python.write_text(f'#!/bin/sh\nLD_PRELOAD={shim} exec {sys.executable} "$@"')
     python.chmod(0o755)

@@ -1,3 +1,4 @@
+import sys
 import time
 
 import pytest
@@ -50,6 +51,27 @@ def test_a_network_that_fails_one_pair_is_passed_over_or_the_pair_is_named(job, 
             job.set(cluster={"interface": "ib0"}).train(fresh=True)
     finally:
         lab.control("root", "n2", "ip", "route", "del", "unreachable", "10.79.0.13")
+
+
+@pytest.mark.slow
+def test_gloo_works_where_each_host_s_name_resolves_only_there_and_to_loopback(job, lab, api):
+    own = "cp /etc/hosts /etc/hosts.kept; echo 127.0.1.1 $(hostname) >/etc/hosts"
+    for node in ("n1", "n2"):
+        lab.control("root", node, "sh", "-c", own)
+    try:
+        job.set(cluster={"nodes": "n1,n2", "python": sys.executable}).script("")
+        code, found = job.cli("doctor", "job.yaml")
+        assert code == 0 and "agree, over gloo" in found["nodes"][0]["checks"][-1]["detail"], found
+    finally:
+        for node in ("n1", "n2"):
+            lab.control("root", node, "cp", "/etc/hosts.kept", "/etc/hosts")
+
+
+@pytest.mark.slow
+def test_doctor_tells_when_output_is_each_node_s_own_folder(job):
+    job.set(cluster={"nodes": "n1,n2"}).script("").set(output="/mnt/nvme/out")
+    code, found = job.cli("doctor", "job.yaml", "--quick")
+    assert code == 1 and found["error"].startswith("n2: it does not show what n1 writes there")
 
 
 @pytest.mark.parametrize(

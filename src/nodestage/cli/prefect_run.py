@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import logging
 import os
 import subprocess
 import sys
+from concurrent.futures import Future
 from typing import Any
 from unittest import mock
 
@@ -53,7 +56,7 @@ def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> 
 
                 _connect()
             with already_checked(job):
-                result: wire.Json = getattr(flows, name)(shown, **parameters)
+                result = _despite_the_server(getattr(flows, name), shown, parameters, display)
         except (KeyboardInterrupt, Stopped):
             return display.result("cancelled")
         except JobError:
@@ -61,6 +64,34 @@ def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> 
         except NodestageError as error:
             return {**display.result("failed"), "error": str(error)}
     return result
+
+
+def _despite_the_server(
+    flow: Any, job: str, parameters: dict[str, Any], display: Display
+) -> wire.Json:
+    """The flow's own outcome, also if Prefect's server has died and cannot be told of it."""
+    import httpx
+
+    outcome: Future[wire.Json] = Future()
+    work, flow = flow.fn, copy.copy(flow)
+
+    @functools.wraps(work)
+    def remembered(*args: Any, **keywords: Any) -> wire.Json:
+        try:
+            outcome.set_result(work(*args, **keywords))
+        except BaseException as error:
+            outcome.set_exception(error)
+        return outcome.result()
+
+    flow.fn = remembered
+    try:
+        flow(job, **parameters)
+    except httpx.HTTPError as error:
+        said = f"The Prefect server has stopped answering ({str(error) or type(error).__name__})"
+        if not outcome.done():
+            raise NodestageError(f"{said}. Start it, and run this again.") from None
+        display.line(f"{said}, so it does not know that this run has ended.", warning=True)
+    return outcome.result(0)
 
 
 class _Sheltered(subprocess.Popen):  # type: ignore[type-arg]
