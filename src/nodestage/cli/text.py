@@ -95,7 +95,8 @@ def _state(entry: wire.Json, group: str) -> str:
         return (
             "repaired" if entry.get("repaired") else "damaged" if entry["damaged"] else "verified"
         )
-    return f"{entry['state']}, in use" if entry["in_use"] else str(entry["state"])
+    marks = [mark.replace("_", " ") for mark in ("pinned", "in_use") if entry.get(mark)]
+    return ", ".join([entry["state"], *marks])
 
 
 def cache_problem(nodes: list[wire.Json]) -> str:

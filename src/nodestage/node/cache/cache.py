@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from nodestage.files import Lock, private_folder, sync_path
 from nodestage.node.cache import room
 from nodestage.node.cache.entry import Entry
-from nodestage.node.cache.room import Space
+from nodestage.node.cache.room import Space, Tenant
 from nodestage.node.scratch import LEASE, Scratch
 
 # Left free for ledgers and logs: this much, or a hundredth of a small disk.
@@ -40,6 +42,32 @@ class Cache:
 
     def entries(self) -> list[Entry]:
         return [Entry(f) for f in sorted(self.scratch.datasets.iterdir()) if f.is_dir()]
+
+    def _pin_of(self, source_id: str) -> Path:
+        return self.scratch.root / "pins" / source_id
+
+    def pin(self, source_id: str, pinned: bool) -> None:
+        """A pin is on a source, and so passes to each newer version that is published."""
+        if pinned:
+            private_folder(self._pin_of(source_id).parent)
+            self._pin_of(source_id).touch()
+        else:
+            self._pin_of(source_id).unlink(missing_ok=True)
+
+    def is_pinned(self, entry: Entry) -> bool:
+        return entry.published and self._pin_of(entry.source_id).exists()
+
+    def _tenants(self, beside: Entry | None = None) -> list[Tenant]:
+        """A pinned entry counts as in use, except when its own successor needs the room."""
+        tenants = []
+        for entry in self.entries():
+            if beside is None or entry.key != beside.key:
+                tenant = entry.as_tenant()
+                held = self.is_pinned(entry) and not (
+                    beside and beside.source_id == entry.source_id
+                )
+                tenants.append(dataclasses.replace(tenant, in_use=True) if held else tenant)
+        return tenants
 
     def lease(self, source_id: str, fingerprint: str) -> Lease:
         with self.scratch.locked():
@@ -76,7 +104,7 @@ class Cache:
     def reserve(self, entry: Entry, held: Space, needed: Space, wished: Space) -> Space:
         """Evict until `needed` fits in all, and grant up to `wished` if that evicts no more."""
         with self.scratch.locked():
-            tenants = [e.as_tenant() for e in self.entries() if e.key != entry.key]
+            tenants = self._tenants(beside=entry)
             victims, most = room.make_room(needed, self.free() + held, self._limit_bytes, tenants)
             for key in victims:
                 self.scratch.discard(self.scratch.datasets / key)
@@ -88,7 +116,7 @@ class Cache:
     def room_bytes(self) -> float:
         """The most that a new entry could take, with all that is idle evicted."""
         with self.scratch.locked():
-            tenants = [entry.as_tenant() for entry in self.entries()]
+            tenants = self._tenants()
         idle = sum(t.taken.bytes for t in tenants if not t.in_use)
         held = sum(t.taken.bytes for t in tenants if t.in_use)
         promised = sum(t.promised.bytes for t in tenants)
@@ -113,7 +141,7 @@ class Cache:
     def trim(self) -> list[dict[str, object]]:
         """Evict the least recently used entries until the cache is within its limit."""
         with self.scratch.locked():
-            keys = room.over_limit(self._limit_bytes, [e.as_tenant() for e in self.entries()])
+            keys = room.over_limit(self._limit_bytes, self._tenants())
         return self.evict(lambda entry: entry.key in keys)
 
     def evict_superseded(self) -> list[dict[str, object]]:

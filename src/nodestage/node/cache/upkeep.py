@@ -18,7 +18,7 @@ _CHECKSUMS = "(its checksums)"
 
 def list_entries(cache: Cache) -> Json:
     with cache.scratch.locked():
-        entries = [entry.describe() for entry in cache.entries()]
+        entries = [{**e.describe(), "pinned": cache.is_pinned(e)} for e in cache.entries()]
     return {"entries": entries, "undelivered": cache.scratch.list_undelivered()}
 
 
@@ -63,8 +63,10 @@ def _damaged(entry: Entry) -> list[str]:
 
 
 def evict(cache: Cache, source_ids: Collection[str] | None) -> Json:
-    """Evict these sources' idle entries, or with None all idle entries."""
+    """Evict these sources' idle entries, or with None all idle entries, pinned or not."""
     evicted = cache.evict(lambda entry: source_ids is None or entry.source_id in source_ids)
+    for entry in evicted:
+        cache.pin(str(entry["key"]).partition("-")[0], False)
     left = [e for e in cache.entries() if source_ids is None or e.source_id in source_ids]
     return {"evicted": evicted, "in_use": [entry.describe() for entry in left]}
 

@@ -83,7 +83,7 @@ class Stager:
             self._lease.release()
             self._lease = None
             if drop:
-                self._cache.evict(lambda entry: entry.key == key)
+                self._cache.evict(lambda e: e.key == key and not self._cache.is_pinned(e))
 
     def _abandon(self, keep: bool = False) -> None:
         """Give back the room of a copy that cannot be finished."""
