@@ -9,7 +9,7 @@ import uuid
 
 import httpx
 
-from support import ROOT, wait_for
+from support import HOST, ROOT, free_ports, wait_for
 from support.servers import PREFECT, running
 
 FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
@@ -47,6 +47,22 @@ class Api:
 
     def cancel(self, run):
         self.post(f"/flow_runs/{run}/set_state", state={"type": "CANCELLING"}, force=True)
+
+    def _deployment(self, name):
+        return self.get(f"/deployments/name/nodestage-{name}/{name}")["id"]
+
+    def start(self, name, **parameters):
+        path = f"/deployments/{self._deployment(name)}/create_flow_run"
+        return self.post(path, parameters=parameters)["id"]
+
+    def runs_of(self, name):
+        return self.post(
+            "/flow_runs/filter", deployments={"id": {"any_": [self._deployment(name)]}}
+        )
+
+    def artifacts(self, run):
+        found = self.post("/artifacts/filter", flow_runs={"id": {"any_": [run]}})
+        return {each["key"]: each["data"] for each in found}
 
     def latest_run(self):
         started = {"start_time": {"is_null_": False}}
@@ -94,3 +110,19 @@ def worker(folder, **env):
     env = {**os.environ, "PREFECT_WORKER_QUERY_SECONDS": "1", **env}
     with running(command, folder / "worker.log", env=env, cwd=folder) as process:
         yield process
+
+
+@contextlib.contextmanager
+def served(nodestage, project, *jobs):
+    """`nodestage serve`, with its state in the project's folder. Yields its API and its URL."""
+    (port,) = free_ports(1)
+    log, url = project.folder / "serve.log", f"http://{HOST}:{port}"
+    project.state = project.folder / "state"
+    env = {**os.environ, "NODESTAGE_STATE_DIR": str(project.state)}
+    command = [*nodestage, "serve", "--port", str(port), *jobs]
+    with running(command, log, env=env, cwd=project.folder) as process:
+        wait_for(lambda: "ready" in log.read_text() or process.poll() is not None, 600, "serve")
+        assert process.poll() is None, log.read_text()
+        yield Api(f"{url}/api"), url
+        process.terminate()
+        assert process.wait(60) == 0
