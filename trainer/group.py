@@ -9,26 +9,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nodestage.trainer.recipe import Seat
+from nodestage.trainer.recipe import Position
 
 # The agents end a gang that has lost a rank long before this.
 _TIMEOUT = timedelta(minutes=30)
 
 
 class Group:
-    def __init__(self, seat: Seat) -> None:
-        self.device = torch.device("cuda", seat.local_rank) if seat.cuda else torch.device("cpu")
-        self._local_rank = seat.local_rank
+    def __init__(self, position: Position, cuda: bool) -> None:
+        self.position = position
+        self.device = torch.device("cuda", position.local_rank) if cuda else torch.device("cpu")
         self._half: torch.dtype | None = None
-        if seat.cuda:
+        if cuda:
             torch.cuda.set_device(self.device)
             torch.backends.cudnn.benchmark = True
             dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=self.device)
         else:
             dist.init_process_group("gloo", timeout=_TIMEOUT)
         # Small sums go over gloo, where waiting for one does not stall the GPU's queue.
-        self._side: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
-        if seat.cuda:
+        self.side: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        if cuda:
             (too_old,) = self.sum(torch.cuda.get_device_capability(self.device) < (8, 0))
             self._half = torch.float16 if too_old else torch.bfloat16
         self.scaler = torch.amp.GradScaler("cuda", enabled=self._half == torch.float16)
@@ -36,20 +36,26 @@ class Group:
     def autocast(self) -> Any:
         return torch.autocast("cuda", self._half) if self._half else contextlib.nullcontext()
 
+    def seed(self, seed: int) -> None:
+        """`torch.manual_seed` would also queue work for every kind of device that is absent."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
     def sum(self, *values: float) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(totals, group=self._side)
+        dist.all_reduce(totals, group=self.side)
         return totals.tolist()
 
-    def gather_nodes(self, value: Any) -> list[Any]:
-        """Each node's value, in the nodes' order."""
-        gathered: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(gathered, (self._local_rank, value), group=self._side)
-        return [each for local_rank, each in gathered if local_rank == 0]
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value."""
+        gathered: list[Any] = [None] * self.position.world
+        dist.all_gather_object(gathered, value, group=self.side)
+        return gathered
 
     def vote(self, yes: bool) -> Vote:
         """Begin asking whether any rank says yes. It costs nothing if work is done meanwhile."""
-        return Vote(yes, self._side)
+        return Vote(yes, self.side)
 
     def share_buffers(self, model: torch.nn.Module) -> None:
         """Give all ranks rank 0's batch statistics, which are the ones that get saved."""

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import collections
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from nodestage.errors import NodestageError
-from nodestage.trainer.index import SampleIndex
+from nodestage.trainer.data.check import diagnose
+from nodestage.trainer.data.index import SampleIndex
 from nodestage.trainer.order import Batch
-from nodestage.trainer.pipeline import Preprocessing, build_pipeline, decodes
+from nodestage.trainer.pipeline import Decoder, build_pipeline
+from nodestage.trainer.preprocessing import Preprocessing, Tuning
+from nodestage.trainer.reader import Read, Reader
+
+# A GPU may still be reading a batch's bytes when the batch is handed over, so they are kept on.
+_KEPT_BATCHES = 2
 
 
 class Loader:
@@ -26,32 +32,26 @@ class Loader:
         *,
         seed: int | None,
         most_samples: int,
-        threads: int,
-        device: torch.device,
+        tuning: Tuning,
     ) -> None:
         """With a `seed` the images are augmented for training; with None they are not."""
         self._index = index
-        self._batches = batches
-        self._preprocessing = preprocessing
-        self._seed = seed
-        self._device = device
-        self._ahead: collections.deque[Batch] = collections.deque()
-        self._pipeline = build_pipeline(
-            self._feed,
-            preprocessing,
-            training=seed is not None,
-            most_samples=most_samples,
-            threads=threads,
-            gpu=device.index if device.type == "cuda" else None,
-        )
+        self._gpu = tuning.gpu
+        self._reader = reader = Reader(index, batches)
+        self._fed = fed = collections.deque[tuple[Read, Any]]()
+        self._taken = collections.deque[tuple[Read, Any]]()
 
-    def _feed(self) -> Any:
-        batch = next(self._batches)
-        self._ahead.append(batch)
-        encoded = [np.frombuffer(self._index.read(s), np.uint8) for s in batch.samples.tolist()]
-        if self._seed is None:
-            return encoded
-        return encoded, self._preprocessing.draw(self._seed, batch.epoch, batch.samples)
+        def feed() -> Any:
+            read = reader.take()
+            batch = read.batch
+            drawn = None if seed is None else preprocessing.draw(seed, batch.epoch, batch.samples)
+            fed.append((read, drawn))
+            return read.images if drawn is None else (read.images, drawn)
+
+        self._pipeline = build_pipeline(
+            feed, preprocessing, training=seed is not None, most_samples=most_samples, tuning=tuning
+        )
+        weakref.finalize(self, _stop, self._pipeline, fed)
 
     def take(self) -> tuple[torch.Tensor, torch.Tensor, Batch]:
         """The next images and labels, on the device."""
@@ -60,20 +60,30 @@ class Loader:
         except (RuntimeError, ValueError):
             self._name_bad_image()
             raise
-        batch = self._ahead.popleft()
+        self._taken.append(self._fed.popleft())
+        batch = self._taken[-1][0].batch
+        if len(self._taken) > (0 if self._gpu is None else _KEPT_BATCHES):
+            self._reader.give_back(self._taken.popleft()[0])
         # The dynamic executor gives up its output, so DLPack needs no copy and orders the streams.
         images = torch.from_dlpack(output.as_tensor())  # type: ignore[attr-defined]
-        labels = torch.from_numpy(self._index.label[batch.samples])
-        if self._device.type == "cuda":
+        labels = torch.from_numpy(self._index.labels(batch.samples))
+        if self._gpu is not None:
             images = images.permute(0, 3, 1, 2)
-            labels = labels.pin_memory().to(self._device, non_blocking=True)
+            labels = labels.pin_memory().to(images.device, non_blocking=True)
         return images, labels, batch
 
     def _name_bad_image(self) -> None:
-        for batch in self._ahead:
-            for sample in batch.samples.tolist():
-                if not decodes(self._index.read(sample)):
+        decoder = Decoder()
+        for read, _ in self._fed:
+            for sample, image in zip(read.batch.samples.tolist(), read.images, strict=True):
+                if not decoder.decodes([image.tobytes()]):
                     raise NodestageError(
-                        f"{self._index.name(sample)} is not an image that can be decoded. "
-                        "Mend it or remove it in the source."
+                        f"{self._index.name(sample)} is {diagnose(image.tobytes())}. Mend or "
+                        "remove it in the source, or set `train.check_images: decode` and "
+                        "`train.bad_images: skip`."
                     ) from None
+
+
+def _stop(pipeline: Any, fed: object) -> None:
+    """DALI's threads must be done with the batches in `fed` before their memory is freed."""
+    getattr(pipeline, "_shutdown", lambda: None)()

@@ -1,101 +1,142 @@
-"""Training and validation."""
+"""A run from its start or its checkpoint to its end: steps, epochs, validation and saving."""
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
-from torch.nn import functional
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 
 from nodestage.errors import NodestageError
 from nodestage.files import remove_tree
-from nodestage.trainer import models, state
+from nodestage.trainer import models, state, timing
+from nodestage.trainer.data.dataset import Company, Data
+from nodestage.trainer.feed import Feed
 from nodestage.trainer.group import Group
-from nodestage.trainer.index import SampleIndex, Splits
-from nodestage.trainer.loader import Loader
+from nodestage.trainer.learner import NO_VALIDATION, Learner, Taken
 from nodestage.trainer.optimizer import build_optimizer, learning_rate
-from nodestage.trainer.order import Batch, Order, validation_batches
-from nodestage.trainer.pipeline import Preprocessing
-from nodestage.trainer.recipe import Recipe, Seat
+from nodestage.trainer.preprocessing import Preprocessing, Tuning
+from nodestage.trainer.recipe import Recipe, Seat, thread_share
 from nodestage.trainer.reports import Reports
+from nodestage.trainer.saver import Saver
 from nodestage.wire import Json
 
-_NO_VALIDATION: Json = {"val_loss": None, "val_top1": None, "val_top5": None, "val_samples": 0}
+_SPEED = ("images_per_s", "step_ms", "data_wait", "straggler")
 
 
 class Trainer:
     def __init__(
-        self, recipe: Recipe, seat: Seat, splits: Splits, shares: tuple[int, ...], group: Group
+        self,
+        recipe: Recipe,
+        seat: Seat,
+        data: Data,
+        group: Group,
+        company: Company,
+        reports: Reports,
     ) -> None:
-        """`shares` is each node's count of training samples, if the data is partitioned."""
-        self._recipe, self._seat, self._splits, self._group = recipe, seat, splits, group
-        self._reports = Reports(recipe.reports, seat.rank)
-        self._order = Order(
-            sum(shares) or len(splits.train),
-            recipe.batch_size,
-            recipe.seed,
-            shares,
-            seat.node if shares else 0,
-        )
-        torch.manual_seed(recipe.seed)
-        pretrained = recipe.pretrained and seat.rank == 0 and not seat.resume
-        model = models.build_model(recipe.model, len(splits.classes), recipe.image_size, pretrained)
-        self._model = model.to(group.device)
-        if seat.cuda:
-            self._model.to(memory_format=torch.channels_last)
+        self._recipe, self._seat, self._data = recipe, seat, data
+        self._group, self._reports = group, reports
+        self._notes: list[str] = []
+        reports.advanced("loading the model")
+        saved = state.read_progress(seat.resume) if seat.resume else None
+        preprocessing = _preprocessing(recipe, saved)
+        self._model = self._build_model(preprocessing.size, company)
         self._optimizer = build_optimizer(self._model, recipe)
+        self._feed = self._build_feed(preprocessing)
         self._progress = state.Progress(
-            splits.classes,
-            self._order.steps_per_epoch,
-            recipe.batch_size,
+            self._feed.terms,
             recipe.optimizer,
-            list(shares),
+            ranks=[seat.position.world, recipe.accumulate],
+            val_samples_digest=data.val.digest if data.val else "",
+            preprocessing=dataclasses.asdict(preprocessing),
         )
-        self._resumed_from: int | None = None
-        if seat.resume:
-            self._resume()
-        self._ddp = DistributedDataParallel(
+        self._resumed_from = saved.step if saved else None
+        if saved:
+            self._resume(saved)
+        self._learner = Learner(
             self._model,
-            device_ids=[seat.local_rank] if seat.cuda else None,
-            gradient_as_bucket_view=True,
+            self._optimizer,
+            group,
+            parts=recipe.accumulate,
+            label_smoothing=recipe.label_smoothing,
+            compiled=recipe.compile,
         )
-        self._preprocessing = Preprocessing(
-            recipe.image_size, recipe.flip, **models.normalisation(self._model)
-        )
-        # Batch normalisation cannot train on one sample.
-        self._least = 2 if models.has_batch_norm(self._model) else 1
-        self._most = max(self._order.most_for_a_rank(seat.among_readers[1]), self._least)
-        self._val_loader: Loader | None = None
+        self._saver = Saver(seat.checkpoints) if seat.position.rank == 0 else None
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=group.device)
         self._samples = 0
+        self._paused_s = 0.0
 
-    def _resume(self) -> None:
-        assert self._seat.resume
-        self._progress, self._resumed_from, notes = state.load(
-            self._seat.resume, self._progress, self._model, self._optimizer, self._group.scaler
+    def _build_model(self, image_size: int, company: Company) -> nn.Module:
+        recipe, seat = self._recipe, self._seat
+        shape = (recipe.model, len(self._data.classes), image_size)
+        torch.manual_seed(recipe.seed)
+        model = models.build_model(*shape)
+
+        def fetch() -> None:
+            with self._reports.silently("loading the model"):
+                if new := models.load_pretrained(model, *shape):
+                    self._note(f"the pretrained weights do not fit {', '.join(new[:5])}, now new")
+
+        if recipe.pretrained and not seat.resume:
+            company.work(fetch if seat.position.rank == 0 else lambda: None)
+        model.to(self._group.device)
+        return model.to(memory_format=torch.channels_last) if seat.cuda else model
+
+    def _build_feed(self, preprocessing: Preprocessing) -> Feed:
+        recipe, position = self._recipe, self._seat.position
+        if recipe.decode == "gpu" and not self._seat.cuda:
+            raise NodestageError("`train.decode` is gpu, and this job has no GPUs. Remove it.")
+        tuning = Tuning(
+            threads=recipe.loader_threads or thread_share(position),
+            gpu=self._group.device.index,
+            prefetch=recipe.prefetch,
+            decode_on_cpu=recipe.decode == "cpu",
         )
-        self._reports.say("; ".join([f"resumed from step {self._resumed_from}", *notes]))
+        return Feed(
+            self._data,
+            position,
+            preprocessing,
+            tuning,
+            batch_size=recipe.batch_size,
+            seed=recipe.seed,
+            least=2 if models.has_batch_norm(self._model) else 1,  # it cannot train on one
+            parts=recipe.accumulate,
+        )
+
+    def _note(self, text: str) -> None:
+        self._notes.append(text)
+        self._reports.say(text)
+
+    def _resume(self, saved: state.Progress) -> None:
+        checkpoint = self._seat.resume
+        assert checkpoint
+        self._reports.say(f"resumed from step {saved.step}")
+        if self._recipe.epochs:
+            parts = (self._model, self._optimizer, self._group.scaler)
+            for note in state.resume(checkpoint, saved, self._progress, *parts):
+                self._note(note)
+        else:
+            self._progress.terms.require_same_classes(saved.terms)
+            state.load_weights(checkpoint, self._model)
+            self._progress = saved
         self._group.sum(0)  # all ranks have read it, so its name and its room can be used again
-        if self._seat.local_rank == 0:
-            remove_tree(self._seat.resume)
+        if self._seat.position.local_rank == 0:
+            remove_tree(checkpoint)
 
     def run(self) -> None:
-        progress, splits = self._progress, self._splits
-        held_out = 0 if splits.val is None else len(splits.val)
-        if self._seat.partitioned:
-            held_out = sum(self._group.gather_nodes(held_out))
-        validating = f"{held_out:,} validation images" if held_out else "no validation"
+        progress, data = self._progress, self._data
+        for verb, split in (("training", data.train), ("validating", data.val)):
+            found = f"{split.samples:,} images in {split.description}" if split else "nothing"
+            self._reports.say(f"{verb} on {found}")
         self._reports.say(
-            f"{self._recipe.model}: {len(splits.classes)} classes, {self._order.samples:,} "
-            f"training images, {validating}; "
-            f"{self._seat.world} rank(s) on {self._group.device.type}"
+            f"{self._recipe.model}: {len(data.classes)} classes; "
+            f"{self._seat.position.world} rank(s) on {self._group.device.type}"
         )
         self._reports.metrics(progress.history)
-        if progress.step < self._recipe.epochs * progress.steps_per_epoch:
+        if progress.step < self._total_steps:
             self._train()
             latest = progress.history[-1] if progress.history else {}
         else:
@@ -106,72 +147,89 @@ class Trainer:
                 "epochs": len(progress.history),
                 "resumed_from": self._resumed_from,
                 "loss": latest.get("loss"),
-                **{key: latest.get(key, nothing) for key, nothing in _NO_VALIDATION.items()},
+                **{key: latest.get(key, nothing) for key, nothing in NO_VALIDATION.items()},
+                "classes": len(data.classes),
+                "train_samples": data.train.samples if data.train else 0,
+                "bad_images": data.left_out,
+                **{
+                    f"best_{k}": (progress.best or {}).get(k) for k in ("step", "epoch", "val_top1")
+                },
+                **{key: latest.get(key) for key in _SPEED},
+                "ranks": latest.get("ranks", []),
+                "notes": self._notes,
             }
         )
 
-    def _loader(self, index: SampleIndex, batches: Iterator[Batch], seed: int | None) -> Loader:
-        return Loader(
-            index,
-            batches,
-            self._preprocessing,
-            seed=seed,
-            most_samples=self._most,
-            threads=self._seat.threads,
-            device=self._group.device,
-        )
+    @property
+    def _total_steps(self) -> int:
+        return self._recipe.epochs * self._progress.terms.steps_per_epoch
 
     def _train(self) -> None:
-        progress, recipe, seat = self._progress, self._recipe, self._seat
-        batches = self._order.training(progress.step, *seat.among_readers, self._least)
-        loader = self._loader(self._splits.train, batches, recipe.seed)
-        total, stop = recipe.epochs * progress.steps_per_epoch, False
-        began, images = time.monotonic(), 0
-        while progress.step < total and not stop:
-            asked_to_stop = self._group.vote(seat.save_flag.exists())
-            images += self._step(loader, total)
+        progress, recipe = self._progress, self._recipe
+        per_epoch, first_step, stop = progress.terms.steps_per_epoch, progress.step, False
+        take = self._warm_up()
+        began, images = self._begin_epoch(), 0
+        while progress.step < self._total_steps and not stop:
+            asked_to_stop = self._group.vote(self._seat.save_flag.exists())
+            images += self._step(take)
             stop = asked_to_stop.carried()
-            epoch_ended = progress.step % progress.steps_per_epoch == 0
+            epoch_ended = progress.step % per_epoch == 0
             due = recipe.checkpoint_every and progress.step % recipe.checkpoint_every == 0
             if epoch_ended or due or stop:
                 self._gather_loss()
+                best = epoch_ended and self._end_epoch(images, time.monotonic() - began)
+                self._save(best)
                 if epoch_ended:
-                    self._end_epoch(images / (time.monotonic() - began))
-                    began, images = time.monotonic(), 0
-                if seat.rank == 0:
-                    scaler = self._group.scaler
-                    state.save(seat.checkpoints, progress, self._model, self._optimizer, scaler)
-        if progress.step < total:
+                    began, images = self._begin_epoch(), 0
+            elif self._saver and progress.step == first_step + 1:  # the optimizer now has a state
+                scaler = self._group.scaler
+                self._saver.make_room(state.tensors_of(self._model, self._optimizer, scaler))
+            elif self._saver:
+                self._saver.raise_if_failed()
+        if self._saver:
+            with self._reports.silently("saving"):
+                self._saver.wait()
+        if progress.step < self._total_steps:
             self._reports.say(f"stopped on request at step {progress.step}")
 
-    def _step(self, loader: Loader, total: int) -> int:
-        progress, scaler, seat = self._progress, self._group.scaler, self._seat
-        images, labels, batch = loader.take()
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate(self._recipe, progress.step, progress.steps_per_epoch)
+    def _warm_up(self) -> Callable[[], Taken]:
+        """Start DALI and compile, outside the steps' times. Returns what gives the batches."""
+        loader = self._feed.training(self._progress.step)
+        waiting = [loader.take()]
+        if self._recipe.compile:
+            with self._reports.silently("compiling"):
+                self._learner.rehearse(waiting[0])
+        elif self._seat.position.world > 2:
+            self._learner.rehearse(waiting[0])
+        return lambda: waiting.pop() if waiting else loader.take()
+
+    def _begin_epoch(self) -> float:
+        step, total = self._progress.step, self._total_steps
+        epoch = min(step // self._progress.terms.steps_per_epoch + 1, self._recipe.epochs)
+        self._reports.training_from(done=step, total=total, epoch=epoch)
+        return time.monotonic()
+
+    def _step(self, take: Callable[[], Taken]) -> int:
+        progress, recipe = self._progress, self._recipe
+        per_epoch, rank = progress.terms.steps_per_epoch, self._seat.position.rank
+        lr = learning_rate(recipe, progress.step, per_epoch)
         # So that dropout does not depend on where an attempt happened to start.
-        torch.manual_seed((self._recipe.seed + 1_000_003 * progress.step + seat.rank) % 2**63)
-        with self._group.autocast():
-            losses = functional.cross_entropy(self._ddp(images), labels, reduction="none")
-        loss_sum = losses[: batch.counted].sum()
-        # DDP averages over ranks. This makes it the mean over samples, however they are shared.
-        scaler.scale(loss_sum * (seat.world / max(batch.global_size, 1))).backward()
-        scaler.step(self._optimizer)
-        scaler.update()
-        self._optimizer.zero_grad()
-        self._loss_sum += loss_sum.detach()
-        self._samples += batch.counted
+        self._group.seed((recipe.seed + 1_000_003 * progress.step + rank) % 2**63)
+        loss_sum, counted, global_size = self._learner.step(take, lr)
+        self._loss_sum += loss_sum
+        self._samples += counted
         progress.step += 1
-        if self._reports.progress_is_due(batch.global_size):
-            loss = loss_sum.item() / max(batch.counted, 1)
-            self._reports.progress(
-                done=progress.step, total=total, epoch=batch.epoch + 1, loss=loss
-            )
-        return batch.global_size
+        if self._reports.progress_is_due(global_size):
+            loss, epoch = loss_sum.item() / max(counted, 1), (progress.step - 1) // per_epoch + 1
+            self._reports.progress(done=progress.step, epoch=epoch, loss=loss, lr=lr)
+        return global_size
 
     def _gather_loss(self) -> None:
         loss_sum, samples = self._group.sum(self._loss_sum.item(), self._samples)
         if not math.isfinite(loss_sum):
+            if self._saver:
+                self._saver.wait()  # the one before is sound
+            self._group.sum(0)
             raise NodestageError(
                 f"The loss is {loss_sum} by step {self._progress.step}, so nothing more is saved. "
                 "Lower `train.lr`, or lengthen `train.warmup_epochs`."
@@ -181,52 +239,65 @@ class Trainer:
         self._loss_sum.zero_()
         self._samples = 0
 
-    def _end_epoch(self, images_per_s: float) -> None:
-        progress = self._progress
+    def _save(self, best: bool) -> None:
+        if not self._saver:
+            return
+        began, step = time.monotonic(), self._progress.step
+        # Pruning goes by series of names, so under a name of its own the best outlasts the rest.
+        names = [f"best-{step:08d}"] * (best and self._recipe.pruned) + [f"step-{step:08d}"]
+        parts = (self._model, self._optimizer, self._group.scaler)
+        self._saver.save(names, state.files_of(self._progress, *parts))
+        self._paused_s += time.monotonic() - began
+
+    def _end_epoch(self, images: int, seconds: float) -> bool:
+        """Whether it is the best so far."""
+        progress, seat = self._progress, self._seat
+        own = {"rank": seat.position.rank, "node": seat.node_name}
+        speed = timing.over_ranks(self._group.gather(own | self._learner.stopwatch.figures()))
+        began = time.monotonic()
         metrics = {
-            "epoch": progress.step // progress.steps_per_epoch,
+            "epoch": progress.step // progress.terms.steps_per_epoch,
             "step": progress.step,
             "loss": progress.epoch_loss_sum / progress.epoch_samples,
             "samples": progress.epoch_samples,
             "lr": self._optimizer.param_groups[0]["lr"],
-            "images_per_s": round(images_per_s, 1),
+            "images_per_s": round(images / seconds, 1),
             **self._validate(),
+            "seconds": round(seconds, 3),
+            "val_seconds": round(time.monotonic() - began, 3),
+            "checkpoint_pause_s": round(self._paused_s, 4),
+            **speed,
         }
-        progress.epoch_loss_sum, progress.epoch_samples = 0.0, 0
-        progress.history.append(metrics)
+        progress.epoch_loss_sum, progress.epoch_samples, self._paused_s = 0.0, 0, 0.0
+        best = progress.note_epoch(metrics)
         self._reports.metrics(progress.history)
-        line = f"epoch {metrics['epoch']}/{self._recipe.epochs}: loss {metrics['loss']:.4f}"
-        if metrics["val_samples"]:
-            line += f", top-1 {metrics['val_top1']:.2%}, top-5 {metrics['val_top5']:.2%}"
-        self._reports.say(f"{line}, {images_per_s:,.0f} images/s")
+        self._reports.say(_epoch_line(metrics, self._recipe.epochs))
+        return best
 
-    @torch.no_grad()
     def _validate(self) -> Json:
-        """On the bare model, with no collective inside, so ranks may take different steps."""
-        index, seat = self._splits.val, self._seat
-        if index is None:
-            return _NO_VALIDATION
-        self._group.share_buffers(self._model)
-        self._model.eval()
-        batches = validation_batches(len(index), self._most, *seat.among_readers)
-        sums = torch.zeros(3, dtype=torch.float64, device=self._group.device)
-        seen = 0
-        for _ in batches:
-            self._val_loader = self._val_loader or self._loader(
-                index, itertools.cycle(batches), None
-            )
-            images, labels, _ = self._val_loader.take()
-            with self._group.autocast():
-                logits = self._model(images).float()
-            hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-            loss = functional.cross_entropy(logits, labels, reduction="sum")
-            sums += torch.stack([loss, hits[:, 0].sum().float(), hits.sum().float()])
-            seen += len(labels)
-        self._model.train()
-        loss_sum, top1, top5, count = self._group.sum(*sums.tolist(), seen)
-        return {
-            "val_loss": loss_sum / count if math.isfinite(loss_sum) else None,
-            "val_top1": top1 / count,
-            "val_top5": top5 / count,
-            "val_samples": int(count),
-        }
+        if self._data.val is None:
+            return NO_VALIDATION
+        batches = self._feed.validation()
+        return self._learner.validate(batches, lambda: self._reports.advanced("validating"))
+
+
+def _preprocessing(recipe: Recipe, saved: state.Progress | None) -> Preprocessing:
+    own = models.own_preprocessing(recipe.model, recipe.pretrained)
+    # A job that began before a pretrained model's own size was the default stays at its size.
+    usual = saved.terms.image_size if saved and recipe.pretrained else own.get("size")
+    size = recipe.image_size or usual or models.DEFAULT_SIZE
+    return Preprocessing(**{**own, "size": size, "flip": recipe.flip})
+
+
+def _epoch_line(metrics: Json, epochs: int) -> str:
+    line = f"epoch {metrics['epoch']}/{epochs}: loss {metrics['loss']:.4f}"
+    if metrics["val_samples"]:
+        line += f", top-1 {metrics['val_top1']:.2%}, top-5 {metrics['val_top5']:.2%}"
+    line += f", {metrics['images_per_s']:,.0f} images/s, {metrics['step_ms']:,.0f} ms a step"
+    line += f", {metrics['data_wait']:.0%} of it waiting for data"
+    if slow := metrics["straggler"]:
+        line += (
+            f"; slowest is rank {slow['rank']} on {slow['node']}, "
+            f"by {slow['slower_by']:.0%} ({slow['cause']})"
+        )
+    return line

@@ -6,28 +6,42 @@ import os
 import signal
 import sys
 
-from nodestage.errors import NodestageError
-from nodestage.trainer.index import ClassFolders
-from nodestage.trainer.recipe import Recipe, Seat
+from nodestage.errors import NodestageError, TransientError
+from nodestage.trainer.data.dataset import open_data
+from nodestage.trainer.recipe import Recipe, Seat, thread_share
+from nodestage.trainer.reports import Reports
+
+NO_RESTART = 78  # tells the agent that another attempt would fail alike
 
 
 def main(recipe_path: str) -> None:
     # Some schedulers warn of a preemption by signalling every process. The agent then asks for a
     # checkpoint, which a dead rank could not help to write.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    recipe = Recipe.read(recipe_path)
-    seat = Seat.from_environment(recipe.dataset)
+    recipe, seat = Recipe.read(recipe_path), Seat.from_environment()
     try:
-        folders = ClassFolders(seat.data)  # before torch, so that bad data fails at once
-        splits = None if seat.partitioned else folders.splits()
-        from nodestage.trainer.group import Group
-        from nodestage.trainer.loop import Trainer
-
-        group = Group(seat)
-        shares = group.gather_nodes(folders.census) if seat.partitioned else []
-        sizes = tuple(sum(census["train"].values()) for census in shares)
-        Trainer(recipe, seat, splits or folders.splits(shares), sizes, group).run()
-        group.close()
+        _train(recipe, seat)
     except NodestageError as error:
         print(error, file=sys.stderr, flush=True)
-        os._exit(1)  # an orderly exit may wait on ranks that are waiting for this one
+        # An orderly exit may wait on ranks that are waiting for this one.
+        os._exit(1 if isinstance(error, TransientError) else NO_RESTART)
+
+
+def _train(recipe: Recipe, seat: Seat) -> None:
+    position = seat.position
+    reports = Reports(recipe.reports, recipe.logs, position.rank)
+    reports.advanced("starting")
+    from nodestage.trainer.company import Ranks
+    from nodestage.trainer.group import Group
+    from nodestage.trainer.loop import Trainer
+
+    def leave_if_asked() -> None:
+        if group.sum(seat.save_flag.exists())[0]:
+            reports.say("stopped on request before training began")
+            os._exit(0)
+
+    group = Group(position, seat.cuda)
+    company = Ranks(position, group.side, reports.advanced, leave_if_asked)
+    data = open_data(recipe.wanted(thread_share(position) * position.local_world), company)
+    Trainer(recipe, seat, data, group, company, reports).run()
+    group.close()

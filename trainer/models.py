@@ -10,25 +10,82 @@ from typing import Any
 
 from torch import nn
 
-from nodestage.errors import NodestageError
+from nodestage.errors import NodestageError, TransientError
+
+DEFAULT_SIZE = 224
 
 
-def build_model(name: str, num_classes: int, image_size: int, pretrained: bool) -> nn.Module:
-    """Only rank 0 asks for `pretrained` weights: DDP hands them to the others."""
+def build_model(name: str, num_classes: int, image_size: int) -> nn.Module:
     prefix, colon, rest = name.partition(":")
     if not colon:
-        return _torchvision(name, num_classes, image_size, pretrained)
+        return _torchvision(name, num_classes, image_size)
     if prefix == "timm":
-        model = _import("timm").create_model(rest, pretrained=pretrained, num_classes=num_classes)
-    else:
-        sys.path.insert(0, os.getcwd())  # `train.code`
-        factory = getattr(_import(prefix.removesuffix(".py").replace("/", ".")), rest, None)
-        if not callable(factory):
-            raise NodestageError(f"{prefix} has no function {rest}. Correct `train.model`.")
-        model = factory(num_classes=num_classes)
+        return _timm(rest, num_classes, image_size, pretrained=False)
+    sys.path.insert(0, os.getcwd())  # `train.code`
+    factory = getattr(_import(prefix.removesuffix(".py").replace("/", ".")), rest, None)
+    if not callable(factory):
+        raise NodestageError(f"{prefix} has no function {rest}. Correct `train.model`.")
+    model = factory(num_classes=num_classes)
     if not isinstance(model, nn.Module):
         raise NodestageError(f"{name} returned {type(model).__name__}. Return a torch Module.")
     return model
+
+
+def load_pretrained(model: nn.Module, name: str, num_classes: int, image_size: int) -> list[str]:
+    """For rank 0 alone: DDP hands them to the others. Returns the layers that stay new."""
+    try:
+        if name.startswith("timm:"):
+            source = _timm(name.removeprefix("timm:"), num_classes, image_size, pretrained=True)
+        else:
+            from torchvision import models
+
+            source = models.get_model(name, weights="DEFAULT", progress=False)
+    except NodestageError:
+        raise
+    except Exception as error:  # each of the libraries beneath has errors of its own
+        raise TransientError(
+            f"The weights of {name} cannot be fetched: {str(error).strip()[:400]}\nThe first node "
+            "needs access to them, or a copy in HF_HOME (timm) or TORCH_HOME, set in `train.env`."
+        ) from None
+    own, published = model.state_dict(), source.state_dict()
+    fitting = {k: v for k, v in published.items() if k in own and own[k].shape == v.shape}
+    model.load_state_dict(fitting, strict=False)
+    new = {key.rpartition(".")[0] or key for key in own.keys() - fitting.keys()}
+    config = getattr(source, "pretrained_cfg", {})
+    if config.get("num_classes", num_classes) != num_classes:  # timm has already replaced it
+        head = config.get("classifier") or "the head"
+        new |= {head} if isinstance(head, str) else set(head)
+    return sorted(new)
+
+
+def own_preprocessing(name: str, pretrained: bool) -> dict[str, Any]:
+    """`Preprocessing`'s fields, as far as the model states them. No weights are fetched.
+
+    An untrained model has no way of being evaluated, but timm's come with a normalisation.
+    """
+    if name.startswith("timm:"):
+        config = _timm_config(name.removeprefix("timm:"))
+        own = {key: tuple(config[key]) for key in ("mean", "std") if key in config}
+        if not (pretrained and config):
+            return own
+        return own | {
+            "size": config["input_size"][-1],
+            "crop_fraction": config["crop_pct"],
+            "interpolation": config["interpolation"],
+            "squash": config["crop_mode"] == "squash",
+        }
+    if not pretrained:
+        return {}
+    from torchvision import models
+
+    preset = models.get_model_weights(_known_to_torchvision(name)).DEFAULT.transforms()
+    return {
+        "size": preset.crop_size[0],
+        "mean": tuple(preset.mean),
+        "std": tuple(preset.std),
+        "crop_fraction": preset.crop_size[0] / preset.resize_size[0],
+        "interpolation": preset.interpolation.value,
+    }
 
 
 def _import(module: str) -> Any:
@@ -43,32 +100,67 @@ def _import(module: str) -> Any:
         ) from None
 
 
-def _torchvision(name: str, num_classes: int, image_size: int, pretrained: bool) -> nn.Module:
+def _timm_config(name: str) -> dict[str, Any]:
+    timm = _import("timm")
+    source, own_name = timm.models.parse_model_name(name)
+    if source:  # such as hf-hub:
+        return dict(timm.create_model(name).pretrained_cfg)
+    if not timm.is_model(own_name):
+        guess = difflib.get_close_matches(own_name, timm.list_models(), 1, 0.0)[0]
+        raise NodestageError(f"timm has no model {own_name}. Did you mean {guess}?")
+    try:
+        config = timm.models.get_pretrained_cfg(own_name)
+    except RuntimeError:
+        tagged = timm.list_pretrained(f"{own_name.partition('.')[0]}.*")
+        raise NodestageError(
+            f"timm has no weights {own_name}. Choose from {', '.join(tagged[:12])}."
+        ) from None
+    return config.to_dict() if config else {}
+
+
+def _timm(name: str, num_classes: int, image_size: int, pretrained: bool) -> nn.Module:
+    config = _timm_config(name)
+    if pretrained and not any(config.get(key) for key in ("hf_hub_id", "url", "file")):
+        raise NodestageError(f"timm has no weights for {name}. Remove `train.pretrained`.")
+    resized = config.get("fixed_input_size") and config["input_size"][-1] != image_size
+    options = {"img_size": image_size} if resized else {}
+    model: nn.Module = _import("timm").create_model(
+        name, pretrained=pretrained, num_classes=num_classes, **options
+    )
+    return model
+
+
+def _known_to_torchvision(name: str) -> str:
     from torchvision import models
 
     known = models.list_models(module=models)
     if name.lower() not in known:
         guess = difflib.get_close_matches(name.lower(), known, 1, 0.0)[0]
         raise NodestageError(f"torchvision has no classifier {name}. Did you mean {guess}?")
-    options: dict[str, Any] = {}
-    if name.lower().startswith("vit_"):
+    return name.lower()
+
+
+def _torchvision(name: str, num_classes: int, image_size: int) -> nn.Module:
+    from torchvision import models
+
+    name, options = _known_to_torchvision(name), dict[str, Any]()
+    if name.startswith("vit_"):
         options = {"image_size": image_size}
-    elif name.lower() in ("googlenet", "inception_v3"):
+    elif name in ("googlenet", "inception_v3"):
         options = {"aux_logits": False, "init_weights": True, "transform_input": True}
     model: nn.Module = models.get_model(name, num_classes=num_classes, **options)
-    if pretrained:
-        published = models.get_model_weights(name).DEFAULT.get_state_dict(progress=False)
-        own = model.state_dict()
-        fitting = {k: v for k, v in published.items() if k in own and own[k].shape == v.shape}
-        model.load_state_dict(fitting, strict=False)
     return model
-
-
-def normalisation(model: nn.Module) -> dict[str, Any]:
-    """The mean and deviation that a timm model states. Others take ImageNet's."""
-    config = getattr(model, "pretrained_cfg", {})
-    return {key: tuple(config[key]) for key in ("mean", "std") if key in config}
 
 
 def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules())
+
+
+def has_other_state(model: nn.Module) -> bool:
+    """Whether training may change buffers that it also reads, as spectral normalisation does."""
+    return any(
+        buffer.is_floating_point()
+        for layer in model.modules()
+        if not isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        for buffer in layer.buffers(recurse=False)
+    )

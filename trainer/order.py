@@ -12,9 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nodestage.trainer.index import Ints
+from nodestage.trainer.data.index import Ints
 
 _MASK = 2**64 - 1
+_HASHED_AT_ONCE = 1 << 16
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -86,23 +87,37 @@ class Order:
             return (start, middle) if step < last else (middle, self.samples)
         return start, min(start + self.batch_size, self.samples)
 
-    def training(self, first_step: int, rank: int, world: int, least: int) -> Iterator[Batch]:
-        """A rank's batches from that step on, without end. With shares, a rank of this node."""
+    def _shuffled(self, epoch: int, count: int) -> NDArray[np.uint32]:
+        keys = np.empty(count, np.uint64)
+        for first in range(0, count, _HASHED_AT_ONCE):
+            samples = np.arange(first, min(first + _HASHED_AT_ONCE, count))
+            keys[first : first + _HASHED_AT_ONCE] = _hashes(self.seed, epoch, 0, samples)
+        # No two keys are equal, as the hash is one to one, so any way of sorting gives one order.
+        ranking = np.argsort(keys)
+        del keys
+        return ranking.astype(np.uint32)
+
+    def training(
+        self, first_step: int, rank: int, world: int, least: int, parts: int = 1
+    ) -> Iterator[Batch]:
+        """A rank's batches from that step on, without end, and `parts` of them a step.
+
+        With shares, `rank` and `world` count within this node.
+        """
         shares = np.array(self.shares or [self.samples])
         epoch, step = divmod(first_step, self.steps_per_epoch)
         while True:
-            keys = _hashes(self.seed, epoch, 0, np.arange(shares[self.node]))
-            shuffled = np.argsort(keys, kind="stable")
+            shuffled = self._shuffled(epoch, int(shares[self.node]))
             for step in range(step, self.steps_per_epoch):  # noqa: B020
                 starts, ends = (shares * bound // self.samples for bound in self._bounds(step))
                 whole = shuffled[starts[self.node] : ends[self.node]]
-                own = whole[share(len(whole), rank, world)]
-                filler = np.resize(
-                    whole[::-1] if len(whole) else shuffled[:least], max(0, least - len(own))
-                )
-                yield Batch(
-                    epoch, np.concatenate([own, filler]), len(own), int((ends - starts).sum())
-                )
+                ranks = whole[share(len(whole), rank, world)]
+                spare = whole[::-1] if len(whole) else shuffled[:least]
+                for part in range(parts):
+                    own = ranks[share(len(ranks), part, parts)]
+                    filler = np.resize(spare, max(0, least - len(own)))
+                    samples = np.concatenate([own, filler]).astype(np.int64)
+                    yield Batch(epoch, samples, len(own), int((ends - starts).sum()))
             epoch, step = epoch + 1, 0
 
 

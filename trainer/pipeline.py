@@ -3,44 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from nvidia.dali import Pipeline, fn, math, types
 
-from nodestage.trainer.index import Ints
-from nodestage.trainer.order import uniforms
+from nodestage.trainer.preprocessing import Preprocessing, Tuning
 
-PREFETCH_DEPTH = 2
-# Up to this side, an image has too few pixels to spare for ImageNet's harsh crops.
-_SMALL_SIDE = 64
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    size: int
-    flip: bool = True
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
-
-    @property
-    def small(self) -> bool:
-        return self.size <= _SMALL_SIDE
-
-    def draw(self, seed: int, epoch: int, samples: Ints) -> NDArray[np.float32]:
-        """Per sample: the crop's share of the area, its aspect ratio, its place, and a mirror."""
-        area, aspect, x, y, mirror = uniforms(seed, epoch, samples, 5)
-        least_area, widest = (0.85, 1.1) if self.small else (0.08, 4 / 3)
-        columns = (
-            least_area + (1 - least_area) * area,
-            widest ** (2 * aspect - 1),
-            x,
-            y,
-            (mirror < 0.5) & self.flip,
-        )
-        return np.stack(columns, axis=1).astype(np.float32)
+_INTERPOLATIONS = {
+    "bilinear": types.INTERP_LINEAR,
+    "bicubic": types.INTERP_CUBIC,
+    "lanczos": types.INTERP_LANCZOS3,
+    "nearest": types.INTERP_NN,
+}
 
 
 def build_pipeline(
@@ -49,32 +24,43 @@ def build_pipeline(
     *,
     training: bool,
     most_samples: int,
-    threads: int,
-    gpu: int | None,
+    tuning: Tuning,
 ) -> Pipeline:
     """`source` gives one batch a call: the encoded images and, for training, their rows of `draw`.
 
+    The images are not copied, so they must stay as they are until their batch has been taken.
     On a GPU the output is NHWC, which torch takes as channels-last with no copy; else NCHW.
     """
+    gpu, size = tuning.gpu, preprocessing.size
     pipeline = Pipeline(
         batch_size=most_samples,
-        num_threads=threads,
+        num_threads=tuning.threads,
         device_id=gpu,
-        prefetch_queue_depth=PREFETCH_DEPTH,
+        prefetch_queue_depth=tuning.prefetch,
         exec_dynamic=True,
     )
-    decoder, size = "cpu" if gpu is None else "mixed", preprocessing.size
+    decoder: dict[str, Any] = {"device": "cpu", "output_type": types.RGB}
+    if gpu is not None and not tuning.decode_on_cpu:
+        # Left alone, nvJPEG upsamples colour more coarsely than what models were trained with.
+        decoder |= {"device": "mixed", "jpeg_fancy_upsampling": not training}
+
+    def placed(images: Any) -> Any:
+        return images if gpu is None else images.gpu()
+
     with pipeline:
         mirror: Any = 0
         if training:
-            encoded, drawn = fn.external_source(source, num_outputs=2, batch=True)
-            images = fn.resize(_decode_crop(encoded, drawn, decoder), size=[size, size])
+            encoded, drawn = fn.external_source(source, num_outputs=2, batch=True, no_copy=True)
+            images = fn.resize(placed(_decode_crop(encoded, drawn, decoder)), size=[size, size])
             mirror = fn.cast(drawn[4], dtype=types.INT32)
         else:
-            encoded = fn.external_source(source, batch=True)
-            images = fn.decoders.image(encoded, device=decoder, output_type=types.RGB)
-            side = size if preprocessing.small else round(size / 0.875)
-            images = fn.resize(images, resize_shorter=side)
+            encoded = fn.external_source(source, batch=True, no_copy=True)
+            side = preprocessing.scaled_side
+            images = fn.resize(
+                placed(fn.decoders.image(encoded, **decoder)),
+                interp_type=_INTERPOLATIONS.get(preprocessing.interpolation, types.INTERP_LINEAR),
+                **({"size": [side, side]} if preprocessing.squash else {"resize_shorter": side}),
+            )
         images = fn.crop_mirror_normalize(
             images,
             crop=(size, size),
@@ -88,7 +74,7 @@ def build_pipeline(
     return pipeline
 
 
-def _decode_crop(encoded: Any, drawn: Any, decoder: str) -> Any:
+def _decode_crop(encoded: Any, drawn: Any, decoder: dict[str, Any]) -> Any:
     """Decodes only the crop, in whole pixels so that rounding never takes it over the edge."""
     shape = fn.peek_image_shape(encoded, dtype=types.FLOAT)
     whole = fn.stack(shape[1], shape[0])
@@ -102,19 +88,27 @@ def _decode_crop(encoded: Any, drawn: Any, decoder: str) -> Any:
         extent,
         normalized_anchor=False,
         normalized_shape=False,
-        device=decoder,
-        output_type=types.RGB,
+        **decoder,
     )
 
 
-def decodes(image: bytes) -> bool:
-    """Whether DALI can decode it. Slow, so only for naming the file that broke a batch."""
-    pipeline = Pipeline(batch_size=1, num_threads=1, device_id=None, prefetch_queue_depth=1)
-    with pipeline:
-        encoded = fn.external_source(lambda: [np.frombuffer(image, np.uint8)], batch=True)
-        pipeline.set_outputs(fn.decoders.image(encoded, device="cpu"))
-    try:
-        pipeline.run()
-    except (RuntimeError, ValueError):
-        return False
-    return True
+class Decoder:
+    """Tries images on the CPU, to find out which are bad."""
+
+    def __init__(self, most_images: int = 1, threads: int = 1) -> None:
+        self._shape = {"batch_size": most_images, "num_threads": threads}
+        self._pipeline: Any = None
+
+    def decodes(self, images: list[bytes]) -> bool:
+        """Whether all of them do."""
+        if self._pipeline is None:
+            self._pipeline = Pipeline(**self._shape, device_id=None, prefetch_queue_depth=1)
+            with self._pipeline:
+                encoded = fn.external_source(name="encoded")
+                self._pipeline.set_outputs(fn.decoders.image(encoded, device="cpu"))
+        try:
+            self._pipeline.run(encoded=[np.frombuffer(image, np.uint8) for image in images])
+        except (RuntimeError, ValueError):
+            self._pipeline = None  # one that has failed is of no more use
+            return False
+        return True

@@ -2,73 +2,126 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from nodestage.launch import data_variable, share_variable
+from nodestage.trainer.data.dataset import Wanted
+from nodestage.trainer.data.local import Source
+from nodestage.trainer.data.samples import Choices
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(Choices):
+    """The job file's keys are explained in spec/recipe.py."""
+
+    _: dataclasses.KW_ONLY
     dataset: str
+    val_dataset: str | None
+    label_offset: int
+    num_classes: int | None
+    check_images: str
+    bad_images: str
+    shrink: int | None
     model: str
     pretrained: bool
-    image_size: int
+    image_size: int | None
     epochs: int
     batch_size: int
+    accumulate: int
     optimizer: str
     lr: float
     momentum: float
     weight_decay: float
     warmup_epochs: float
     schedule: str
+    label_smoothing: float
     flip: bool
     seed: int
     checkpoint_every: int | None
-    reports: str  # the folder in which the agent looks for progress, metrics and the summary
+    compile: bool
+    loader_threads: int | None
+    prefetch: int
+    decode: str
+    datasets: list[str]  # all of the job's
+    pruned: bool  # whether the agent removes old checkpoints
+    reports: str = ""  # the folder in which the agent looks for progress, metrics and the summary
+    logs: str = ""  # the folder whose files go to the attempt's logs
 
     @classmethod
     def read(cls, path: str) -> Recipe:
         return cls(**json.loads(Path(path).read_text()))
 
+    def wanted(self, threads: int) -> Wanted:
+        def source(name: str) -> Source:
+            return Source(Path(os.environ[data_variable(name)]), share_variable(name) in os.environ)
+
+        apart = self.val_dataset if self.val_dataset != self.dataset else None
+        return Wanted(
+            train=source(self.dataset),
+            val=source(apart) if apart else None,
+            others=[source(n).path for n in self.datasets if n not in (self.dataset, apart)],
+            choices=Choices(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Choices)}),
+            label_offset=self.label_offset,
+            num_classes=self.num_classes,
+            check_images=self.check_images,
+            bad_images=self.bad_images,
+            shrink=self.shrink,
+            evaluate_only=not self.epochs,
+            threads=threads,
+        )
+
+
+@dataclass(frozen=True)
+class Position:
+    """One rank's place among the others."""
+
+    rank: int = 0
+    world: int = 1
+    node: int = 0
+    local_rank: int = 0
+    local_world: int = 1
+
+    @classmethod
+    def from_environment(cls) -> Position:
+        """From torchrun's variables. Without them, it is alone."""
+        env = os.environ
+        return cls(
+            rank=int(env.get("RANK", 0)),
+            world=int(env.get("WORLD_SIZE", 1)),
+            node=int(env.get("GROUP_RANK", env.get("NODE_RANK", 0))),
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            local_world=int(env.get("LOCAL_WORLD_SIZE", 1)),
+        )
+
+
+def thread_share(position: Position) -> int:
+    """The agent puts a rank's share of the CPUs in OMP_NUM_THREADS."""
+    given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    return max(1, int(given or len(os.sched_getaffinity(0)) // position.local_world))
+
 
 @dataclass(frozen=True)
 class Seat:
-    """One rank's place in the run."""
+    """What the agent gives a rank to work with."""
 
-    rank: int
-    world: int
-    node: int
-    local_rank: int
-    local_world: int
-    partitioned: bool
+    position: Position
+    node_name: str
     cuda: bool
-    threads: int
-    data: Path
     checkpoints: Path
     resume: Path | None
     save_flag: Path
 
-    @property
-    def among_readers(self) -> tuple[int, int]:
-        """Its place among the ranks that read the same samples, and their number."""
-        return (self.local_rank, self.local_world) if self.partitioned else (self.rank, self.world)
-
     @classmethod
-    def from_environment(cls, dataset: str) -> Seat:
+    def from_environment(cls) -> Seat:
         env = os.environ
         return cls(
-            rank=int(env["RANK"]),
-            world=int(env["WORLD_SIZE"]),
-            local_rank=int(env["LOCAL_RANK"]),
-            node=int(env["GROUP_RANK"]),
-            local_world=int(env["LOCAL_WORLD_SIZE"]),
-            partitioned=share_variable(dataset) in env,
+            position=Position.from_environment(),
+            node_name=env["NODESTAGE_NODE"],
             cuda=env["NODESTAGE_DEVICE"] == "cuda",
-            threads=max(1, int(env.get("OMP_NUM_THREADS", "1").partition(",")[0] or 1)),
-            data=Path(env[data_variable(dataset)]),
             checkpoints=Path(env["NODESTAGE_CHECKPOINTS"]),
             resume=Path(env["NODESTAGE_RESUME"]) if env["NODESTAGE_RESUME"] else None,
             save_flag=Path(env["NODESTAGE_SAVE_FLAG"]),

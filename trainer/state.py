@@ -2,13 +2,16 @@
 
 model.pt       the plain state dict, on the CPU
 optimizer.pt   the optimizer's and the loss scaler's state
-trainer.json   the step, the classes and the metrics so far
+trainer.json   the step, the classes, the preprocessing and the metrics so far
+
+Version 1 lacked `ranks`, `val_samples_digest`, `best`, `preprocessing` and some of `Terms`.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import json
+import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,45 +19,76 @@ from typing import Any
 import torch
 from torch import nn
 
+from nodestage.errors import NodestageError
+from nodestage.trainer.terms import Terms
 from nodestage.wire import Json, require_version
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
 class Progress:
-    classes: list[str]
-    steps_per_epoch: int
-    batch_size: int
+    terms: Terms
     optimizer: str
-    shares: list[int]  # each node's training samples, if the data is partitioned
+    ranks: list[int] | None = None  # their number, and the parts in which each takes a step
+    val_samples_digest: str | None = None
+    preprocessing: Json | None = None
     step: int = 0
     epoch_loss_sum: float = 0.0  # over all ranks, in the epoch under way
     epoch_samples: int = 0
     history: list[Json] = field(default_factory=list)
+    best: Json | None = None  # the step, epoch and val_top1 of the best epoch
+
+    def note_epoch(self, metrics: Json) -> bool:
+        """Whether it is the best so far."""
+        self.history.append(metrics)
+        top1 = metrics["val_top1"]
+        if top1 is None or (self.best and top1 <= self.best["val_top1"]):
+            return False
+        self.best = {key: metrics[key] for key in ("step", "epoch", "val_top1")}
+        return True
 
 
-def save(folder: Path, progress: Progress, model: nn.Module, optimizer: Any, scaler: Any) -> None:
-    name = f"step-{progress.step:08d}"
-    aside = folder / f".{name}.tmp"
-    aside.mkdir(exist_ok=True)
-    weights = {key: value.cpu() for key, value in model.state_dict().items()}
-    torch.save(weights, aside / "model.pt")
+def tensors_of(model: nn.Module, optimizer: Any, scaler: Any) -> dict[str, Any]:
     state = {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
-    torch.save(state, aside / "optimizer.pt")
-    record = {"version": FORMAT, **dataclasses.asdict(progress)}
-    (aside / "trainer.json").write_text(json.dumps(record, indent=1))
-    aside.rename(folder / name)
+    return {"model.pt": model.state_dict(), "optimizer.pt": state}
 
 
-def load(
-    checkpoint: Path, now: Progress, model: nn.Module, optimizer: Any, scaler: Any
-) -> tuple[Progress, int, list[str]]:
-    """Returns where to go on from, the step that was saved, and what could not be carried over."""
+def files_of(progress: Progress, model: nn.Module, optimizer: Any, scaler: Any) -> dict[str, Any]:
+    fields = {key: value for key, value in vars(progress).items() if key != "terms"}
+    record = {"version": FORMAT, **vars(progress.terms), **fields}
+    return {**tensors_of(model, optimizer, scaler), "trainer.json": json.dumps(record)}
+
+
+def read_progress(checkpoint: Path) -> Progress:
     record = json.loads((checkpoint / "trainer.json").read_text())
-    require_version(record.pop("version"), FORMAT, f"The checkpoint {checkpoint.name}")
-    saved, notes = Progress(**record), []
-    model.load_state_dict(_read(checkpoint / "model.pt"))
+    version = record.pop("version")
+    if version != 1:
+        require_version(version, FORMAT, f"The checkpoint {checkpoint.name}")
+    keys = [each.name for each in dataclasses.fields(Terms) if each.name in record]
+    saved = Progress(Terms(**{key: record.pop(key) for key in keys}), **record)
+    if version == 1:
+        epochs, saved.history = saved.history, []
+        for metrics in epochs:
+            saved.note_epoch(metrics)
+    return saved
+
+
+def resume(
+    checkpoint: Path, saved: Progress, now: Progress, model: nn.Module, optimizer: Any, scaler: Any
+) -> list[str]:
+    """Bring `now`, the model and the optimizer to where they were. Returns what is not exact."""
+    now.step, notes = now.terms.resumed(saved.terms, saved.step)
+    now.history = saved.history
+    if now.step % now.terms.steps_per_epoch:
+        now.epoch_loss_sum, now.epoch_samples = saved.epoch_loss_sum, saved.epoch_samples
+    if saved.val_samples_digest in (None, now.val_samples_digest) or now.terms.shares:
+        now.best = saved.best
+    elif saved.best:
+        notes.append("the validation samples are not the same, so the best epoch is sought anew")
+    if saved.ranks not in (None, now.ranks) and not notes:
+        notes.append("the samples are the same, but shared otherwise, so rounding will differ")
+    load_weights(checkpoint, model)
     if saved.optimizer == now.optimizer:
         state = _read(checkpoint / "optimizer.pt")
         # Only the moments: the rate, the decay and the momentum follow the job as it now stands.
@@ -64,18 +98,25 @@ def load(
             scaler.load_state_dict(state["scaler"])
     else:
         notes.append(f"the optimizer was {saved.optimizer}, so its state starts anew")
-    if saved.shares != now.shares and saved.step % saved.steps_per_epoch:
-        notes.append(
-            "the data is shared out anew, so this epoch repeats some samples and skips some"
-        )
-    if saved.batch_size == now.batch_size:
-        kept = dataclasses.replace(saved, optimizer=now.optimizer, shares=now.shares)
-        return kept, saved.step, notes
-    epoch = saved.step // saved.steps_per_epoch
-    notes.append(f"batch_size was {saved.batch_size}, so epoch {epoch + 1} starts from its top")
-    moved = dataclasses.replace(now, step=epoch * now.steps_per_epoch, history=saved.history)
-    return moved, saved.step, notes
+    return notes
+
+
+def load_weights(checkpoint: Path, model: nn.Module) -> None:
+    weights = _read(checkpoint / "model.pt")
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise NodestageError(
+            f"The checkpoint {checkpoint.name} does not fit the model as it now stands: "
+            f"{' '.join(str(error).split())[:400]} Undo the change, or start over with --fresh."
+        ) from None
 
 
 def _read(path: Path) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=True)
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise NodestageError(
+            f"{path.parent.name}/{path.name} holds more than tensors and plain values, and "
+            "loading it could run code. Remove that checkpoint from `output`."
+        ) from None

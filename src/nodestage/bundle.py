@@ -26,6 +26,8 @@ _OURS = (
 )
 _PURE = ("fsspec", "certifi", "typing_extensions")
 _NATIVE = "obstore"
+# Scripts have the bundle on their path. It must not hide the rest of an installed nodestage.
+_OPEN_TO_THE_REST = b'__path__ = __import__("pkgutil").extend_path(__path__, __name__)\n'
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def build_bundle() -> Bundle:
     package = Path(__file__).parent
     files = {
         "__main__.py": (package / "node/boot.py").read_bytes(),
-        "nodestage/__init__.py": (package / "__init__.py").read_bytes(),
+        "nodestage/__init__.py": (package / "__init__.py").read_bytes() + _OPEN_TO_THE_REST,
         "native/built-for.json": json.dumps(_built_for()).encode(),
     }
     for module in _OURS:

@@ -14,7 +14,8 @@ from nodestage.bundle import build_bundle
 from nodestage.clusters import Cluster, Layout, Request, open_cluster
 from nodestage.redact import public_url
 from nodestage.spec import Job
-from nodestage.spec.models import Dataset, Recipe, Train
+from nodestage.spec.models import Dataset, Train
+from nodestage.spec.recipe import resolve_recipe
 from nodestage.stores import scheme_of
 from nodestage.stores.variables import is_store_variable
 from nodestage.usercode import Code, choose_code
@@ -162,12 +163,9 @@ def _training(job: Job, train: Train, layout: Layout) -> wire.Training:
 
 
 def _recipe(job: Job, train: Train) -> wire.Json:
-    sgd = train.optimizer == "sgd"
-    defaults = {
-        "dataset": next(iter(job.datasets)),
-        "lr": 0.1 if sgd else 1e-3,
-        "weight_decay": 1e-4 if sgd else 0.05,
-        "warmup_epochs": min(train.epochs / 20, 5.0),
+    pruned = train.keep_checkpoints is not None
+    return {
+        **resolve_recipe(train, list(job.datasets)),
+        "pruned": pruned,
+        "datasets": [*job.datasets],
     }
-    given = {key: getattr(train, key) for key in Recipe.model_fields}
-    return {key: defaults.get(key) if value is None else value for key, value in given.items()}

@@ -2,7 +2,7 @@ import collections
 import itertools
 
 import numpy as np
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from nodestage.trainer.order import Order, uniforms, validation_batches
@@ -23,12 +23,13 @@ def global_steps(order, world, first, count, least=1):
     return steps
 
 
+@example(101, 16, 3, 0, 2)
 @given(sizes, sizes, worlds, st.integers(0, 2**63 - 1), st.integers(1, 2))
 def test_each_epoch_has_every_sample_once_on_any_ranks(samples, batch_size, world, seed, least):
     order = Order(samples, batch_size, seed)
     per_epoch = order.steps_per_epoch
-    steps = global_steps(order, world, 0, 2 * per_epoch, least)
-    for epoch in (steps[:per_epoch], steps[per_epoch:]):
+    steps = global_steps(order, world, 0, 4 * per_epoch, least)
+    for epoch in (steps[n * per_epoch : (n + 1) * per_epoch] for n in range(4)):
         assert sorted(itertools.chain(*epoch)) == list(range(samples))
     assert all(min(samples, batch_size // 2) <= len(step) <= batch_size for step in steps)
 
@@ -39,11 +40,26 @@ def test_resuming_on_other_ranks_sees_the_same_steps(samples, batch_size, before
     assert global_steps(order, after, step, 3) == global_steps(order, before, 0, step + 3)[step:]
 
 
+@example(11, 2, 4)
+@example(2, 4, 4)
 @given(sizes, st.integers(1, 20), worlds)
 def test_validation_counts_each_sample_once(samples, most, world):
     batches = [b for rank in range(world) for b in validation_batches(samples, most, rank, world)]
     assert np.concatenate([batch.samples for batch in batches]).tolist() == list(range(samples))
     assert all(0 < len(batch.samples) <= most for batch in batches)
+
+
+@given(sizes, sizes, worlds, st.integers(1, 5))
+def test_a_step_in_parts_has_the_same_samples_and_each_part_fits(samples, batch_size, world, parts):
+    order = Order(samples, batch_size, 5)
+    most = max(-(-order.most_for_a_rank(world) // parts), 2)
+    for rank in range(world):
+        split = order.training(0, rank, world, 2, parts)
+        for whole in itertools.islice(order.training(0, rank, world, 2), order.steps_per_epoch):
+            pieces = list(itertools.islice(split, parts))
+            counted = np.concatenate([piece.samples[: piece.counted] for piece in pieces])
+            assert counted.tolist() == whole.samples[: whole.counted].tolist()
+            assert all(2 <= len(piece.samples) <= most for piece in pieces)
 
 
 def test_epochs_and_seeds_differ_and_draws_are_uniform():

@@ -10,27 +10,27 @@ import torch
 from PIL import Image
 
 from nodestage import NodestageError
-from nodestage.trainer.index import ClassFolders
 from nodestage.trainer.loader import Loader
-from nodestage.trainer.models import build_model
+from nodestage.trainer.models import build_model, load_pretrained, own_preprocessing
 from nodestage.trainer.optimizer import learning_rate
 from nodestage.trainer.order import Batch
-from nodestage.trainer.pipeline import Preprocessing, build_pipeline
+from nodestage.trainer.pipeline import build_pipeline
+from nodestage.trainer.preprocessing import Preprocessing, Tuning
 from support import write_tree
 from support.data import picture
+from support.layouts import opened
 
 
 def load(root, samples, size, seed, epoch=0, **options):
     batch = Batch(epoch, np.array(samples), len(samples), len(samples))
     preprocessing = Preprocessing(size, mean=(0, 0, 0), std=(1, 1, 1), **options)
     loader = Loader(
-        ClassFolders(root).splits().train,
+        opened(root, check_images="none").train.index,
         itertools.repeat(batch),
         preprocessing,
         seed=seed,
         most_samples=len(samples),
-        threads=1,
-        device=torch.device("cpu"),
+        tuning=Tuning(threads=1),
     )
     return loader.take()[0]
 
@@ -77,28 +77,60 @@ def test_flipping_can_be_turned_off(tmp_path, flip):
 
 
 @pytest.mark.parametrize("content", [b"", b"<html>gone</html>", picture("red")[:60]])
-def test_an_image_that_cannot_be_decoded_is_named(tmp_path, content):
+def test_a_bad_image_that_slips_through_is_named(tmp_path, content):
     write_tree(tmp_path, {"train/a/1.jpg": picture("red"), "train/a/2.jpg": content})
-    with pytest.raises(NodestageError, match=r"train/a/2\.jpg is not an image"):
+    with pytest.raises(NodestageError, match=r"train/a/2\.jpg is (empty|a web page|cut short)"):
         load(tmp_path, [0, 1], 16, seed=0)
 
 
+@pytest.mark.parametrize("decode_on_cpu", [False, True])
 @pytest.mark.parametrize("training", [True, False])
-def test_the_gpu_graph_decodes_on_the_device_and_gives_channels_last(training):
+def test_the_gpu_graph_is_built_and_serialised(training, decode_on_cpu):
+    """DALI checks each operator's arguments against its schema as the graph is made."""
+    tuning = Tuning(threads=2, gpu=0, prefetch=3, decode_on_cpu=decode_on_cpu)
     pipeline = build_pipeline(
-        lambda: None, Preprocessing(224), training=training, most_samples=8, threads=2, gpu=0
+        lambda: None, Preprocessing(224), training=training, most_samples=8, tuning=tuning
     )
-    pipeline._build_graph()  # as far as DALI goes without a device
+    pipeline._build_graph()
     devices = {type(op._op).__name__: op._op.device for op in pipeline._ops}
-    assert devices["ImageSlice" if training else "Image"] == "mixed"
+    assert devices["ImageSlice" if training else "Image"] == ("cpu" if decode_on_cpu else "mixed")
     assert devices["Resize"] == devices["CropMirrorNormalize"] == "gpu"
+    pipeline._device_id = None  # with one, DALI would now look for a driver
+    assert b"CropMirrorNormalize" in pipeline.serialize()
 
 
 @pytest.mark.parametrize(
-    "name", ["resnet18", "timm:resnet10t", "nodestage.trainer.small:small_cnn"]
+    ("name", "size", "side", "interpolation", "mean"),
+    [
+        ("resnet50", 224, 232, "bilinear", 0.485),
+        ("efficientnet_b4", 380, 384, "bicubic", 0.485),
+        ("timm:resnet18.a1_in1k", 224, 235, "bicubic", 0.485),
+        ("timm:vit_base_patch16_384", 384, 384, "bicubic", 0.5),
+    ],
 )
+def test_a_pretrained_model_is_evaluated_its_own_way(name, size, side, interpolation, mean):
+    own = Preprocessing(**own_preprocessing(name, pretrained=True))
+    assert (own.size, own.scaled_side) == (size, side)
+    assert (own.interpolation, own.mean[0]) == (interpolation, mean)
+
+
+def test_evaluation_gives_what_timm_s_own_transform_gives(tmp_path):
+    import timm.data
+
+    photo = Image.effect_mandelbrot((940, 470), (-2, -1, 1, 1), 60).convert("RGB")
+    write_tree(tmp_path, {"train/a/1.png": encoded(photo, "PNG")})
+    options = {"interpolation": "bicubic", "mean": (0, 0, 0), "std": (1, 1, 1)}
+    expected = timm.data.create_transform(224, crop_pct=0.95, **options)(photo)
+
+    def error(**options):
+        return (load(tmp_path, [0], 224, None, **options)[0] - expected).abs().mean()
+
+    assert error(crop_fraction=0.95, interpolation="bicubic") < min(0.002, error() / 10)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "timm:test_vit", "nodestage.trainer.small:small_cnn"])
 def test_models_by_name(name):
-    assert build_model(name, 7, 32, pretrained=False)(torch.zeros(2, 3, 32, 32)).shape == (2, 7)
+    assert build_model(name, 7, 32)(torch.zeros(2, 3, 32, 32)).shape == (2, 7)
 
 
 @pytest.mark.parametrize(
@@ -107,11 +139,13 @@ def test_models_by_name(name):
         ("resnet51", "Did you mean resnet5"),
         ("nowhere:f", "module nowhere"),
         ("json:f", "no function f"),
+        ("timm:resnet1", "timm has no model resnet1. Did you mean"),
+        ("timm:resnet18.a9", "Choose from resnet18.a1_in1k"),
     ],
 )
 def test_a_wrong_model_is_explained(name, said):
     with pytest.raises(NodestageError, match=said):
-        build_model(name, 2, 32, pretrained=False)
+        build_model(name, 2, 32)
 
 
 def test_pretrained_weights_are_loaded_under_a_new_head(tmp_path, monkeypatch):
@@ -122,7 +156,9 @@ def test_pretrained_weights_are_loaded_under_a_new_head(tmp_path, monkeypatch):
     cached = tmp_path / "hub/checkpoints" / models.SqueezeNet1_1_Weights.DEFAULT.url.split("/")[-1]
     cached.parent.mkdir(parents=True)
     torch.save(published, cached)
-    weights = build_model("squeezenet1_1", 3, 64, pretrained=True).state_dict()
+    model = build_model("squeezenet1_1", 3, 64)
+    assert load_pretrained(model, "squeezenet1_1", 3, 64) == ["classifier.1"]
+    weights = model.state_dict()
     assert torch.equal(weights["features.0.weight"], published["features.0.weight"])
     assert len(weights["classifier.1.bias"]) == 3
 

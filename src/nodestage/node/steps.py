@@ -20,6 +20,7 @@ from nodestage.node.examine import examine, meet_in_output, quick_checks
 from nodestage.node.probe import probe
 from nodestage.node.staging.stager import Stager
 from nodestage.node.training import claim, undelivered
+from nodestage.node.training.first_look import require_samples
 from nodestage.node.training.lead import Lead, free_port
 from nodestage.node.training.member import Member
 from nodestage.node.training.output import Output
@@ -169,6 +170,7 @@ class Steps:
         claim.refuse_changes(output, history, identity)
         if result := claim.finished_result(history, training, identity):
             return {"finished": result}
+        require_samples(training.recipe, self._staged)
         owner = {"place": place, "run": context.run, "host": socket.gethostname()}
         attempt = claim.claim_attempt(output, history, owner, context.journal)
         output.remove_uncommitted()

@@ -1,4 +1,6 @@
-"""The job file's keys, with their types, defaults and meanings. `cluster` has its own module."""
+"""The job file's keys, with their types, defaults and meanings. `cluster` and the trainer's
+keys have modules of their own.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from nodestage.spec.cluster import Cluster
+from nodestage.spec.recipe import Count, Recipe
 from nodestage.spec.values import (
     Block,
     Command,
@@ -20,8 +23,6 @@ from nodestage.spec.values import (
     Words,
 )
 
-Count = Annotated[int, Field(ge=0)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Url = Annotated[Expanded, Field(min_length=1)]
 
 
@@ -52,41 +53,6 @@ class Origin(Block):
     """The most that all nodes together read from a source, such as `500MB/s` or `4Gbit/s`."""
     requests: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The most reads at once, over all nodes. Default: 32 a node, and 256 in all."""
-
-
-class Recipe(Block):
-    """The keys of `train` that only the built-in trainer reads."""
-
-    dataset: Name | None = None
-    """The dataset to train on. Needed only when the job has several."""
-    model: Name = "resnet50"
-    """A torchvision name, `timm:NAME`, or `module:factory`."""
-    pretrained: bool = False
-    """Start from the model's published weights, with a new head if the classes differ."""
-    image_size: Positive = 224
-    """The side of the square that the model sees, in pixels."""
-    epochs: Count = 1
-    """Passes over the data. 0 only evaluates."""
-    batch_size: Positive = 256
-    """Samples in one step, over all ranks."""
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    """SGD with momentum, or AdamW."""
-    lr: Amount | None = None
-    """The peak learning rate, as given. Default 0.1 for SGD and 0.001 for AdamW."""
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """For SGD."""
-    weight_decay: Amount | None = None
-    """Not applied to biases and norms. Default 0.0001 for SGD and 0.05 for AdamW."""
-    warmup_epochs: Amount | None = None
-    """A linear rise to `lr`. Default: a twentieth of the epochs, and at most 5."""
-    schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
-    """After the warm-up. `step` divides by 10 at one and two thirds of the way."""
-    flip: bool = True
-    """Mirror half of the training images. Turn it off for digits or text."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the first weights, the order of samples and the augmentation."""
-    checkpoint_every: Positive | None = None
-    """Steps between checkpoints. Each epoch ends with one in any case."""
 
 
 class Train(Recipe):

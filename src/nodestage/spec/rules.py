@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from nodestage.launch import RESERVED_NAMES, data_variable
 from nodestage.spec.cluster_rules import broken_cluster_rules
 from nodestage.spec.document import KeyPath
-from nodestage.spec.models import Job, Recipe, Train
+from nodestage.spec.models import Job, Train
 from nodestage.spec.problems import Problem, nearest
+from nodestage.spec.recipe import Recipe
+from nodestage.spec.recipe_rules import broken_recipe_rules
 from nodestage.stores import scheme_of
 from nodestage.wire import Json
 
@@ -79,17 +81,8 @@ def _script(train: Train, folder: str) -> Iterator[Problem]:
 
 
 def _trainer(job: Job, train: Train) -> Iterator[Problem]:
-    names = list(job.datasets)
-    if train.dataset is None and len(names) != 1:
-        advice = f"choose from {', '.join(names)}" if names else "add one under `datasets`"
-        yield ("train", "dataset"), f"the trainer needs to know its dataset; {advice}"
-    elif train.dataset is not None and train.dataset not in names:
-        guess = nearest(train.dataset, names) or next(iter(names), "one under `datasets`")
-        yield ("train", "dataset"), f"there is no dataset {train.dataset}. Did you mean {guess}?"
+    ranks = sum(job.cluster.ranks_by_node().values())
+    cuda = train.device == "cuda" or (train.device == "auto" and job.cluster.gpus is not False)
+    yield from broken_recipe_rules(train, list(job.datasets), ranks, cuda)
     if train.launcher != "torchrun":
         yield ("train", "launcher"), "this is for your own `command`; remove it"
-    if train.pretrained and ":" in train.model and not train.model.startswith("timm:"):
-        yield ("train", "pretrained"), "a factory loads its own weights; remove this"
-    ranks = sum(job.cluster.ranks_by_node().values())
-    if train.batch_size < ranks:
-        yield ("train", "batch_size"), f"this is shared by {ranks} ranks; give each at least one"

@@ -7,17 +7,19 @@ KEY/entry.json    what it is and how much room it takes
     ledger        the finished parts, with their checksums
     partial/      the tree while it is being filled, renamed to
     data/         the published tree, read-only
+    derived/      what the trainer has made from it: see trainer/data/derived.py
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodestage.files import is_locked, sync_filesystem, sync_path, walk, write_json
+from nodestage.files import is_locked, remove_tree, sync_filesystem, sync_path, walk, write_json
 from nodestage.node.cache.ledger import Ledger
 from nodestage.node.cache.room import NOTHING, Space, Tenant
 from nodestage.node.scratch import LEASE
@@ -48,6 +50,7 @@ class Entry:
         self.source_id, _, self.fingerprint = folder.name.partition("-")
         self.data = folder / "data"
         self.partial = folder / "partial"
+        self.derived = folder / "derived"
         self.filling = folder / "filling"
         self.ledger = Ledger(folder / "ledger")
         self.manifest = folder / "manifest"
@@ -87,15 +90,26 @@ class Entry:
                 files, size_bytes = files + 1, size_bytes + found.stat().st_size
         return files, size_bytes
 
+    def derived_space(self) -> Space:
+        """Measured each time: it is a few files, and their makers are not agents."""
+        size_bytes = inodes = 0
+        for parent, _, names in os.walk(self.derived):
+            inodes += 1 + len(names)
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    size_bytes += os.lstat(os.path.join(parent, name)).st_blocks * 512
+        return Space(size_bytes, inodes)
+
     def publish(self) -> None:
         """The tree, its ledger and its facts reach the disk before the name `data` does."""
+        remove_tree(self.derived)  # of a mended copy: it may have been made from the damage
         sync_filesystem(self.folder)
         os.rename(self.partial, self.data)
         sync_path(self.folder)
 
     def as_tenant(self) -> Tenant:
         facts, in_use = self.facts(), self.in_use
-        taken = Space(facts.disk_bytes, facts.inodes)
+        taken = Space(facts.disk_bytes, facts.inodes) + self.derived_space()
         promised = NOTHING
         if in_use and not self.published:
             promised = Space(
@@ -113,7 +127,7 @@ class Entry:
             "path": str(self.data) if self.published else None,
             "files": facts.files,
             "bytes": facts.bytes,
-            "disk_bytes": int(facts.disk_bytes),
+            "disk_bytes": int(facts.disk_bytes + self.derived_space().bytes),
             "in_use": self.in_use,
             "last_used": self.last_used,
         }

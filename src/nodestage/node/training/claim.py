@@ -15,6 +15,7 @@ BEAT_S = 5.0
 # An attempt started from elsewhere counts as dead when its beat has stood still this long.
 _DEAD_AFTER_S = 30.0
 _SURELY_DEAD_AFTER_S = 3600.0
+_CHOOSE_SAMPLES = ("train_path", "train_labels", "image_key", "label_key", "label_offset")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ def identity_of(training: wire.Training, digests: dict[str, str] | None) -> wire
     """What a checkpoint depends on. Data is known by its content, so a source may move."""
     recipe = training.recipe
     identity: wire.Json = {"model": recipe and recipe["model"], "command": training.command}
+    if recipe:  # None where the job gives none of them, as in records from before they existed
+        chosen = {key: recipe[key] for key in _CHOOSE_SAMPLES if recipe.get(key)}
+        identity["training split"] = chosen or None
     if digests is not None:
         identity["dataset"] = digests[recipe["dataset"]] if recipe else digests
     return identity

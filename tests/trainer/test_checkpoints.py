@@ -1,0 +1,65 @@
+"""Saving in the background, loading safely, and telling where the time goes."""
+
+import os
+import threading
+
+import pytest
+import torch
+
+from nodestage import NodestageError
+from nodestage.trainer import state
+from nodestage.trainer.saver import Saver
+from nodestage.trainer.timing import straggler
+
+
+def test_a_checkpoint_holds_the_moment_of_saving_and_appears_whole(tmp_path, monkeypatch):
+    go_on, save = threading.Event(), torch.save
+    monkeypatch.setattr(torch, "save", lambda *args: go_on.wait(60) and save(*args))
+    weights, saver = {"w": torch.ones(3), "extra": [1, {"n": torch.tensor(1)}]}, Saver(tmp_path)
+    saver.make_room({"model.pt": weights})
+    saver.save(["best-1", "step-1"], {"model.pt": weights, "trainer.json": "{}"})
+    weights["w"] += 1
+    weights["extra"][0] = 2
+    assert not list(tmp_path.glob("[!.]*"))
+    go_on.set()
+    saver.save(["step-2"], {"model.pt": weights})
+    saver.wait()
+    saved = [torch.load(tmp_path / n / "model.pt") for n in ("best-1", "step-1", "step-2")]
+    assert [(each["w"][0], each["extra"][0]) for each in saved] == [(1, 1), (1, 1), (2, 2)]
+
+
+def test_a_write_that_fails_in_the_background_fails_the_run(tmp_path):
+    saver = Saver(tmp_path / "gone")
+    saver.save(["step-1"], {"model.pt": {}})
+    with pytest.raises(NodestageError, match="step-1 cannot be written"):
+        saver.wait()
+
+
+def test_loading_a_checkpoint_runs_no_code_from_it(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"weight": Trap()}, tmp_path / "model.pt")
+    with pytest.raises(NodestageError, match="could run code"):
+        state.load_weights(tmp_path, torch.nn.Linear(1, 1))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("times", "found"),
+    [
+        ([(0.0, 50)], None),
+        ([(0.01, 50), (0.01, 53), (0.02, 50)], None),
+        ([(0.0, 50), (0.4, 52), (0.0, 50)], (1, "data", 0.84)),
+        ([(0.1, 80), (0.1, 50)], (0, "compute", 0.5)),
+    ],
+)
+def test_the_straggler_is_the_rank_that_needs_the_most_for_itself(times, found):
+    slow = straggler(
+        [
+            {"rank": n, "node": "a", "step_ms": 100, "data_wait": wait, "compute_ms": compute}
+            for n, (wait, compute) in enumerate(times)
+        ]
+    )
+    assert (slow and (slow["rank"], slow["cause"], slow["slower_by"])) == found

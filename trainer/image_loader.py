@@ -1,0 +1,221 @@
+"""The trainer's feed, for a loop of your own."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from nodestage.errors import NodestageError
+from nodestage.trainer.company import Ranks
+from nodestage.trainer.data.dataset import Company, Wanted, open_data
+from nodestage.trainer.data.local import Source
+from nodestage.trainer.data.samples import Choices
+from nodestage.trainer.feed import Feed
+from nodestage.trainer.loader import Loader
+from nodestage.trainer.preprocessing import Preprocessing, Tuning
+from nodestage.trainer.recipe import Position, thread_share
+from nodestage.trainer.terms import Terms
+from nodestage.wire import require_version
+
+FORMAT = 1
+_CHOICES = {
+    "check_images": ("quick", "decode", "none"),
+    "bad_images": ("fail", "skip"),
+    "decode": ("auto", "gpu", "cpu"),
+}
+
+
+class TrainingBatch(NamedTuple):
+    images: torch.Tensor
+    labels: torch.Tensor
+    # `(losses * weights).sum()` under DDP is the mean over the step's samples on all ranks.
+    weights: torch.Tensor
+
+
+class ImageLoader:
+    """Batches of any dataset that the built-in trainer reads, resumable on any number of ranks.
+
+    Each `for` goes on to the end of the epoch under way, and all ranks take the same steps.
+    `batch_size` is over all ranks. Arguments named like the job file's keys mean the same.
+    Create it on every rank, after `init_process_group` if there is one.
+    """
+
+    def __init__(
+        self,
+        dataset: str | os.PathLike[str],
+        *,
+        batch_size: int,
+        image_size: int = 224,
+        seed: int = 0,
+        flip: bool = True,
+        mean: Sequence[float] = Preprocessing.mean,
+        std: Sequence[float] = Preprocessing.std,
+        device: str | torch.device | None = None,
+        val_dataset: str | os.PathLike[str] | None = None,
+        train_path: str | None = None,
+        val_path: str | None = None,
+        train_labels: str | None = None,
+        val_labels: str | None = None,
+        image_key: str | None = None,
+        label_key: str | None = None,
+        label_offset: int = 0,
+        num_classes: int | None = None,
+        check_images: Literal["quick", "decode", "none"] = "quick",
+        bad_images: Literal["fail", "skip"] = "fail",
+        shrink: int | None = None,
+        loader_threads: int | None = None,
+        prefetch: int = 2,
+        decode: Literal["auto", "gpu", "cpu"] = "auto",
+    ) -> None:
+        _check_arguments(locals())
+        self._position, company = _company()
+        gpu = _gpu_of(device, self._position)
+        if decode == "gpu" and gpu is None:
+            raise ValueError("decode='gpu' needs a CUDA device")
+        threads = thread_share(self._position)
+        sources = [_source(path) for path in (dataset, val_dataset) if path is not None]
+        shared = any(source.partitioned for source in sources) and self._position.world > 1
+        if shared and not isinstance(company, Ranks):
+            raise NodestageError(
+                "The dataset is partitioned, so the ranks must compare their shares. Call "
+                "torch.distributed.init_process_group before creating the ImageLoader."
+            )
+        wanted = Wanted(
+            train=sources[0],
+            val=sources[1] if val_dataset is not None else None,
+            others=[path for path in _staged() if all(path != s.path for s in sources)],
+            choices=Choices(train_path, train_labels, val_path, val_labels, image_key, label_key),
+            label_offset=label_offset,
+            num_classes=num_classes,
+            check_images=check_images,
+            bad_images=bad_images,
+            shrink=shrink,
+            threads=threads * self._position.local_world,
+        )
+        self._feed = Feed(
+            open_data(wanted, company),
+            self._position,
+            Preprocessing(image_size, flip, tuple(mean), tuple(std)),
+            Tuning(loader_threads or threads, gpu, prefetch, decode == "cpu"),
+            batch_size=batch_size,
+            seed=seed,
+            least=2,  # batch normalisation cannot train on one sample
+        )
+        self._step = 0
+        self._loader: Loader | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._feed.terms.classes)
+
+    @property
+    def step(self) -> int:
+        """How many batches have been handed out, in all epochs."""
+        return self._step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished."""
+        return self._step // len(self)
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch."""
+        return self._feed.terms.steps_per_epoch
+
+    def __iter__(self) -> Iterator[TrainingBatch]:
+        epoch = self.epoch
+        while self.epoch == epoch:
+            self._loader = self._loader or self._feed.training(self._step)
+            images, labels, batch = self._loader.take()
+            weights = torch.zeros(len(labels), device=labels.device)
+            weights[: batch.counted] = self._position.world / max(batch.global_size, 1)
+            self._step += 1
+            yield TrainingBatch(images, labels, weights)
+
+    def validation(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Images and labels: over all ranks, each once. Ranks may get different numbers of
+        batches, so use the model without DDP around it.
+        """
+        return ((images, labels) for images, labels, _ in self._feed.validation())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values, the same on every rank. Take it when the last batch has been learnt."""
+        return {"version": FORMAT, "step": self._step, **dataclasses.asdict(self._feed.terms)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Refuses other classes, and warns of whatever else keeps it from being exact."""
+        fields = dict(state)
+        require_version(fields.pop("version", None), FORMAT, "The loader's state")
+        step = fields.pop("step")
+        self._step, notes = self._feed.terms.resumed(Terms(**fields), step)
+        self._loader = None
+        for note in notes:
+            warnings.warn(f"The resume is not exact: {note}.", stacklevel=2)
+
+
+class _Apart(Company):
+    """Without a process group, each rank comes to its own conclusions, and they are the same."""
+
+    def __init__(self, position: Position) -> None:
+        self._speaks = position.rank == 0
+
+    def say(self, text: str) -> None:
+        if self._speaks:
+            super().say(text)
+
+
+def _company() -> tuple[Position, Company]:
+    position = Position.from_environment()
+    if not dist.is_initialized():
+        return position, _Apart(position)
+    # Launchers differ in what they tell a rank of its node, so the ranks work that out.
+    group, rank = dist.new_group(backend="gloo"), dist.get_rank()
+    nodes: list[Any] = [None] * dist.get_world_size()
+    node = os.environ.get("NODESTAGE_NODE") or os.uname().nodename
+    dist.all_gather_object(nodes, node, group=group)
+    position = Position(
+        rank=rank,
+        world=len(nodes),
+        node=list(dict.fromkeys(nodes)).index(node),
+        local_rank=nodes[:rank].count(node),
+        local_world=nodes.count(node),
+    )
+    return position, Ranks(position, group)
+
+
+def _gpu_of(device: str | torch.device | None, position: Position) -> int | None:
+    usual = os.environ.get("NODESTAGE_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
+    chosen = torch.device(usual if device is None else device)
+    if chosen.type != "cuda":
+        return None
+    return position.local_rank % torch.cuda.device_count() if chosen.index is None else chosen.index
+
+
+def _staged() -> dict[Path, bool]:
+    """The job's datasets, and whether each is partitioned."""
+    return {
+        Path(path).resolve(): name.replace("_DATA_", "_SHARE_", 1) in os.environ
+        for name, path in sorted(os.environ.items())
+        if name.startswith("NODESTAGE_DATA_")
+    }
+
+
+def _source(dataset: str | os.PathLike[str]) -> Source:
+    path = Path(dataset).resolve()
+    return Source(path, any(on and path.is_relative_to(root) for root, on in _staged().items()))
+
+
+def _check_arguments(given: dict[str, Any]) -> None:
+    for name, allowed in _CHOICES.items():
+        if given[name] not in allowed:
+            raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {given[name]!r}")
+    for name in ("batch_size", "image_size", "shrink", "loader_threads", "prefetch", "num_classes"):
+        if given[name] is not None and (type(given[name]) is not int or given[name] < 1):
+            raise ValueError(f"{name} must be a whole number from 1, not {given[name]!r}")

@@ -1,0 +1,120 @@
+"""One step of training, and one pass of validation. It needs torch alone, and no DALI."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+from nodestage.trainer import models
+from nodestage.trainer.group import Group
+from nodestage.trainer.order import Batch
+from nodestage.trainer.timing import COMPUTE, WAIT, Stopwatch
+from nodestage.wire import Json
+
+Taken = tuple[torch.Tensor, torch.Tensor, Batch]
+
+NO_VALIDATION: Json = {"val_loss": None, "val_top1": None, "val_top5": None, "val_samples": 0}
+
+
+class Learner:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        group: Group,
+        *,
+        parts: int = 1,
+        label_smoothing: float = 0.0,
+        compiled: bool = False,
+    ) -> None:
+        """All ranks get rank 0's weights. A step's gradient is summed over `parts` batches."""
+        self._model, self._optimizer, self._group = model, optimizer, group
+        self._parts, self._label_smoothing = parts, label_smoothing
+        cuda = group.device.type == "cuda"
+        self.stopwatch = Stopwatch(cuda)
+        self._ddp = DistributedDataParallel(
+            model, device_ids=[group.device.index] if cuda else None, gradient_as_bucket_view=True
+        )
+        # Training never reads batch statistics, so ranks need not wait for each other's.
+        self._ddp.broadcast_buffers = models.has_other_state(model)
+        self._forward: Any = torch.compile(self._ddp) if compiled else self._ddp
+        # The first layer's gradient comes last. After it, a rank only waits for the others.
+        first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
+        first.register_post_accumulate_grad_hook(lambda _: self.stopwatch.mark(COMPUTE))
+
+    def rehearse(self, taken: Taken) -> None:
+        """Go through a step and leave no trace of it.
+
+        DDP regroups the gradients after its first step, which changes the order in which more
+        than two ranks' are added. A resumed run must not round its first step otherwise.
+        """
+        buffers = [buffer.clone() for buffer in self._model.buffers()]
+        self._backward(taken)
+        self._optimizer.zero_grad()
+        with torch.no_grad():
+            for buffer, before in zip(self._model.buffers(), buffers, strict=True):
+                buffer.copy_(before)
+
+    def step(self, take: Callable[[], Taken], lr: float) -> tuple[torch.Tensor, int, int]:
+        """Returns this rank's sum of losses, its count of samples, and all ranks' count."""
+        self.stopwatch.start()
+        scaler, loss_sums, counted = self._group.scaler, [], 0
+        for part in range(self._parts):
+            _, _, batch = taken = take()
+            self.stopwatch.mark(WAIT)
+            with self._ddp.no_sync() if part < self._parts - 1 else contextlib.nullcontext():
+                loss_sums.append(self._backward(taken))
+            counted += batch.counted
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        scaler.step(self._optimizer)
+        scaler.update()
+        self._optimizer.zero_grad()
+        self.stopwatch.stop(counted)
+        return torch.stack(loss_sums).sum(), counted, batch.global_size
+
+    def _backward(self, taken: Taken) -> torch.Tensor:
+        images, labels, batch = taken
+        with self._group.autocast():
+            losses = functional.cross_entropy(
+                self._forward(images),
+                labels,
+                reduction="none",
+                label_smoothing=self._label_smoothing,
+            )
+        loss_sum = losses[: batch.counted].sum()
+        # DDP averages over ranks. This makes it the mean over samples, however they are shared.
+        weight = self._group.position.world / max(batch.global_size, 1)
+        self._group.scaler.scale(loss_sum * weight).backward()
+        return loss_sum.detach()
+
+    @torch.no_grad()
+    def validate(self, batches: Iterable[Taken], advanced: Callable[[], None]) -> Json:
+        """On the bare model, with no collective inside, so ranks may take different steps."""
+        self._group.share_buffers(self._model)
+        self._model.eval()
+        sums = torch.zeros(3, dtype=torch.float64, device=self._group.device)
+        seen = 0
+        for images, labels, _ in batches:
+            with self._group.autocast():
+                logits = self._model(images).float()
+            hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+            loss = functional.cross_entropy(logits, labels, reduction="sum")
+            sums += torch.stack([loss, hits[:, 0].sum().float(), hits.sum().float()])
+            seen += len(labels)
+            advanced()
+        self._model.train()
+        loss_sum, top1, top5, count = self._group.sum(*sums.tolist(), seen)
+        return {
+            "val_loss": loss_sum / count if math.isfinite(loss_sum) else None,
+            "val_top1": top1 / count,
+            "val_top5": top5 / count,
+            "val_samples": int(count),
+        }
