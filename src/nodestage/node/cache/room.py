@@ -78,7 +78,7 @@ def _shortfall(
     needed: Space, on_disk: Space, under_limit: float, limit_bytes: float, tenants: list[Tenant]
 ) -> str:
     busy = sum(t.taken.bytes + t.promised.bytes for t in tenants if t.in_use)
-    others = f" Running jobs and pins hold {format_size(busy)} of the cache." if busy else ""
+    others = f" Running jobs hold, or pins keep, {format_size(busy)} of the cache." if busy else ""
     needs = f"needs at least {format_size(needed.bytes)}"
     if needed.bytes > on_disk.bytes:
         return (
