@@ -3,7 +3,6 @@
 import argparse
 import collections
 import json
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -47,7 +46,6 @@ def main():
             with args.record.open("a") as file:
                 file.write(json.dumps(record) + "\n")
 
-    os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"  # as the command line sets it
     folder = Path(tempfile.mkdtemp(prefix="nodestage-chaos-"))
     with Campaign(args.kind, folder) as campaign:
         unbroken = campaign.run([draw(args.kind, 0, "none", args.trainer)], 1, report)

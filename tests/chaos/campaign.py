@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from chaos import checks
-from chaos.orchestrators import Server
+from chaos.orchestrators import Server, warm_up
 from chaos.sites import SITES
 from chaos.trial import Trial
 from nodestage.files import remove_tree
@@ -30,6 +30,7 @@ class Campaign(contextlib.ExitStack):
         self._printed = False  # whether a rank has printed a secret
 
     def __enter__(self):
+        warm_up()
         with contextlib.ExitStack() as stack:
             self.site = SITES[self._kind](self.folder)
             stack.enter_context(mock.patch.object(S3, "SECRET", f"{self.secret}-s3"))

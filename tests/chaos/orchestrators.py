@@ -7,15 +7,24 @@ import os
 import signal
 import sqlite3
 import subprocess
+from multiprocessing import forkserver
+from unittest import mock
 
-from support import HOST, free_ports, wait_for
+from support import HOST, ROOT, free_ports, wait_for
 from support.deployed import FINAL, Api
 from support.servers import PREFECT, answers
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["chaos.warm"])
 # Services that no trial needs, and that would take CPU time from those that run side by side.
 _IDLE = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "TRIGGERS", "REPOSSESSOR")
+
+
+def warm_up():
+    """The command line would set the console's level before it imports Prefect."""
+    env = {"PYTHONPATH": str(ROOT / "tests"), "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+    _FORKS.set_forkserver_preload(["chaos.warm"])
+    with mock.patch.dict(os.environ, env):
+        forkserver.ensure_running()
 
 
 def _command_line(*arguments):

@@ -58,10 +58,10 @@ class Trial(Setting):
         if result["status"] == "killed" or (scenario.fault.endswith("server") and not finished):
             finished = self._go_on_without_a_flow()
         self.problems += checks.data(self, finished)
-        self._succeed("sweep")
+        self.succeed("sweep")
         self._check_the_end(finished)
         if not finished:
-            self._succeed("run")
+            self.succeed("run")
             self.problems += checks.data(self, True)
             self._check_the_end(True)
 
@@ -69,7 +69,7 @@ class Trial(Setting):
         _wait(command.ended, _HANG_S, "a command", 0.3)
         return command.result()
 
-    def _succeed(self, name):
+    def succeed(self, name):
         if (result := self._finish(self.command(name)))["status"] != "completed":
             self.problems.append(f"a later `{name}` did not complete: {result.get('error')}")
 
@@ -123,7 +123,7 @@ class Trial(Setting):
         """True if the job is finished by the end of it."""
         training = self.starts_before > 0
         if self.scenario.adopt:
-            self._succeed("run")
+            self.succeed("run")
             if training and self.facts["outcome"] == "rerun":
                 self.facts["outcome"] = "adopted"
         else:

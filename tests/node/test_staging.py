@@ -10,14 +10,10 @@ import pytest
 from nodestage.errors import NodeLost, NodestageError, SourceChanged, TransientError
 from support import read_tree, wait_for, write_tree
 from support.data import FILES, archive_bytes, random_files, tar_bytes, zip_bytes
+from support.inline import stage_file
 
 SUFFIXES = [".zip", ".tar", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst"]
 TOTAL = sum(map(len, FILES.values()))
-
-
-def stage_file(project, name, content, **keys):
-    write_tree(project.folder, {name: content})
-    return project.dataset(name, **keys).stage()
 
 
 def test_a_folder_is_copied_read_only_and_then_reused(project):
