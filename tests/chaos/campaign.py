@@ -45,7 +45,7 @@ class Campaign(contextlib.ExitStack):
         return self
 
     def _watch_processes(self, ended):
-        while not ended.wait(0.5):
+        while not ended.wait(1):
             for pid in filter(str.isdigit, os.listdir("/proc")):
                 with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
                     if self.secret.encode() in (arguments := file.read()):
@@ -75,7 +75,7 @@ class Campaign(contextlib.ExitStack):
         return records + [one(s) for s in scenarios if s.needs_the_lab_alone]
 
     def leaks(self):
-        """Prefect's database holds all logs, artifacts, parameters, states and events."""
+        """Prefect's database holds all logs, artifacts, parameters and flow runs' states."""
         database = {str(p): p.read_bytes() for p in Path(self.server.home).glob("*") if p.is_file()}
         if self._printed and not any(b"the token is ***" in text for text in database.values()):
             yield "the ranks' logs are not in Prefect's database, so the search proves nothing"

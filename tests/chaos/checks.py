@@ -69,7 +69,7 @@ def leftovers(trial, finished):
     for line in trial.site.listed(trial).splitlines():
         yield f"the scheduler still has {line[:100]}"
     paths = [*trial.site.mailboxes(trial), *trial.folder.glob("tmp/*")]
-    patterns = ["*/runs/*", "*/trash/*", "*/undelivered/*/*", "*/datasets/*/*.new", "**/.*.tmp"]
+    patterns = ["*/runs/*", "*/trash/*", "*/undelivered/*/*", "*/datasets/*/*.new", "*/datasets/*/.*"]
     for node in trial.nodes:
         for pattern in patterns + ["*/datasets/*/partial*"] * finished:
             paths += trial.site.seen(trial, node).glob(pattern)

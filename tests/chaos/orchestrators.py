@@ -15,8 +15,9 @@ from support.deployed import FINAL, Api
 from support.servers import PREFECT, answers
 
 _FORKS = multiprocessing.get_context("forkserver")
-# Services that no trial needs, and that would take CPU time from those that run side by side.
+# Services that no trial needs. With many flows at once, the last two would keep SQLite locked.
 _IDLE = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "TRIGGERS", "REPOSSESSOR")
+_IDLE += ("CANCELLATION_CLEANUP", "CLEANUP_RECONCILER", "TASK_RUN_RECORDER", "EVENT_PERSISTER")
 
 
 def warm_up():
@@ -99,8 +100,7 @@ class Deployed:
 
     def __init__(self, server, pool, env, folder):
         self._api = api = Api(server.url)
-        template = {"job_configuration": {}, "variables": {"properties": {}, "type": "object"}}
-        api.post("/work_pools/", name=pool, type="process", base_job_template=template)
+        api.post("/work_pools/", name=pool, type="process")  # the worker fills in its template
         deployment = api.post(
             "/deployments/",
             name=pool,

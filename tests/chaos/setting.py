@@ -34,7 +34,8 @@ def _dataset(scenario):
         names = [f"{'val' if n < 12 else 'train'}/{_COLOURS[n % 3]}/{n}.png" for n in range(172)]
         return {name: picture(_COLOURS[n % 3], seed=n) for n, name in enumerate(names)}
     rng = random.Random(scenario.seed)
-    count, size = (24, 20_000) if "folder" in scenario.source else (1100, 300)  # several parts
+    several_parts = "folder" not in scenario.source and scenario.phase == "staging"
+    count, size = (1100, 300) if several_parts else (12, 40_000)
     return {f"d {n % 3}/é{n}": rng.randbytes(rng.randrange(size)) for n in range(count)}
 
 

@@ -66,7 +66,7 @@ class Trial(Setting):
             self._check_the_end(True)
 
     def _finish(self, command):
-        _wait(command.ended, _HANG_S, "a command", 0.3)
+        _wait(command.ended, _HANG_S, "a command", 0.5)
         return command.result()
 
     def succeed(self, name):
@@ -87,7 +87,7 @@ class Trial(Setting):
     def _strike(self):
         scenario, ended = self.scenario, self.driver.ended
         slow = scenario.phase == "start" or scenario.trainer or scenario.fault == "kill worker"
-        _wait(lambda: self._moment_has_come() or ended(), _HANG_S, "the run", 0.3 if slow else 0.05)
+        _wait(lambda: self._moment_has_come() or ended(), _HANG_S, "the run", 0.5 if slow else 0.1)
         time.sleep(scenario.moment * 100 % 1 * (1.0 if scenario.phase == "start" else 0.2))
         _wait(lambda: faults.victims(self) != [] or ended(), _HANG_S, "the run")
         self.saved_step = 0
