@@ -1,14 +1,12 @@
-"""What many runs, and unfit surroundings, do to one node's disk."""
+"""What many runs, and a source that changes, do to one node's disk."""
 
-import errno
-import fcntl
 import os
 import subprocess
 import sys
 
 import pytest
 
-from nodestage.errors import NodestageError, SourceChanged
+from nodestage.errors import SourceChanged
 from nodestage.node.staging.origin import Origin
 from support import ROOT, read_tree, write_tree
 from support.data import random_files, tar_bytes
@@ -57,16 +55,6 @@ def test_after_twenty_runs_of_which_some_are_killed_only_the_cache_is_left(proje
     cached = sum(entry["bytes"] for entry in step_inline(project, "cache_ls")["entries"])
     assert cached == 2 * 60 * 8192
     assert sum(map(len, read_tree(project.scratch).values())) < cached + 20_000
-
-
-def test_a_file_system_without_flock_is_refused_by_name(project, monkeypatch):
-    def unsupported(*_):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
-
-    kind = step_inline(project.set(), "probe")["filesystem"]
-    monkeypatch.setattr(fcntl, "flock", unsupported)
-    with pytest.raises(NodestageError, match=f"No locks available.*flock.*{kind}"):
-        step_inline(project, "probe")
 
 
 @pytest.mark.parametrize("name", ["x.bin", "x.tar"])

@@ -15,6 +15,7 @@ from obstore.store import S3Store
 from support import HOST, free_ports, wait_for
 
 PREFECT = [str(Path(sys.executable).with_name("prefect"))]
+_HTTP = httpx.Client()  # making one loads the certificates, which is too dear for every poll
 
 
 @contextlib.contextmanager
@@ -33,7 +34,7 @@ def running(command, log, **options):
 
 def answers(url):
     with contextlib.suppress(httpx.TransportError):
-        return httpx.get(url).status_code < 500
+        return _HTTP.get(url).status_code < 500
     return False
 
 
