@@ -69,9 +69,10 @@ def leftovers(trial, finished):
     for line in trial.site.listed(trial).splitlines():
         yield f"the scheduler still has {line[:100]}"
     paths = [*trial.site.mailboxes(trial), *trial.folder.glob("tmp/*")]
-    patterns = ["*/runs/*", "*/trash/*", "*/undelivered/*/*", "*/datasets/*/*.new", "*/datasets/*/.*"]
+    patterns = ["*/runs/*", "*/trash/*", "*/undelivered/*/*", "*/datasets/*/*.new"]
+    patterns += ["*/datasets/*/.*"] + ["*/datasets/*/partial*"] * finished
     for node in trial.nodes:
-        for pattern in patterns + ["*/datasets/*/partial*"] * finished:
+        for pattern in patterns:
             paths += trial.site.seen(trial, node).glob(pattern)
     if trial.scenario.fault == "kill worker":  # Prefect's own working folder for the flow run
         paths = [path for path in paths if not path.name.endswith("prefect")]

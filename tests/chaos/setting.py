@@ -50,6 +50,9 @@ class Setting(contextlib.ExitStack):
         self.files = _dataset(scenario)
         self.secret = f"{campaign.secret}-{scenario.seed}"
         self.server, self.driver = campaign.server, None
+        on_s3 = f"s3://{campaign.s3.BUCKET}/{self.id}/out"
+        self.output_url = on_s3 if scenario.output == "s3" else str(self.folder / "out")
+        self.allocation = training_name(self.output_url)
         self.gates = {}
         self.starts, self.step = [], 0  # as rank 0 tells of them
         self._commands = 0
@@ -59,6 +62,7 @@ class Setting(contextlib.ExitStack):
         (self.folder / "code").mkdir()
         shutil.copy(ranks.__file__, self.folder / "code")
         self._make_disks()
+        self.site.share_bundles(self.folder / "state")
         if self.scenario.fault == "kill server":
             self.server = Server(self.folder / "prefect", like=self.server)
             self.callback(self.server.kill)
@@ -140,13 +144,9 @@ class Setting(contextlib.ExitStack):
         return {"source": f"http://me:${{SOURCE_PASSWORD}}@{gate.address}/{name}"}
 
     def _output(self):
-        s3, options = self.campaign.s3, {}
-        self.output_url = str(self.folder / "out")
-        if self.scenario.output == "s3":
-            self.output_url = f"s3://{s3.BUCKET}/{self.id}/out"
-            if "output" in self.scenario.fault:
-                options["endpoint_url"] = self._gate("output", s3.endpoint).url
-        self.allocation = training_name(self.output_url)
+        options = {}
+        if self.scenario.fault in ("cut output", "freeze output"):
+            options["endpoint_url"] = self._gate("output", self.campaign.s3.endpoint).url
         return {"output": self.output_url, "output_options": options}
 
     def _listen(self):

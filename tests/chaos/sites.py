@@ -4,6 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
+from nodestage.bundle import build_bundle
 from nodestage.files import remove_tree
 from support import wait_for
 from support.kubernetes_lab import IMAGE, OPEN_NAMESPACE, KubernetesLab
@@ -18,6 +19,13 @@ class Local:
 
     def __init__(self, folder):
         self.env = {}
+        self._bundles = folder / "bundles"
+        build_bundle().write_to(self._bundles / build_bundle().digest)
+
+    def share_bundles(self, state):
+        """Or each trial's agents would compile theirs anew."""
+        state.mkdir(mode=0o700)
+        (state / "bundles").symlink_to(self._bundles)
 
     def cluster(self, trial):
         return {"scratch": str(trial.folder / "scratch")}
@@ -73,7 +81,7 @@ class Ssh(Local):
         self.lab.control("root", node, *command)
 
     def mailboxes(self, trial):
-        return [*self.lab.dir.glob(f"home/.local/state/nodestage/*/ssh-*/{trial.allocation}*")]
+        return _of(trial, self.lab.dir.glob("home/.local/state/nodestage/*/ssh-*/*"))
 
     def crash(self, node):
         self.lab.control("cut", node)  # a host that loses power closes no connection
@@ -107,22 +115,21 @@ class Ssh(Local):
 
 class Slurm(Ssh):
     def cluster(self, trial):
-        shared = f"/mnt/shared/{trial.id} it's"
+        shared = "/mnt/shared/it's chaos"
         return {**super().cluster(trial), "kind": "slurm", "login": "login", "shared": shared}
 
     def mailboxes(self, trial):
-        return [*self.lab.shared.glob(f"{trial.id}*/*/slurm/*")]
+        return _of(trial, self.lab.shared.glob("it's chaos/*/slurm/*"))
 
     def listed(self, trial):
         jobs = self.lab.user("squeue", "-h", "-o", "%all").splitlines()
-        return "\n".join(job for job in jobs if trial.id in job)
+        names = [trial.allocation, *(folder.name for folder in self.mailboxes(trial))]
+        return "\n".join(job for job in jobs if any(name in job for name in names))
 
     def wipe(self, trial):
-        for job in self.lab.user("squeue", "-h", "-o", "%A %Z").splitlines():
-            if trial.id in job:
+        for job in self.lab.user("squeue", "-h", "-o", "%A %j").splitlines():
+            if trial.allocation in job:
                 self.lab.user("scancel", job.split()[0], check=False)
-        for folder in self.lab.shared.glob(f"{trial.id}*"):
-            remove_tree(folder)
         super().wipe(trial)
 
 
@@ -130,6 +137,7 @@ class Kubernetes(Local):
     nodes = KubernetesLab.nodes
 
     def __init__(self, folder):
+        super().__init__(folder)
         self.lab = KubernetesLab(folder)
         self.env = {"KUBECONFIG": str(self.lab.kubeconfig)}
 
@@ -196,6 +204,16 @@ class Kubernetes(Local):
             name = f"{each['kind']}/{each['metadata']['name']}"
             self.lab.kubectl("delete", "-n", OPEN_NAMESPACE, name, "--wait=false", check=False)
         super().wipe(trial)
+
+
+def _of(trial, allocations):
+    """Those for training are named for `output`; others have its mark in their script."""
+
+    def marked(folder):
+        with contextlib.suppress(OSError):
+            return any(trial.id in path.read_text() for path in folder.glob("*/start.sh"))
+
+    return [each for each in allocations if each.name.startswith(trial.allocation) or marked(each)]
 
 
 SITES = {"local": Local, "ssh": Ssh, "slurm": Slurm, "kubernetes": Kubernetes}
