@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from nodestage import wire
-from nodestage.errors import Stopped, explain
+from nodestage.errors import NodestageError, Stopped, TransientError, explain
 from nodestage.files import remove_tree
 from nodestage.node import calls
 from nodestage.node.context import Context
@@ -153,7 +154,7 @@ class Member:
             if not isinstance(caught, Stopped):
                 message = str(explain(caught, "the attempt cannot go on"))
                 failure = {"message": message, "at": time.time(), "echo": False}
-                self.failures.append({**failure, "restartable": False})
+                self.failures.append({**failure, "restartable": isinstance(caught, TransientError)})
             self._killed = True
             self._finish()
 
@@ -176,12 +177,13 @@ class Member:
         code, attempt = self._context.mailbox / wire.CODE_FILE, self._rendezvous["attempt"]
         if code.exists():
             self._files.unpack_code(code)
-        if self._output.store.is_local and not self._output.record(attempt, "claim"):
-            self._context.journal.notice(
-                f"{self._output.store.url} does not show what the first node has written there. "
-                "Unless `output` is one shared folder, checkpoints will be split between disks.",
-                warning=True,
-            )
+        with contextlib.suppress(NodestageError):
+            if self._output.store.is_local and not self._output.record(attempt, "claim"):
+                self._context.journal.notice(
+                    f"{self._output.store.url} does not show what the first node wrote there. "
+                    "Unless `output` is one shared folder, checkpoints will be split between disks.",
+                    warning=True,
+                )
         self._restore()
 
     def _restore(self) -> None:
