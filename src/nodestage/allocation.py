@@ -102,6 +102,7 @@ class Allocation:
                 if len(set(status.gone.values())) == 1 < len(status.gone) == len(handle.nodes):
                     raise NodeLost(f"The nodes did not start: {status.gone[handle.nodes[0]]}")
                 for slot, why in status.gone.items():
+                    cluster.write_off(handle, status.gone)
                     raise NodeLost(f"{status.hosts.get(slot, slot)} did not start: {why}")
                 if status.waiting and not ours:
                     raise _in_use(request.job)

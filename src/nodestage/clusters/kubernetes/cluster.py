@@ -180,7 +180,7 @@ class KubernetesCluster(RemoteCluster):
 
     def write_off(self, handle: Handle, nodes: Iterable[str]) -> None:
         slots = set(nodes)
-        self._written_off[handle.run] = slots
+        self._written_off.setdefault(handle.run, set()).update(slots)
         hosts = self._watch(handle).last.hosts if slots else {}
         self._shunned |= {hosts[slot] for slot in slots if slot in hosts}
 
@@ -199,6 +199,7 @@ class KubernetesCluster(RemoteCluster):
                 force = item["kind"] == "Pod" and (
                     waited_s > grace_s + 5
                     or item["metadata"]["annotations"].get(pods.SLOT_NOTE) in lost
+                    or not item["status"].get("startTime")
                     or diagnose_pod(item, [], 0).node_dead
                 )
                 if (item["metadata"]["uid"], force) not in asked:

@@ -181,7 +181,7 @@ class Member:
             if self._output.store.is_local and not self._output.record(attempt, "claim"):
                 self._context.journal.notice(
                     f"{self._output.store.url} does not show what the first node wrote there. "
-                    "Unless `output` is one shared folder, checkpoints will be split between disks.",
+                    "Unless `output` is one shared folder, checkpoints will be split.",
                     warning=True,
                 )
         self._restore()
