@@ -16,6 +16,9 @@ def stage_node(run: Run, node: str, cached_only: bool = False) -> None:
         if name in copies:
             continue
         if staged := run.call(node, "stage", dataset=name, cached_only=cached_only):
+            pinned = run.allocation.plan.job.datasets[name].pin
+            if pinned is not None and run.agents_know("pin"):
+                run.call(node, "pin", dataset=name, pinned=pinned)
             copies[name] = staged
             observer().progress(node, {"phase": "staged", "dataset": name})
             say(f"{node}: {describe_copy(name, staged)}")

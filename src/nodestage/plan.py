@@ -14,6 +14,7 @@ from nodestage.bundle import build_bundle
 from nodestage.clusters import Cluster, Layout, Request, open_cluster
 from nodestage.redact import public_url
 from nodestage.spec import Job
+from nodestage.spec.blocks import block_values_in
 from nodestage.spec.models import Dataset, Train
 from nodestage.spec.recipe import resolve_recipe
 from nodestage.stores import scheme_of
@@ -117,6 +118,7 @@ def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> 
         sources={n: wire.Location(d.source, d.storage_options) for n, d in job.datasets.items()},
         output=wire.Location(output, job.output_options) if output else None,
         store_env={k: v for k, v in os.environ.items() if forward and is_store_variable(k)},
+        masked=block_values_in(job.model_dump(warnings=False)),
         train_env=train.env if train else {},
     )
     wants_gpus = train is not None and (layout.gpus or train.device == "cuda")

@@ -32,7 +32,7 @@ QUESTIONS = ("reach", "settle", "bench", "gather", "publish", "deliver", "stacks
 NAMES = (
     *("listen", *QUESTIONS, "examine", "free_port", "rehearse"),
     *("probe", "stage", "inspect", "begin", "train", "checkpoint", "clean"),
-    *("cache_ls", "cache_verify", "cache_evict", "sweep"),
+    *("cache_ls", "cache_verify", "cache_evict", "pin", "sweep"),
 )
 
 
@@ -266,6 +266,9 @@ class Steps:
     def cache_evict(self, datasets: list[str] | None) -> wire.Json:
         ids = None if datasets is None else {self._stager(name).source_id for name in datasets}
         return upkeep.evict(self._context.cache, ids)
+
+    def pin(self, dataset: str, pinned: bool) -> None:
+        self._context.cache.pin(self._stager(dataset).source_id, pinned)
 
     def sweep(self) -> wire.Json:
         swept = upkeep.sweep(self._context.cache)

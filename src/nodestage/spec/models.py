@@ -44,6 +44,8 @@ class Dataset(Block):
     """Leave out the files and folders that match one of these."""
     keep: bool = True
     """Keep the cached copy after a training run."""
+    pin: bool | None = None
+    """`true` keeps the copy from being evicted for room, by any job; `false` lifts that."""
     immutable: bool = False
     """Trust a cached copy without listing the source again."""
 
