@@ -15,7 +15,7 @@ from support.deployed import FINAL, Api
 from support.servers import PREFECT, answers
 
 _FORKS = multiprocessing.get_context("forkserver")
-# Services that no trial needs. With many flows at once, the last two would keep SQLite locked.
+# Services that no trial needs.
 _IDLE = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "TRIGGERS", "REPOSSESSOR")
 _IDLE += ("CANCELLATION_CLEANUP", "CLEANUP_RECONCILER", "TASK_RUN_RECORDER", "EVENT_PERSISTER")
 
@@ -51,14 +51,18 @@ class Server:
         self.home = home
         self.port = free_ports(1)[0]
         self.url = f"http://{HOST}:{self.port}/api"
+        # With `:memory:` in its name, Prefect gives a database one connection. With more, flows
+        # that start together are refused again and again, as SQLite cannot upgrade their locks.
+        self._database = home / ":memory:.db"
         self._process = None
         home.mkdir()
         if like:
-            sqlite3.connect(like.home / "prefect.db").backup(sqlite3.connect(home / "prefect.db"))
+            sqlite3.connect(like._database).backup(sqlite3.connect(self._database))
 
     def start(self):
         env = {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _IDLE}
         env |= {"PREFECT_HOME": str(self.home), "PREFECT_API_URL": self.url}
+        env["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = f"sqlite+aiosqlite:///{self._database}"
         env["PREFECT_SERVER_UI_ENABLED"] = "false"
         command = [*PREFECT, "server", "start", "--host", HOST, "--port", str(self.port)]
         self._process = _spawn(command, self.home / "server.log", env)

@@ -1,5 +1,6 @@
 """The four back ends, as a trial sets them up, looks into them and breaks them."""
 
+import compileall
 import contextlib
 import os
 from pathlib import Path
@@ -21,6 +22,7 @@ class Local:
         self.env = {}
         self._bundles = folder / "bundles"
         build_bundle().write_to(self._bundles / build_bundle().digest)
+        compileall.compile_dir(self._bundles, quiet=2)
 
     def share_bundles(self, state):
         """Or each trial's agents would compile theirs anew."""

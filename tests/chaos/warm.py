@@ -19,6 +19,7 @@ for _name in (
     *("nodestage.flows", "nodestage.cli.commands", "nodestage.cli.prefect_run", "httpcore", "h11"),
     *("prefect.flow_engine", "prefect.task_engine", "prefect.artifacts", "prefect.events.worker"),
     *("prefect.logging.handlers", "anyio._backends._asyncio", "nodestage.stores.s3_options"),
+    *("fastapi.encoders", "websockets.asyncio.client", "prefect.events.clients"),
 ):
     importlib.import_module(_name)
 for _module in pkgutil.iter_modules(importlib.import_module("prefect.client.schemas").__path__):
