@@ -83,10 +83,7 @@ class Steps:
 
     def probe(self) -> wire.Json:
         report = probe(self._context.job, self._context.node, self._context.mailbox)
-        try:
-            _ = self._context.cache  # finds out now whether the folder can be written and locked
-        except NodestageError as error:
-            raise NodestageError(f"{error} This one is {report['filesystem']}.") from error
+        _ = self._context.cache  # finds out now whether the folder can be written and locked
         if self._context.job.training:
             report["checks"] = quick_checks(self._context)
         with contextlib.suppress(NodestageError):  # the checks tell of an `output` that is amiss
