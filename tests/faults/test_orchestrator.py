@@ -10,7 +10,7 @@ from chaos.orchestrators import Server
 from support import wait_for
 from support.deployed import deploy, run_deployment, worker
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 WAITS = """
     with open(notes / "starts", "a") as file:

@@ -59,6 +59,7 @@ def agent_of(job, node):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.usefixtures("api")
 class Losses:
     @pytest.fixture
