@@ -1,5 +1,6 @@
 """Several hosts behind one capped origin, and training on shares. Run by benchmarks/run."""
 
+import functools
 import random
 import shutil
 import sys
@@ -69,11 +70,12 @@ def test_capped_origin(job, lab, figures, sources, kind, count):
         "objects": f"{s5cmd} cp -c 5 '{sources['objects']}/*' .",
         "tar": f"{s5cmd} cat {sources['tar']} | tar -x",
     }[kind]
-    runners = {"nodestage": ours, "s5cmd": lambda: on_hosts(f"cd /mnt/nvme; {copy}; sync -f .")}
+    theirs = functools.partial(on_hosts, f"cd /mnt/nvme; {copy}; sync -f .")
     call("tc", "qdisc", "replace", "dev", "eth0", "root", *CAP)
     try:
         wipe = "chmod -R u+w /mnt/nvme/[^l]* 2>/dev/null || :; rm -rf /mnt/nvme/[^l]*"
-        figures.race(runners, lambda: on_hosts(wipe))
+        figures.race({"nodestage": ours}, lambda: on_hosts(wipe))
+        figures.race({"s5cmd": theirs}, lambda: on_hosts(wipe), repeats=3 if count < 8 else 1)
     finally:
         call("tc", "qdisc", "del", "dev", "eth0", "root")
 

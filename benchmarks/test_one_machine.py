@@ -1,5 +1,6 @@
 """Staging beside the native tools. Every run starts from nothing and ends with its data synced."""
 
+import functools
 import os
 import random
 import re
@@ -36,6 +37,11 @@ def make_files(folder, count, size):
     return folder
 
 
+def warm(source):
+    """A VM's host may have taken the page cache back."""
+    call("sh", "-c", 'tar -c "$0" 2>/dev/null | cat >/dev/null', source)
+
+
 class Bench:
     def __init__(self, project):
         self.project = project
@@ -47,13 +53,7 @@ class Bench:
         self.target.mkdir()
 
     def clear_and_warm(self, source):
-        """The source is read first, since a VM's host may have taken the page cache back."""
-
-        def before():
-            self.clear()
-            call("sh", "-c", 'tar -c "$0" 2>/dev/null | cat >/dev/null', source)
-
-        return before
+        return lambda: (self.clear(), warm(source))
 
     def ours(self):
         with self.project.agents() as agents:
@@ -174,10 +174,9 @@ def test_warm_and_changed(bench, figures):
 
 def test_millions_of_files(bench, figures):
     for count in (1000, 128_000, 1_280_000):
-        bench.project.dataset(
-            make_files(bench.project.folder / str(count), count, 64), immutable=True
-        )
-        figures.race({f"cold {count}": bench.ours}, repeats=1)
+        source = make_files(bench.project.folder / str(count), count, 64)
+        bench.project.dataset(source, immutable=True)
+        figures.race({f"cold {count}": bench.ours}, functools.partial(warm, source), repeats=1)
         figures.note(f"MB {count}", bench.peak_mb)
         assert bench.report["files"] == count
         for _ in range(7):
