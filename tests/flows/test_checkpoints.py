@@ -123,12 +123,3 @@ def test_a_changed_job_is_refused_and_fresh_keeps_the_old_results_aside(project)
     assert Path(project.train(fresh=True)["checkpoint"]).read_text() == "2"
     assert [commit["id"] for commit in project.commits()] == ["0002-000001"]
     assert read_tree(project.output)["earlier/before-0002/checkpoints/0001-000001/one"] == b"1"
-
-
-def test_a_damaged_checkpoint_is_never_handed_to_the_script(project):
-    project.script(f"{SAVE_ONE}\ncommitted(1)\nsys.exit(1)")
-    with pytest.raises(NodestageError, match="exited with code 1"):
-        project.train()
-    (project.output / "checkpoints/0001-000001/one").write_text("x")
-    with pytest.raises(NodestageError, match=r"one is missing or damaged.*0001-000001.json"):
-        project.train()

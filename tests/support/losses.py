@@ -91,6 +91,18 @@ class Losses:
         finally:
             getattr(site, mend)(lab.nodes[1])
 
+    def test_a_node_that_is_lost_in_staging(self, job, lab, kind, site, watch):
+        job.web.files["f"], job.web.hold_after_bytes = bytes(1 << 20), 1000
+        running = job.dataset(f"{job.web.url}/f").in_background()
+        wait_for(lambda: job.web.sent_bytes, 300)
+        watch.start()
+        site.cut(lab.nodes[1])
+        try:
+            watch.check(f"{kind}, cut in staging", running.result)
+        finally:
+            job.web.hold_after_bytes = None
+            site.heal(lab.nodes[1])
+
     def test_an_agent_that_freezes(self, job, lab, kind, watch):
         running = job.begin()
         os.kill(pid := agent_of(job, lab.nodes[1]), signal.SIGSTOP)
