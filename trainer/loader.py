@@ -17,9 +17,6 @@ from nodestage.trainer.pipeline import Decoder, build_pipeline
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
 from nodestage.trainer.reader import Read, Reader
 
-# A GPU may still be reading a batch's bytes when the batch is handed over, so they are kept on.
-_KEPT_BATCHES = 2
-
 
 class Loader:
     """`batches` must not end: DALI reads ahead of what is taken."""
@@ -39,7 +36,6 @@ class Loader:
         self._gpu = tuning.gpu
         self._reader = reader = Reader(index, batches)
         self._fed = fed = collections.deque[tuple[Read, Any]]()
-        self._taken = collections.deque[tuple[Read, Any]]()
 
         def feed() -> Any:
             read = reader.take()
@@ -60,10 +56,9 @@ class Loader:
         except (RuntimeError, ValueError):
             self._name_bad_image()
             raise
-        self._taken.append(self._fed.popleft())
-        batch = self._taken[-1][0].batch
-        if len(self._taken) > (0 if self._gpu is None else _KEPT_BATCHES):
-            self._reader.give_back(self._taken.popleft()[0])
+        read, _ = self._fed.popleft()
+        batch = read.batch
+        self._reader.give_back(read)  # given no stream, `run` has waited for the GPU's part too
         # The dynamic executor gives up its output, so DLPack needs no copy and orders the streams.
         images = torch.from_dlpack(output.as_tensor())  # type: ignore[attr-defined]
         labels = torch.from_numpy(self._index.labels(batch.samples))

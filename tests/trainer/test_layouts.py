@@ -258,6 +258,7 @@ def test_structures_that_matlab_itself_wrote_are_read(version):
         ([0, 2, 10], [11], {}, 12, [0, 2, 10, 11]),
         ([1, 3], [2], {"label_offset": 1}, 3, [0, 2, 1]),
         ([1.0, 0.0], [1], {"num_classes": 5}, 5, [1, 0, 1]),
+        ([b"1.200000e+01", b"3,0"], [b"03"], {}, 13, [12, 3, 3]),
         ([-1, 1], [1], {}, 2, [0, 1, 1]),
         ([1355868, 99999], [99999], {}, 2, [1, 0, 0]),
     ],
@@ -273,6 +274,8 @@ def test_what_may_be_a_mistake_is_remarked_on(tmp_path):
     heard = Listener()
     opened(tmp_path / "a", {"a.tfrecord": tfrecord([(A, 1), (B, 2)])}, company=heard)
     opened(tmp_path / "b", {**FOLDERS, "train.csv": b"cat/1.jpg,x"}, company=heard)
+    opened(tmp_path / "c", {**FLAT, "a.csv": b"1.jpg,0\n2.jpg,1\n3.jpg,N/A"}, company=heard)
+    assert "'N/A' is no whole number" in heard.said[2]
     assert "label_offset: 1" in heard.said[0] and "to use train.csv" in heard.said[1]
 
 

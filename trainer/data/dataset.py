@@ -12,7 +12,7 @@ from nodestage.errors import NodestageError
 from nodestage.trainer.data.classes import ClassMap
 from nodestage.trainer.data.index import SampleIndex
 from nodestage.trainer.data.local import Copy, Source
-from nodestage.trainer.data.samples import Choices
+from nodestage.trainer.data.samples import Choices, whole_number
 from nodestage.trainer.data.splits import HELD_OUT, TRAIN
 from nodestage.wire import Json
 
@@ -105,8 +105,8 @@ def open_data(wanted: Wanted, company: Company) -> Data:
     if validation and classes.by_number and validation.numbered:  # it may have the last class
         labels = naming.labels | validation.labels
         classes = ClassMap.of(labels, True, wanted.label_offset, wanted.num_classes)
-    if classes.by_number and not wanted.label_offset and min(map(_value, naming.labels)) == 1:
-        company.say("no label is 0; if the labels count from 1, set `train.label_offset: 1`")
+    if naming.numbered:
+        _remark_on_numbers(naming.labels, wanted, company)
     used = [each for each in (training, validation) if each and each.count]
     checked = used[-1:] if wanted.evaluate_only else used
     left_out = _find_bad_images(checked, wanted, company)
@@ -120,8 +120,13 @@ def open_data(wanted: Wanted, company: Company) -> Data:
     )
 
 
-def _value(label: str) -> float:
-    return float(label.replace(",", "."))
+def _remark_on_numbers(labels: set[str], wanted: Wanted, company: Company) -> None:
+    numbers = {whole_number(label) for label in labels}
+    words = sorted(label for label in labels if whole_number(label) is None)
+    if not words and not wanted.label_offset and 1 in numbers and not numbers & {0, -1}:
+        company.say("no label is 0; if the labels count from 1, set `train.label_offset: 1`")
+    elif 0 < len(words) < len(labels) / 2:
+        company.say(f"the label {words[0]!r} is no whole number, so all labels are taken for names")
 
 
 def _find_bad_images(splits: list[_Shared], wanted: Wanted, company: Company) -> int:
@@ -198,7 +203,7 @@ class _Shared:
         known = classes.classes_of(self.labels, self.numbered)
         unknown = sorted(self.labels - known.keys())
         if classes.by_number and self.numbered:
-            unknown = [n for n in unknown if not n.isdecimal() or int(n) < classes.offset]
+            unknown = [n for n in unknown if (v := whole_number(n)) is None or v < classes.offset]
         if optional and len(unknown) == len(self.labels):
             return False  # as in test/unknown/, or labelled -1
         if unknown:

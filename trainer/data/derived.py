@@ -23,7 +23,7 @@ from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 
 from nodestage import wire
-from nodestage.errors import NodestageError
+from nodestage.errors import NodestageError, explain
 from nodestage.files import Lock, remove_tree, sync_path
 from nodestage.units import format_size
 
@@ -34,6 +34,10 @@ _MAKER_SILENT_S = 900
 _CHECKED_BYTES = 256 << 20
 _CHUNK_BYTES = 1 << 20
 _MARGIN_BYTES = 64 << 20  # for checkpoints' and logs' sake
+
+
+class NoRoom(NodestageError):
+    """It says nothing about the data, so it must not be remembered as a finding."""
 
 
 def no_pulse(activity: str) -> None:
@@ -74,7 +78,7 @@ class Derived:
                     self._make(folder, make)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
+                raise explain(error, f"Cannot finish {activity}") from error
             raise self._no_room(f"{activity.capitalize()} filled the disk") from None
         return folder
 
@@ -104,8 +108,8 @@ class Derived:
         sync_path(aside)
         return aside.rename(target)
 
-    def _no_room(self, problem: str) -> NodestageError:
-        return NodestageError(
+    def _no_room(self, problem: str) -> NoRoom:
+        return NoRoom(
             f"{problem} in {self.folder}. Free some space, as with `nodestage cache evict`, "
             "or point `cluster.scratch` at a larger disk."
         )

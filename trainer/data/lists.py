@@ -117,8 +117,11 @@ def _joined(parts: list[str]) -> str:
 
 
 def _composed(text: str) -> str:
-    """macOS writes an accent as a character of its own."""
-    return text if text.isascii() else unicodedata.normalize("NFC", text)
+    """macOS writes an accent as a character of its own, and a node's locale may be ASCII."""
+    if text.isascii():
+        return text
+    meant = text.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return unicodedata.normalize("NFC", meant)
 
 
 def _path(image: Image) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nodestage.errors import NodestageError
 from nodestage.trainer.data.check import bad_images
-from nodestage.trainer.data.derived import Derived, Pulse
+from nodestage.trainer.data.derived import Derived, NoRoom, Pulse
 from nodestage.trainer.data.index import SampleIndex, write_index
 from nodestage.trainer.data.layouts import Layout
 from nodestage.trainer.data.samples import Choices, NoSamples, Samples, Unlabelled
@@ -92,6 +92,8 @@ class Copy:
         for role, place in layout.held_out(own_dataset=not self._training):
             try:
                 keep(role, place, layout.validation(role, place))
+            except NoRoom:
+                raise
             except NodestageError as error:
                 keep(role, place, error)
             # On a share, which split is the best depends on what the other nodes have.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 from nodestage.errors import NodestageError
 from nodestage.trainer.data.tree import Folder, Span
 
-_WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})([.,]0*)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?\d{1,18}([.,]\d{0,20})?([eE][-+]?\d\d?)?")
 
 
 class Unlabelled(NodestageError):
@@ -52,6 +53,9 @@ class Samples:
 
 
 def whole_number(label: str) -> int | None:
-    """Spreadsheets and pandas write 3 as `3.0`."""
-    match = _WHOLE_NUMBER.fullmatch(label)
-    return int(match[1]) if match else None
+    """pandas writes 3 as `3.0`, and NumPy as `3.000e+00`. But `3e5` may well be a name."""
+    match = _NUMBER.fullmatch(label)
+    if not match or (match[2] and not match[1]):
+        return None
+    number = Decimal(label.replace(",", "."))
+    return int(number) if number == int(number) else None

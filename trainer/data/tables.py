@@ -29,7 +29,7 @@ _LABEL_TITLES = (
 _SPLIT_TITLES = ("split", "set", "subset", "dataset", "partition", "phase")
 _WORD = re.compile(r'"([^"]*)"|(\S+)')
 _IMAGE_FIRST = re.compile(rf'([^"]*?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))}))(\s.*)?', re.I)
-_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?")
 _SAMPLED_CHARACTERS = 1 << 18
 
 Line = tuple[int, list[str]]
@@ -87,7 +87,7 @@ def read_table(
     for number, cells in body:
         file = _cell(cells, file_at).replace("\\", "/")
         folder = posixpath.basename(posixpath.dirname(file))
-        label = folder if label_at is None else _cell(cells, label_at)
+        label = folder if label_at is None else _cell(cells, label_at).replace("\xa0", " ")
         split = None if split_at is None else _cell(cells, split_at)
         rows.append(Row(number, file, label.partition(" ")[0] if boxed else label, split))
     if not any(row.label for row in rows):
@@ -134,6 +134,8 @@ def _split(text: str, separator: str | None) -> list[Line]:
 
 
 def _is_comment(cell: str) -> bool:
+    if cell.startswith("```"):  # pasted from Markdown
+        return True
     return cell.startswith("#") and (cell[1:2] in " #" or not is_image(cell)) and cell != "#"
 
 
@@ -200,7 +202,8 @@ def _label_column(
         if len(others) <= 1:
             return others[0] if others else None
         # A label and then a box, as in tiny-imagenet's val_annotations.txt.
-        if len(others) == 5 and all(_NUMBER.fullmatch(_cell(body[0][1], c)) for c in others[1:]):
+        boxes = ([_cell(cells, column) for column in others[1:]] for _, cells in body)
+        if len(others) == 5 and any(all(map(_NUMBER.fullmatch, box)) for box in boxes):
             return others[0]
     number, cells = max(body[:1000], key=lambda line: len(line[1]))
     named = f"one of {', '.join(filter(None, titles))}, or " if titles else ""
