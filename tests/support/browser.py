@@ -7,7 +7,8 @@ from playwright.sync_api import sync_playwright
 
 from support import HOST
 
-_QUIET = ("gpu", "quic", "background-networking", "component-update", "sync")
+# Without 3D, since the UI would draw its graph in software, on every core.
+_QUIET = ("gpu", "3d-apis", "quic", "background-networking", "component-update", "sync")
 
 
 @contextlib.contextmanager

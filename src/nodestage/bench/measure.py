@@ -20,6 +20,7 @@ NOTE = "This emulates MLPerf Storage's workload shapes. It is not an MLPerf resu
 # MLPerf Storage's rule for data that the page cache cannot answer for.
 _TIMES_MEMORY = 5
 _DATASET_THREADS = 4
+_CPU_BOUND = 0.8
 
 
 def plan_bench(job: Job) -> Plan:
@@ -42,8 +43,8 @@ class Bench:
             probes = self._on_all("probe", lambda _: {})
             if len(probes) > 1:
                 connect_nodes(self._agents)
+            datasets = [self._dataset(name) for name in self._job.datasets]  # these may be mistyped
             workloads = [self._workload(name) for name in self._settings.workloads]
-            datasets = [self._dataset(name) for name in self._job.datasets]
             checkpoint = self._checkpoint() if self._settings.checkpoint_bytes else None
         finally:
             self._clean()
@@ -103,6 +104,11 @@ class Bench:
         if cached and not settings.direct:
             self._warnings.append(_cache_warning(name, cached[0]))
         slowest = max(nodes, key=lambda node: node["disk_wait"])
+        if utilisation < shape.threshold and slowest["cpu_use"] > _CPU_BOUND:
+            self._warnings.append(
+                f"{name}: reading took {slowest['cpu_use']:.0%} of {slowest['name']}'s CPUs, so "
+                "they may be the limit and not its disk. Ask for more CPUs, or add --direct."
+            )
         return {
             "name": name,
             "accelerator": None if settings.step_s else settings.accelerator,

@@ -53,7 +53,7 @@ cluster:
 
 datasets:
   images:
-    source: {source:23} # EDIT: a folder, file or archive; a path or a URL
+    source: {source:21} # EDIT: a folder, file or archive; a path or a URL
     # storage_options:
     #   key: ${{S3_KEY}}            # a variable, or ${{prefect.blocks.secret.NAME}}
     # placement: partition        # a share on each node, in place of a whole copy
@@ -74,7 +74,7 @@ output: {output:25} # EDIT: checkpoints, logs and the report; it names the job
 
 def starter_job(kind: str) -> str:
     place = "" if kind == "local" else "s3://bucket/"
-    paths = {"source": f"{place}images.tar", "output": f"{place}runs/first"}
+    paths = {"source": f"{place}data.tar", "output": f"{place}runs/first"}
     return _JOB.format(kind=kind, cluster=_CLUSTERS[kind], **paths)
 
 

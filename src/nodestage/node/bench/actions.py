@@ -13,6 +13,7 @@ from nodestage.files import remove_tree, sync_filesystem, sync_path
 from nodestage.node.bench import disk, spans
 from nodestage.node.bench.feed import Feed
 from nodestage.node.bench.lockstep import Tally, run_steps
+from nodestage.node.cgroups import usable_cpus
 from nodestage.node.context import Context
 from nodestage.node.staging.selection import Selection
 from nodestage.parallel import in_parallel
@@ -84,13 +85,14 @@ class Actions:
                     raise NodestageError(f"{lead} stopped answering. Check that it is up.")
                 return answer
 
-            before = disk.bytes_from_disk()
+            before, cpu_s, began = disk.bytes_from_disk(), time.process_time(), time.monotonic()
             with Feed(files, context.node.ranks, threads, batch_bytes, direct) as feed:
                 found = run_steps(feed, meet, step_s, context.stop)
         after, read_bytes = disk.bytes_from_disk(), sum(feed.read_bytes)
         from_disk = None if before is None or after is None else (after - before) / read_bytes
         return {
             **found,
+            "cpu_use": (time.process_time() - cpu_s) / (time.monotonic() - began) / usable_cpus(),
             "data_bytes": len(files) * files[0].stat().st_size,
             "memory_bytes": disk.memory_bytes(),
             "from_memory": None if from_disk is None else max(1 - from_disk, 0),
