@@ -62,20 +62,24 @@ def weights(trial):
         yield "the final weights are not the unbroken run's"
 
 
+def _is_the_worker_s(name):
+    """A killed worker leaves Prefect's private folder for the run, with its environment in it."""
+    return name.startswith("prefect-workspace-") or name.endswith("prefect")
+
+
 def leftovers(trial, finished):
     """A half-filled cache entry is kept on purpose, and until the job finishes, so is an upload."""
     for argv, _ in marked_processes(trial).values():
         yield f"a process is left: {' '.join(argv)[:200]}"
     for line in trial.site.listed(trial).splitlines():
         yield f"the scheduler still has {line[:100]}"
-    paths = [*trial.site.mailboxes(trial), *trial.folder.glob("tmp/*")]
+    paths = [path for path in trial.folder.glob("tmp/*") if not _is_the_worker_s(path.name)]
+    paths += trial.site.mailboxes(trial)
     patterns = ["*/runs/*", "*/trash/*", "*/undelivered/*/*", "*/datasets/*/*.new"]
     patterns += ["*/datasets/*/.*"] + ["*/datasets/*/partial*"] * finished
     for node in trial.nodes:
         for pattern in patterns:
             paths += trial.site.seen(trial, node).glob(pattern)
-    if trial.scenario.fault == "kill worker":  # Prefect's own working folder for the flow run
-        paths = [path for path in paths if not path.name.endswith("prefect")]
     committed = {commit["id"] for commit in trial.commits()}
     for path in trial.stored():
         upload = re.match(r"checkpoints/([^/]+)/", path)
@@ -96,6 +100,7 @@ def files_under(*roots):
     for root in roots:
         for folder, subfolders, names in os.walk(root):
             subfolders[:] = [name for name in subfolders if name not in ("bundles", "data")]
+            subfolders[:] = [name for name in subfolders if not _is_the_worker_s(name)]
             for name in (name for name in names if not name.startswith(("secrets.", "someone"))):
                 with contextlib.suppress(OSError), open(f"{folder}/{name}", "rb") as file:
                     found[file.name] = file.read()
