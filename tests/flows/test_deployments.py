@@ -65,3 +65,19 @@ def test_the_schedules_are_there_and_one_fires(deployed, api, project):
         api.send("DELETE", f"{path}/{schedule['id']}")
     assert runs[0]["auto_scheduled"]
     assert [(entry / "data/f").read_text() for entry in project.cache_entries()] == ["1"]
+
+
+@pytest.mark.slow
+def test_prestaging_never_overlaps_and_its_event_starts_training(deployed, api, project, web):
+    web.files["f"], web.hold_after_bytes = bytes(4 << 20), 1 << 20
+    project.dataset(f"{web.url}/f").script("(notes / 'trained').touch()")
+    first = api.start("prestage", job=[str(project.file)], then_train=True)
+    wait_for(lambda: ("GET", "f") in web.requests, 120, "staging to begin")
+    second = api.wait(api.start("prestage", job=str(project.file)))
+    assert second["type"] == "CANCELLED" and "concurrency" in second["message"]
+    assert not (project.notes / "trained").exists()
+    web.hold_after_bytes = None
+    assert api.wait(first)["type"] == "COMPLETED"
+    project.wait_for_note("trained")
+    (run,) = (r for r in api.runs_of("train") if r["parameters"]["job"] == str(project.file))
+    assert api.wait(run["id"])["type"] == "COMPLETED" and web.sent_bytes == 4 << 20
