@@ -13,7 +13,7 @@ USER 1000
 
 # For the Prefect worker, which only orchestrates.
 FROM python:3.11-slim AS worker
-COPY pyproject.toml constraints.txt README.md LICENSE /src/
+COPY pyproject.toml constraints.txt prefect.yaml README.md LICENSE /src/
 COPY src /src/src
 COPY flows /src/flows
 COPY tasks /src/tasks
