@@ -1,18 +1,18 @@
 """allocate → probe each node → connect → stage each node → train → checkpoint → clean each node"""
 
-import json
-from typing import Annotated, Any
+from typing import Any
 
 from prefect import flow
 from prefect.runtime import flow_run
-from pydantic import WithJsonSchema
 
+from nodestage.flows.form import MaybeFloat, MaybeInt, MaybeText, overrides
 from nodestage.plan import Plan, plan_staging_apart, plan_training
 from nodestage.tasks.allocate import allocated, choose_nodes
 from nodestage.tasks.checkpoint import drain_checkpoints
 from nodestage.tasks.connect import connect
 from nodestage.tasks.deliver import deliver_what_was_left
-from nodestage.tasks.jobs import read_job, run_name
+from nodestage.tasks.endings import ENDINGS
+from nodestage.tasks.jobs import name_from_job, read_job, run_name
 from nodestage.tasks.probe import probe_node, refuse_unwritable_output
 from nodestage.tasks.restarts import Restarts, with_restarts
 from nodestage.tasks.run import Run
@@ -21,21 +21,15 @@ from nodestage.tasks.story import told
 from nodestage.tasks.train import claim_output, inspect_output, train_nodes
 
 
-def _override(kind: str) -> WithJsonSchema:
-    """The run form would otherwise offer a choice between `int` and `None`."""
-    choices = [{"type": "null", "title": "As in the job file"}, {"type": kind, "title": "Change"}]
-    return WithJsonSchema({"anyOf": choices})
-
-
-@flow(name="nodestage-train", flow_run_name=run_name)
+@flow(name="nodestage-train", flow_run_name=run_name, **ENDINGS)
 def train(
     job: str,
     fresh: bool = False,
-    epochs: Annotated[int | None, _override("integer")] = None,
-    batch_size: Annotated[int | None, _override("integer")] = None,
-    lr: Annotated[float | None, _override("number")] = None,
-    nodes: Annotated[str | None, _override("string")] = None,
-    output: Annotated[str | None, _override("string")] = None,
+    epochs: MaybeInt = None,
+    batch_size: MaybeInt = None,
+    lr: MaybeFloat = None,
+    nodes: MaybeText = None,
+    output: MaybeText = None,
 ) -> dict[str, Any]:
     """Stage the job's datasets onto every node, train, checkpoint and clean up.
 
@@ -50,17 +44,11 @@ def train(
         nodes: Names with their ranks, such as a:2,b:1, or a count.
         output: The durable folder for the results. Another folder makes it another job.
     """
-    given = {"train.epochs": epochs, "train.batch_size": batch_size, "train.lr": lr}
-    settings = {**given, "cluster.nodes": nodes, "output": output}
-    overrides = [
-        f"{key}={json.dumps(value, ensure_ascii=False)}"
-        for key, value in settings.items()
-        if value not in (None, "")
-    ]
-    spec = read_job(job, overrides, training=True)
+    changes = overrides(epochs=epochs, batch_size=batch_size, lr=lr, nodes=nodes, output=output)
+    spec = read_job(job, changes, training=True)
     # A retry keeps its flow run's id, and so resumes where a new run would start over again.
     plan = plan_training(spec, fresh_token=str(flow_run.id) if fresh else None)
-    with told(spec):
+    with told(spec, name_from_job(spec)):
         return with_restarts(plan, _attempt)
 
 

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 from prefect.events import emit_event
 
 from nodestage import wire
-from nodestage.redact import public_url
-from nodestage.spec import Job
-from nodestage.stores import scheme_of
+from nodestage.spec import Job, public_location
 from nodestage.tasks.run import say
 
 DATA_READY = "nodestage.data.ready"
@@ -17,7 +13,7 @@ DATA_READY = "nodestage.data.ready"
 
 def announce_ready(location: str, job: Job, then_train: bool) -> None:
     """The train deployment's trigger, in prefect.yaml, waits for this with `then_train`."""
-    location = public_url(location) if scheme_of(location) else os.path.abspath(location)
+    location = public_location(location)
     if then_train and not (job.train and job.output):
         say(f"{job.name} has no `train` and `output`, so no training is started", warning=True)
         then_train = False

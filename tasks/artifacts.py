@@ -30,7 +30,7 @@ class Publisher:
     def __init__(self, story: Story, run_name: str | None) -> None:
         self._story = story
         self._run_name = run_name
-        self._bars: dict[str, tuple[UUID, float, str]] = {}
+        self._sent: dict[str, tuple[UUID, str, Any]] = {}
         self._error: str | None = None
         self._ended = threading.Event()
         self._thread = threading.Thread(
@@ -50,9 +50,10 @@ class Publisher:
             while not self._ended.wait(_EVERY_S):
                 with contextlib.suppress(Exception):  # the next round makes up for it
                     self._progress()
+                    self._staging()
             for publish in (self._failure, self._results, self._curves, self._staging):
                 self._attempt(publish)
-            if self._bars:
+            if any(topic.endswith(" progress") for topic in self._sent):
                 self._attempt(self._progress)
 
     def _attempt(self, publish: Callable[[], Any]) -> None:
@@ -61,37 +62,42 @@ class Publisher:
         except Exception as error:
             get_run_logger().warning("an artifact is missing: %s", self._story.scrub(repr(error)))
 
-    def _create(self, kind: str, topic: str, description: str, data: Any) -> UUID:
-        """Keys let the UI list a job's artifacts over all of its runs."""
-        name = self._story.scrub(self._story.job.name).lower()
-        key = re.sub(r"[^a-z0-9]+", "-", f"{name[:80]}-{topic.lower()}").strip("-")
-        fields = {"type": kind, "key": key, "description": description, "data": data}
-        return self._client.create_artifact(ArtifactCreate(flow_run_id=flow_run.id, **fields)).id
+    def _put(self, kind: str, topic: str, description: str, data: Any) -> None:
+        """Create or update. Keys let the UI list a job's artifacts over all of its runs."""
+        if topic not in self._sent:
+            name = self._story.scrub(self._story.job.name).lower()
+            key = re.sub(r"[^a-z0-9]+", "-", f"{name[:80]}-{topic.lower()}").strip("-")
+            fields = {"type": kind, "key": key, "description": description, "data": data}
+            id_ = self._client.create_artifact(ArtifactCreate(flow_run_id=flow_run.id, **fields)).id
+        elif (id_ := self._sent[topic][0], description, data) != self._sent[topic]:
+            self._client.update_artifact(id_, ArtifactUpdate(data=data, description=description))
+        self._sent[topic] = id_, description, data
+
+    def _of_attempt(self, description: str) -> str:
+        """A run that is retried has each of its artifacts again."""
+        attempt = self._story.attempt
+        return f"{description} (attempt {attempt})" if attempt else description
 
     def _progress(self) -> None:
         for topic, (share, detail) in figures.progress(self._story).items():
-            percent = round(100.0 * share, 1)
-            if topic not in self._bars:
-                id_ = self._create("progress", f"{topic} progress", detail, percent)
-            elif (id_ := self._bars[topic][0], percent, detail) != self._bars[topic]:
-                self._client.update_artifact(id_, ArtifactUpdate(data=percent, description=detail))
-            self._bars[topic] = id_, percent, detail
+            self._put("progress", f"{topic} progress", detail, round(100.0 * share, 1))
 
     def _failure(self) -> None:
         if self._error:
             text = summary.failure(self._story, self._error)
-            self._create("markdown", "failure", "Why the run failed", text)
+            self._put("markdown", "failure", self._of_attempt("Why the run failed"), text)
 
     def _results(self) -> None:
         if self._story.attempt:
             text = summary.results(self._story)
-            self._create("markdown", "results", "Results, checkpoints and the report", text)
+            self._put("markdown", "results", self._of_attempt("Results and checkpoints"), text)
 
     def _curves(self) -> None:
         if svg := charts.curves(self._story):
             url = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-            self._create("image", "curves", "Metrics by epoch", url)
+            self._put("image", "curves", self._of_attempt("Metrics by epoch"), url)
 
     def _staging(self) -> None:
         if rows := figures.staging_rows(self._story):
-            self._create("table", "staging", "What each node staged", json.dumps(rows))
+            description = self._of_attempt("What each node staged")
+            self._put("table", "staging", description, json.dumps(rows))

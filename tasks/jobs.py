@@ -7,6 +7,7 @@ import posixpath
 from collections.abc import Callable, Generator, Iterable
 from contextvars import ContextVar
 
+from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 
 from nodestage import wire
@@ -36,13 +37,23 @@ def read_job(location: str, overrides: Iterable[str] = (), *, training: bool) ->
 
 
 def run_name() -> str:
-    """Such as `train tiny-resnet`."""
-    verb = str(flow_run.flow_name).removeprefix("nodestage-")
+    """Such as `train tiny-resnet`. Until the job file is read, its path stands for its name."""
     if job := _checked.get():
-        return f"{verb} {job.name}"
+        return _titled(job.name)
     files = _listed(flow_run.parameters.get("job"))
     names = [posixpath.splitext(public_url(file))[0].split("/")[-2:] for file in files]
-    return f"{verb} {', '.join(n[0] if n[-1] == 'job' else n[-1] for n in names)}".strip()
+    return _titled(", ".join(n[0] if n[-1] == "job" else n[-1] for n in names))
+
+
+def name_from_job(job: Job) -> str | None:
+    """The run's name once its job is read; None if it has several jobs, or the caller named it."""
+    context = FlowRunContext.get()
+    ours = context and context.flow and context.flow.flow_run_name is run_name
+    return _titled(job.name) if ours and isinstance(flow_run.parameters.get("job"), str) else None
+
+
+def _titled(name: str) -> str:
+    return f"{str(flow_run.flow_name).removeprefix('nodestage-')} {name}".strip()
 
 
 def _listed(job: str | list[str] | None) -> list[str]:

@@ -72,10 +72,9 @@ def describe_copy(name: str, staged: wire.Json) -> str:
     read = staged["origin_bytes"]
     how = f"read {format_size(read)} from the source" if read else "nothing read from the source"
     how += f", {format_size(staged['peer_bytes'])} from peers" if staged["peer_bytes"] else ""
-    return (
-        f"{name} is ready: {staged['files']:,} files, {format_size(staged['bytes'])}; "
-        f"{how}, {staged['seconds']:.1f} s"
-    )
+    files = "1 file" if staged["files"] == 1 else f"{staged['files']:,} files"
+    size = format_size(staged["bytes"])
+    return f"{name} is ready: {files}, {size}; {how}, {staged['seconds']:.1f} s"
 
 
 def describe_step(event: wire.Json) -> str:

@@ -59,7 +59,16 @@ def format_size(size_bytes: float) -> str:
     return f"{size_bytes:.1f} PiB"
 
 
+def format_duration(seconds: float) -> str:
+    """For a time that was measured."""
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
 def format_seconds(seconds: float) -> str:
+    """In round figures, for a limit."""
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -9,13 +9,15 @@ from support import read_tree, write_tree
 from support.project import NODESTAGE
 
 
-def test_the_demo_learns_with_no_server_set(project):
-    env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
+def test_the_demo_learns_with_no_server_set_and_behind_a_proxy(project, web):
+    theirs = ("PREFECT_API_URL", "NO_PROXY", "no_proxy")
+    env = {name: value for name, value in os.environ.items() if name not in theirs}
+    env["http_proxy"] = web.url  # which forwards nothing
     code, result = project.cli("demo", "--dir", ".", env=env)
     assert (code, result["status"], result["training"]["val_samples"]) == (0, "completed", 500)
     assert result["training"]["val_top1"] >= 0.7
     assert [(node["name"], node["ranks"]) for node in result["nodes"]] == [("a", 2), ("b", 1)]
-    assert len(list(project.folder.glob("output/checkpoints/*.json"))) == 2
+    assert len(list(project.folder.glob("output/checkpoints/*/step-*"))) == 2
     assert project.leftovers() == []
 
 
@@ -78,3 +80,10 @@ def test_a_server_that_does_not_answer_is_named(project):
     env = {**os.environ, "PREFECT_API_URL": "http://127.0.0.1:1/api"}
     code, result = project.dataset("source").cli("stage", "job.yaml", env=env)
     assert code == 1 and "http://127.0.0.1:1/api does not answer" in result["error"]
+
+
+def test_a_prefect_home_that_cannot_be_written_is_named_at_once(project):
+    env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
+    env["PREFECT_HOME"] = str(project.file / "home")
+    code, result = project.dataset("source").cli("stage", "job.yaml", env=env)
+    assert code == 1 and "Set PREFECT_HOME" in result["error"]

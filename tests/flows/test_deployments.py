@@ -33,7 +33,7 @@ def test_a_failed_run_that_is_retried_resumes_and_copies_nothing(deployed, api, 
 
 
 def test_cancel_from_the_ui_saves_and_cleans_up(deployed, api, project):
-    project.script(
+    project.dataset(write_tree(project.folder / "source", {"f": "1"})).script(
         """
         (notes / "ready").touch()
         until(Path(env["NODESTAGE_SAVE_FLAG"]).exists)
@@ -42,6 +42,7 @@ def test_cancel_from_the_ui_saves_and_cleans_up(deployed, api, project):
     )
     run = run_deployment("train", f"job={project.file}")
     project.wait_for_note("ready")
+    wait_for(lambda: "job-staging" in api.artifacts(run), 30, "the table, while training runs")
     api.cancel(run)
     assert api.wait(run)["type"] == "CANCELLED"
     wait_for(lambda: not project.leftovers(), 30, "the clean-up")

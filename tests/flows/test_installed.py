@@ -44,6 +44,8 @@ def test_from_a_git_url_at_the_oldest_versions_and_with_no_trainer(project):
     oldest = [re.sub(">=", "==", each) for each in declared["dependencies"]]
     python = os.environ.get("OLDEST_PYTHON", "python3.10")
     nodestage = install(project.folder / "venv", f"git+file://{ROOT}", *oldest, python=python)
+    for shell in ("bash", "zsh", "fish"):
+        assert b"doctor" in subprocess.check_output([nodestage, "completion", shell])
     project.set(cluster={"nodes": "a:2,b:1"})
     project.dataset(write_tree(project.folder / "source", {"f": "1"})).script(
         """

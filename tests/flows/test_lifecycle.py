@@ -44,7 +44,7 @@ def starts(project):
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "command"])
-def test_cancel_asks_for_a_checkpoint_and_cleans_up(project, running, how):
+def test_cancel_asks_for_a_checkpoint_and_cleans_up(project, running, how, api):
     if how == "ctrl-c":
         os.killpg(running.pid, signal.SIGINT)
     else:
@@ -56,6 +56,7 @@ def test_cancel_asks_for_a_checkpoint_and_cleans_up(project, running, how):
     assert (code, result["status"]) == (1, "cancelled")
     assert result["checkpoint"] == f"{project.output}/checkpoints/0001-000001/on-request"
     assert project.leftovers() == []
+    assert api.state(api.latest_run())["type"] == "CANCELLED"
 
 
 def test_ctrl_c_spares_the_temporary_server_which_ends_with_the_command(project):

@@ -19,7 +19,8 @@ def stage_task(api):
 
 def test_a_transient_error_is_retried_by_the_task(project, web, api):
     web.files["f"], web.faults = b"content", [503] * 5
-    result = prestage(str(project.dataset(f"{web.url}/f").file))
+    result = prestage.with_options(flow_run_name="mine")(str(project.dataset(f"{web.url}/f").file))
+    assert api.get(f"/flow_runs/{api.latest_run()}")["name"] == "mine"
     assert read_tree(result["nodes"][0]["datasets"]["data"]["path"]) == {"f": b"content"}
     assert stage_task(api) == ("COMPLETED", 2)
 

@@ -7,10 +7,12 @@ import threading
 import pytest
 from prefect.blocks.system import Secret
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from nodestage import JobError, NodestageError
 from nodestage.flows import prestage
 from nodestage.node import reporting
+from nodestage.tasks.jobs import read_job
 from support import wait_for, write_tree
 
 HIDDEN = "from-a-block-0123"
@@ -42,7 +44,7 @@ def test_a_failed_run_tells_its_story_and_keeps_a_block_s_secret(project, api):
     assert "<i>gave up</i> with ***" in found["my-b-job-failure"]
     assert f"{project.output}/checkpoints/0001-000001/c" in found["my-b-job-results"]
     wait_for(lambda: "Finished in state Failed" in api.log(run).rpartition("report: ")[2])
-    assert "Traceback" not in api.log(run)
+    assert "Traceback" not in api.log(run) and "state Completed" not in api.log(run)
     assert HIDDEN not in page + json.dumps(found) + api.log(run)
 
 
@@ -50,6 +52,16 @@ def test_a_missing_block_is_named_with_its_line(project, api):
     project.dataset("s3://b/k", storage_options={"key": "${prefect.blocks.secret.absent}"})
     with pytest.raises(JobError, match=r"line \d+: datasets.data.*no block secret/absent"):
         prestage(str(project.file))
+
+
+def test_a_server_that_refuses_a_block_is_no_traceback(project, api, web):
+    web.status = 403
+    project.dataset("s3://b/k", storage_options={"key": "${prefect.blocks.secret.key}"})
+    with (
+        temporary_settings({PREFECT_API_URL: f"{web.url}/api"}),
+        pytest.raises(JobError, match=r"did not give the block secret/key \(.*403"),
+    ):
+        read_job(str(project.file), training=False)
 
 
 def test_no_report_or_artifact_fails_or_holds_up_a_run(project, api, monkeypatch):

@@ -71,6 +71,11 @@ def test_a_bad_host_file_is_refused_by_line(tmp_path):
         cluster(tmp_path, "kind: ssh, hostfile: hosts")
 
 
+def test_nodes_that_are_set_for_one_run_replace_the_host_file(tmp_path):
+    (job := tmp_path / "job.yaml").write_text("cluster: {kind: ssh, hostfile: hosts}")
+    assert load_job(str(job), ["cluster.nodes=c:3"], training=False).cluster.nodes == {"c": 3}
+
+
 def test_what_the_nodes_expand_is_left_to_them(tmp_path):
     keys = "kind: slurm, scratch: $TMPDIR/x, python: ~/bin/python, shared: here, image: a.sif"
     spec = cluster(tmp_path, keys)

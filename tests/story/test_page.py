@@ -1,5 +1,6 @@
 """The report and the artifacts' text, from stories whose figures are known."""
 
+import dataclasses
 import html.parser
 import xml.etree.ElementTree as ElementTree
 
@@ -67,6 +68,14 @@ def test_advice_follows_the_figures_with_the_greatest_gain_first(project):
     assert "1,000,000 files" in small and "2.0 times over" in reread
     (warm,) = advise(story_of(project, stage_s=60, origin_bytes=0, peer_bytes=0))
     assert "`immutable: true`" in warm
+
+
+def test_no_cache_is_promised_where_scratch_does_not_last(project):
+    story = story_of(project, stage_s=60)
+    assert "finds the data cached" in advise(story)[0]
+    report = story.legs[0].report
+    report.job = dataclasses.replace(report.job, scratch_lasts=False)
+    assert "Scratch ends with each allocation" in advise(story)[0]
 
 
 def test_work_after_the_last_checkpoint_counts_as_lost(project):

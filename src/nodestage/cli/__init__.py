@@ -20,7 +20,11 @@ def _read_block(kind: str, name: str) -> dict[str, object]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    if not (sys.argv[1:] if argv is None else argv):
+        parser.print_help(sys.stderr)
+        return BAD_JOB
+    args = parser.parse_args(argv)
     from nodestage.cli import commands  # after parsing, so that --help is instant
     from nodestage.spec.blocks import reading_blocks
 

@@ -6,7 +6,8 @@ import argparse
 from typing import Any
 
 import nodestage
-from nodestage.cli import bench, starter
+from nodestage.cli import bench
+from nodestage.cli.init import KINDS
 
 
 def build_parser(paths: Any = None) -> argparse.ArgumentParser:
@@ -14,16 +15,29 @@ def build_parser(paths: Any = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nodestage",
         description="Stage datasets onto every node's local disk, train, checkpoint and clean up.",
-        epilog="Exit codes: 0 done, 1 failed or cancelled, 2 bad job file or usage.",
+        epilog="Try `nodestage demo`, then `nodestage init`.\n"
+        "Exit codes: 0 done, 1 failed or cancelled, 2 bad job file or usage.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=nodestage.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_running(commands)
+    _add_following(commands)
+    cache_actions = _add_upkeep(commands)
+    _add_setting_up(commands)
+    for command in (*commands.choices.values(), *cache_actions.choices.values()):
+        for argument in command._actions:
+            if argument.metavar == "JOB":
+                vars(argument)["complete"] = paths
+    return parser
 
+
+def _add_running(commands: Any) -> None:
     demo = _add(commands, "demo", "run a whole job on embedded images, on this machine", job=False)
     demo.add_argument("--dir", help="keep the job file, the caches and the output in this folder")
     init = _add_plain(commands, "init", "write a commented job file to start from")
     init.add_argument("job", nargs="?", default="job.yaml", metavar="JOB", help="default: job.yaml")
-    init.add_argument("--kind", choices=starter.KINDS, default="local", help="default: local")
+    init.add_argument("--kind", choices=KINDS, default="local", help="default: local")
     run = _add(commands, "run", "stage, train, checkpoint and clean up; run again to resume")
     for command in (demo, run):
         command.add_argument(
@@ -33,6 +47,10 @@ def build_parser(paths: Any = None) -> argparse.ArgumentParser:
     _add(commands, "plan", "print what would be submitted, and change nothing")
     doctor = _add(commands, "doctor", "check every node, and say what would go wrong")
     doctor.add_argument("--quick", action="store_true", help="leave out the all-reduce")
+    bench.add_flags(_add(commands, "bench", "measure whether the disks can feed the accelerators"))
+
+
+def _add_following(commands: Any) -> None:
     status = _add(commands, "status", "say what a job is doing, or how it ended")
     status.add_argument("--stacks", action="store_true", help="show where each rank is")
     logs = _add(commands, "logs", "print what a job's ranks have printed")
@@ -40,10 +58,12 @@ def build_parser(paths: Any = None) -> argparse.ArgumentParser:
     logs.add_argument("--rank", type=int, action="append", help="only this rank; may be repeated")
     logs.add_argument("--tail", type=int, metavar="N", help="only each rank's last N lines")
     logs.add_argument("--attempt", type=int, help="this attempt's whole logs, from `output`")
-    bench.add_flags(_add(commands, "bench", "measure whether the disks can feed the accelerators"))
     _add(commands, "cancel", "ask a running job for a checkpoint, and stop it")
-    _add(commands, "sweep", "remove what dead runs left, and trim the caches")
 
+
+def _add_upkeep(commands: Any) -> Any:
+    """Returns the actions of `cache`."""
+    _add(commands, "sweep", "remove what dead runs left, and trim the caches")
     cache = commands.add_parser("cache", help="list, verify or evict cached datasets")
     actions = cache.add_subparsers(dest="action", required=True, metavar="ACTION")
     _add(actions, "ls", "list what the job's nodes have cached")
@@ -51,7 +71,10 @@ def build_parser(paths: Any = None) -> argparse.ArgumentParser:
     evict = _add(actions, "evict", "remove the job's cached datasets, unless they are in use")
     evict.add_argument("datasets", nargs="*", metavar="DATASET", help="only these")
     evict.add_argument("--all", action="store_true", help="other jobs' datasets too")
+    return actions
 
+
+def _add_setting_up(commands: Any) -> None:
     summary = "print a Kubernetes local volume and claim per node, for an administrator to apply"
     volumes = _add_plain(commands, "volumes", summary)
     volumes.add_argument("--nodes", required=True, help="such as node1,node2 or gpu[01-04]")
@@ -66,11 +89,6 @@ def build_parser(paths: Any = None) -> argparse.ArgumentParser:
     _add_plain(commands, "schema", "print the job file's JSON Schema, for editors")
     completion = _add_plain(commands, "completion", "print a shell's completion script")
     completion.add_argument("shell", choices=("bash", "zsh", "fish"))
-    for command in (*commands.choices.values(), *actions.choices.values()):
-        for argument in command._actions:
-            if argument.metavar == "JOB":
-                argument.complete = paths  # type: ignore[attr-defined]
-    return parser
 
 
 def _port(text: str) -> int:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
-import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Generator
@@ -14,14 +14,14 @@ from nodestage import allocation, wire
 from nodestage.bench.measure import Bench, plan_bench
 from nodestage.cli import bench as bench_command
 from nodestage.cli import text
-from nodestage.cli.helping import completion as completion
-from nodestage.cli.helping import init as init
-from nodestage.cli.helping import schema as schema
-from nodestage.cli.helping import serve as serve
-from nodestage.cli.live import cancel as cancel
-from nodestage.cli.live import logs as logs
-from nodestage.cli.live import status as status
+from nodestage.cli.arguments import build_parser
+from nodestage.cli.init import init as init
+from nodestage.cli.onlooking import cancel as cancel
+from nodestage.cli.onlooking import logs as logs
+from nodestage.cli.onlooking import status as status
 from nodestage.cli.repair import repair
+from nodestage.cli.serve import serve as serve
+from nodestage.cli.text import Outcome, tell
 from nodestage.doctor import examine_nodes
 from nodestage.dry_run import as_text, describe
 from nodestage.errors import JobError, NodestageError
@@ -36,16 +36,11 @@ from nodestage.plan import (
 )
 from nodestage.report import WaitingNews
 from nodestage.spec import Job, load_job
-
-Outcome = tuple[wire.Json, str]
+from nodestage.spec.schema import job_schema
 
 
 def _load(args: Namespace, *, training: bool) -> Job:
     return load_job(args.job, args.set, training=training, overrides_folder=os.getcwd())
-
-
-def _tell(line: str) -> None:
-    print(line, file=sys.stderr)
 
 
 def _in_flow(name: str, args: Namespace, job: Job, **parameters: object) -> wire.Json:
@@ -72,7 +67,7 @@ def demo(args: Namespace) -> Outcome:
         if not args.dir:
             remove_tree(folder)
         raise
-    print(f"The demo's job file and results are in {folder}", file=sys.stderr)
+    tell(f"The demo's job file and results are in {folder}")
     return outcome
 
 
@@ -124,7 +119,7 @@ def doctor(args: Namespace) -> Outcome:
 
 def bench(args: Namespace) -> Outcome:
     with _agents(plan_bench(_load(args, training=False))) as agents:
-        result = Bench(agents, bench_command.settings_from(args), _tell).measure()
+        result = Bench(agents, bench_command.settings_from(args), tell).measure()
     return result, bench_command.summary(result)
 
 
@@ -134,6 +129,18 @@ def volumes(args: Namespace) -> Outcome:
 
     objects = local_volumes(args.nodes, args.path, args.size, args.namespace, args.name)
     return {"status": "completed", "objects": objects}, as_yaml(objects).rstrip()
+
+
+def schema(args: Namespace) -> Outcome:
+    found = job_schema()
+    return {"status": "completed", "schema": found}, json.dumps(found, indent=1)
+
+
+def completion(args: Namespace) -> Outcome:
+    import shtab
+
+    script = shtab.complete(build_parser(paths=shtab.FILE), args.shell)
+    return {"status": "completed", "script": script}, script
 
 
 def _on_each_node(job: Job, step: str, args: wire.Json) -> list[wire.Json]:
@@ -158,7 +165,7 @@ def _on_each_node(job: Job, step: str, args: wire.Json) -> list[wire.Json]:
     if len(failures) == len(plans):
         raise failures[0]
     for failure in failures:
-        print(f"passed over: {failure}", file=sys.stderr)
+        tell(f"passed over: {failure}")
     return [node for nodes in found for node in nodes]
 
 
@@ -167,7 +174,7 @@ def _agents(planned: Plan) -> Generator[allocation.Allocation]:
     """Asked directly: a look at the nodes needs no flow run."""
     agents = allocation.Allocation(planned)
     try:
-        agents.open(WaitingNews(_tell))
+        agents.open(WaitingNews(tell))
         yield agents
     finally:
         agents.detach()

@@ -12,9 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
 from nodestage import wire
-from nodestage.report import Observer, Report, describe_step
-from nodestage.story.figures import format_duration
-from nodestage.units import format_size
+from nodestage.cli.text import describe_progress
+from nodestage.report import Observer, Report
 
 _PLAIN_EVERY_S = 10.0
 _PACE_OVER_S = 30.0
@@ -71,9 +70,9 @@ class Display(Observer):
         self._report = report
 
     def result(self, status: str) -> wire.Json:
-        nothing: wire.Json = {"status": status, "nodes": [], "training": None, "checkpoint": None}
-        nothing["report"] = None
-        return self._report.to_json(status) if self._report else nothing
+        if self._report:
+            return self._report.to_json(status)
+        return {"status": status, "nodes": [], "training": None, "checkpoint": None, "report": None}
 
     def line(self, text: str, warning: bool = False) -> None:
         text = text.encode(errors="backslashreplace").decode()
@@ -100,15 +99,3 @@ class Display(Observer):
             self._ids[label] = self._bars.add_task(label, total=None, detail=detail)
         figures = {"completed": event["done"], "total": event["total"] or None}
         self._bars.update(self._ids[label], detail=detail, visible=True, **figures)
-
-
-def describe_progress(event: wire.Json, rate: float | None) -> str:
-    done, total = event["done"], event["total"]
-    if event["phase"] == "train":
-        parts = [describe_step(event)]
-    else:
-        parts = [format_size(done) + (f" of {format_size(total)}" if total else "")]
-        parts += [f"{format_size(rate)}/s"] if rate else []
-    if rate and total > done:
-        parts.append(f"{format_duration((total - done) / rate)} left")
-    return ", ".join(parts)

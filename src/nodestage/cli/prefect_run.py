@@ -15,12 +15,12 @@ from unittest import mock
 
 from nodestage import wire
 from nodestage.cli.display import Display
+from nodestage.cli.proxies import exempt_loopback
 from nodestage.errors import JobError, NodestageError, Stopped
 from nodestage.processes import die_with_parent
 from nodestage.redact import public_url
 from nodestage.report import observed_by
-from nodestage.spec import Job
-from nodestage.stores import scheme_of
+from nodestage.spec import Job, public_location
 
 _SETTINGS = {
     "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "true",
@@ -33,6 +33,10 @@ _SETTINGS = {
 
 
 def _configure() -> None:
+    exempt_loopback()
+    if home := os.environ.get("PREFECT_HOME"):
+        with contextlib.suppress(OSError):  # Prefect would make only the last of its folders
+            os.makedirs(os.path.expanduser(home), 0o700, exist_ok=True)
     for variable, value in _SETTINGS.items():
         os.environ.setdefault(variable, value)
 
@@ -47,7 +51,7 @@ def read_block(kind: str, name: str) -> dict[str, Any]:
 
 def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> wire.Json:
     _configure()
-    shown = public_url(location) if scheme_of(location) else os.path.abspath(location)
+    shown = public_location(location)
     with Display() as display, observed_by(display), contextlib.redirect_stdout(sys.stderr):
         try:
             with display.waiting("starting Prefect"):
@@ -109,7 +113,13 @@ def _connect() -> None:
     from prefect import get_client
     from prefect.settings import get_current_settings
 
-    url = get_current_settings().api.url
+    settings = get_current_settings()
+    url = settings.api.url
+    if not url and not (os.path.isdir(settings.home) and os.access(settings.home, os.W_OK)):
+        raise NodestageError(  # Prefect would start it again and again until the time-out
+            f"Prefect's temporary server cannot write to {settings.home}. Set PREFECT_HOME to a "
+            "folder of your own, or PREFECT_API_URL to a running server."
+        )
     try:
         with mock.patch("subprocess.Popen", _Sheltered), get_client(sync_client=True) as client:
             failure = client.api_healthcheck()

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import sys
 import time
 
 from nodestage import wire
-from nodestage.units import format_size
+from nodestage.report import describe_step
+from nodestage.units import format_duration, format_size
+
+Outcome = tuple[wire.Json, str]  # a command's result, and the same as text
+
+
+def tell(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
     return "\n".join(lines)
+
+
+def describe_progress(event: wire.Json, rate: float | None = None) -> str:
+    done, total = event["done"], event["total"]
+    if event["phase"] == "train":
+        parts = [describe_step(event)]
+    else:
+        parts = [format_size(done) + (f" of {format_size(total)}" if total else "")]
+        parts += [f"{format_size(rate)}/s"] if rate else []
+    if rate and total > done:
+        parts.append(f"{format_duration((total - done) / rate)} left")
+    return ", ".join(parts)
 
 
 def run_summary(result: wire.Json) -> str:
@@ -42,8 +62,7 @@ def run_summary(result: wire.Json) -> str:
                 f"on {training['val_samples']:,} images"
             )
         lines.append(f"training: {', '.join(figures)}")
-    if result["checkpoint"]:
-        lines.append(f"checkpoint: {result['checkpoint']}")
+    lines += [f"{key}: {result[key]}" for key in ("checkpoint", "report") if result[key]]
     return "\n".join([*lines, result["status"]])
 
 

@@ -27,7 +27,8 @@ def broken_cluster_rules(spec: Cluster) -> _Problems:
             for key in sorted(spec.model_fields_set & group.model_fields.keys()):
                 yield key, f"this is for kind {' or '.join(kinds)}; remove it, or set `kind`"
     checks = {"local": _local, "ssh": _ssh, "slurm": _slurm, "kubernetes": _kubernetes}
-    yield from checks[spec.kind](spec)
+    if check := checks.get(spec.kind):
+        yield from check(spec)
 
 
 def _local(spec: Cluster) -> _Problems:

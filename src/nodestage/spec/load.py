@@ -59,6 +59,11 @@ def load_job(
     return job
 
 
+def public_location(location: str) -> str:
+    """A job file's location as Prefect may store it: with no secret, and good from any folder."""
+    return public_url(location) if scheme_of(location) else os.path.abspath(location)
+
+
 def _read_text(url: str, name: str) -> str:
     if os.path.isdir(url):
         raise JobError(f"{name} is a folder. Name the file in it.")
@@ -79,13 +84,13 @@ def _read_text(url: str, name: str) -> str:
         raise JobError(str(error)) from None
 
 
-def _read(location: str) -> Document:
+def _read(location: str, needs: str = "`datasets` or `train`") -> Document:
     name = public_url(location)
     url = _absolute(location, os.getcwd())
     document = parse_yaml(_read_text(url, name), name, posixpath.dirname(url.partition("?")[0]))
     if not isinstance(document.value, dict):
         found = "is empty" if document.value is None else "holds no `key: value` lines"
-        raise JobError(f"{name}, line 1: the file {found}. It needs `datasets` or `train`.")
+        raise JobError(f"{name}, line 1: the file {found}. It needs {needs}.")
     return document
 
 
@@ -95,7 +100,7 @@ def _include_cluster(document: Document) -> None:
         return
     origin = document.origins[("cluster",)]
     try:
-        block = _read(_absolute(path, origin.folder))
+        block = _read(_absolute(path, origin.folder), "keys such as `kind` and `nodes`")
     except JobError as error:
         raise JobError(f"{origin.where}: cluster: {error}") from None
     if list(block.value) == ["cluster"]:  # the file may repeat the heading
@@ -115,6 +120,8 @@ def _apply(document: Document, override: str, folder: str) -> None:
         value = parse_yaml(text, where, folder, numbered=False)
     _expand_shorthand(document)
     document.graft(path, value)
+    if path == ("cluster", "nodes") and value.value:  # the run form has no way to unset that
+        document.value["cluster"].pop("hostfile", None)
 
 
 def _expand_shorthand(document: Document) -> None:

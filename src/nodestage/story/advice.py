@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterator
 
 from nodestage.story import figures
-from nodestage.story.figures import format_duration
 from nodestage.story.record import Story
-from nodestage.units import format_size
+from nodestage.units import format_duration, format_size
 
 _NOTABLE_SHARE = 0.1
 _NOTABLE_S = 10.0
@@ -28,7 +27,7 @@ def _on_epochs(story: Story) -> Advice:
     last = story.metrics[-1] if story.metrics else {}
     probes = story.legs[-1].report.probes
     if (wait := last.get("data_wait") or 0) > _NOTABLE_SHARE:
-        slow = [node for node, probe in probes.items() if not probe["nvme"]]
+        slow = sorted(node for node, probe in probes.items() if not probe["nvme"])
         disks = f" Scratch is not NVMe on {_some(slow)}: check it with `nodestage bench`."
         yield (
             wait,
@@ -51,21 +50,8 @@ def _on_epochs(story: Story) -> Advice:
 def _on_phases(story: Story) -> Advice:
     spent = figures.rank_seconds(story)
     ranks = sum(node.ranks for node in story.legs[-1].report.job.nodes)
-    dropped = [name for name, dataset in story.job.datasets.items() if not dataset.keep]
-    warm = all(copy.cached_bytes for copy in figures.copies(story))
     remedies = {
-        "stage": (
-            "Checking the cached data against its source",
-            "Set `immutable: true` on the datasets that do not change.",
-        )
-        if warm
-        else (
-            "Staging",
-            f"Set `keep: true` on {_some(dropped)}, so that the next run finds the copy."
-            if dropped
-            else "The next run on these nodes finds the data cached. On others, run "
-            "`nodestage stage` or the `prestage` deployment first, which hold no GPU.",
-        ),
+        "stage": _about_staging(story),
         "start": (
             "Starting the trainer",
             "Longer runs spread that cost, and so does a `cluster.python` on the node's own disk.",
@@ -80,6 +66,21 @@ def _on_phases(story: Story) -> Advice:
         if seconds > _NOTABLE_S and (share := spent[phase] / sum(spent.values())) > _NOTABLE_SHARE:
             took = f"{format_duration(seconds)}, {share:.0%} of the ranks' time"
             yield share, f"{what} took {took}. {remedy}"
+
+
+def _about_staging(story: Story) -> tuple[str, str]:
+    """What took the time, and the remedy."""
+    if all(copy.cached_bytes for copy in figures.copies(story)):
+        remedy = "Set `immutable: true` on the datasets that do not change."
+        return "Checking the cached data against its source", remedy
+    if not story.legs[-1].report.job.scratch_lasts:
+        return "Staging", "Scratch ends with each allocation. Choose one that lasts, for a cache."
+    if dropped := [name for name, dataset in story.job.datasets.items() if not dataset.keep]:
+        return "Staging", f"Set `keep: true` on {_some(dropped)}, for the next run to find."
+    return "Staging", (
+        "The next run on these nodes finds the data cached. On others, run "
+        "`nodestage stage` or the `prestage` deployment first, which hold no GPU."
+    )
 
 
 def _on_copies(story: Story) -> Advice:

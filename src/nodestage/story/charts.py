@@ -8,6 +8,7 @@ from html import escape
 
 from nodestage.story import figures
 from nodestage.story.record import Story
+from nodestage.units import format_duration
 
 Points = list[tuple[float, float]]
 
@@ -123,7 +124,7 @@ def timeline(story: Story) -> str:
         parts.append(
             f'<rect x="{x:.1f}" y="{y}" width="{max(x_of(span.ended) - x, 1):.1f}" '
             f'height="{pitch - 4}" fill="{COLOURS[span.phase]}"{edge}><title>{escape(what)}: '
-            f"{figures.format_duration(span.ended - span.began)}</title></rect>"
+            f"{format_duration(span.ended - span.began)}</title></rect>"
         )
     marks = {round(x_of(at)): url for leg in story.legs for at, url in leg.checkpoints}
     for mark, url in marks.items():

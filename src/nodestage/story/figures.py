@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from nodestage import wire
 from nodestage.report import describe_step
 from nodestage.story.record import Story
-from nodestage.units import format_size
+from nodestage.units import format_duration, format_size
 
 Row = dict[str, str]
 
@@ -135,7 +135,8 @@ def headlines(story: Story) -> dict[str, str]:
     nodes, spent = last.report.job.nodes, rank_seconds(story)
     found = {
         "Time": format_duration((last.ended_at or time.time()) - first.asked_at),
-        "Nodes, ranks": f"{len(nodes)}, {sum(node.ranks for node in nodes)}",
+        "Nodes": str(len(nodes)),
+        "Ranks": str(sum(node.ranks for node in nodes)),
     }
     if "train" in spent:
         idle = 1 - spent["train"] / sum(spent.values())
@@ -150,13 +151,6 @@ def headlines(story: Story) -> dict[str, str]:
         if epoch.get(key) is not None:
             found[label] = form.format(epoch[key])
     return found
-
-
-def format_duration(seconds: float) -> str:
-    if seconds < 59.95:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
 def progress(story: Story) -> dict[str, tuple[float, str]]:

@@ -17,11 +17,11 @@ from nodestage import wire
 from nodestage.redact import MASK, public_url
 from nodestage.spec import Job
 from nodestage.spec.cluster import KINDS_READING
-from nodestage.spec.models import Recipe
+from nodestage.spec.recipe import Recipe
 from nodestage.story import charts, figures
 from nodestage.story.advice import advise
-from nodestage.story.figures import format_duration
 from nodestage.story.record import Story
+from nodestage.units import format_duration
 
 _PHASE_NAMES = {
     "train": "Training",
@@ -45,6 +45,8 @@ def render(story: Story) -> str:
     template = pages.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     first, last = story.legs[0], story.legs[-1]
     curves = charts.curves(story)
+    spans = [span for leg in story.legs for span in leg.phases()]
+    phases = {span.phase for span in spans}
     return template.render(
         name=story.job.name,
         last=last,
@@ -53,10 +55,13 @@ def render(story: Story) -> str:
         headlines=figures.headlines(story),
         notes=(last.report.training or {}).get("notes", []),
         timeline=Markup(charts.timeline(story)),
-        colours={phase: colour for phase, colour in charts.COLOURS.items() if phase != "idle"},
+        colours={phase: colour for phase, colour in charts.COLOURS.items() if phase in phases},
+        any_committed=any(leg.checkpoints for leg in story.legs),
+        any_cut_short=any(span.failed for span in spans),
         staging=figures.staging_rows(story),
         curves=curves and Markup(curves),
         ranks=figures.rank_rows(story),
+        committed_colour=charts.COLOURS["checkpoint"],
         time_title=figures.time_title(story),
         time_spent=_time_spent(story),
         checkpoints=figures.checkpoint_rows(story),

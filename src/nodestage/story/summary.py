@@ -31,7 +31,8 @@ def results(story: Story) -> str:
     if story.report_url:
         parts += ["## The report", code_block(story.scrub(story.report_url))]
     if checkpoints := figures.checkpoint_rows(story)[:_MOST_CHECKPOINTS]:
-        lines = (f"{row['Size']:>10}  {row['Location']}" for row in checkpoints)
+        width = max(len(row["Name"]) for row in checkpoints)
+        lines = (f"{r['Name']:{width}}  {r['Size']:>9}  {r['Location']}" for r in checkpoints)
         parts += ["## Checkpoints, newest first", code_block(story.scrub("\n".join(lines)))]
     if advice := advise(story):  # the only names in it are nodes' and datasets', which are plain
         parts += ["## To go faster", "\n".join(f"1. {text}" for text in advice)]

@@ -9,8 +9,9 @@ import pytest
 import yaml
 
 from nodestage.cli import main
-from nodestage.cli.display import Pace, describe_progress
-from nodestage.cli.starter import KINDS, starter_job
+from nodestage.cli.display import Pace
+from nodestage.cli.init import KINDS, starter_job
+from nodestage.cli.text import describe_progress
 from nodestage.spec import load_job
 from nodestage.spec.schema import job_schema
 from support import ROOT
@@ -21,9 +22,15 @@ def test_init_writes_a_valid_job_and_overwrites_none(kind, tmp_path, capsys):
     path = tmp_path / "new/job.yaml"
     assert main(["init", str(path), "--kind", kind]) == 0
     assert load_job(str(path), training=True).cluster.kind == kind
+    assert f"`nodestage doctor {path}`" in capsys.readouterr().out
     path.write_text("mine")
     assert main(["init", str(path)]) == 2 and path.read_text() == "mine"
     assert "exists, and is left as it is" in capsys.readouterr().err
+
+
+def test_with_no_command_the_commands_are_listed(capsys):
+    assert main([]) == 2
+    assert "run again to resume" in " ".join(capsys.readouterr().err.split())
 
 
 def uncommented(kind):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import shlex
+from argparse import Namespace
 from pathlib import Path
 
+from nodestage.cli.text import Outcome
 from nodestage.errors import JobError, explain
 
 _CLUSTERS = {
@@ -18,7 +21,7 @@ _CLUSTERS = {
   # ssh_options: -J bastion
 """,
     "slurm": """\
-  nodes: 2                        # a count, or name:GPUs such as gpu01:4,gpu02:3
+  nodes: 2                        # EDIT: a count, or name:GPUs such as gpu01:4,gpu02:3
   ranks_per_node: 4               # one GPU each
   cpus_per_rank: 8
   time: "4:00:00"                 # a longer job saves, and goes on in a new allocation
@@ -29,7 +32,7 @@ _CLUSTERS = {
   # setup: [module load python, source ~/venv/bin/activate]
 """,
     "kubernetes": """\
-  nodes: 2                        # a count, or name:GPUs such as node1:4,node2:3
+  nodes: 2                        # EDIT: a count, or name:GPUs such as node1:4,node2:3
   ranks_per_node: 4               # one GPU each
   cpus_per_rank: 8
   memory_per_rank: 32GiB
@@ -42,7 +45,7 @@ _CLUSTERS = {
 KINDS = tuple(_CLUSTERS)
 
 _JOB = """\
-# Change the lines marked EDIT, check the job with `nodestage doctor`, and `nodestage run` it.
+# Change the lines marked EDIT, then `nodestage doctor FILE` and `nodestage run FILE`.
 # For completion in an editor, run `nodestage schema > job.schema.json` and make this line 1:
 #   "# yaml-language-server: $schema=job.schema.json"
 
@@ -78,12 +81,16 @@ def starter_job(kind: str) -> str:
     return _JOB.format(kind=kind, cluster=_CLUSTERS[kind], **paths)
 
 
-def write_starter(path: Path, kind: str) -> None:
+def init(args: Namespace) -> Outcome:
+    path = Path(args.job)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
-            file.write(starter_job(kind))
+            file.write(starter_job(args.kind))
     except FileExistsError as error:
         raise JobError(f"{error.filename} exists, and is left as it is. Name another.") from None
     except OSError as error:
         raise explain(error, f"Cannot write {path}") from error
+    check = shlex.join(["nodestage", "doctor", args.job])
+    said = f"Wrote {path}. Change the lines marked EDIT, then check it with `{check}`."
+    return {"status": "completed", "job": str(path.absolute())}, said

@@ -10,22 +10,54 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable, Generator
+from argparse import Namespace
+from collections.abc import Generator
 from pathlib import Path
 
 import yaml
 
-from nodestage.errors import JobError, NodestageError
+from nodestage.cli.proxies import LOOPBACK, exempt_loopback
+from nodestage.cli.text import Outcome, tell
+from nodestage.clusters.local import state_folder
+from nodestage.demo import write_demo
+from nodestage.errors import JobError, NodestageError, explain
 from nodestage.files import Lock
 from nodestage.processes import die_with_parent
+from nodestage.spec import load_job, public_location
 
-_HOST = "127.0.0.1"
 _DEPLOYMENTS = Path(__file__).parents[1] / "prefect.yaml"
 _START_S = 300.0
 _STOP_S = 20.0
 
 
-def deployments(scheduled: list[str], default: str) -> str:
+def serve(args: Namespace) -> Outcome:
+    for job in args.jobs:  # their blocks can be made only once the server is up
+        load_job(job, training=False, only=("name", "cluster"))
+    jobs = [public_location(job) for job in args.jobs]
+    folder = state_folder() / "prefect"
+    try:
+        state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise explain(error, f"Cannot create {folder} (NODESTAGE_STATE_DIR moves it)") from error
+    default = jobs[0] if jobs else str(write_demo(state_folder() / "demo"))
+    exempt_loopback()
+    server = LocalServer(folder, args.port)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), server.started(_deployments(jobs, default)):
+        tell(
+            f"ready: {server.url}\n"
+            f"  Under Deployments, run `train` for {default}\n"
+            f"  For the command line's runs too: export PREFECT_API_URL={server.url}/api\n"
+            f"  Logs and the database are in {folder}. Ctrl-C stops it; training goes on."
+        )
+        server.watch()
+    return {"status": "completed", "url": server.url}, ""
+
+
+def _deployments(scheduled: list[str], default: str) -> str:
     """The project's prefect.yaml, for these jobs. With none, the schedules are switched off."""
     project = yaml.safe_load(_DEPLOYMENTS.read_text("utf-8"))
     for deployment in project["deployments"]:
@@ -40,7 +72,7 @@ class LocalServer:
     """Its database and logs are in `folder`, apart from any other Prefect's on this machine."""
 
     def __init__(self, folder: Path, port: int) -> None:
-        self.url = f"http://{_HOST}:{port}"
+        self.url = f"http://{LOOPBACK}:{port}"
         self._folder = folder
         self._port = port
         self._running: dict[str, subprocess.Popen[bytes]] = {}
@@ -57,16 +89,18 @@ class LocalServer:
         }
 
     @contextlib.contextmanager
-    def started(self, project: str, say: Callable[[str], None]) -> Generator[None]:
+    def started(self, project: str) -> Generator[None]:
         self._check_port()
         with Lock(self._folder / "lock") as lock:
             if not lock.acquire():
                 raise JobError("`nodestage serve` is running already. Use that one, or stop it.")
             try:
-                say("starting the Prefect server")
-                self._start("server", "server", "start", "--host", _HOST, "--port", str(self._port))
+                tell("starting the Prefect server")
+                self._start(
+                    "server", "server", "start", "--host", LOOPBACK, "--port", str(self._port)
+                )
                 self._wait_for_server()
-                say("creating the deployments")
+                tell("creating the deployments")
                 (self._folder / "prefect.yaml").write_text(project, "utf-8")
                 self._run("work-pool", "create", "nodestage", "--type", "process", "--overwrite")
                 self._start("worker", "worker", "start", "--pool", "nodestage")
@@ -83,7 +117,7 @@ class LocalServer:
 
     def _check_port(self) -> None:
         try:
-            socket.create_server((_HOST, self._port)).close()
+            socket.create_server((LOOPBACK, self._port)).close()
         except OSError as error:
             raise JobError(
                 f"Port {self._port} cannot be used ({os.strerror(error.errno or 0)}). "
@@ -122,11 +156,11 @@ class LocalServer:
                 raise self._failure(name, "has stopped")
 
     def _wait_for_server(self) -> None:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        health = f"{self.url}/api/health"
         deadline = time.monotonic() + _START_S
         while time.monotonic() < deadline:
             self._check_running()
-            with contextlib.suppress(OSError), direct.open(f"{self.url}/api/health", timeout=5):
+            with contextlib.suppress(OSError), urllib.request.urlopen(health, timeout=5):
                 return
             time.sleep(0.2)
         raise self._failure("server", f"did not answer within {_START_S:.0f} s")

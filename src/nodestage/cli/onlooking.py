@@ -10,18 +10,14 @@ from argparse import Namespace
 from collections.abc import Generator, Iterable
 
 from nodestage import allocation, wire
-from nodestage.cli.text import table
+from nodestage.cli.text import Outcome, describe_progress, table, tell
 from nodestage.clusters import open_cluster
 from nodestage.errors import JobError, NodestageError
 from nodestage.onlooker import Onlooker, find_live
 from nodestage.plan import training_name
 from nodestage.records import Records
-from nodestage.report import describe_step
 from nodestage.spec import Job, load_job
 from nodestage.stack_report import describe_stacks
-from nodestage.units import format_size
-
-Outcome = tuple[wire.Json, str]
 
 _LEAD_FIELDS = ("attempt", "checkpoint", "undrained", "quiet_s", "trouble")
 # An attempt whose heartbeat in `output` is newer than this is taken to live somewhere.
@@ -119,10 +115,8 @@ def _status_text(found: wire.Json) -> str:
 def _progress(node: wire.Json) -> str:
     if not (event := node.get("progress")):
         return ""
-    if event["phase"] == "train":
-        return describe_step(event)
-    total = f" of {format_size(event['total'])}" if event["total"] else ""
-    return f"{event['dataset']}: {format_size(event['done'])}{total}"
+    said = describe_progress(event)
+    return said if event["phase"] == "train" else f"{event['dataset']}: {said}"
 
 
 def logs(args: Namespace) -> Outcome:
@@ -139,6 +133,8 @@ def logs(args: Namespace) -> Outcome:
                     for line in (e for e in batch if not args.rank or e["rank"] in args.rank):
                         print(_labelled(line), flush=True)
             lines = []
+        elif not lines and args.tail != 0:
+            tell("There are no such lines. `nodestage status JOB` says where the job is.")
     return {"status": "completed", "lines": lines}, "\n".join(map(_labelled, lines))
 
 

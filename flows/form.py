@@ -1,0 +1,34 @@
+"""The run form's optional fields, and what they change in the job file."""
+
+import json
+from typing import Annotated
+
+from pydantic import WithJsonSchema
+
+
+def _optional(kind: str) -> WithJsonSchema:
+    """The run form would otherwise offer a choice between `int` and `None`."""
+    choices = [{"type": "null", "title": "As in the job file"}, {"type": kind, "title": "Change"}]
+    return WithJsonSchema({"anyOf": choices})
+
+
+MaybeInt = Annotated[int | None, _optional("integer")]
+MaybeFloat = Annotated[float | None, _optional("number")]
+MaybeText = Annotated[str | None, _optional("string")]
+
+_KEYS = {
+    "epochs": "train.epochs",
+    "batch_size": "train.batch_size",
+    "lr": "train.lr",
+    "nodes": "cluster.nodes",
+    "output": "output",
+}
+
+
+def overrides(**fields: float | str | None) -> list[str]:
+    """As `--set` takes them. A field that is left empty changes nothing."""
+    return [
+        f"{_KEYS[name]}={json.dumps(value, ensure_ascii=False)}"
+        for name, value in fields.items()
+        if value not in (None, "")
+    ]

@@ -1,0 +1,41 @@
+"""How the end of a run, or of one of its tasks, looks in Prefect's UI."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from prefect import Flow, get_client
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.states import Cancelled
+
+from nodestage.errors import NodestageError, Stopped
+
+
+def show_if_cancelled(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
+    """A hook. Prefect takes `nodestage cancel` for a failure, and Ctrl-C for a crash."""
+    if isinstance(getattr(state.data, "result", state.data), Stopped | KeyboardInterrupt):
+        with get_client(sync_client=True) as client:
+            cancelled: State[Any] = Cancelled(message="The job was cancelled.")
+            client.set_flow_run_state(flow_run.id, cancelled, force=True)
+
+
+ENDINGS: dict[str, Any] = {"on_failure": [show_if_cancelled], "on_crashed": [show_if_cancelled]}
+
+
+def _without_our_tracebacks(record: logging.LogRecord) -> bool:
+    """Our errors name their cause and remedy, which a traceback in the UI would only bury."""
+    if record.exc_info and isinstance(error := record.exc_info[1], NodestageError):
+        record.msg, record.args, record.exc_info = "%s", (str(error),), None
+    return True
+
+
+def _worth_a_line(record: logging.LogRecord) -> bool:
+    """Each node's tasks would add this same line half a dozen times, and name none of them."""
+    ours = str(getattr(record, "flow_name", "")).startswith("nodestage-")
+    return not (ours and record.getMessage() == "Finished in state Completed()")
+
+
+logging.getLogger("prefect.flow_runs").addFilter(_without_our_tracebacks)
+logging.getLogger("prefect.task_runs").addFilter(_without_our_tracebacks)
+logging.getLogger("prefect.task_runs").addFilter(_worth_a_line)
