@@ -86,6 +86,24 @@ ALIKE = {
         "data.csv": b",split,path,size,label\n0,train,img/1.jpg,5,cat\n1,train,img/2.jpg,5,cat\n"
         b"2,train,img/3.jpg,5,dog\n3,valid,img/9.jpg,5,dog\n",
     },
+    "fastai's CSV": {
+        **under("img", {**FLAT, "9.jpg": V}),
+        "labels.csv": b"fname,kind,is_valid\n1.jpg,cat,False\n2.jpg,cat,0\n3.jpg,dog,FALSE\n"
+        b"9.jpg,dog,True\n",
+    },
+    "class folders, of which a list holds some out": {
+        **under("images", {**CLASSES, "dog/2.jpg": V}),
+        "val.txt": b"dog/2.jpg\n",
+    },
+    "ImageNet's validation images in folders of other names": {
+        **under("train", CLASSES),
+        "val/dog/ILSVRC2012_val_00000001.JPEG": V,
+    },
+    "class folders with the tar and the records that they came from": {
+        **FOLDERS,
+        "train/cat/cat.tar": tar_bytes({"1.jpg": A}),
+        "train/all.record": tfrecord([(A, 7)]),
+    },
     "one CSV for both folders": {
         **under("train", FLAT),
         "val/1.jpg": V,
@@ -197,6 +215,8 @@ def test_the_job_can_say_where_things_are(tmp_path, files, keys):
         ({"all.tar": tar_bytes(PAIRS)}, {}),
         ({**FLAT, "labels.csv": b"1.jpg,cat\n2.jpg,cat\n3.jpg,dog"}, {}),
         (FOLDERS, {"val_path": "none"}),
+        ({**under("train", CLASSES), "test/9.jpg": V, "sample_submission.csv": b"9.jpg,cat"}, {}),
+        ({**under("train", FLAT), "test/1.jpg": V, "labels.csv": b"1,cat\n2,cat\n3,dog"}, {}),
         ({**under("train", CLASSES), "test/images/1.png": A, "test/2.png": A}, {}),
         ({**under("train", CLASSES), "test/unknown/1.png": A, "val_images/1.png": A}, {}),
         ({**under("train", CLASSES), "val.txt": b"train/cat/1.jpg cat"}, {}),
@@ -211,8 +231,10 @@ def test_there_need_be_no_validation_split(tmp_path, files, keys):
     assert (contents(data, "train"), data.val) == (TRAIN, None)
 
 
-def test_classes_named_like_splits_are_classes(tmp_path):
-    names = ["ant", "bullet_train", "cat", "dog", "test_tube"]
+@pytest.mark.parametrize(
+    "names", [["ant", "bullet_train", "cat", "dog", "test_tube"], ["bus", "car", "train", "van"]]
+)
+def test_classes_named_like_splits_are_classes(tmp_path, names):
     assert opened(tmp_path, {f"{name}/1.jpg": A for name in names}).classes == names
 
 
@@ -277,6 +299,24 @@ def test_what_may_be_a_mistake_is_remarked_on(tmp_path):
     opened(tmp_path / "c", {**FLAT, "a.csv": b"1.jpg,0\n2.jpg,1\n3.jpg,N/A"}, company=heard)
     assert "'N/A' is no whole number" in heard.said[2]
     assert "label_offset: 1" in heard.said[0] and "to use train.csv" in heard.said[1]
+
+
+@pytest.mark.parametrize(
+    ("lists", "said"),
+    [
+        ({"train.csv": b"1.jpg,a\n2.jpg,b", "val.csv": b"2.jpg,b"}, "2.jpg are both trained and"),
+        ({"a.csv": b"id,y,split\n1,a,train\n2,a,dev\n3,b,trian"}, "1 row(s) of a.csv are in no"),
+        ({"a.csv": b"1.jpg,cat\n2.jpg,Cat"}, "'Cat' and 'cat' are two classes"),
+    ],
+)
+def test_a_list_s_likely_mistakes_are_remarked_on(tmp_path, lists, said):
+    opened(tmp_path, FLAT | lists, company=(heard := Listener()))
+    assert len(heard.said) == 1 and said in heard.said[0]
+
+
+def test_labels_that_happen_to_name_images_are_labels(tmp_path):
+    data = opened(tmp_path, {**FLAT, "train.csv": b"label,id\n2,1\n2,2\n1,3"})
+    assert contents(data, "train") == [("a", "2"), ("b", "2"), ("c", "1")]
 
 
 def test_folders_named_by_numbers_keep_torchvision_s_order_in_every_split(tmp_path):

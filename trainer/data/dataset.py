@@ -107,6 +107,7 @@ def open_data(wanted: Wanted, company: Company) -> Data:
         classes = ClassMap.of(labels, True, wanted.label_offset, wanted.num_classes)
     if naming.numbered:
         _remark_on_numbers(naming.labels, wanted, company)
+    _remark_on_case(classes.names, company)
     used = [each for each in (training, validation) if each and each.count]
     checked = used[-1:] if wanted.evaluate_only else used
     left_out = _find_bad_images(checked, wanted, company)
@@ -127,6 +128,14 @@ def _remark_on_numbers(labels: set[str], wanted: Wanted, company: Company) -> No
         company.say("no label is 0; if the labels count from 1, set `train.label_offset: 1`")
     elif 0 < len(words) < len(labels) / 2:
         company.say(f"the label {words[0]!r} is no whole number, so all labels are taken for names")
+
+
+def _remark_on_case(names: list[str], company: Company) -> None:
+    first: dict[str, str] = {}
+    for name in names:
+        if (other := first.setdefault(name.casefold(), name)) != name:
+            company.say(f"the labels {other!r} and {name!r} are two classes")
+            return
 
 
 def _find_bad_images(splits: list[_Shared], wanted: Wanted, company: Company) -> int:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from nodestage.errors import NodestageError
 from nodestage.trainer.data import devkit, sidecars
-from nodestage.trainer.data.lists import Listed
+from nodestage.trainer.data.lists import Listed, namesake
 from nodestage.trainer.data.records import read_shards
 from nodestage.trainer.data.samples import Choices, NoSamples, Samples, Unlabelled
 from nodestage.trainer.data.splits import (
@@ -21,6 +21,7 @@ from nodestage.trainer.data.splits import (
     place_at,
     role_of,
 )
+from nodestage.trainer.data.tables import Row
 from nodestage.trainer.data.tree import Folder
 
 NO_VALIDATION = "none"
@@ -80,6 +81,19 @@ class Layout:
             place = self._given("val_path", self._choices.val_path)
         return self._read(role, place, self._choices.val_labels)
 
+    def keep_apart(self, train: Samples, held_out: Samples) -> None:
+        """A list picks its images out of the folders that all others are trained on."""
+        if not (shared := train.also_in(held_out)):
+            return
+        picked = held_out.listed and not train.listed and TRAIN not in self._places
+        if picked and len(shared) < len(train.rows):
+            train.rows = [row for n, row in enumerate(train.rows) if n not in shared]
+            return
+        self.notes.append(
+            f"images such as {next(iter(shared.values()))} are both trained and validated on, "
+            "which flatters the accuracy"
+        )
+
     def _given(self, key: str, path: str, roots: Sequence[Folder] = ()) -> Place:
         for root in (self._root, *roots):
             if (place := place_at(root, path)).paths or place.lists:
@@ -96,7 +110,7 @@ class Layout:
             return self._from_list(role, place.lists, _walk(own or Place([self._root])))
         folders = _walk(place)
         shards = place.shards + [(folder, name) for folder in folders for name in folder.records]
-        if shards and not place.borrowed:
+        if shards and not place.borrowed and not self._has_class_folders(place, shards):
             return read_shards(shards, self._choices)
         if not any(folder.images for folder in folders):
             holder = place.folders[0] if place.folders else self._root
@@ -134,7 +148,7 @@ class Layout:
                 if len(classes) < 2 or any(role_of(name) for _, name in lists):
                     raise
         first = next(folder.images[0] for folder in folders if folder.images)
-        if devkit.IMAGE.fullmatch(first) and not any(re.fullmatch(r"n\d{8}", c) for c in classes):
+        if devkit.IMAGE.fullmatch(first) and not self._is_sorted(classes):
             for root in (self._root, *self._others):
                 if kit := devkit.find_devkit(root):
                     return devkit.read_devkit(kit, folders)
@@ -156,6 +170,23 @@ class Layout:
                 f"{place} is labelled by its folders; to use {named[0]}, set `train.{key}_labels`"
             )
         return _from_folders(classes)
+
+    def _has_class_folders(self, place: Place, shards: list[File]) -> bool:
+        """Records that were left among a split's class folders do not take their place."""
+        if place.shards or len(place.folders) > 1 or not self._is_own(place):
+            return False
+        classes = (folder for folder in place.folders[0].folders.values() if not folder.is_tar)
+        if sum(any(inner.images for inner in folder.walk()) for folder in classes) < 2:
+            return False
+        folder, name = shards[0]
+        self.notes.append(f"{place} has class folders, so {folder.path}{name} is not read")
+        return True
+
+    def _is_sorted(self, classes: Collection[str]) -> bool:
+        """Whether these folders are classes, and not one wrapper around a flat split."""
+        train = self._places.get(TRAIN)
+        known = _classes(train) if train and len(classes) == 1 else {}
+        return len(classes) > 1 or any(c in known or re.fullmatch(r"n\d{8}", c) for c in classes)
 
     def _is_own(self, place: Place) -> bool:
         return any(place.paths == each.paths for each in self._places.values())
@@ -210,6 +241,11 @@ class Layout:
         rows, choices = listed.rows, self._choices
         if any(row.split and role_of(row.split) for row in rows):
             alike = {role} if role in (TRAIN, "test") else set(HELD_OUT) - {"test"}
+            if role == TRAIN and (odd := [row for row in rows if not role_of(row.split or "")]):
+                self.notes.append(
+                    f"{len(odd):,} row(s) of {listed.path} are in no split and are not used; "
+                    f"line {odd[0].line} has {odd[0].split!r}"
+                )
             rows = [row for row in rows if role_of(row.split or "") in alike]
             if not rows:
                 raise NoSamples(f"{listed.path} has no rows for the {role} split.")
@@ -219,7 +255,22 @@ class Layout:
                 raise NoSamples(f"{listed.path} does not say which rows are for validation.")
             if len(self._places) > 1:  # one list for the folders of all splits
                 rows = listed.present(rows, role)
+                if role in self._places and role != TRAIN and not choices.val_labels:
+                    self._refuse_namesakes(listed, rows, self._places[role])
         return listed.samples(rows, hint)
+
+    def _refuse_namesakes(self, listed: Listed, rows: list[Row], place: Place) -> None:
+        """train/1.png's label says nothing of test/1.png."""
+        train = self._places.get(TRAIN)
+        if not train or listed.path.startswith(tuple(place.paths)) or not self._by_list(train):
+            return
+        shared = listed.path in {folder.path + name for folder, name in self._lists_for(TRAIN)}
+        if shared and (row := namesake(rows, _walk(train))):
+            raise Unlabelled(
+                f"{row.file} on line {row.line} of {listed.path} is in both {train} and "
+                f"{place}. Name a list for the latter in `train.val_labels`, or set "
+                "`train.val_path: none`."
+            )
 
 
 def _walk(place: Place) -> list[Folder]:
@@ -240,10 +291,18 @@ def _classes(place: Place) -> dict[str, list[Folder]]:
         # A pattern such as `train/n*` names the classes themselves.
         is_class = len(place.folders) > 1 and top.images and not _is_shard(top)
         for folder in [top] if is_class and not role_of(top.name) else _class_folders(top):
-            classes.setdefault(folder.name, []).extend(folder.walk())
+            classes.setdefault(folder.name, []).extend(_within_class(folder))
     for folder in _walk(Place(images=place.images)):
         classes.setdefault(folder.name, []).append(folder)
     return classes
+
+
+def _within_class(folder: Folder) -> Iterator[Folder]:
+    """A tar beside loose images is the one that they came out of."""
+    yield folder
+    for _, inner in sorted(folder.folders.items()):
+        if not (inner.is_tar and folder.images):
+            yield from _within_class(inner)
 
 
 def _is_shard(folder: Folder) -> bool:

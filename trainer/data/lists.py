@@ -112,6 +112,12 @@ class Listed:
         return cut, bases[0]
 
 
+def namesake(rows: list[Row], folders: list[Folder]) -> Row | None:
+    """A row that names no folder, and would fit an image in these as well."""
+    stems = {_stem(image) for folder in folders for image in folder.images}
+    return next((row for row in rows if "/" not in row.file and _stem(row.file) in stems), None)
+
+
 def _joined(parts: list[str]) -> str:
     return "".join(f"{part}/" for part in parts)
 

@@ -82,16 +82,17 @@ class Copy:
             splits[role] |= {"where": str(place), "certain": place.certain}
             splits[role] |= {"borrowed": place.borrowed}
 
+        training = None
         if self._training:
             try:
-                place, samples = layout.training()
-                keep(TRAIN, place, samples)
-                del samples
+                training = layout.training()
             except NoSamples as error:  # a job that only evaluates needs none
                 keep(TRAIN, Place(), error)
         for role, place in layout.held_out(own_dataset=not self._training):
             try:
-                keep(role, place, layout.validation(role, place))
+                keep(role, place, samples := layout.validation(role, place))
+                if training:
+                    layout.keep_apart(training[1], samples)
             except NoRoom:
                 raise
             except NodestageError as error:
@@ -99,5 +100,7 @@ class Copy:
             # On a share, which split is the best depends on what the other nodes have.
             if place.certain and "count" in splits[role] and not self._source.partitioned:
                 break
+        if training:
+            keep(TRAIN, *training)
         (folder / "splits.json").write_text(json.dumps({"splits": splits, "notes": layout.notes}))
         return tree.unpacked

@@ -51,6 +51,15 @@ class Samples:
         self.add(folder.path, name, folder.files[name], folder.span(name).length, label)
         folder.tree.pulse()
 
+    def also_in(self, other: Samples) -> dict[int, str]:
+        """By row, the names of those that the other has too."""
+        if not self.places.keys() & other.places.keys():
+            return {}
+        own, others = list(self.places), list(other.places)
+        theirs = {(others[row[0]], row[1]) for row in other.rows}
+        names = ((own[row[0]], row[1]) for row in self.rows)
+        return {n: at[0] + name for n, (at, name) in enumerate(names) if (at, name) in theirs}
+
 
 def whole_number(label: str) -> int | None:
     """pandas writes 3 as `3.0`, and NumPy as `3.000e+00`. But `3e5` may well be a name."""

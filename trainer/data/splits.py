@@ -72,12 +72,21 @@ def find_places(root: Folder) -> tuple[Folder, dict[str, Place]]:
 
 def _named_exactly(level: Folder) -> dict[str, Place]:
     plain = {f.name.lower(): f for f in level.folders.values() if not f.is_tar}
-    if TRAIN not in plain:
+    if TRAIN not in plain or _is_vehicle(plain[TRAIN], level):
         return {}
     places = _by_role(level)
     for place in places.values():
         place.certain = False
     return places | {role: Place([plain[role]]) for role in (TRAIN, *HELD_OUT) if role in plain}
+
+
+def _is_vehicle(train: Folder, level: Folder) -> bool:
+    """Whether it is one more class, beside the likes of bus/, car/ and truck/."""
+    if train.folders or not 0 < len(train.images) == len(train.files):
+        return False
+    others = [f for name, f in level.folders.items() if not f.is_tar and not role_of(name)]
+    listed = any(name.lower().endswith(tables.SUFFIXES) for name in level.files)
+    return not listed and sum(bool(folder.images) for folder in others) > _MOST_OTHERS
 
 
 def _by_role(level: Folder) -> dict[str, Place]:
@@ -116,7 +125,8 @@ def find_lists(level: Folder, places: dict[str, Place]) -> list[File]:
         (folder, name)
         for folder in found
         for name in sorted(folder.files)
-        if name.lower().endswith(tables.SUFFIXES)
+        # Kaggle's sample_submission.csv labels the test images with placeholders.
+        if name.lower().endswith(tables.SUFFIXES) and "submission" not in name.lower()
     ]
 
 

@@ -26,7 +26,9 @@ _LABEL_TITLES = (
     *("labelid", "categoryid", "classindex", "wnid", "synset", "species", "breed", "y"),
     "predictionstring",  # Kaggle's ImageNet: the class, and then boxes
 )
-_SPLIT_TITLES = ("split", "set", "subset", "dataset", "partition", "phase")
+_SPLIT_TITLES = ("split", "set", "subset", "dataset", "partition", "phase", "isvalid")
+_SPLIT_NAMES = {"dev": "val", "eval": "val"}
+_IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}  # fastai's column
 _WORD = re.compile(r'"([^"]*)"|(\S+)')
 _IMAGE_FIRST = re.compile(rf'([^"]*?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))}))(\s.*)?', re.I)
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?")
@@ -64,11 +66,11 @@ def read_table(
         lines = _split(text, _separator(text, is_file))
     except csv.Error as error:
         raise NodestageError(f"{shown} cannot be read: {error}. Check its quotes.") from None
+    # Each value votes once: the label 1 recurs, and may happen to name 1.jpg.
+    sampled = lines[:: len(lines) // 5000 + 1]
+    values = dict.fromkeys(value for _, cells in sampled for value in enumerate(cells))
     votes = Counter(
-        column
-        for _, cells in lines[:: len(lines) // 5000 + 1]
-        for column, cell in enumerate(cells)
-        for _ in range(2 * is_image(cell) + is_known(cell))
+        column for column, cell in values for _ in range(2 * is_image(cell) + is_known(cell))
     )
     if not votes:
         raise NoSamples(
@@ -83,12 +85,15 @@ def read_table(
     label_at = _label_column(body, titles, file_at, choices, shown)
     split_at = next((titles.index(title) for title in _SPLIT_TITLES if title in titles), None)
     boxed = label_at is not None and _cell(titles, label_at) == "predictionstring"
+    flagged = split_at is not None and titles[split_at] == "isvalid"
+    split_names = _IS_VALID if flagged else _SPLIT_NAMES
     rows = []
     for number, cells in body:
         file = _cell(cells, file_at).replace("\\", "/")
         folder = posixpath.basename(posixpath.dirname(file))
         label = folder if label_at is None else _cell(cells, label_at).replace("\xa0", " ")
         split = None if split_at is None else _cell(cells, split_at)
+        split = split and split_names.get(split.lower(), split)
         rows.append(Row(number, file, label.partition(" ")[0] if boxed else label, split))
     if not any(row.label for row in rows):
         raise Unlabelled(f"{shown} names files, but no labels. Add each one's after it.")
