@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nodestage.errors import NodestageError
+from nodestage.errors import NodestageError, from_wire, to_wire
 from nodestage.trainer.data.dataset import Company
 from nodestage.trainer.recipe import Position
 
@@ -64,11 +64,15 @@ class Ranks(Company):
             self._between_rounds()
 
     def _raise_first(self, own: BaseException | None) -> None:
-        errors = self._of_ranks(own and (isinstance(own, NodestageError), str(own) or repr(own)))
+        """Of the same kind on every rank, as whichever exits first decides on a restart."""
+        errors = self._of_ranks(
+            own and (to_wire(own) if isinstance(own, NodestageError) else repr(own))
+        )
         if own:
             raise own
-        rank, (ours, text) = next((rank, error) for rank, error in enumerate(errors) if error)
-        raise (NodestageError if ours else RuntimeError)(f"On rank {rank}: {text}")
+        rank, error = next((rank, error) for rank, error in enumerate(errors) if error)
+        where = f"On rank {rank}: "
+        raise RuntimeError(where + error) if isinstance(error, str) else from_wire(error, where)
 
     def _of_ranks(self, value: Any) -> list[Any]:
         gathered: list[Any] = [None] * self._position.world

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import random
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -38,6 +40,8 @@ class Group:
 
     def seed(self, seed: int) -> None:
         """`torch.manual_seed` would also queue work for every kind of device that is absent."""
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -60,7 +64,10 @@ class Group:
     def share_buffers(self, model: torch.nn.Module) -> None:
         """Give all ranks rank 0's batch statistics, which are the ones that get saved."""
         for buffer in model.buffers():
-            dist.broadcast(buffer, src=0)
+            dense = buffer.contiguous()  # NCCL sends nothing else
+            dist.broadcast(dense, src=0)
+            if dense is not buffer:
+                buffer.copy_(dense)
 
     def close(self) -> None:
         self.sum(0)  # no rank hangs up on one that is still saving

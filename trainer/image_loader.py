@@ -103,7 +103,7 @@ class ImageLoader:
             open_data(wanted, company),
             self._position,
             Preprocessing(image_size, flip, tuple(mean), tuple(std)),
-            Tuning(loader_threads or threads, gpu, prefetch, decode == "cpu"),
+            Tuning.of(loader_threads, threads, gpu, prefetch, decode),
             batch_size=batch_size,
             seed=seed,
             least=2,  # batch normalisation cannot train on one sample
@@ -195,6 +195,8 @@ def _gpu_of(device: str | torch.device | None, position: Position) -> int | None
     chosen = torch.device(usual if device is None else device)
     if chosen.type != "cuda":
         return None
+    if not torch.cuda.device_count():
+        raise ValueError(f"device is {chosen}, and torch sees no GPU. Pass device='cpu'.")
     return position.local_rank % torch.cuda.device_count() if chosen.index is None else chosen.index
 
 

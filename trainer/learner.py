@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
+from nodestage.errors import TransientError
 from nodestage.trainer import models
 from nodestage.trainer.group import Group
 from nodestage.trainer.order import Batch
@@ -21,6 +22,17 @@ from nodestage.wire import Json
 Taken = tuple[torch.Tensor, torch.Tensor, Batch]
 
 NO_VALIDATION: Json = {"val_loss": None, "val_top1": None, "val_top5": None, "val_samples": 0}
+
+
+@contextlib.contextmanager
+def _explaining_memory() -> Generator[None]:
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError as error:
+        raise TransientError(  # it may be another process that holds the memory
+            f"{str(error).partition(' If reserved')[0]}\nRaise `train.accumulate`, which takes the "
+            "same batch in smaller parts, or lower `train.batch_size`."
+        ) from None
 
 
 class Learner:
@@ -44,11 +56,13 @@ class Learner:
         )
         # Training never reads batch statistics, so ranks need not wait for each other's.
         self._ddp.broadcast_buffers = models.has_other_state(model)
-        self._forward: Any = torch.compile(self._ddp) if compiled else self._ddp
+        # Or an epoch's last, smaller batch would bring in a slower graph for any size, for good.
+        self._forward: Any = torch.compile(self._ddp, dynamic=False) if compiled else self._ddp
         # The first layer's gradient comes last. After it, a rank only waits for the others.
         first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
         first.register_post_accumulate_grad_hook(lambda _: self.stopwatch.mark(COMPUTE))
 
+    @_explaining_memory()
     def rehearse(self, taken: Taken) -> None:
         """Go through a step and leave no trace of it.
 
@@ -62,6 +76,7 @@ class Learner:
             for buffer, before in zip(self._model.buffers(), buffers, strict=True):
                 buffer.copy_(before)
 
+    @_explaining_memory()
     def step(self, take: Callable[[], Taken], lr: float) -> tuple[torch.Tensor, int, int]:
         """Returns this rank's sum of losses, its count of samples, and all ranks' count."""
         self.stopwatch.start()
@@ -96,22 +111,28 @@ class Learner:
         return loss_sum.detach()
 
     @torch.no_grad()
-    def validate(self, batches: Iterable[Taken], advanced: Callable[[], None]) -> Json:
-        """On the bare model, with no collective inside, so ranks may take different steps."""
+    def validate(self, batches: Iterable[Taken], give_up: Callable[[], bool]) -> Json | None:
+        """On the bare model, with no collective inside, so ranks may take different steps.
+
+        `give_up` is asked before each batch. If it says so on any rank, all get None.
+        """
         self._group.share_buffers(self._model)
         self._model.eval()
         sums = torch.zeros(3, dtype=torch.float64, device=self._group.device)
-        seen = 0
+        seen, gave_up = 0, False
         for images, labels, _ in batches:
+            if gave_up := give_up():
+                break
             with self._group.autocast():
                 logits = self._model(images).float()
             hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
             loss = functional.cross_entropy(logits, labels, reduction="sum")
             sums += torch.stack([loss, hits[:, 0].sum().float(), hits.sum().float()])
             seen += len(labels)
-            advanced()
         self._model.train()
-        loss_sum, top1, top5, count = self._group.sum(*sums.tolist(), seen)
+        loss_sum, top1, top5, count, left = self._group.sum(*sums.tolist(), seen, gave_up)
+        if left:
+            return None
         return {
             "val_loss": loss_sum / count if math.isfinite(loss_sum) else None,
             "val_top1": top1 / count,

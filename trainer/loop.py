@@ -25,6 +25,8 @@ from nodestage.trainer.saver import Saver
 from nodestage.wire import Json
 
 _SPEED = ("images_per_s", "step_ms", "data_wait", "straggler")
+# A longer validation must not keep its epoch from being saved before the nodes are taken away.
+_SHORT_VALIDATION_S = 5.0
 
 
 class Trainer:
@@ -68,11 +70,12 @@ class Trainer:
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=group.device)
         self._samples = 0
         self._paused_s = 0.0
+        self._stopping = False  # alike on all ranks
 
     def _build_model(self, image_size: int, company: Company) -> nn.Module:
         recipe, seat = self._recipe, self._seat
         shape = (recipe.model, len(self._data.classes), image_size)
-        torch.manual_seed(recipe.seed)
+        self._group.seed(recipe.seed)
         model = models.build_model(*shape)
 
         def fetch() -> None:
@@ -89,17 +92,12 @@ class Trainer:
         recipe, position = self._recipe, self._seat.position
         if recipe.decode == "gpu" and not self._seat.cuda:
             raise NodestageError("`train.decode` is gpu, and this job has no GPUs. Remove it.")
-        tuning = Tuning(
-            threads=recipe.loader_threads or thread_share(position),
-            gpu=self._group.device.index,
-            prefetch=recipe.prefetch,
-            decode_on_cpu=recipe.decode == "cpu",
-        )
+        cpus, gpu = thread_share(position), self._group.device.index
         return Feed(
             self._data,
             position,
             preprocessing,
-            tuning,
+            Tuning.of(recipe.loader_threads, cpus, gpu, recipe.prefetch, recipe.decode),
             batch_size=recipe.batch_size,
             seed=recipe.seed,
             least=2 if models.has_batch_norm(self._model) else 1,  # it cannot train on one
@@ -135,12 +133,34 @@ class Trainer:
             f"{self._recipe.model}: {len(data.classes)} classes; "
             f"{self._seat.position.world} rank(s) on {self._group.device.type}"
         )
+        made_up = self._make_up_validation()
         self._reports.metrics(progress.history)
-        if progress.step < self._total_steps:
+        evaluated: Json = {}
+        if progress.step < self._total_steps and not self._stopping:
             self._train()
-            latest = progress.history[-1] if progress.history else {}
-        else:
-            latest = {**(progress.history[-1] if progress.history else {}), **self._validate()}
+        elif not made_up:
+            evaluated = self._validate()
+        if self._saver:
+            with self._reports.silently("saving"):
+                self._saver.wait()
+        if self._stopping:
+            self._reports.say(f"stopped on request at step {progress.step}")
+        self._sum_up({**(progress.history[-1] if progress.history else {}), **evaluated})
+
+    def _make_up_validation(self) -> bool:
+        """Whether the checkpoint ends an epoch that was not validated, which this then does."""
+        progress = self._progress
+        last = progress.history[-1] if progress.history else {}
+        at_its_end = last.get("step") == progress.step == self._resumed_from
+        if not (at_its_end and self._recipe.epochs and self._data.val) or last["val_samples"]:
+            return False
+        self._reports.say(f"epoch {last['epoch']} was not validated, so that comes first")
+        if progress.note_epoch(progress.history.pop() | self._validate()) and self._recipe.pruned:
+            self._save(best=True)
+        return True
+
+    def _sum_up(self, latest: Json) -> None:
+        progress, data = self._progress, self._data
         self._reports.summary(
             {
                 "step": progress.step,
@@ -166,16 +186,16 @@ class Trainer:
 
     def _train(self) -> None:
         progress, recipe = self._progress, self._recipe
-        per_epoch, first_step, stop = progress.terms.steps_per_epoch, progress.step, False
+        per_epoch, first_step = progress.terms.steps_per_epoch, progress.step
         take = self._warm_up()
         began, images = self._begin_epoch(), 0
-        while progress.step < self._total_steps and not stop:
+        while progress.step < self._total_steps and not self._stopping:
             asked_to_stop = self._group.vote(self._seat.save_flag.exists())
             images += self._step(take)
-            stop = asked_to_stop.carried()
+            self._stopping = asked_to_stop.carried()
             epoch_ended = progress.step % per_epoch == 0
             due = recipe.checkpoint_every and progress.step % recipe.checkpoint_every == 0
-            if epoch_ended or due or stop:
+            if epoch_ended or due or self._stopping:
                 self._gather_loss()
                 best = epoch_ended and self._end_epoch(images, time.monotonic() - began)
                 self._save(best)
@@ -186,11 +206,6 @@ class Trainer:
                 self._saver.make_room(state.tensors_of(self._model, self._optimizer, scaler))
             elif self._saver:
                 self._saver.raise_if_failed()
-        if self._saver:
-            with self._reports.silently("saving"):
-                self._saver.wait()
-        if progress.step < self._total_steps:
-            self._reports.say(f"stopped on request at step {progress.step}")
 
     def _warm_up(self) -> Callable[[], Taken]:
         """Start DALI and compile, outside the steps' times. Returns what gives the batches."""
@@ -277,8 +292,15 @@ class Trainer:
     def _validate(self) -> Json:
         if self._data.val is None:
             return NO_VALIDATION
-        batches = self._feed.validation()
-        return self._learner.validate(batches, lambda: self._reports.advanced("validating"))
+        short_until = time.monotonic() + _SHORT_VALIDATION_S
+
+        def give_up() -> bool:
+            self._reports.advanced("validating")
+            return time.monotonic() > short_until and self._seat.save_flag.exists()
+
+        found = self._learner.validate(self._feed.validation(), give_up)
+        self._stopping |= found is None
+        return found or NO_VALIDATION
 
 
 def _preprocessing(recipe: Recipe, saved: state.Progress | None) -> Preprocessing:

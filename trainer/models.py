@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import difflib
 import importlib
 import os
@@ -49,13 +50,21 @@ def load_pretrained(model: nn.Module, name: str, num_classes: int, image_size: i
         ) from None
     own, published = model.state_dict(), source.state_dict()
     fitting = {k: v for k, v in published.items() if k in own and own[k].shape == v.shape}
-    model.load_state_dict(fitting, strict=False)
+    put_weights(model, fitting, strict=False)
     new = {key.rpartition(".")[0] or key for key in own.keys() - fitting.keys()}
     config = getattr(source, "pretrained_cfg", {})
     if config.get("num_classes", num_classes) != num_classes:  # timm has already replaced it
         head = config.get("classifier") or "the head"
         new |= {head} if isinstance(head, str) else set(head)
     return sorted(new)
+
+
+def put_weights(model: nn.Module, weights: dict[str, Any], strict: bool = True) -> None:
+    """Weights that do not state their layers' versions are of the model's. MNASNet insists."""
+    versioned: Any = collections.OrderedDict(weights)
+    stated = weights if hasattr(weights, "_metadata") else model.state_dict()
+    versioned._metadata = getattr(stated, "_metadata", None)
+    model.load_state_dict(versioned, strict=strict)
 
 
 def own_preprocessing(name: str, pretrained: bool) -> dict[str, Any]:

@@ -40,9 +40,9 @@ def build_pipeline(
         exec_dynamic=True,
     )
     decoder: dict[str, Any] = {"device": "cpu", "output_type": types.RGB}
-    if gpu is not None and not tuning.decode_on_cpu:
+    if tuning.decodes_on_gpu:
         # Left alone, nvJPEG upsamples colour more coarsely than what models were trained with.
-        decoder |= {"device": "mixed", "jpeg_fancy_upsampling": not training}
+        decoder |= {"device": "mixed", "jpeg_fancy_upsampling": True}
 
     def placed(images: Any) -> Any:
         return images if gpu is None else images.gpu()
@@ -51,7 +51,8 @@ def build_pipeline(
         mirror: Any = 0
         if training:
             encoded, drawn = fn.external_source(source, num_outputs=2, batch=True, no_copy=True)
-            images = fn.resize(placed(_decode_crop(encoded, drawn, decoder)), size=[size, size])
+            crops = decode_crop(encoded, drawn, decoder, fused=not tuning.decodes_on_gpu)
+            images = fn.resize(placed(crops), size=[size, size])
             mirror = fn.cast(drawn[4], dtype=types.INT32)
         else:
             encoded = fn.external_source(source, batch=True, no_copy=True)
@@ -74,22 +75,22 @@ def build_pipeline(
     return pipeline
 
 
-def _decode_crop(encoded: Any, drawn: Any, decoder: dict[str, Any]) -> Any:
-    """Decodes only the crop, in whole pixels so that rounding never takes it over the edge."""
+def decode_crop(encoded: Any, drawn: Any, decoder: dict[str, Any], *, fused: bool) -> Any:
+    """In whole pixels, so that rounding never takes the crop over the edge.
+
+    `fused` decodes only the crop. On GPUs, nvImageCodec 0.9 is reported to crash at that:
+    https://github.com/NVIDIA/nvImageCodec/issues/55
+    """
     shape = fn.peek_image_shape(encoded, dtype=types.FLOAT)
     whole = fn.stack(shape[1], shape[0])
     aspect = fn.stack(drawn[1], 1.0 / drawn[1])
     wanted = math.sqrt(drawn[0] * shape[0] * shape[1] * aspect)
     extent = math.min(math.max(math.floor(wanted + 0.5), 1.0), whole)
     anchor = math.min(math.floor(drawn[2:4] * (whole - extent + 1.0)), whole - extent)
-    return fn.decoders.image_slice(
-        encoded,
-        anchor,
-        extent,
-        normalized_anchor=False,
-        normalized_shape=False,
-        **decoder,
-    )
+    in_pixels: dict[str, Any] = {"normalized_anchor": False, "normalized_shape": False}
+    if fused:
+        return fn.decoders.image_slice(encoded, anchor, extent, **in_pixels, **decoder)
+    return fn.slice(fn.decoders.image(encoded, **decoder), anchor, extent, **in_pixels)
 
 
 class Decoder:

@@ -12,6 +12,8 @@ from nodestage.trainer.order import uniforms
 
 # Up to this side, an image has too few pixels to spare for ImageNet's harsh crops.
 _SMALL_SIDE = 64
+# Each of the GPU decoder's threads sets aside 16 MiB on the device and as much pinned memory.
+_MOST_GPU_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,19 @@ class Tuning:
     gpu: int | None = None
     prefetch: int = 2
     decode_on_cpu: bool = False
+
+    @classmethod
+    def of(
+        cls, threads: int | None, cpus: int, gpu: int | None, prefetch: int, decode: str
+    ) -> Tuning:
+        """`cpus` is the rank's share, which decides the threads unless they are given."""
+        on_gpu = gpu is not None and decode != "cpu"
+        usual = min(cpus, _MOST_GPU_THREADS) if on_gpu else cpus
+        return cls(threads or usual, gpu, prefetch, not on_gpu)
+
+    @property
+    def decodes_on_gpu(self) -> bool:
+        return self.gpu is not None and not self.decode_on_cpu
 
 
 @dataclass(frozen=True)

@@ -99,8 +99,9 @@ class Position:
 
 
 def thread_share(position: Position) -> int:
-    """The agent puts a rank's share of the CPUs in OMP_NUM_THREADS."""
-    given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    """The agent puts a rank's share of the CPUs in OMP_NUM_THREADS. torchrun always puts 1."""
+    in_a_job = "NODESTAGE_NODE" in os.environ
+    given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] if in_a_job else ""
     return max(1, int(given or len(os.sched_getaffinity(0)) // position.local_world))
 
 

@@ -96,7 +96,11 @@ def _mapped(value: Any, path: tuple[Any, ...], convert: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return convert(path, value)
     if isinstance(value, dict):
-        return {key: _mapped(item, (*path, key), convert) for key, item in value.items()}
+        # A state dict has its layers' versions in an attribute.
+        mapped = copy.copy(value) if hasattr(value, "_metadata") else {}
+        for key, item in value.items():
+            mapped[key] = _mapped(item, (*path, key), convert)
+        return mapped
     if type(value) in (list, tuple):
         return type(value)(_mapped(item, (*path, n), convert) for n, item in enumerate(value))
     return value if isinstance(value, str | int | float) else copy.deepcopy(value)

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from nodestage.errors import NodestageError
+from nodestage.trainer.models import put_weights
 from nodestage.trainer.terms import Terms
 from nodestage.wire import Json, require_version
 
@@ -94,6 +95,7 @@ def resume(
         # Only the moments: the rate, the decay and the momentum follow the job as it now stands.
         groups = optimizer.state_dict()["param_groups"]
         optimizer.load_state_dict({"state": state["optimizer"]["state"], "param_groups": groups})
+        _lay_out_like_parameters(optimizer)
         if state["scaler"]:
             scaler.load_state_dict(state["scaler"])
     else:
@@ -101,10 +103,20 @@ def resume(
     return notes
 
 
+def _lay_out_like_parameters(optimizer: Any) -> None:
+    """Moments are saved contiguous. Beside channels-last weights, they would make the optimizer
+    launch kernels for each tensor, and not for all at once.
+    """
+    for parameter, moments in optimizer.state.items():
+        for name, moment in moments.items():
+            if torch.is_tensor(moment) and moment.ndim and moment.stride() != parameter.stride():
+                moments[name] = torch.empty_like(parameter).copy_(moment)
+
+
 def load_weights(checkpoint: Path, model: nn.Module) -> None:
     weights = _read(checkpoint / "model.pt")
     try:
-        model.load_state_dict(weights)
+        put_weights(model, weights)
     except RuntimeError as error:
         raise NodestageError(
             f"The checkpoint {checkpoint.name} does not fit the model as it now stands: "

@@ -93,8 +93,9 @@ def one_rank(folder):
         saver.save(["step"], state.files_of(progress, *parts))
     train(learner, range(STEPS, STEPS + 3))  # while it is being written
     saver.wait()
-    validated = learner.validate([synthetic() for _ in range(position.rank + 1)], lambda: None)
+    validated = learner.validate([synthetic() for _ in range(position.rank + 1)], lambda: False)
     assert validated["val_top1"] > 0.9, validated
+    assert learner.validate([synthetic()], lambda: position.rank == position.world - 1) is None
     saved = torch.load(folder / "step/model.pt", weights_only=True)
     assert all(tensor.is_cpu and tensor.is_contiguous() for tensor in saved.values())
     if position.rank == 0:

@@ -9,6 +9,7 @@ import torch
 from nodestage import NodestageError
 from nodestage.trainer import state
 from nodestage.trainer.saver import Saver
+from nodestage.trainer.terms import Terms
 from nodestage.trainer.timing import straggler
 
 
@@ -33,6 +34,29 @@ def test_a_write_that_fails_in_the_background_fails_the_run(tmp_path):
     saver.save(["step-1"], {"model.pt": {}})
     with pytest.raises(NodestageError, match="step-1 cannot be written"):
         saver.wait()
+
+
+def test_layers_keep_their_versions_and_moments_their_parameters_layout(tmp_path):
+    from torchvision.models import mnasnet0_5
+
+    def start():
+        model = mnasnet0_5(num_classes=2).to(memory_format=torch.channels_last)
+        parts = model, torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(enabled=False)
+        return state.Progress(Terms(["a", "b"], 2, 9, []), "adamw"), *parts
+
+    _, model, optimizer, _ = before = start()
+    model(torch.rand(2, 3, 8, 8)).sum().backward()
+    optimizer.step()
+    (saver := Saver(tmp_path)).save(["step"], state.files_of(*before))
+    saver.wait()
+    weights = torch.load(tmp_path / "step/model.pt", weights_only=True)
+    model.load_state_dict(weights)
+
+    torch.save(dict(weights), tmp_path / "step/model.pt")  # as format 1 has them
+    _, _, resumed, _ = after = start()
+    state.resume(tmp_path / "step", state.read_progress(tmp_path / "step"), *after)
+    moments = [each.state_dict()["state"] for each in (resumed, optimizer)]
+    torch.testing.assert_close(*moments, atol=0, rtol=0, check_stride=True)
 
 
 def test_loading_a_checkpoint_runs_no_code_from_it(tmp_path):

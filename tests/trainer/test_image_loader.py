@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import os
 
 import pytest
 import torch
 
 from nodestage import NodestageError
 from nodestage.trainer import ImageLoader
+from nodestage.trainer.recipe import Position, thread_share
 from support import write_tree
 from support.data import picture, write_pictures
 
@@ -75,6 +77,18 @@ def test_a_resume_that_cannot_be_exact_says_so_or_refuses(loaders, tmp_path):
         loaders(1, state)
     with pytest.raises(ValueError, match="bad_images must be one of fail, skip"):
         loaders(1, bad_images="ignore")
+
+
+def test_torchrun_s_one_thread_does_not_starve_it(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert thread_share(Position(local_world=8)) == 8
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_gpu_that_is_not_there_is_explained(loaders):
+    with pytest.raises(ValueError, match="torch sees no GPU"):
+        loaders(1, device="cuda")
 
 
 @pytest.mark.usefixtures("api")

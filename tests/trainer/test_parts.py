@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from nvidia.dali import Pipeline, fn
 from PIL import Image
 
 from nodestage import NodestageError
@@ -14,7 +15,7 @@ from nodestage.trainer.loader import Loader
 from nodestage.trainer.models import build_model, load_pretrained, own_preprocessing
 from nodestage.trainer.optimizer import learning_rate
 from nodestage.trainer.order import Batch
-from nodestage.trainer.pipeline import build_pipeline
+from nodestage.trainer.pipeline import build_pipeline, decode_crop
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
 from support import write_tree
 from support.data import picture
@@ -93,10 +94,33 @@ def test_the_gpu_graph_is_built_and_serialised(training, decode_on_cpu):
     )
     pipeline._build_graph()
     devices = {type(op._op).__name__: op._op.device for op in pipeline._ops}
-    assert devices["ImageSlice" if training else "Image"] == ("cpu" if decode_on_cpu else "mixed")
+    decoder = "ImageSlice" if training and decode_on_cpu else "Image"
+    assert devices[decoder] == ("cpu" if decode_on_cpu else "mixed")
     assert devices["Resize"] == devices["CropMirrorNormalize"] == "gpu"
     pipeline._device_id = None  # with one, DALI would now look for a driver
     assert b"CropMirrorNormalize" in pipeline.serialize()
+
+
+def test_the_gpu_s_way_of_cropping_takes_the_same_pixels():
+    photo, exif = Image.effect_mandelbrot((90, 60), (-2, -1, 1, 0.5), 60), Image.Exif()
+    files = [encoded(photo, "PNG")]
+    for exif[0x0112] in range(1, 9):
+        files.append(encoded(photo, exif=exif))
+    images = [np.frombuffer(file, np.uint8) for file in files]
+    drawn = Preprocessing(224).draw(0, 0, np.arange(len(files)))
+    with Pipeline(len(files), 1, None) as pipeline:
+        inputs = fn.external_source(lambda: (images, drawn), num_outputs=2)
+        pipeline.set_outputs(*(decode_crop(*inputs, {}, fused=fused) for fused in (True, False)))
+    for fused, apart in zip(*pipeline.run(), strict=True):
+        assert np.array_equal(np.array(fused), np.array(apart))
+
+
+@pytest.mark.parametrize(
+    ("given", "gpu", "decode", "threads"),
+    [(None, 0, "auto", 16), (None, 0, "cpu", 72), (None, None, "auto", 72), (40, 0, "gpu", 40)],
+)
+def test_many_cpus_do_not_fill_the_gpu_with_decoders(given, gpu, decode, threads):
+    assert Tuning.of(given, 72, gpu, 2, decode).threads == threads
 
 
 @pytest.mark.parametrize(
@@ -152,14 +176,14 @@ def test_pretrained_weights_are_loaded_under_a_new_head(tmp_path, monkeypatch):
     from torchvision import models
 
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    published = models.squeezenet1_1().state_dict()
-    cached = tmp_path / "hub/checkpoints" / models.SqueezeNet1_1_Weights.DEFAULT.url.split("/")[-1]
+    published = models.mnasnet0_5().state_dict()  # it loads only with its layers' versions
+    cached = tmp_path / "hub/checkpoints" / models.MNASNet0_5_Weights.DEFAULT.url.split("/")[-1]
     cached.parent.mkdir(parents=True)
     torch.save(published, cached)
-    model = build_model("squeezenet1_1", 3, 64)
-    assert load_pretrained(model, "squeezenet1_1", 3, 64) == ["classifier.1"]
+    model = build_model("mnasnet0_5", 3, 64)
+    assert load_pretrained(model, "mnasnet0_5", 3, 64) == ["classifier.1"]
     weights = model.state_dict()
-    assert torch.equal(weights["features.0.weight"], published["features.0.weight"])
+    assert torch.equal(weights["layers.0.weight"], published["layers.0.weight"])
     assert len(weights["classifier.1.bias"]) == 3
 
 

@@ -42,6 +42,17 @@ def slow_to_save(num_classes):
 
     model.register_forward_hook(preempt)
     return model
+
+def slow_to_validate(num_classes):
+    model, marks = plain(num_classes), itertools.count()
+
+    def preempt(*_):
+        if not model.training and os.environ["NODESTAGE_ATTEMPT"] + os.environ["RANK"] == "11":
+            next(marks) or os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(3)
+
+    model.register_forward_hook(preempt)
+    return model
 """
 
 
@@ -159,6 +170,15 @@ def test_preempted_when_saving_takes_45_s_all_ranks_agree_on_a_step_and_resume(p
     assert first["status"] == "interrupted" and first["checkpoint"].endswith(f"step-{step:08d}")
     assert 3 < step == result["training"]["resumed_from"] < 21
     torch.testing.assert_close(weights(result), expected, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_preempted_in_a_long_validation_it_keeps_the_epoch_and_validates_on_resuming(project):
+    project.dataset(write_pictures(project.folder / "more", train=32, val=900))
+    train = {"model": "nets:slow_to_validate", "epochs": 1, "keep_checkpoints": 1}
+    summary = project.set(train=train).train(nodes="a:1,b:1")["training"]
+    assert [summary[key] for key in ("resumed_from", "step", "val_samples")] == [2, 2, 900]
+    assert summary["best_checkpoint"].endswith("-00000002")
 
 
 @pytest.mark.slow

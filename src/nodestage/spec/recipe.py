@@ -79,7 +79,8 @@ class Recipe(Block):
     compile: bool = False
     """Train through `torch.compile`."""
     loader_threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """DALI's threads for each rank. Default: the rank's share of the CPUs."""
+    """DALI's threads for each rank. Default: the rank's share of the CPUs, or `OMP_NUM_THREADS`
+    where that is set; at most 16 when the GPU decodes."""
     prefetch: Annotated[int, Field(ge=1, le=64)] = 2
     """How many batches DALI prepares ahead."""
     decode: Literal["auto", "gpu", "cpu"] = "auto"

@@ -1,0 +1,100 @@
+"""What a rank does among the others, over real gloo groups in this process."""
+
+import json
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from nodestage.errors import NodestageError, TransientError
+from nodestage.spec import recipe as keys
+from nodestage.trainer import loop
+from nodestage.trainer.company import Ranks
+from nodestage.trainer.group import Group
+from nodestage.trainer.learner import Learner
+from nodestage.trainer.order import Batch
+from nodestage.trainer.recipe import Position, Recipe, Seat
+from nodestage.trainer.reports import Reports
+from support.data import write_pictures
+from support.layouts import Listener, opened
+
+
+@pytest.fixture
+def group(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+    for name, value in {**env, "RANK": 0, "WORLD_SIZE": 1, "GLOO_SOCKET_IFNAME": "lo"}.items():
+        monkeypatch.setenv(name, str(value))
+    yield (group := Group(Position(), cuda=False))
+    group.close()
+
+
+def test_a_step_s_seed_holds_for_every_generator_that_a_model_may_draw_from(group):
+    def draws(seed):
+        group.seed(seed)
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    assert draws(2**63 - 1) == draws(2**63 - 1) and not {*draws(1)} & {*draws(2)}
+
+
+def test_a_full_gpu_is_explained(group):
+    def fill(*_):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory. If reserved but unallocated...")
+
+    (model := torch.nn.Linear(1, 2)).register_forward_hook(fill)
+    learner = Learner(model, torch.optim.SGD(model.parameters()), group)
+    taken = torch.ones(1, 1), torch.tensor([0]), Batch(0, np.arange(1), 1, 1)
+    with pytest.raises(TransientError, match=r"out of memory\.\nRaise `train.accumulate`"):
+        learner.step(lambda: taken, 0.1)
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_stop_saves_the_epoch_and_leaves_its_validation_to_the_resume(
+    group, tmp_path, monkeypatch, epochs
+):
+    monkeypatch.setattr(loop, "_SHORT_VALIDATION_S", 0)
+    data = opened(write_pictures(tmp_path / "data", train=8, val=9))
+    given = keys.Recipe(
+        model="nodestage.trainer.small:small_cnn", image_size=8, batch_size=4, epochs=epochs
+    )
+    recipe = Recipe(**keys.resolve_recipe(given, ["data"]), datasets=["data"], pruned=True)
+
+    def run(name, resume=None, stop=False):
+        (folder := tmp_path / name).mkdir()
+        seat = Seat(Position(), "a", False, folder, resume, folder / "flag")
+        trainer = loop.Trainer(recipe, seat, data, group, Listener(), Reports(folder, "", 0))
+        trainer._model.register_forward_hook(
+            lambda model, *_: seat.save_flag.touch() if stop and not model.training else None
+        )
+        trainer.run()
+        lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        return [(line["step"], line["loss"], line["val_loss"]) for line in lines]
+
+    unbroken = run("unbroken")
+    assert run("stopped", stop=True) == [(*unbroken[0][:2], None)]
+    assert run("resumed", tmp_path / "stopped/step-00000002") == unbroken
+    assert (tmp_path / "resumed/best-00000002").is_dir()
+
+
+@pytest.mark.parametrize("kind", [TransientError, NodestageError, RuntimeError])
+def test_one_rank_s_failure_is_of_the_same_kind_on_all(group, kind):
+    store = dist.HashStore()
+
+    def run(rank):
+        def task():
+            if rank == 1:
+                raise kind("no weights")
+
+        pair = dist.ProcessGroup(store, rank, 2)
+        gloo = dist.ProcessGroupGloo(store, rank, 2)
+        pair._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+        Ranks(Position(rank, 2), pair).work(task)
+
+    with ThreadPoolExecutor(2) as pool:
+        errors = [future.exception() for future in [pool.submit(run, n) for n in range(2)]]
+    assert [type(error) for error in errors] == [kind] * 2
+    assert str(errors[0]).startswith("On rank 1: ") and "no weights" in str(errors[0])
