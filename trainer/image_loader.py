@@ -176,7 +176,8 @@ def _company() -> tuple[Position, Company]:
     if not dist.is_initialized():
         return position, _Apart(position)
     # Launchers differ in what they tell a rank of its node, so the ranks work that out.
-    group, rank = dist.new_group(backend="gloo"), dist.get_rank()
+    group: Any = dist.new_group(backend="gloo")
+    rank = dist.get_rank()
     nodes: list[Any] = [None] * dist.get_world_size()
     node = os.environ.get("NODESTAGE_NODE") or os.uname().nodename
     dist.all_gather_object(nodes, node, group=group)

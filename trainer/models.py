@@ -74,7 +74,7 @@ def own_preprocessing(name: str, pretrained: bool) -> dict[str, Any]:
     """
     if name.startswith("timm:"):
         config = _timm_config(name.removeprefix("timm:"))
-        own = {key: tuple(config[key]) for key in ("mean", "std") if key in config}
+        own: dict[str, Any] = {key: tuple(config[key]) for key in ("mean", "std") if key in config}
         if not (pretrained and config):
             return own
         return own | {

@@ -48,7 +48,7 @@ def no_pulse(activity: str) -> None:
 def _temporary() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="nodestage-derived-"))
     owner = os.getpid()
-    atexit.register(lambda: os.getpid() == owner and remove_tree(folder))
+    atexit.register(lambda: remove_tree(folder) if os.getpid() == owner else None)
     return folder
 
 

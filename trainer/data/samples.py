@@ -44,7 +44,7 @@ class Samples:
 
     def add(self, prefix: str, name: str, container: Span | None, length: int, label: str) -> None:
         key = (prefix, container and container.file)
-        place = self.places.setdefault(key, len(self.places))  # type: ignore[arg-type]
+        place = self.places.setdefault(key, len(self.places))
         self.rows.append((place, name, container.offset if container else 0, length, label))
 
     def add_file(self, folder: Folder, name: str, label: str) -> None:
