@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,6 +13,12 @@ _SECRET_NAME = re.compile(
     r"|(^|[_-])key(_id)?$|apikey",
     re.IGNORECASE,
 )
+# Narrower, as a whole environment also has GIT_AUTHOR_NAME and TOKENIZERS_PARALLELISM.
+_SECRET_VARIABLE = re.compile(
+    r"(SECRET|TOKEN|PASSWORD|PASSWD|PASSPHRASE|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.IGNORECASE
+)
+# In other schemes, a name with no password is only a user's or a container's.
+_WEB_TOKEN = re.compile(r"^(https?://)([^/@:?#]+)@")
 _USERINFO = re.compile(r"(?<=://)([^/@:]*):([^/]*)@")
 _SIGNING_FIELD = re.compile(
     r"x-amz-.*|x-goog-.*|awsaccesskeyid|signature|expires|policy|key-pair-id|(access_)?token"
@@ -21,6 +27,7 @@ _SIGNING_FIELD = re.compile(
 )
 # Masking a value this short would mangle ordinary text and hide nothing.
 _SHORTEST_SECRET = 6
+_SHORTEST_LINE = 16
 
 
 def _split_query(url: str) -> tuple[str, list[str]]:
@@ -36,7 +43,7 @@ def _signs(field: str) -> bool:
 
 def public_url(url: str) -> str:
     """The URL without its password and signature. It stays the same when those are renewed."""
-    base, fields = _split_query(_USERINFO.sub("", url, count=1))
+    base, fields = _split_query(_WEB_TOKEN.sub(r"\1", _USERINFO.sub("", url, count=1)))
     query = "&".join(field for field in fields if not _signs(field))
     return f"{base}?{query}" if query else base
 
@@ -44,6 +51,9 @@ def public_url(url: str) -> str:
 def url_secrets(url: str) -> list[str]:
     found = [field for field in _split_query(url)[1] if _signs(field)]
     if match := _USERINFO.search(url):
+        password = match[2] or match[1]
+        found += [password, unquote(password)]
+    elif match := _WEB_TOKEN.match(url):
         found += [match[2], unquote(match[2])]
     return found
 
@@ -61,11 +71,17 @@ def named_secrets(options: Any, secret: bool = False) -> Iterator[str]:
         yield from [options] if secret else url_secrets(options)
 
 
+def secrets_among(variables: Mapping[str, str]) -> list[str]:
+    return [v for name, v in variables.items() if _SECRET_VARIABLE.search(name) and v[:1] != "/"]
+
+
 class Scrubber:
-    """Masks known secrets in text."""
+    """Masks known secrets in text, and the lines of a key, since logs come a line at a time."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         long_enough = {secret for secret in secrets if len(secret) >= _SHORTEST_SECRET}
+        lines = (line.strip() for secret in long_enough for line in secret.splitlines())
+        long_enough |= {line for line in lines if len(line) >= _SHORTEST_LINE}
         self._secrets = sorted(long_enough, key=len, reverse=True)
 
     def text(self, text: str) -> str:

@@ -14,7 +14,7 @@ from nodestage.node.cache.cache import Cache
 from nodestage.node.journal import Journal
 from nodestage.node.network import Network
 from nodestage.node.scratch import Scratch
-from nodestage.redact import Scrubber
+from nodestage.redact import Scrubber, secrets_among
 
 
 class Context:
@@ -28,7 +28,8 @@ class Context:
         self.run = run
         self.secrets = secrets
         echo = bool(os.environ.pop(wire.ECHO_VARIABLE, ""))
-        self.journal = Journal(mailbox / wire.JOURNAL, Scrubber(secrets.values()), echo)
+        scrubber = Scrubber([*secrets.values(), *secrets_among(os.environ)])  # ranks inherit those
+        self.journal = Journal(mailbox / wire.JOURNAL, scrubber, echo)
         self.stop = threading.Event()
         # `cancel` and `interrupt` ask training for a checkpoint first; `abort` does not.
         self.stop_request: str | None = None
