@@ -17,13 +17,15 @@ import time
 import traceback
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from nodestage import errors, processes, wire
 from nodestage.errors import Interrupted, LeftAlone, NodestageError, Stopped, explain
 from nodestage.node import steps
 from nodestage.node.context import Context
 from nodestage.node.training.workers import offspring
+from nodestage.node.watchdog import Activity, Watchdog
+from nodestage.parallel import within
 from nodestage.stores.variables import usable_here
 
 # A mailbox may lie on a shared file system, so it is polled fast only while a step is expected.
@@ -47,12 +49,13 @@ class Agent:
         self._present: dict[str, float] = {}  # when each orchestrator last spoke
         self._spoken_at = self._answered_at = self._busy_at = time.monotonic()
         self._save_at = math.inf
-        self._leaving = self._placed = False
+        self._leaving = self._placed = self._cancelled = self._ending = False
         self._job_digest = context.job.digest  # from before the nodes are named for their hosts
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
+        threading.Thread(target=self._watch, daemon=True, name="watchdog").start()
         next_heartbeat = 0.0
         while not self._may_exit():
             if time.monotonic() >= self._save_at:
@@ -67,7 +70,30 @@ class Agent:
                 self._leave()
             expectant = time.monotonic() - self._answered_at < _EXPECTANT_S
             time.sleep(_POLL_S if expectant else _SLOW_POLL_S)
+        self._ending = True
         self._steps.clean(drop=self._context.job.training is not None)
+
+    def _watch(self) -> None:
+        watchdog = Watchdog()
+        while not (why := watchdog.tick(time.monotonic(), self._activity())):
+            time.sleep(1)
+        with contextlib.suppress(NodestageError):
+            within(_LAST_WORDS_S, lambda: _say_last_words(why), "the log")
+        _exit(self._context, 1)
+
+    def _activity(self) -> Activity:
+        if self._steps.training:
+            pulse = self._steps.pulse()
+            return Activity(signs=pulse, supervising=pulse is not None)
+        return Activity(
+            frozenset(["clean"] if self._ending else self._under_way()),
+            self._journal.progress,
+            leaving=self._leaving,
+            abandoned=self._ending or time.monotonic() - self._spoken_at > wire.IDLE_EXIT_S,
+        )
+
+    def _under_way(self) -> set[str]:
+        return {key.partition(" ")[0] for key, work in self._work.copy().items() if not work.done()}
 
     def _on_signal(self, *_: object) -> None:
         self._leaving = True
@@ -119,6 +145,7 @@ class Agent:
         elif step == "stop":
             self._context.lost_nodes.update(args["lost"])
             self._context.request_stop(args["how"])
+            self._cancelled |= args["how"] == "cancel"
         elif step == "leave":
             self._leave()
         elif step in steps.NAMES:
@@ -140,13 +167,14 @@ class Agent:
             "fresh_token": self._context.job.fresh_token,
             "training": self._steps.training,
             "spent": self._steps.spent,
+            "cancelled": self._cancelled,
             "watched": self._watched(asker),
             "standing": self._standing() if asker == wire.ONLOOKER else None,
         }
 
     def _standing(self) -> wire.Json:
         found, progress = self._steps.standing(), self._journal.progress
-        under_way = {key.partition(" ")[0] for key, work in self._work.items() if not work.done()}
+        under_way = self._under_way()
         doing = "staging" if "stage" in under_way else "checking" if under_way else "idle"
         phase = found.pop("phase", None)
         state = _STATE_IN_PHASE[phase] if phase and self._steps.training else doing
@@ -199,6 +227,14 @@ def _say_last_words(text: str) -> None:
         kubernetes_message.write(text)
 
 
+def _exit(context: Context, code: int) -> NoReturn:
+    try:
+        processes.end_all(offspring)
+        context.journal.flush()
+    finally:
+        os._exit(code)  # a thread stuck in a dead store must not keep the allocation alive
+
+
 def _take_secrets(mailbox: Path) -> wire.Secrets:
     """The journal's first appearance tells the orchestrator that they can be handed over."""
     (mailbox / wire.JOURNAL).touch(0o600)
@@ -226,6 +262,4 @@ def main(mailbox: str, node: str, address: str) -> None:
     except Exception:
         print(context.journal.scrubber.text(traceback.format_exc()), file=sys.stderr, flush=True)
     finally:
-        processes.end_all(offspring)
-        context.journal.flush()
-        os._exit(code)  # a thread stuck in a dead store must not keep the allocation alive
+        _exit(context, code)

@@ -9,14 +9,21 @@ import platform
 import re
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from nodestage import wire
-from nodestage.errors import NodestageError
+from nodestage.errors import NodestageError, TransientError
 from nodestage.gpus import visible_gpus
 from nodestage.node.cgroups import usable_cpus
 from nodestage.node.disks import check_disk, disk_of
+from nodestage.parallel import within
 
+T = TypeVar("T")
+
+# A driver that is not kept loaded can take a minute to wake eight GPUs.
+_DISK_S, _DRIVER_S = 45.0, 180.0
 _TRAINER_NEEDS = {"torch": "torch", "torchvision": "torchvision", "nvidia.dali": "DALI"}
 
 
@@ -30,7 +37,21 @@ def probe(job: wire.Job, node: wire.Node, mailbox: Path) -> wire.Json:
     return {**disk, "cpus": usable_cpus(), "gpus": gpus, "python": platform.python_version()}
 
 
+def _answer_of(what: str, limit_s: float, ask: Callable[[], T]) -> T:
+    """Asking again would only leave one more thread stuck."""
+    try:
+        return within(limit_s, ask, what)
+    except TransientError:
+        raise NodestageError(
+            f"{what} has not answered for {limit_s:.0f} s. Have the node repaired, or use another."
+        ) from None
+
+
 def probe_disk(job: wire.Job, node: wire.Node) -> wire.Json:
+    return _answer_of(f"scratch {node.scratch}", _DISK_S, lambda: _look_at_disk(job, node))
+
+
+def _look_at_disk(job: wire.Job, node: wire.Node) -> wire.Json:
     path = Path(node.scratch).resolve()
     nearest = next(folder for folder in (path, *path.parents) if folder.exists())
     disk = disk_of(nearest)
@@ -81,7 +102,7 @@ def search_path() -> str:
 
 
 def check_gpus(node: wire.Node, mailbox: Path) -> int:
-    gpus = visible_gpus()
+    gpus = _answer_of("the GPU driver", _DRIVER_S, visible_gpus)
     listing = mailbox / wire.HOST_GPUS_FILE
     outside = len(re.findall(r"(?m)^GPU \d", listing.read_text())) if listing.exists() else 0
     if outside and not gpus:

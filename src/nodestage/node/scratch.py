@@ -102,7 +102,12 @@ class Scratch:
             if dead:
                 processes.end_all(lambda: processes.of_runs(folder.name for folder in dead))
             for folder in dead:
-                self._keep_undelivered(folder)
+                try:
+                    self._keep_undelivered(folder)
+                except OSError:  # the run itself may have filled the disk
+                    for path in set(folder.iterdir()) - {folder / OUTBOX}:
+                        remove_tree(path)
+                    self._keep_undelivered(folder)
                 self.discard(folder)
         self.empty_trash()
         return [folder.name for folder in dead]

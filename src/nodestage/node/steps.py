@@ -67,6 +67,10 @@ class Steps:
         parts = (part.standing() for part in (self._member, self._lead) if part)
         return {key: value for part in parts for key, value in part.items()}
 
+    def pulse(self) -> int | None:
+        """For the watchdog. It is no step."""
+        return self._member.pulse if self._member else None
+
     def _stager(self, name: str) -> Stager:
         with self._making_stager:
             if name not in self._stagers:
@@ -101,7 +105,9 @@ class Steps:
 
     def deliver(self, request: str) -> wire.Json:
         self._dead_runs += self._context.cache.scratch.remove_dead_runs()
-        return undelivered.deliver(*self._left_behind())
+        outcome, scrub = undelivered.deliver(*self._left_behind()), self._context.journal.scrubber
+        kept = {path: scrub.text(why) for path, why in outcome["kept"].items()}
+        return {**outcome, "kept": kept, "outage": scrub.text(outcome["outage"])}
 
     def meet_in_output(self, action: str, at: float = 0.0) -> bool:
         return meet_in_output(self._context, action)
@@ -160,9 +166,8 @@ class Steps:
         context = self._context
         self._refuse_if_stopping()
         output, training = self._output()
-        history = claim.read_history(output, self._context.job.fresh_token)
-        if claim.wait_until_free(output, history, place, context.journal, context.stop):
-            history = claim.read_history(output, self._context.job.fresh_token)
+        token = context.job.fresh_token
+        history = claim.history_once_free(output, token, place, context.journal, context.stop)
         identity = claim.identity_of(training, {n: d["digest"] for n, d in datasets.items()})
         claim.refuse_changes(output, history, identity)
         if result := claim.finished_result(history, training, identity):
@@ -171,6 +176,8 @@ class Steps:
         owner = {"place": place, "run": context.run, "host": socket.gethostname()}
         attempt = claim.claim_attempt(output, history, owner, context.journal)
         output.remove_uncommitted()
+        for folder in ("records", "checkpoints", f"logs/{attempt - 1:04d}"):
+            output.remove_scraps(folder)
         output.set_aside(history.first_attempt)
         facts = {
             "identity": identity,

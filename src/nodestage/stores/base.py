@@ -135,6 +135,7 @@ class WritableStore(Store):
     """A store that can be a job's `output`. A write is durable when it returns."""
 
     exclusive = True  # whether `create` holds against a rival writer
+    atomic = True  # whether a `put` that is cut short leaves nothing under its name
 
     @abstractmethod
     def put(self, path: str, content: bytes | Path) -> None:

@@ -27,6 +27,7 @@ def _version(info: dict[str, Any]) -> str:
 
 class FsspecStore(WritableStore):
     exclusive = False  # fsspec has no exclusive create that every driver honours
+    atomic = False
 
     def __init__(self, location: Location) -> None:
         import fsspec

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import shutil
 import stat
 import time
@@ -18,6 +19,7 @@ from nodestage.files import remove_tree, sync_path
 from nodestage.parallel import in_parallel
 from nodestage.stores.base import CHUNK_BYTES, FileInfo, Listing, WritableStore
 
+SCRAP = re.compile(r"\.[0-9a-f]{32}\.tmp")  # the name of a file until it is whole
 _STATS_AT_A_TIME = 2000
 _SLOW_STATS, _SLOW_STAT_S = 4, 0.0002
 
@@ -166,7 +168,11 @@ class LocalStore(WritableStore):
 
     def move(self, path: str, to: str) -> None:
         with self._errors("move", path):
-            if os.path.lexists(self.url_of(path)):
+            if os.path.isdir(self.url_of(path)) and os.path.isdir(self.url_of(to)):
+                for name in self.names(path):
+                    self.move(f"{path}/{name}", f"{to}/{name}")
+                os.rmdir(self.url_of(path))
+            elif os.path.lexists(self.url_of(path)):
                 _make_folder(Path(self.url_of(to)).parent)
                 os.rename(self.url_of(path), self.url_of(to))
 

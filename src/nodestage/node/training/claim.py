@@ -103,7 +103,19 @@ def claim_attempt(output: Output, history: History, owner: wire.Json, journal: J
     return history.next_attempt
 
 
-def wait_until_free(
+def history_once_free(
+    output: Output, fresh_token: str | None, place: str, journal: Journal, stop: threading.Event
+) -> History:
+    """A rival may have waited out the same dead attempt, and then its own is the one to check."""
+    history = read_history(output, fresh_token)
+    while _wait_until_free(output, history, place, journal, stop):
+        checked, history = history.last_attempt, read_history(output, fresh_token)
+        if history.last_attempt == checked:
+            break
+    return history
+
+
+def _wait_until_free(
     output: Output, history: History, place: str, journal: Journal, stop: threading.Event
 ) -> bool:
     """Refuse if the last attempt lives on elsewhere. True if it took a wait to find out.

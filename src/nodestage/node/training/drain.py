@@ -81,6 +81,7 @@ class Drain:
         self._count = 0
         self._settled_at: dict[tuple[object, ...], Json] = {}  # the nodes' scans at that time
         self._taken: dict[str, dict[str, str]] = {}  # by name and node, the last signature wanted
+        self._stale: dict[str, dict[str, str]] = {}  # the same, of the last that had changed
         self._usual: dict[str, tuple[int, int]] = {}  # by series: writing nodes, most files on one
 
     def learn_from(self, restored: Commit, nodes: Iterable[str]) -> None:
@@ -193,15 +194,23 @@ class Drain:
         self.queue.remove(wanted)
         self.sending = None if wanted is self.sending else self.sending
 
-    def advance(self, shares: dict[str, Json], *, behind: bool = False) -> list[str]:
-        """Drop what changed under its snapshot, and share out the uploads. Returns warnings."""
-        clashes = []
+    def advance(
+        self, shares: dict[str, Json], *, behind: bool = False, ended: bool = False
+    ) -> list[str]:
+        """Drop what changed under its snapshot, and share out the uploads. Returns warnings.
+
+        Once the ranks have `ended` no node looks again, so a change would be found for ever.
+        """
+        clashes, warnings = [], []
         for wanted in list(self.queue):
             snapshots = _shares_of(wanted, shares)
             if any(share.get("stale") for share in snapshots.values()):
                 self.done(wanted)
-                if self._taken.get(wanted.name) == wanted.signatures:
+                if ended and self._stale.get(wanted.name) == wanted.signatures:
+                    warnings.append(f"not kept, as it changed after the ranks ended: {wanted.name}")
+                elif self._taken.get(wanted.name) == wanted.signatures:
                     del self._taken[wanted.name]
+                self._stale[wanted.name] = wanted.signatures
             elif wanted.owners is None and all("files" in share for share in snapshots.values()):
                 wanted.owners, found = share_out({n: s["files"] for n, s in snapshots.items()})
                 clashes += found
@@ -210,7 +219,8 @@ class Drain:
         ready = [wanted for wanted in self.queue if wanted.owners is not None]
         if self.sending is None and ready:
             self.sending = ready[-1 if behind else 0]
-        return [f"several nodes wrote different {path}; {node}'s is kept" for path, node in clashes]
+        warnings += [f"several nodes wrote different {path}; {n}'s is kept" for path, n in clashes]
+        return warnings
 
     def uploaded(self, shares: dict[str, Json]) -> Wanted | None:
         """The checkpoint that is being sent, once every node's share of it is durable."""

@@ -259,7 +259,8 @@ class Lead:
             text = "`output` is behind, so only the newest checkpoints are held until it catches up"
             self._context.journal.notice(text, warning=True)
         self._drain.give_up_on(self._lost, shares)
-        for warning in self._drain.advance(shares, behind=behind):
+        ended = self._all_in("ended", "closed")
+        for warning in self._drain.advance(shares, behind=behind, ended=ended):
             self._context.journal.notice(warning, warning=True)
         if exited or healthy or self._training.recipe is not None:
             scans = {n: count for n, count in self._of_each("scans").items() if count is not None}
@@ -274,7 +275,8 @@ class Lead:
         found = [(node, t) for node, t in self._of_each("trouble").items() if t]
         if error := self._scribe.trouble:
             passing = isinstance(error, TransientError)
-            found.append((self._names[0], {"message": str(error), "transient": passing}))
+            message = self._context.journal.scrubber.text(str(error))
+            found.append((self._names[0], {"message": message, "transient": passing}))
         return found
 
     def _hopeless_trouble(self) -> str | None:

@@ -40,6 +40,7 @@ class Member:
         assert context.job.training and context.secrets.output
         self.ranks_ended = threading.Event()
         self.failures: list[wire.Json] = []
+        self.pulse: int | None = 0  # rises with each look at the ranks, until the last
         self._context = context
         self._training = training = context.job.training
         self._rendezvous = rendezvous = dict(rendezvous)  # a damaged checkpoint changes `resume`
@@ -74,8 +75,10 @@ class Member:
             while not (result := self._order.get("result") or self._without_lead()):
                 self._advance(self._order)
                 self._report = self._make_report()
+                self.pulse = (self.pulse or 0) + 1
                 time.sleep(_TICK_S)
         finally:
+            self.pulse = None
             self._done.set()
             self._end_ranks()
             kept = self._outbox.close()
@@ -133,7 +136,8 @@ class Member:
             "cut_short": self._cut_short,
             "entries": self._lookout.entries,
             "scans": None if ended else self._lookout.scans,
-            "signs": self._lookout.signs,
+            # The wait for a child that outlives the ranks has its own bound, and is no hang.
+            "signs": self.pulse if self._exited_at and not ended else self._lookout.signs,
             "frozen": self._lookout.frozen and not ended,
             "stacks": self._stacks,
             "summary": self._files.report("summary") if ended else None,
@@ -152,7 +156,8 @@ class Member:
                 self._phase = "closed"
         except Exception as caught:
             if not isinstance(caught, Stopped):
-                message = str(explain(caught, "the attempt cannot go on"))
+                error = explain(caught, "the attempt cannot go on")
+                message = self._context.journal.scrubber.text(str(error))
                 failure = {"message": message, "at": time.time(), "echo": False}
                 self.failures.append({**failure, "restartable": isinstance(caught, TransientError)})
             self._killed = True

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from nodestage.errors import TransientError, explain
+from nodestage.errors import NodestageError, TransientError, explain
 from nodestage.files import remove_tree
 from nodestage.node.journal import Journal
 from nodestage.node.training.entries import Watcher, linked_folders, stamps_of
@@ -19,6 +19,7 @@ from nodestage.node.training.output import checkpoint_path, crc32_of, upload_lim
 from nodestage.node.training.undelivered import note_of, write_note
 from nodestage.stores import WritableStore
 from nodestage.stores.base import back_off, retrying
+from nodestage.units import format_size
 from nodestage.wire import Json, digest
 
 _UPLOADS_AT_ONCE = 4
@@ -78,7 +79,8 @@ class Outbox:
                     if not failures:
                         self._journal.notice(f"{error} (trying again)", warning=True)
                     passing = isinstance(error, TransientError)
-                    self._trouble[verb] = {"message": str(error), "transient": passing}
+                    message = self._journal.scrubber.text(str(error))
+                    self._trouble[verb] = {"message": message, "transient": passing}
                     failures += 1
                     if not self._closed.is_set():
                         back_off(min(failures, 3))
@@ -116,12 +118,17 @@ class Outbox:
         stamps = stamps_of(source, name)
         aside = self._folder.parent.with_name("snapshot")
         remove_tree(aside)
+        if not self._may_link:
+            self._require_room(name, sum(stamp[0] for stamp in stamps.values()))
         try:
             for path in stamps:
                 (aside / path).parent.mkdir(parents=True, exist_ok=True)
                 self._duplicate(source / path, aside / path)
         except FileNotFoundError:
             stamps = {}
+        except OSError:
+            remove_tree(aside)
+            raise
         if not digest(stamps) == digest(stamps_of(source, name)) == wanted["signature"]:
             remove_tree(aside)
             return {"stale": True}
@@ -141,11 +148,25 @@ class Outbox:
             remove_tree(source / name)
         return {"files": files}
 
+    @property
+    def _may_link(self) -> bool:
+        return self._move or self.writers_ended
+
+    def _require_room(self, name: str, size_bytes: int) -> None:
+        """A copy that fills the disk would fail the script's next write too."""
+        if size_bytes > (free_bytes := shutil.disk_usage(self._folder).free):
+            raise NodestageError(
+                f"{name} cannot be sent until its copy has room: it needs "
+                f"{format_size(size_bytes)}, and {format_size(free_bytes)} is free. Free some "
+                "space on `cluster.scratch`, or lower `cluster.cache_limit`."
+            )
+
     def _duplicate(self, source: Path, target: Path) -> None:
-        if (self._move or self.writers_ended) and not source.is_symlink():
-            os.link(source, target)
-        else:
-            shutil.copyfile(source, target)
+        if self._may_link and not source.is_symlink():
+            with contextlib.suppress(OSError):  # not every file system has hard links
+                os.link(source, target)
+                return
+        shutil.copyfile(source, target)
 
     def _upload_next(self) -> None:
         for id_, wanted in self._wanted.items():

@@ -13,10 +13,11 @@ earlier/before-ATTEMPT/           what a fresh start set aside
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ from nodestage.errors import NodestageError, NotFound
 from nodestage.parallel import within
 from nodestage.stores import WritableStore, open_store
 from nodestage.stores.base import CHUNK_BYTES, retrying
+from nodestage.stores.local import SCRAP
 from nodestage.wire import Json, Location, require_version
 
 T = TypeVar("T")
@@ -35,7 +37,9 @@ METRICS = "metrics.jsonl"
 # A small read or write that takes longer than this is not slow, but stuck.
 ANSWER_S = 45.0
 _SLOWEST_BYTES_PER_S = 250_000
+_REMOVAL_S = 300.0
 _CHECKPOINT = re.compile(r"((\d{4,})-\d{6,})(\.json)?")
+_LOG = re.compile(r".*\.(log|csv|jsonl)|(.*[/_-])?log\.txt|.*\.tfevents\..*")
 _CLAIM = re.compile(r"(\d{4,})\.claim\.json")
 
 
@@ -55,6 +59,11 @@ class Commit:
     @property
     def age_order(self) -> tuple[int, int, str]:
         return self.attempt, self.written_ns, self.id
+
+    @property
+    def is_only_logs(self) -> bool:
+        """Scripts keep those beside their checkpoints, and write to them last."""
+        return all(_LOG.fullmatch(file["path"]) for file in self.files)
 
 
 class Damaged(NodestageError):
@@ -101,11 +110,14 @@ class Output:
         except NotFound:
             return None
         except ValueError:
-            raise Damaged(
-                f"{self.store.url_of(path)} is damaged. Remove it to go on without it."
-            ) from None
-        require_version(record.pop("version", None), FORMAT, self.store.url_of(path))
+            raise self._damaged(path) from None
+        if not isinstance(record, dict) or "version" not in record:
+            raise self._damaged(path)
+        require_version(record.pop("version"), FORMAT, self.store.url_of(path))
         return record
+
+    def _damaged(self, path: str) -> Damaged:
+        return Damaged(f"{self.store.url_of(path)} is damaged. Remove it to go on without it.")
 
     def names(self, folder: str) -> list[str]:
         return self.ask(lambda: self.store.names(folder))
@@ -127,6 +139,9 @@ class Output:
         path = f"records/{attempt:04d}.claim.json"
         # A create whose answer was lost is refused the second time, though it was ours.
         created = self.ask(lambda: self.store.create(path, _encode(claim)))
+        # Some S3 servers take the condition, and ignore it.
+        if created and self.ask(lambda: self.store.create(path, _encode(claim))):
+            self.store.exclusive = False
         return created or self._read(path) == claim
 
     def _checkpoints(self) -> list[tuple[int, str]]:
@@ -149,11 +164,16 @@ class Output:
 
     def _read_commit(self, path: str) -> Commit | None:
         try:
-            record = self._read(path)
-        except Damaged as error:
-            self.damaged.append(error)
-            return None
-        return Commit(**record) if record else None
+            if (record := self._read(path)) is None:
+                return None
+            commit = Commit(**record)
+            complete = all(file.keys() >= {"path", "size", "crc32"} for file in commit.files)
+            if complete and path == f"checkpoints/{commit.id}.json":
+                return commit
+        except (Damaged, TypeError):
+            pass
+        self.damaged.append(self._damaged(path))
+        return None
 
     def commit(self, commit: Commit, place: str = "") -> None:
         content = _encode(dataclasses.asdict(commit))
@@ -163,8 +183,15 @@ class Output:
         return max(self.attempts(), default=0) > attempt
 
     def remove_checkpoint(self, commit_id: str) -> None:
-        retrying(lambda: self.store.remove(f"checkpoints/{commit_id}.json"))
-        retrying(lambda: self.store.remove(f"checkpoints/{commit_id}"))
+        folder = f"checkpoints/{commit_id}"
+        self.ask(lambda: self.store.remove(f"{folder}.json"))
+        within(_REMOVAL_S, lambda: retrying(lambda: self.store.remove(folder)), self.store.url)
+
+    def remove_scraps(self, folder: str, spared: Collection[str] = ()) -> None:
+        """Remove what a writer that was killed had written aside."""
+        for name in filter(SCRAP.fullmatch, self.names(folder) if self.store.is_local else ()):
+            if (path := f"{folder}/{name}") not in spared:
+                self.ask(functools.partial(self.store.remove, path))
 
     def remove_uncommitted(self) -> None:
         """Remove the uploads that ended attempts never finished."""
@@ -179,10 +206,12 @@ class Output:
         paths = [f"checkpoints/{n}" for a, n in self._checkpoints() if a < before_attempt]
         logs = self.names("logs")
         paths += [f"logs/{n}" for n in logs if n.isdigit() and int(n) < before_attempt]
-        # Metrics go first, as they carry no attempt: all else being gone shows that they are.
-        for path in [METRICS, *paths] if paths else []:
-            to = f"earlier/before-{before_attempt:04d}/{path}"
-            retrying(lambda path=path, to=to: self.store.move(path, to))  # type: ignore[misc]
+        place = f"earlier/before-{before_attempt:04d}"
+        # Metrics carry no attempt, so they go first. A cut-off node may bring the rest at any time.
+        if paths and METRICS not in self.names(place):
+            paths.insert(0, METRICS)
+        for path in paths:
+            retrying(functools.partial(self.store.move, path, f"{place}/{path}"))
 
     def url_of(self, commit: Commit) -> str:
         return self.store.url_of(checkpoint_path(commit.id, commit.name))

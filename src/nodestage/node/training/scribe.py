@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
+from collections.abc import Callable
 
 from nodestage import errors, wire
 from nodestage.errors import NodestageError, explain
@@ -26,7 +28,6 @@ class Scribe:
         """`facts` go into the result; their `identity` goes into every commit."""
         self.attempt = attempt
         self.identity: wire.Json = facts["identity"]
-        self.trouble: NodestageError | None = None
         self.superseded: NodestageError | None = None
         self._output = output
         self._commits = list(commits)
@@ -34,6 +35,7 @@ class Scribe:
         self._keep = keep
         self._journal = journal
         self._asked: Wanted | None = None
+        self._troubles: dict[str, NodestageError] = {}  # by errand, until that errand succeeds
         self._committed: set[str] = set()
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._work, daemon=True, name="scribe")
@@ -41,7 +43,12 @@ class Scribe:
 
     @property
     def newest(self) -> Commit | None:
-        return max(self._commits, key=lambda commit: commit.age_order, default=None)
+        return max(self._commits, key=lambda c: (not c.is_only_logs, c.age_order), default=None)
+
+    @property
+    def trouble(self) -> NodestageError | None:
+        """What holds up commits. A failure to prune does not."""
+        return self.superseded or self._troubles.get("commit") or self._troubles.get("beat")
 
     @property
     def newest_url(self) -> str | None:
@@ -51,9 +58,8 @@ class Scribe:
         """The one to resume from instead. The damaged one stays, for whoever can mend it."""
         self._commits.remove(damaged)
         series = series_of(damaged.name)
-        return max(
-            self._commits, key=lambda c: (series_of(c.name) == series, c.age_order), default=None
-        )
+        others = (commit for commit in self._commits if not commit.is_only_logs)
+        return max(others, key=lambda c: (series_of(c.name) == series, c.age_order), default=None)
 
     def commit(self, wanted: Wanted) -> bool:
         """Ask for an uploaded checkpoint to be committed. True once it has been."""
@@ -80,6 +86,7 @@ class Scribe:
         try:
             self._output.write_record(self.attempt, "result", result)
         except NodestageError as failure:
+            failure = type(failure)(self._journal.scrubber.text(str(failure)))
             return {**result, "status": "failed", "error": error or errors.to_wire(failure)}
         return result
 
@@ -92,23 +99,31 @@ class Scribe:
         next_beat = 0.0
         while not self._finished.wait(0.05) and not self.superseded:
             wanted = self._asked
-            try:
-                if time.monotonic() >= next_beat:
-                    next_beat = time.monotonic() + BEAT_S
-                    self._check_fence()
-                    self._output.write_record(self.attempt, "alive", {"at": time.time()})
-                    self.trouble = None
-                if wanted and wanted.id not in self._committed:
-                    self._check_fence()
-                    self._commit(wanted)
-                    self.trouble = None
-                    self._prune()
-            except Exception as caught:
-                error = explain(caught, f"Cannot write to {self._output.store.url}")
-                if not self.trouble:
-                    self._journal.notice(str(error), warning=True)
-                self.trouble = error
-                self._finished.wait(1)
+            if time.monotonic() >= next_beat:
+                next_beat = time.monotonic() + BEAT_S
+                self._try("beat", self._beat)
+            if wanted and wanted.id not in self._committed:
+                if self._try("commit", functools.partial(self._commit, wanted)):
+                    self._troubles.pop("beat", None)
+                    self._try("prune", self._prune)
+                else:
+                    self._finished.wait(1)
+
+    def _try(self, errand: str, work: Callable[[], None]) -> bool:
+        try:
+            work()
+        except Exception as caught:
+            error = explain(caught, f"Cannot write to {self._output.store.url}")
+            if errand not in self._troubles:
+                self._journal.notice(str(error), warning=True)
+            self._troubles[errand] = error
+            return False
+        self._troubles.pop(errand, None)
+        return True
+
+    def _beat(self) -> None:
+        self._check_fence()
+        self._output.write_record(self.attempt, "alive", {"at": time.time()})
 
     def _check_fence(self) -> None:
         if self._output.is_superseded(self.attempt):
@@ -118,6 +133,7 @@ class Scribe:
             raise self.superseded
 
     def _commit(self, wanted: Wanted) -> None:
+        self._check_fence()
         commit = wanted.as_commit(self.identity)
         self._output.commit(commit)
         self._commits.append(commit)

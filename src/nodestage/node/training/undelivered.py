@@ -20,7 +20,14 @@ from nodestage.files import remove_tree, write_json
 from nodestage.node.staging.tree import inside_path
 from nodestage.node.training import claim
 from nodestage.node.training.drain import surplus
-from nodestage.node.training.output import Commit, Output, checkpoint_path, crc32_of, upload_limit_s
+from nodestage.node.training.output import (
+    ANSWER_S,
+    Commit,
+    Output,
+    checkpoint_path,
+    crc32_of,
+    upload_limit_s,
+)
 from nodestage.parallel import within
 from nodestage.stores import WritableStore
 from nodestage.stores.base import retrying
@@ -29,7 +36,7 @@ FORMAT = 1
 
 
 def job_key(store: WritableStore) -> str:
-    return wire.digest(store.identity)
+    return wire.digest(within(ANSWER_S, lambda: store.identity, store.url))  # a path is resolved
 
 
 def note_of(snapshot: Path) -> Path:
@@ -96,7 +103,6 @@ class _Parcel:
         return self._place + checkpoint_path(self._commit.id, path)
 
     def _missing(self) -> set[str]:
-        """A file appears in a store whole, so one that is there is done."""
         paths = {self._path(file["path"]): file["path"] for file in self._commit.files}
         for folder in set(map(posixpath.dirname, paths)):
             for name in self._output.names(folder):
@@ -105,10 +111,12 @@ class _Parcel:
 
     def send(self) -> str:
         """Returns its URL, once it is committed."""
-        missing = self._missing()
+        unsent = set(self._note["own"])
+        if self._output.store.atomic:  # elsewhere, a file that is there may be half of one
+            unsent &= self._missing()
         for file in self._commit.files:
             local = self._snapshot / inside_path(file["path"])
-            if file["path"] in missing and file["path"] in self._note["own"]:
+            if file["path"] in unsent:
                 if not local.is_file() or crc32_of(local) != file["crc32"]:
                     raise NodestageError(f"{file['path']} is damaged on this disk.")
                 _put(self._output.store, self._path(file["path"]), local)
@@ -118,6 +126,9 @@ class _Parcel:
         if self._missing():
             nodes = ", ".join(self._commit.nodes)
             raise NodestageError(f"it is not whole until each of {nodes} has delivered its share.")
+        paths = {self._path(file["path"]) for file in self._commit.files}
+        for folder in set(map(posixpath.dirname, paths)):
+            self._output.remove_scraps(folder, spared=paths)
         self._prune()
         return self._output.store.url_of(self._path(self._commit.name))
 

@@ -1,0 +1,166 @@
+"""What is resumed from, committed and kept when `output` or the node's disk misbehaves."""
+
+import dataclasses
+import errno
+import shutil
+import threading
+from pathlib import Path
+from types import SimpleNamespace as Fake
+
+import pytest
+
+from nodestage.errors import NodestageError, TransientError
+from nodestage.node.scratch import Scratch
+from nodestage.node.training import claim, scribe, undelivered
+from nodestage.node.training.drain import Wanted
+from nodestage.node.training.entries import Watcher
+from nodestage.node.training.outbox import Outbox
+from nodestage.node.training.output import Commit, Output, crc32_of
+from nodestage.redact import Scrubber, public_url, url_secrets
+from nodestage.wire import Location
+from support import read_tree, wait_for, write_tree
+from support.inline import stage_inline
+
+CLAIM = {"first_attempt": 1, "fresh_token": None, "place": "there", "host": "h"}
+
+
+@pytest.fixture
+def output(tmp_path):
+    return Output(Location(str(tmp_path / "out")))
+
+
+@pytest.fixture
+def journal():
+    said = []
+    notice = lambda text, **_: said.append(text)  # noqa: E731
+    return Fake(said=said, notice=notice, emit=lambda *_, **__: None, scrubber=Scrubber([]))
+
+
+def commit_of(number, *paths):
+    files = [{"path": path, "size": 1, "crc32": 0} for path in paths]
+    return Commit(f"0001-{number:06d}", paths[0].partition("/")[0], files, ["a"], number, {})
+
+
+def test_a_log_that_was_written_last_is_not_resumed_from(output, journal):
+    written = [["c-1.pt"], ["runs/log.txt", "runs/c-2.pt"], ["summary.csv"], ["tb/e.tfevents.1"]]
+    commits = [commit_of(number, *paths) for number, paths in enumerate(written)]
+    writer = scribe.Scribe(output, 1, commits, {"identity": {}}, None, journal)
+    assert writer.finish("completed", None, None)["checkpoint"].endswith("/runs")
+    assert [writer.pass_over(commits[n]) for n in (1, 0)] == [commits[0], None]
+
+
+def test_a_commit_s_trouble_outlasts_the_beats_and_a_prune_s_is_none(output, journal, monkeypatch):
+    monkeypatch.setattr(scribe, "BEAT_S", 0)
+    seen = []
+
+    def commit(record):
+        seen.append(writer.trouble)
+        if len(seen) == 1:
+            raise TransientError("busy")
+
+    def refuse(_):
+        raise NodestageError("no right to delete")
+
+    output.commit, output.remove_checkpoint = commit, refuse
+    writer = scribe.Scribe(output, 1, [commit_of(1, "c-1")], {"identity": {}}, 1, journal)
+    writer.commit(Wanted("0001-000002", "c-2", {}, ["a"], 2, 0, {"a": commit_of(2, "c-2").files}))
+    wait_for(lambda: "no right to delete" in journal.said)
+    assert (str(seen[1]), writer.trouble) == ("busy", None)
+    writer.finish("completed", None, None)
+
+
+@pytest.mark.parametrize("key", ["version", "nodes", "crc32", "0001"])
+def test_a_record_that_is_damaged_and_still_json_is_passed_over(output, key):
+    for number in (1, 2):
+        output.commit(commit_of(number, "c"))
+    record = Path(output.store.url, "checkpoints/0001-000002.json")
+    record.write_text(record.read_text().replace(key, "x" + key[1:]))
+    assert output.commits(1) == [commit_of(1, "c")] and str(record) in str(output.damaged[0])
+
+
+def test_of_two_that_wait_out_a_dead_attempt_the_second_is_refused(output, journal):
+    def wait(_):
+        """Time passes, in which attempt 1 ends and the rival's begins and beats."""
+        output.write_record(1, "result", {"status": "failed"})
+        output.create_claim(2, {**CLAIM, "started_at": 9e9})
+        output.write_record(2, "alive", {"at": 9e9 + len(journal.said)})
+
+    output.create_claim(1, {**CLAIM, "started_at": 9e9})
+    with pytest.raises(NodestageError, match="being written by another run on h"):
+        claim.history_once_free(output, None, "here", journal, Fake(wait=wait))
+
+
+@pytest.mark.parametrize("honoured", [True, False])
+def test_a_store_that_ignores_the_condition_is_warned_of(output, journal, honoured):
+    if not honoured:
+        output.store.create = lambda path, content: not output.store.put(path, content)
+    history = claim.history_once_free(output, None, "here", journal, threading.Event())
+    claim.claim_attempt(output, history, {}, journal)
+    assert ("no exclusive create" in str(journal.said)) != honoured
+
+
+def test_logs_that_come_late_do_not_hold_up_a_job_that_started_over(output):
+    root = write_tree(Path(output.store.url), {"logs/0001/a": "1", "metrics.jsonl": "old"})
+    output.set_aside(2)
+    write_tree(root, {"logs/0001/b": "2", "metrics.jsonl": "new"})
+    output.set_aside(2)
+    earlier = {"logs/0001/a": b"1", "logs/0001/b": b"2", "metrics.jsonl": b"old"}
+    assert read_tree(root) == {
+        "metrics.jsonl": b"new",
+        **{f"earlier/before-0002/{path}": content for path, content in earlier.items()},
+    }
+
+
+@pytest.mark.parametrize(("scheme", "cut_short"), [("file://", "f"), ("", f".{'0' * 32}.tmp")])
+def test_half_an_upload_is_not_taken_for_the_file(tmp_path, scheme, cut_short):
+    stored = write_tree(tmp_path / "out/checkpoints/0001-000001/c", {cut_short: "ha"})
+    snapshot = write_tree(tmp_path / "node/0001-000001", {"c/f": "half and half"})
+    files = [{"path": "c/f", "size": 13, "crc32": crc32_of(snapshot / "c/f")}]
+    commit = dataclasses.replace(commit_of(1, "c"), files=files)
+    undelivered.write_note(snapshot, dataclasses.asdict(commit), ["c/f"], None)
+    output = Output(Location(f"{scheme}{tmp_path}/out"))
+    assert undelivered.deliver(snapshot.parent, output)["kept"] == {}
+    assert read_tree(stored) == {"f": b"half and half"}
+
+
+def test_a_snapshot_with_no_room_takes_none_and_follows_once_the_ranks_end(
+    tmp_path, output, journal, monkeypatch
+):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: Fake(free=2))
+    watcher = Watcher(write_tree(tmp_path / "checkpoints", {"c": "abc"}))
+    outbox = Outbox(tmp_path / "outbox/job", watcher, output.store, journal, False)
+    signature = watcher.scan(())["c"]["signature"]
+    outbox.follow([{"id": "1", "name": "c", "send": False, "signature": signature}])
+    assert "it needs 3 B, and 2 B is free" in wait_for(lambda: journal.said)[0]
+    assert list(read_tree(tmp_path)) == ["checkpoints/c"]
+    outbox.writers_ended = True
+    wait_for(lambda: outbox.report()["shares"])
+    assert [read_tree(path) for path in outbox.close()] == [{"c": b"abc"}]
+
+
+def test_a_run_that_filled_the_disk_is_removed_and_its_outbox_kept(tmp_path, monkeypatch):
+    scratch, mkdir = Scratch(str(tmp_path)), Path.mkdir
+    run = write_tree(scratch.runs / "dead", {"code/huge": "x", "outbox/job/0001-000001/c": "1"})
+
+    def mkdir_if_room(path, **options):
+        if (run / "code/huge").exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        mkdir(path, **options)
+
+    monkeypatch.setattr(Path, "mkdir", mkdir_if_room)
+    assert scratch.remove_dead_runs() == ["dead"]
+    assert read_tree(scratch.undelivered) == {"job/0001-000001/c": b"1"}
+
+
+def test_a_dataset_that_does_not_fit_is_offered_partition(project):
+    project.set(cluster={"cache_limit": 1000})
+    project.dataset(write_tree(project.folder / "source", {"f": bytes(100_000)}))
+    with pytest.raises(NodestageError, match=r"needs .*`placement: partition`"):
+        stage_inline(project)
+
+
+@pytest.mark.parametrize("login", ["ghp_planted@", "ghp_planted:@"])
+def test_a_token_in_a_user_s_place_is_a_secret(login):
+    url = f"https://{login}host/x.tar"
+    assert public_url(url) == "https://host/x.tar" and "ghp_planted" in url_secrets(url)
+    assert public_url("abfs://container@account/x") == "abfs://container@account/x"
