@@ -62,14 +62,17 @@ def allocated(
         run.once(allocate)
         yield run
     except (KeyboardInterrupt, TerminationSignal) as signal:
-        if isinstance(signal, TerminationSignal) and not _being_cancelled() and run.training_began:
+        if isinstance(signal, TerminationSignal) and _may_train(run) and not _being_cancelled():
             _leave_running(run)
             raise
-        say("cancelling" + ("; asking for a checkpoint first" if run.training_began else ""))
+        say("cancelling" + ("; asking for a checkpoint first" if _may_train(run) else ""))
         run.allocation.stop("cancel")
         _clean_up(run, drop, signal)
         raise
     except NodestageError as caught:
+        if run.allocation.is_guest and not run.allocation.lost:
+            _leave_running(run)
+            raise
         if isinstance(caught, Unreachable) and run.training_began and not run.ranks_ended:
             _leave_running(run)
             raise NodestageError(str(caught)) from None
@@ -80,9 +83,13 @@ def allocated(
         _clean_up(run, drop and not (restarts and restarts.allows(error)), error)
         raise error from caught.__cause__
     except BaseException as unforeseen:
-        _leave_running(run) if run.training_began else _clean_up(run, drop, unforeseen)
+        _leave_running(run) if _may_train(run) else _clean_up(run, drop, unforeseen)
         raise
     _clean_up(run, drop, None)
+
+
+def _may_train(run: Run) -> bool:
+    return run.training_began or run.allocation.is_guest
 
 
 def _being_cancelled() -> bool:

@@ -20,7 +20,8 @@ def deliver_node(run: Run, node: str, insist: bool) -> wire.Json:
 
 def deliver_what_was_left(run: Run, *, insist: bool) -> list[str]:
     """Returns the checkpoints' URLs. With `insist`, an outage is a failure and not a warning."""
-    if not any(probe.get("undelivered") for probe in run.report.probes.values()):
+    left = any(probe.get("undelivered") for probe in run.report.probes.values())
+    if not left or run.allocation.is_guest:  # whose first flow has seen to it
         return []
     outcomes = last = run.on_each_node(deliver_node, insist, together=False)
     delivered = {url for each in outcomes.values() for url in each["delivered"]}

@@ -57,7 +57,7 @@ def train_node(run: Run, node: str, rendezvous: wire.Json) -> None:
 
 def train_nodes(run: Run, rendezvous: wire.Json) -> NodestageError | None:
     """Returns a failure rather than raising it: what was saved before it must still be drained."""
-    run.training_began = True
+    run.training_began, run.allocation.is_guest = True, False
     try:
         run.on_each_node(train_node, rendezvous)
     except NodestageError as error:

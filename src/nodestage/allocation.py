@@ -38,6 +38,8 @@ class Allocation:
         self.plan = plan
         self.nodes = list(plan.request.slots)  # the hosts' names, once it is open
         self.adopted = False
+        # Training may be going on that this run has yet to follow, and so has no right to abort.
+        self.is_guest = False
         self.is_open = False
         self.lost: set[str] = set()
         self.unreachable: set[str] = set()
@@ -59,11 +61,15 @@ class Allocation:
         cluster = self.plan.cluster
         for _ in range(3):
             self.detach()
-            earlier, mine = cluster.list(), self._handle
+            earlier, mine = cluster.list(), None if self.adopted else self._handle
             self._handle = handle = cluster.submit(self.plan.request)
             self._links = [Link(cluster, handle, slot, self._caller) for slot in handle.nodes]
+            lead, *others = self._links
+            for link in self._links:
+                link.witnesses = others if link is lead else [lead]
             self._quiet = threading.Event()
             self.adopted = handle in earlier and handle != mine
+            self.is_guest = self.adopted and self.plan.request.runs_ranks
             try:
                 status = self._wait_for_agents(handle, on_wait)
                 if self._usable() and self._introduce(handle, status):
@@ -72,12 +78,16 @@ class Allocation:
             except Unreachable:
                 self._handle = None if self.adopted else handle  # it may be training
                 raise
+            except Stopped:
+                self.is_guest = False
+                raise
             except NodeLost:
                 if not self.adopted:
                     raise
             except _InUse:
-                self._handle = None  # someone else's: not ours to stop
+                self._handle, self.is_guest = None, False  # someone else's: not ours to stop
                 raise
+            self.is_guest = False
             cluster.release(handle)
             self._handle = None
         raise TransientError(f"Other runs keep taking the allocation {self.plan.request.name}.")
@@ -141,6 +151,7 @@ class Allocation:
             live = found["training"] or found["watched"]
             same = found["job"] == job.digest and job.fresh_token in (None, found["fresh_token"])
             if same and not found["spent"] and (live or found["code_digest"] == job.code_digest):
+                self.is_guest = found["training"]
                 return True
             if not live:
                 return False
@@ -196,7 +207,7 @@ class Allocation:
 
     def stop(self, how: str) -> None:
         """`cancel` asks training for a checkpoint first; `abort` does not."""
-        if self._handle and self.is_open:
+        if self._handle and self.is_open and (how == "cancel" or self.lost or not self.is_guest):
             links = [link for link in self._links if link.name in self.reachable]
             _post_to_all(links, how, sorted(self.lost))
 
@@ -204,6 +215,8 @@ class Allocation:
         """The same failure with what the scheduler knows of it."""
         if self._handle is None or not isinstance(error, AttemptFailed):
             return error
+        if self._was_cancelled():
+            return Stopped(f"The job was cancelled. {error}")
         try:
             status = self.plan.cluster.status(self._handle, fresh=True)
         except NodestageError:
@@ -215,6 +228,13 @@ class Allocation:
             f"{names.get(n, n)}: {why}" for n, why in status.gone.items() if why not in str(error)
         ]
         return type(error)("\n".join([str(error), *news[:3]])) if self.is_open else error
+
+    def _was_cancelled(self) -> bool:
+        """From another terminal, often because of the very fault that has now ended the attempt."""
+        with contextlib.suppress(NodestageError):
+            for node in self.reachable[:1] if self.is_open else ():
+                return bool(self.call(node, "hello").get("cancelled"))
+        return False
 
     def detach(self) -> None:
         """Leave the agents to finish alone, or to be adopted."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 import uuid
@@ -30,6 +31,8 @@ class Link:
         self.name = slot  # until the host is known
         self.hung_up = self.suspected = False
         self.reached_at = time.monotonic()
+        self.witnesses: list[Link] = []  # the nodes that would notice its loss in training
+        self._training_heard_at = -math.inf
         self._cluster = cluster
         self._handle = handle
         self._slot = slot
@@ -71,6 +74,8 @@ class Link:
                 self._next_event = number + 1
                 if event["kind"] not in ("reply", "heartbeat"):
                     on_event(event)
+            if events and message["step"] == "train":
+                self._training_heard_at = time.monotonic()
             if reply := next((event for event in events if event.get("id") == message["id"]), None):
                 return reply
             now = time.monotonic()
@@ -88,10 +93,15 @@ class Link:
                 raise NodeLost(f"{self.name}: the node was lost: {why}")
             if not gone and now - reached_at > _UNREACHABLE_S:
                 raise Unreachable(f"{self.name}: the node cannot be reached. {trouble}")
-            if not gone and now - heard_at > _SILENT_S:
+            if not gone and now - heard_at > _SILENT_S and not self._is_vouched_for(began, now):
                 gone = f"its agent has been silent for {_SILENT_S:.0f} s. Check that it is up."
             time.sleep(min(_POLL_S + (now - began) / 10, _SLOW_POLL_S))
         raise Stopped(f"{self.name}: no longer following this node.")
+
+    def _is_vouched_for(self, began: float, now: float) -> bool:
+        """A journal on a shared disk may stall while the node trains on, as its peers can tell."""
+        joined = self._training_heard_at - began > _SUSPECT_S
+        return joined and any(now - w._training_heard_at < _SILENT_S / 2 for w in self.witnesses)
 
     def _why_gone(self) -> str | None:
         try:
