@@ -117,7 +117,8 @@ class Drain:
         `scans` counts the looks of each node whose ranks run. A node may be slow, frozen or cut
         off, so its having no part in an entry is believed only from a look that began afterwards.
         """
-        found, settled_at, scans = [], {}, scans or {}
+        found, scans = [], scans or {}
+        settled_at: dict[tuple[object, ...], Json] = {}
         for name, held in _by_name(entries).items():
             writers = self._writers(name, held)
             temporary = bool(_TEMPORARY.fullmatch(name))
