@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Generator
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
+from prefect.exceptions import TerminationSignal
 
 from nodestage.errors import TransientError
 
@@ -48,6 +51,21 @@ def io_task(run_name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
         return made
 
     return decorate
+
+
+@contextlib.contextmanager
+def interruptible() -> Generator[None]:
+    """A signal that lands while Prefect sets a task up comes out as another error. Undo that."""
+    handled_before = sys.exc_info()[1]
+    try:
+        yield
+    except Exception as error:
+        cause = error.__context__
+        while cause and cause is not handled_before:
+            if isinstance(cause, KeyboardInterrupt | TerminationSignal):
+                raise cause from None
+            cause = cause.__context__
+        raise
 
 
 def with_retries(io: Task[P, R], retries: int) -> Task[P, R]:

@@ -14,7 +14,7 @@ from nodestage.allocation import Allocation
 from nodestage.errors import Interrupted, NodeLost, Stopped, TransientError, Unreachable
 from nodestage.plan import Plan
 from nodestage.report import Report, observer
-from nodestage.tasks.policy import with_retries
+from nodestage.tasks.policy import interruptible, with_retries
 from nodestage.tasks.story import join_story
 
 _LOG_PROGRESS_EVERY_S = 30.0
@@ -55,7 +55,8 @@ class Run:
 
     def once(self, io: Task[..., Any], *args: Any) -> Any:
         """Run a task in the flow's own thread."""
-        return with_retries(io, self._retries)(self, *args)
+        with interruptible():
+            return with_retries(io, self._retries)(self, *args)
 
     def on_each_node(self, io: Task[..., Any], *args: Any, together: bool = True) -> dict[str, Any]:
         """Run a task per node, side by side, and wait for all. Raises the likeliest cause.

@@ -59,6 +59,22 @@ def test_cancel_asks_for_a_checkpoint_and_cleans_up(project, running, how, api):
     assert api.state(api.latest_run())["type"] == "CANCELLED"
 
 
+def test_ctrl_c_that_lands_within_prefect_is_still_a_cancel(project, monkeypatch):
+    from prefect import task_engine
+
+    create = task_engine._create_task_run_locally
+
+    def interrupted(task, **options):
+        if task.name == "inspect-output":
+            raise KeyboardInterrupt
+        return create(task=task, **options)
+
+    monkeypatch.setattr(task_engine, "_create_task_run_locally", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        project.script("").train()
+    assert project.leftovers() == []
+
+
 def test_ctrl_c_spares_the_temporary_server_which_ends_with_the_command(project):
     env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
     process = project.script(WAITS_FOR_GO, stop_grace=1).start("run", "job.yaml", env=env)

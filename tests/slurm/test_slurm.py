@@ -194,7 +194,7 @@ def test_doctor_tells_when_the_container_hides_the_gpus(job, lab, container):
     call("cc", "-shared", "-fPIC", "-o", driver / "libcuda.so.1", "-xc", "-", input=source)
     setup = ["export PATH=/mnt/shared/driver:$PATH LD_LIBRARY_PATH=/mnt/shared/driver"]
     job.set(cluster={"nodes": "n1:2,n2:1", "setup": setup}).data({"f": b"1"})
-    code, result = job.script("", device="cuda").cli("doctor", "job.yaml")
+    code, result = job.script("", device="cuda").cli("doctor", "job.yaml", "--quick")
     found = [{c["check"]: c["detail"] for c in node["checks"]} for node in result["nodes"]]
     assert (code, [each["gpus"] for each in found]) == (0, ["2 visible", "1 visible"])
     assert found[1]["network"] == "10.79.0.12 on ib0"
