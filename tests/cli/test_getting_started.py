@@ -79,6 +79,13 @@ def test_bash_completes_commands_flags_and_files(typed, offered, tmp_path, capsy
     assert sorted(said.split()) == offered.split()
 
 
+@pytest.mark.parametrize("shell", ["zsh", "fish"])
+def test_the_other_shells_get_a_script_with_flags_and_choices(shell, capsys):
+    assert main(["completion", shell]) == 0
+    script = capsys.readouterr().out
+    assert all(word in script for word in ("evict", "fresh", "unet3d"))
+
+
 def test_progress_has_the_recent_rate_and_the_time_left():
     pace = Pace()
     rates = [pace.after(done, now) for now, done in ((0, 0), (50, 1), (60, 101), (200, 241))]
