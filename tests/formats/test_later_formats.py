@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 from nodestage.node.training import undelivered
 from nodestage.node.training.output import Output
 from nodestage.trainer import ImageLoader, state
+from nodestage.trainer.optimizer import build_optimizer
 from nodestage.wire import Location
 from support import read_tree
 from support.data import write_pictures
@@ -24,7 +26,8 @@ def test_a_trainer_s_checkpoint_of_format_2_is_resumed_from():
     saved = state.read_progress(checkpoint)
     now = state.Progress(saved.terms, "sgd", saved.ranks, saved.val_samples_digest)
     model = runpy.run_path(str(HERE / "trainer-1/code/nets.py"))["tiny"](3)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+    recipe = SimpleNamespace(optimizer="sgd", lr=0.02, momentum=0.9, weight_decay=0.0)
+    optimizer = build_optimizer(model, recipe)
     scaler = torch.amp.GradScaler(enabled=False)
     assert state.resume(checkpoint, saved, now, model, optimizer, scaler) == []
     assert (now.step, now.epoch_samples, now.best["epoch"]) == (6, 16, 1)
