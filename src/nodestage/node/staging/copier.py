@@ -16,7 +16,8 @@ def copy_files(source: str, target: str, files: "list[tuple[str, int, str]]") ->
     """Each file's CRC-32. The list ends early, in CHANGED, at one that is not as it was listed."""
     checksums: list[int] = []
     # Each folder is looked up once, which on a network's file system saves a call for each level.
-    opened, folders = None, []
+    opened = None
+    folders: list[int] = []
     try:
         for path, size, version in files:
             folder, _, name = path.rpartition("/")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import threading
+import time
 from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -26,10 +27,13 @@ from nodestage.node.staging.selection import Selection
 from nodestage.node.staging.tree import Tree, inside_path
 from nodestage.node.staging.unpack import Unpacker
 from nodestage.stores import FileInfo
-from nodestage.units import format_size
+from nodestage.units import format_seconds, format_size
 
 _MOST_HELPERS = 8
 _FILES_WORTH_HELPERS = 2000
+_STUCK_S = (
+    15 * 60.0
+)  # a read from a mount has no time-out of its own, and may be a recall from tape
 
 
 class Filler:
@@ -125,6 +129,7 @@ class Filler:
                 failures.append(error)
             del reading[number]
 
+        signs, signs_at, stuck = None, time.monotonic(), False
         try:
             swarm.join(self.board, self.tree, self._manifest, self._basename)
             while self.board.missing:
@@ -138,13 +143,24 @@ class Filler:
                     raise Stopped("Stopped on request.")
                 for error in (*failures, *swarm.failures):
                     raise error
+                if signs != (now := self._signs_of_work()) or not reading:
+                    signs, signs_at = now, time.monotonic()
+                elif stuck := time.monotonic() - signs_at > _STUCK_S:
+                    raise NodestageError(
+                        f"reading {self._origin.store.url} has got nowhere for "
+                        f"{format_seconds(_STUCK_S)}. Check that it and `cluster.scratch` answer "
+                        "on this node. What was copied is kept for the next run."
+                    )
         finally:
             if self.board.missing:  # or else the relay may still be serving others
                 self._origin.halt.set()
-            pool.shutdown(cancel_futures=True)
-            in_turn.shutdown(cancel_futures=True)
+            pool.shutdown(wait=not stuck, cancel_futures=True)
+            in_turn.shutdown(wait=not stuck, cancel_futures=True)
             swarm.leave()
             self._helpers.close()
+
+    def _signs_of_work(self) -> tuple[int, Space, int]:
+        return self._origin.meter.pulse, self._budget.used, len(self.board.missing)
 
     def _in_order(self, units: list[int], relayed: set[int]) -> list[int]:
         """Readers work far apart: the kernel lets only one at a time write to a file or folder."""
