@@ -10,8 +10,9 @@ from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 
 from nodestage.errors import NodeLost, NodestageError, TransientError, Unreachable
+from nodestage.observer import WaitingNews, observer
 from nodestage.plan import Plan
-from nodestage.report import Report, WaitingNews, observer
+from nodestage.report import Report
 from nodestage.survey import prefer_warm_nodes
 from nodestage.tasks.clean import clean_node
 from nodestage.tasks.policy import io_task

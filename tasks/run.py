@@ -12,8 +12,9 @@ from prefect.futures import as_completed
 from nodestage import wire
 from nodestage.allocation import Allocation
 from nodestage.errors import Interrupted, NodeLost, Stopped, TransientError, Unreachable
+from nodestage.observer import observer
 from nodestage.plan import Plan
-from nodestage.report import Report, observer
+from nodestage.report import Report
 from nodestage.tasks.policy import interruptible, with_retries
 from nodestage.tasks.story import join_story
 

@@ -1,11 +1,6 @@
-"""What a run has to show for itself, and who is told as it goes."""
+"""What a run has to show for itself."""
 
 from __future__ import annotations
-
-import contextlib
-import time
-from collections.abc import Callable, Generator
-from contextvars import ContextVar
 
 from nodestage import wire
 from nodestage.units import format_size
@@ -88,46 +83,3 @@ def describe_step(event: wire.Json) -> str:
     if activity == "training" and event["images_per_s"]:
         parts.append(f"{event['images_per_s']:,.0f} images/s")
     return ", ".join(parts)
-
-
-class WaitingNews:
-    """Says what the nodes wait for: not at once, then when it changes, and now and again."""
-
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self._say = say
-        self._said = ""
-        self._said_at = time.monotonic()
-
-    def __call__(self, reason: str) -> None:
-        if time.monotonic() - self._said_at > (300 if reason == self._said else 3):
-            self._said, self._said_at = reason, time.monotonic()
-            self._say(f"waiting: {reason}")
-
-
-class Observer:
-    """Hears of a run as it goes. The command line puts its display here."""
-
-    def began(self, report: Report) -> None:
-        """An attempt has begun, and will fill in this report."""
-
-    def progress(self, node: str, event: wire.Json) -> None:
-        """Staging or training has come this far."""
-
-    def line(self, text: str, warning: bool = False) -> None:
-        """Something that also goes to the run's log."""
-
-
-_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
-
-
-def observer() -> Observer:
-    return _observer.get() or Observer()
-
-
-@contextlib.contextmanager
-def observed_by(new: Observer) -> Generator[None]:
-    token = _observer.set(new)
-    try:
-        yield
-    finally:
-        _observer.reset(token)

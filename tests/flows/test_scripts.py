@@ -48,9 +48,9 @@ def test_each_rank_gets_its_variables_its_data_and_the_code(project, api):
     assert project.leftovers() == []
 
     run = api.latest_run()
-    steps = ("probe", "stage", "train", "checkpoint", "clean")
+    steps = ("probe", "stage images, my-labels on", "train", "checkpoint", "clean")
     expected = {f"{step} {node}" for step in steps for node in "ab"}
-    expected |= {"allocate", "connect", "inspect output", "claim output"}
+    expected |= {"allocate", "connect", "inspect output", "claim output", "report"}
     wait_for(lambda: {task["name"] for task in api.tasks(run)} == expected, 30, "the task runs")
     wait_for(lambda: "[b rank 2] hello from 2" in api.log(run), 30, "the ranks' log")
 

@@ -77,5 +77,5 @@ def test_no_report_or_artifact_fails_or_holds_up_a_run(project, api, monkeypatch
     assert (result["status"], result["report"], project.leftovers()) == ("completed", None, [])
 
     monkeypatch.setattr(reporting, "_PATIENCE_S", 0.05)
-    with pytest.raises(NodestageError, match="did not answer"):
+    with pytest.raises(NodestageError, match="has not answered"):
         reporting.within_patience(lambda: threading.Event().wait(1))

@@ -26,6 +26,7 @@ from nodestage.doctor import examine_nodes
 from nodestage.dry_run import as_text, describe
 from nodestage.errors import JobError, NodestageError
 from nodestage.files import remove_tree
+from nodestage.observer import WaitingNews
 from nodestage.parallel import in_parallel
 from nodestage.plan import (
     Plan,
@@ -34,7 +35,6 @@ from nodestage.plan import (
     plan_training,
     plan_upkeep,
 )
-from nodestage.report import WaitingNews
 from nodestage.spec import Job, load_job
 from nodestage.spec.schema import job_schema
 

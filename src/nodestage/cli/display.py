@@ -13,7 +13,8 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 
 from nodestage import wire
 from nodestage.cli.text import describe_progress
-from nodestage.report import Observer, Report
+from nodestage.observer import Observer
+from nodestage.report import Report
 
 _PLAIN_EVERY_S = 10.0
 _PACE_OVER_S = 30.0

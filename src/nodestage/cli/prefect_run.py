@@ -17,9 +17,9 @@ from nodestage import wire
 from nodestage.cli.display import Display
 from nodestage.cli.proxies import exempt_loopback
 from nodestage.errors import JobError, NodestageError, Stopped
+from nodestage.observer import observed_by
 from nodestage.processes import die_with_parent
 from nodestage.redact import public_url
-from nodestage.report import observed_by
 from nodestage.spec import Job, public_location
 
 _SETTINGS = {

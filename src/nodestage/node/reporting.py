@@ -6,14 +6,13 @@ import contextlib
 import importlib.metadata
 import json
 import platform
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
-from nodestage.errors import NodestageError, NotFound
+from nodestage.errors import NotFound
 from nodestage.node.training import claim
 from nodestage.node.training.output import METRICS, Output
+from nodestage.parallel import within
 from nodestage.wire import Json
 
 T = TypeVar("T")
@@ -26,21 +25,7 @@ _PACKAGES = ("torch", "torchvision", "timm", *(f"nvidia-dali-cuda{n}0" for n in 
 
 
 def within_patience(work: Callable[[], T]) -> T:
-    """The thread is left behind if the store hangs. It ends with the agent."""
-    outcome: Future[T] = Future()
-
-    def perform() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=perform, daemon=True, name="report")
-    thread.start()
-    thread.join(_PATIENCE_S)
-    if not outcome.done():
-        raise NodestageError(f"`output` did not answer within {_PATIENCE_S:.0f} s.")
-    return outcome.result()
+    return within(_PATIENCE_S, work, "`output`")
 
 
 def gather(output: Output, attempt: int) -> Json:

@@ -78,12 +78,12 @@ class Swarm:
             self._follow(random.choice(unwatched), always=False)
         return [unit for unit, source in sources.items() if source == self._node]
 
-    def leave(self) -> None:
-        """Once it returns, nothing more is written."""
+    def leave(self, wait: bool) -> None:
+        """With `wait`, nothing more is written once it returns."""
         self._leaving.set()
         for client in self._clients:
             client.interrupt()
-        while self._board.idle_s == 0:
+        while wait and self._board.idle_s == 0:
             time.sleep(0.005)
 
     def _follow(self, peer: int, always: bool) -> None:

@@ -31,9 +31,8 @@ from nodestage.units import format_seconds, format_size
 
 _MOST_HELPERS = 8
 _FILES_WORTH_HELPERS = 2000
-_STUCK_S = (
-    15 * 60.0
-)  # a read from a mount has no time-out of its own, and may be a recall from tape
+# A read from a mount has no time-out of its own, and may be a recall from tape.
+_STUCK_S = 15 * 60.0
 
 
 class Filler:
@@ -156,7 +155,7 @@ class Filler:
                 self._origin.halt.set()
             pool.shutdown(wait=not stuck, cancel_futures=True)
             in_turn.shutdown(wait=not stuck, cancel_futures=True)
-            swarm.leave()
+            swarm.leave(wait=not stuck)
             self._helpers.close()
 
     def _signs_of_work(self) -> tuple[int, Space, int]:
