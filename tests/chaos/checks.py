@@ -9,6 +9,7 @@ import zlib
 
 from chaos import ranks
 from chaos.sites import marked_processes
+from nodestage.node.training.undelivered import note_of
 from support import read_tree
 
 
@@ -68,7 +69,9 @@ def _is_the_worker_s(name):
 
 
 def leftovers(trial, finished):
-    """A half-filled cache entry is kept on purpose, and until the job finishes, so is an upload."""
+    """Until the job finishes, these are kept on purpose: a half-filled cache entry, an upload,
+    and a checkpoint's share whose lead died before it had said what the other nodes hold.
+    """
     for argv, _ in marked_processes(trial).values():
         yield f"a process is left: {' '.join(argv)[:200]}"
     for line in trial.site.listed(trial).splitlines():
@@ -80,6 +83,9 @@ def leftovers(trial, finished):
     for node in trial.nodes:
         for pattern in patterns:
             paths += trial.site.seen(trial, node).glob(pattern)
+    if not finished:
+        shares = [p for p in paths if p.parent.parent.name == "undelivered" and p.name[0] != "."]
+        paths = [p for p in paths if p not in shares or note_of(p).exists()]
     committed = {commit["id"] for commit in trial.commits()}
     for path in trial.stored():
         upload = re.match(r"checkpoints/([^/]+)/", path)

@@ -11,6 +11,7 @@ from chaos.sites import marked_processes
 # Beyond the fault's own length, on a machine that runs many trials at once.
 _HANG_S = 420
 _ORPHANS_S = 180
+_UNEQUIPPED_S = 300  # for which a pod waits to be sent its work
 
 
 class Hang(Exception):
@@ -127,7 +128,9 @@ class Trial(Setting):
             if training and self.facts["outcome"] == "rerun":
                 self.facts["outcome"] = "adopted"
         else:
-            _wait(lambda: not marked_processes(self), _ORPHANS_S, "ending with no flow", 1)
+            early = (self.scenario.kind, self.scenario.phase) == ("kubernetes", "start")
+            limit_s = _ORPHANS_S + _UNEQUIPPED_S * early
+            _wait(lambda: not marked_processes(self), limit_s, "ending with no flow", 1)
             results = map(json.loads, self.stored("records", ".result.json").values())
             if not any(result["status"] == "completed" for result in results):
                 self.problems += ["training did not go on without its flow"] * training
