@@ -9,9 +9,11 @@ from prefect import get_client
 from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 
-from nodestage.errors import NodeLost, NodestageError, TransientError, Unreachable
+from nodestage.errors import LeftAlone, NodeLost, NodestageError, TransientError, Unreachable
 from nodestage.observer import WaitingNews, observer
+from nodestage.parallel import within
 from nodestage.plan import Plan
+from nodestage.records import Records
 from nodestage.report import Report
 from nodestage.survey import prefer_warm_nodes
 from nodestage.tasks.clean import clean_node
@@ -19,6 +21,8 @@ from nodestage.tasks.policy import io_task
 from nodestage.tasks.report import write_report
 from nodestage.tasks.restarts import Restarts
 from nodestage.tasks.run import Run, say
+
+_ANSWER_S = 10.0
 
 
 @io_task("choose nodes")
@@ -79,6 +83,8 @@ def allocated(
             raise NodestageError(str(caught)) from None
         run.allocation.stop("abort")
         error = run.allocation.explain(caught)
+        if not run.allocation.reachable and _completed_alone(run):
+            error = LeftAlone("The job ended while this flow was not following it.")
         if restarts:
             restarts.checkpoint = run.committed or restarts.checkpoint
         _clean_up(run, drop and not (restarts and restarts.allows(error)), error)
@@ -91,6 +97,18 @@ def allocated(
 
 def _may_train(run: Run) -> bool:
     return run.training_began or run.allocation.is_guest
+
+
+def _completed_alone(run: Run) -> bool:
+    """Once `sweep` has released its allocation, only `output` tells that from a cancel."""
+    job, attempt = run.allocation.plan.job, run.leg.attempt
+    if not attempt:
+        return False
+    try:
+        result = within(_ANSWER_S, lambda: Records(job).record(attempt, "result"), "`output`")
+    except NodestageError:
+        return False
+    return result is not None and result["status"] == "completed"
 
 
 def _being_cancelled() -> bool:

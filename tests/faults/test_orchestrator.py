@@ -87,12 +87,14 @@ def test_a_retry_on_a_new_worker_adopts_the_job_of_a_killed_one(project, api, nu
     check_trained_once(project)
 
 
-def test_a_flow_that_sleeps_through_the_job_s_end_reports_its_success(project, api):
+@pytest.mark.parametrize("swept", [False, True])
+def test_a_flow_that_sleeps_through_the_job_s_end_reports_its_success(project, api, swept):
     flow = project.start("run", "job.yaml")
     project.wait_for_note("ready-a")
     flow.send_signal(signal.SIGSTOP)
     (project.notes / "go").touch()
     check_trained_once(project)
+    assert not swept or project.cli("sweep", "job.yaml")[1]["released"]
     flow.send_signal(signal.SIGCONT)
     assert project.finish(flow)[1]["status"] == "completed"
     assert project.leftovers() == []
