@@ -70,7 +70,7 @@ def _is_the_worker_s(name):
 
 def leftovers(trial, finished):
     """Until the job finishes, these are kept on purpose: a half-filled cache entry, an upload,
-    and a checkpoint's share whose lead died before it had said what the other nodes hold.
+    and the shares of a checkpoint that a node was lost in, before it knew what the others hold.
     """
     for argv, _ in marked_processes(trial).values():
         yield f"a process is left: {' '.join(argv)[:200]}"
@@ -85,7 +85,9 @@ def leftovers(trial, finished):
             paths += trial.site.seen(trial, node).glob(pattern)
     if not finished:
         shares = [p for p in paths if p.parent.parent.name == "undelivered" and p.name[0] != "."]
-        paths = [p for p in paths if p not in shares or note_of(p).exists()]
+        unsure = {share.name for share in shares if not note_of(share).exists()}
+        kept = {p for share in shares if share.name in unsure for p in (share, note_of(share))}
+        paths = [path for path in paths if path not in kept]
     committed = {commit["id"] for commit in trial.commits()}
     for path in trial.stored():
         upload = re.match(r"checkpoints/([^/]+)/", path)

@@ -90,7 +90,10 @@ def _put(store: WritableStore, path: str, content: Path) -> None:
 class _Parcel:
     def __init__(self, snapshot: Path, output: Output) -> None:
         if not note_of(snapshot).exists():
-            raise NodestageError("it is not known what other nodes hold of it. Copy it by hand.")
+            raise NodestageError(
+                "it is not known what other nodes hold of it. Copy it by hand if you need it; "
+                "it goes when the job completes here."
+            )
         note = json.loads(note_of(snapshot).read_text())
         wire.require_version(note["version"], FORMAT, str(note_of(snapshot)))
         self._snapshot = snapshot
