@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from nodestage.cli.arguments import build_parser
+from nodestage.cli.exiting import exit_now_if_the_server_is_lost
 from nodestage.errors import JobError, NodestageError
 
 DONE, FAILED, BAD_JOB = 0, 1, 2
@@ -48,4 +49,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if "error" in result:
         print(f"error: {result['error']}", file=sys.stderr)
+    exit_now_if_the_server_is_lost(code)
     return code

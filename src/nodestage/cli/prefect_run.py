@@ -9,12 +9,14 @@ import logging
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import Future
 from typing import Any
 from unittest import mock
 
 from nodestage import wire
 from nodestage.cli.display import Display
+from nodestage.cli.exiting import server_lost
 from nodestage.cli.proxies import exempt_loopback
 from nodestage.errors import JobError, NodestageError, Stopped
 from nodestage.observer import observed_by
@@ -22,6 +24,7 @@ from nodestage.processes import die_with_parent
 from nodestage.redact import public_url
 from nodestage.spec import Job, public_location
 
+_SERVER_PATIENCE_S = 30.0  # for one that is being restarted just as the run ends
 _SETTINGS = {
     "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "true",
     # A first start migrates the database, which a busy machine cannot do in the default 20 s.
@@ -75,7 +78,9 @@ def _despite_the_server(
 ) -> wire.Json:
     """The flow's own outcome, also if Prefect's server has died and cannot be told of it."""
     import httpx
+    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
+    impatience = contextlib.ExitStack()
     outcome: Future[wire.Json] = Future()
     work, flow = flow.fn, copy.copy(flow)
 
@@ -85,17 +90,40 @@ def _despite_the_server(
             outcome.set_result(work(*args, **keywords))
         except BaseException as error:
             outcome.set_exception(error)
+        if not _server_answers():
+            server_lost.set()
+            impatience.enter_context(temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}))
         return outcome.result()
 
     flow.fn = remembered
     try:
-        flow(job, **parameters)
+        with impatience:
+            flow(job, **parameters)
     except httpx.HTTPError as error:
         said = f"The Prefect server has stopped answering ({str(error) or type(error).__name__})"
         if not outcome.done():
             raise NodestageError(f"{said}. Start it, and run this again.") from None
         display.line(f"{said}, so it does not know that this run has ended.", warning=True)
     return outcome.result(0)
+
+
+def _server_answers() -> bool:
+    """Any answer will do, a refusal too. Prefect's own client would retry for a minute."""
+    import httpx
+    from prefect.settings import get_current_settings
+
+    url, deadline = get_current_settings().api.url, time.monotonic() + _SERVER_PATIENCE_S
+    if not url:
+        return True
+    while time.monotonic() < deadline:
+        try:
+            httpx.get(f"{url.rstrip('/')}/health", timeout=10)
+            return True
+        except httpx.HTTPError as error:
+            if "SSL" in str(error):  # an answer too: Prefect may have a certificate of its own
+                return True
+            time.sleep(1)
+    return False
 
 
 class _Sheltered(subprocess.Popen):  # type: ignore[type-arg]

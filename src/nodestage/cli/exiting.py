@@ -1,0 +1,15 @@
+"""Leaving without the wait for Prefect's queues, which a dead server would drag out for minutes."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+
+server_lost = threading.Event()
+
+
+def exit_now_if_the_server_is_lost(code: int) -> None:
+    if server_lost.is_set():
+        sys.stderr.flush()
+        os._exit(code)
