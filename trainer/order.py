@@ -88,10 +88,12 @@ class Order:
         return start, min(start + self.batch_size, self.samples)
 
     def _shuffled(self, epoch: int, count: int) -> NDArray[np.uint32]:
-        keys = np.empty(count, np.uint64)
+        # Shares hold their classes at the same places, so one order for all nodes would give
+        # them all the same classes in each step.
+        stream, keys = -self.node, np.empty(count, np.uint64)
         for first in range(0, count, _HASHED_AT_ONCE):
             samples = np.arange(first, min(first + _HASHED_AT_ONCE, count))
-            keys[first : first + _HASHED_AT_ONCE] = _hashes(self.seed, epoch, 0, samples)
+            keys[first : first + _HASHED_AT_ONCE] = _hashes(self.seed, epoch, stream, samples)
         # No two keys are equal, as the hash is one to one, so any way of sorting gives one order.
         ranking = np.argsort(keys)
         del keys

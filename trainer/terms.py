@@ -50,7 +50,8 @@ class Terms:
             other_samples and not (saved.shares or self.shares)
         ):
             why = "the training samples are not the same"
-        elif saved.shares != self.shares or other_samples:
+        # Checkpoints with no digest date from when all shares were shuffled alike.
+        elif saved.shares != self.shares or other_samples or (saved.shares and not saved.samples):
             effect = "this epoch repeats some samples and skips some"
             notes.append(f"the data is shared out anew, so {effect if within else 'steps differ'}")
         if why:

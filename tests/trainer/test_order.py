@@ -91,3 +91,10 @@ def test_with_shares_all_ranks_take_the_same_steps_and_every_sample_once(nodes, 
             counted.update(dict(enumerate(batch.counted for batch in batches)))
         assert sorted(seen) == list(range(held))
     assert sizes == {tuple(counted[step] for step in range(len(counted)))}
+
+
+def test_equal_shares_are_shuffled_apart():
+    """Or else a step would take the same classes from every node."""
+    orders = [Order(3000, 3000, 0, (1000,) * 3, node) for node in range(3)]
+    classes = [next(order.training(0, 0, 1, 1)).samples // 100 for order in orders]
+    assert np.allclose(np.corrcoef(classes), np.eye(3), atol=0.1)
