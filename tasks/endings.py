@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from typing import Any
 
 from prefect import Flow, get_client
 from prefect.client.schemas.objects import FlowRun, State
+from prefect.logging.handlers import PrefectConsoleHandler
 from prefect.states import Cancelled
 
 from nodestage.errors import NodestageError, Stopped
@@ -36,6 +38,15 @@ def _worth_a_line(record: logging.LogRecord) -> bool:
     return not (ours and record.getMessage() == "Finished in state Completed()")
 
 
+def _outlive_the_worker() -> None:
+    """A killed worker leaves its flow a broken pipe, on which rich would exit at the next line."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, PrefectConsoleHandler):
+            go_quiet = functools.partial(setattr, handler.console, "quiet", True)
+            handler.console.on_broken_pipe = go_quiet  # type: ignore[method-assign]
+
+
+_outlive_the_worker()
 logging.getLogger("prefect.flow_runs").addFilter(_without_our_tracebacks)
 logging.getLogger("prefect.task_runs").addFilter(_without_our_tracebacks)
 logging.getLogger("prefect.task_runs").addFilter(_worth_a_line)
