@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from nvidia.dali import Pipeline, fn, math, types
 
-from nodestage.trainer.preprocessing import Preprocessing, Tuning
+from nodestage.trainer.preprocessing import LEAST_AREA, Preprocessing, Tuning
 
 _INTERPOLATIONS = {
     "bilinear": types.INTERP_LINEAR,
@@ -51,7 +51,8 @@ def build_pipeline(
         mirror: Any = 0
         if training:
             encoded, drawn = fn.external_source(source, num_outputs=2, batch=True, no_copy=True)
-            crops = decode_crop(encoded, drawn, decoder, fused=not tuning.decodes_on_gpu)
+            fused = not tuning.decodes_on_gpu
+            crops = decode_crop(encoded, drawn, decoder, fused=fused, harsh=not preprocessing.small)
             images = fn.resize(placed(crops), size=[size, size])
             mirror = fn.cast(drawn[4], dtype=types.INT32)
         else:
@@ -75,7 +76,9 @@ def build_pipeline(
     return pipeline
 
 
-def decode_crop(encoded: Any, drawn: Any, decoder: dict[str, Any], *, fused: bool) -> Any:
+def decode_crop(
+    encoded: Any, drawn: Any, decoder: dict[str, Any], *, fused: bool, harsh: bool = True
+) -> Any:
     """In whole pixels, so that rounding never takes the crop over the edge.
 
     `fused` decodes only the crop. On GPUs, nvImageCodec 0.9 is reported to crash at that:
@@ -84,7 +87,14 @@ def decode_crop(encoded: Any, drawn: Any, decoder: dict[str, Any], *, fused: boo
     shape = fn.peek_image_shape(encoded, dtype=types.FLOAT)
     whole = fn.stack(shape[1], shape[0])
     aspect = fn.stack(drawn[1], 1.0 / drawn[1])
-    wanted = math.sqrt(drawn[0] * shape[0] * shape[1] * aspect)
+    area = drawn[0] * shape[0] * shape[1]
+    if harsh:
+        # The usual recipe draws again until a crop fits. Scaling the areas down to those that fit
+        # comes to nearly the same, while cutting a crop to size would favour large ones.
+        least, rooms = LEAST_AREA * shape[0] * shape[1], whole * whole / aspect
+        luck = (drawn[0] - LEAST_AREA) / (1 - LEAST_AREA)
+        area = least + luck * (math.min(rooms[0], rooms[1]) - least)
+    wanted = math.sqrt(area * aspect)
     extent = math.min(math.max(math.floor(wanted + 0.5), 1.0), whole)
     anchor = math.min(math.floor(drawn[2:4] * (whole - extent + 1.0)), whole - extent)
     in_pixels: dict[str, Any] = {"normalized_anchor": False, "normalized_shape": False}

@@ -12,6 +12,7 @@ from nodestage.trainer.order import uniforms
 
 # Up to this side, an image has too few pixels to spare for ImageNet's harsh crops.
 _SMALL_SIDE = 64
+LEAST_AREA = 0.08  # of those crops
 # Each of the GPU decoder's threads sets aside 16 MiB on the device and as much pinned memory.
 _MOST_GPU_THREADS = 16
 
@@ -62,7 +63,7 @@ class Preprocessing:
     def draw(self, seed: int, epoch: int, samples: Ints) -> NDArray[np.float32]:
         """Per sample: the crop's share of the area, its aspect ratio, its place, and a mirror."""
         area, aspect, x, y, mirror = uniforms(seed, epoch, samples, 5)
-        least_area, widest = (0.85, 1.1) if self.small else (0.08, 4 / 3)
+        least_area, widest = (0.85, 1.1) if self.small else (LEAST_AREA, 4 / 3)
         columns = (
             least_area + (1 - least_area) * area,
             widest ** (2 * aspect - 1),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nodestage.errors import NodestageError
+from nodestage.trainer.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class Terms:
             for key in ("seed", "image_size", "flip", "shrink")
             if (before := getattr(saved, key)) not in (None, getattr(self, key))
         ]
+        if (
+            saved.image_size is None
+            and self.image_size
+            and not Preprocessing(self.image_size).small
+        ):
+            notes.append("the checkpoint's release drew larger crops, so the images differ")
         epoch, within = divmod(step, saved.steps_per_epoch)
         other_samples = saved.samples not in (None, self.samples)
         why = None

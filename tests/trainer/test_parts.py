@@ -9,6 +9,7 @@ import pytest
 import torch
 from nvidia.dali import Pipeline, fn
 from PIL import Image
+from torchvision.transforms import RandomResizedCrop
 
 from nodestage import NodestageError
 from nodestage.trainer.loader import Loader
@@ -113,6 +114,21 @@ def test_the_gpu_s_way_of_cropping_takes_the_same_pixels():
         pipeline.set_outputs(*(decode_crop(*inputs, {}, fused=fused) for fused in (True, False)))
     for fused, apart in zip(*pipeline.run(), strict=True):
         assert np.array_equal(np.array(fused), np.array(apart))
+
+
+@pytest.mark.parametrize("size", [(100, 75), (60, 120), (80, 80)])
+def test_crops_are_as_large_and_as_square_as_torchvision_s(size):
+    photo, count = Image.new("RGB", size), 1000
+    images = [np.frombuffer(encoded(photo), np.uint8)] * count
+    drawn = Preprocessing(224).draw(0, 0, np.arange(count))
+    with Pipeline(count, 1, None) as pipeline:
+        inputs = fn.external_source(lambda: (images, drawn), num_outputs=2)
+        pipeline.set_outputs(decode_crop(*inputs, {}, fused=True))
+    ours = np.array(pipeline.run()[0].shape())[:, :2]
+    torch.manual_seed(0)
+    usual = [RandomResizedCrop.get_params(photo, (0.08, 1), (3 / 4, 4 / 3))[2:] for _ in images]
+    assert ours.prod(1).mean() == pytest.approx(np.prod(usual, 1).mean(), rel=0.06)
+    assert 0.7 < (ours[:, 0] / ours[:, 1]).min() < (ours[:, 0] / ours[:, 1]).max() < 1.43
 
 
 @pytest.mark.parametrize(
