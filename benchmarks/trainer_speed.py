@@ -100,9 +100,12 @@ def images(photos, work):
 
     def own_reader():
         encoded, labels = fn.readers.file(file_root=str(folder), random_shuffle=True)
-        crops = fn.decoders.image_random_crop(encoded, device="mixed" if CUDA else "cpu")
+        if CUDA:  # whole images, as the trainer decodes them there
+            crops = fn.random_resized_crop(fn.decoders.image(encoded, device="mixed"), size=224)
+        else:
+            crops = fn.resize(fn.decoders.image_random_crop(encoded), size=[224, 224])
         return labels, fn.crop_mirror_normalize(
-            fn.resize(crops, size=[224, 224]),
+            crops,
             mirror=fn.random.coin_flip(),
             mean=[255 * value for value in usual.mean],
             std=[255 * value for value in usual.std],

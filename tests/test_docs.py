@@ -15,11 +15,20 @@ def test_the_reference_matches_the_models():
     assert maker["PAGE"].read_text() == maker["rewritten"](), "run docs/make_reference.py"
 
 
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
 @each_page
 def test_links_lead_somewhere_and_jobs_are_valid(page, tmp_path):
     text = page.read_text()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / (target or page.name)
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
     for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         (tmp_path / "job.yaml").write_text(block)
         assert load_job(str(tmp_path / "job.yaml"), training="output:" in block).name
