@@ -56,6 +56,7 @@ def web():
 @pytest.fixture(scope="session")
 def api(tmp_path_factory, state):
     """A real Prefect server, set as the one for this process and for its children."""
+    from prefect.logging.handlers import APILogWorker
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     from support.deployed import Api
@@ -67,6 +68,7 @@ def api(tmp_path_factory, state):
     ):
         os.environ["PREFECT_API_URL"] = url
         yield Api(url)
+        APILogWorker.drain_all(timeout=20)  # at exit it would retry a dead server for a minute
 
 
 @pytest.fixture(scope="session")
