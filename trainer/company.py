@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from nodestage.errors import NodestageError, from_wire, to_wire
+from nodestage.parallel import in_background
 from nodestage.trainer.data.dataset import Company
 from nodestage.trainer.recipe import Position
 
@@ -43,15 +43,7 @@ class Ranks(Company):
 
     def work(self, task: Callable[[], T]) -> T:
         """Ranks keep meeting while they work, so a node may take longer than any time-out."""
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(task())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=run, daemon=True, name="prepare").start()
+        outcome = in_background(task, "prepare")
         while True:
             done = bool(wait([outcome], _ROUND_S).done)
             counts = torch.tensor([not done, done and outcome.exception() is not None]).int()

@@ -231,9 +231,9 @@ class Allocation:
 
     def _was_cancelled(self) -> bool:
         """From another terminal, often because of the very fault that has now ended the attempt."""
-        with contextlib.suppress(NodestageError):
-            for node in self.reachable[:1] if self.is_open else ():
-                return bool(self.call(node, "hello").get("cancelled"))
+        if self.is_open and self.reachable:
+            with contextlib.suppress(NodestageError):
+                return bool(self.call(self.reachable[0], "hello").get("cancelled"))
         return False
 
     def detach(self) -> None:

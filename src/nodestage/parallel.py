@@ -26,8 +26,8 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], most: int = 256) -> 
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C is not held up
 
 
-def within(limit_s: float, work: Callable[[], R], what: str) -> R:
-    """For a call that may never return, as on a dead mount. After the limit it is abandoned."""
+def in_background(work: Callable[[], R], name: str) -> Future[R]:
+    """In a thread that, unlike a pool's, does not hold up the process's exit."""
     outcome: Future[R] = Future()
 
     def run() -> None:
@@ -36,7 +36,13 @@ def within(limit_s: float, work: Callable[[], R], what: str) -> R:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, daemon=True, name="within").start()
+    threading.Thread(target=run, daemon=True, name=name).start()
+    return outcome
+
+
+def within(limit_s: float, work: Callable[[], R], what: str) -> R:
+    """For a call that may never return, as on a dead mount. After the limit it is abandoned."""
+    outcome = in_background(work, "within")
     if not wait([outcome], limit_s).done:
         raise TransientError(f"{what} has not answered for {limit_s:.0f} s. Check that it is up.")
     return outcome.result()

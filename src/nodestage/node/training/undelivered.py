@@ -101,13 +101,15 @@ class _Parcel:
         self._output = output
         self._commit = Commit(**note["commit"])
         self._place = _place(output, self._commit.attempt)
+        self._files = {self._path(file["path"]): file["path"] for file in self._commit.files}
+        self._folders = set(map(posixpath.dirname, self._files))
 
     def _path(self, path: str) -> str:
         return self._place + checkpoint_path(self._commit.id, path)
 
     def _missing(self) -> set[str]:
-        paths = {self._path(file["path"]): file["path"] for file in self._commit.files}
-        for folder in set(map(posixpath.dirname, paths)):
+        paths = dict(self._files)
+        for folder in self._folders:
             for name in self._output.names(folder):
                 paths.pop(f"{folder}/{name}", None)
         return set(paths.values())
@@ -129,9 +131,8 @@ class _Parcel:
         if self._missing():
             nodes = ", ".join(self._commit.nodes)
             raise NodestageError(f"it is not whole until each of {nodes} has delivered its share.")
-        paths = {self._path(file["path"]) for file in self._commit.files}
-        for folder in set(map(posixpath.dirname, paths)):
-            self._output.remove_scraps(folder, spared=paths)
+        for folder in self._folders:
+            self._output.remove_scraps(folder, spared=self._files)
         self._prune()
         return self._output.store.url_of(self._path(self._commit.name))
 
