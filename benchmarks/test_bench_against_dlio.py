@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from nodestage.bench.workloads import WORKLOADS
+from nodestage.control.bench.workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(3600)
 

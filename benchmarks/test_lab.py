@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nodestage.errors import NodestageError
-from nodestage.parallel import in_parallel
+from nodestage.system.parallel import in_parallel
 from support import ROOT
 from support.data import tar_bytes
 from support.lab import LabProject, call

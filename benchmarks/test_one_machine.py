@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from nodestage.files import remove_tree
+from nodestage.system.files import remove_tree
 from support.lab import call
 
 pytestmark = pytest.mark.timeout(3600)

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from nodestage.node.peers.roles import Roles, choose_readers, upstreams
+from nodestage.node.transfer.roles import Roles, choose_readers, upstreams
 
 NODES, UNITS, SENDS, ORIGIN = 512, 1024, 4, 8
 

@@ -35,7 +35,7 @@ from nodestage.trainer.preprocessing import Preprocessing
 from nodestage.trainer.reader import Reader
 from nodestage.trainer.recipe import Position
 from nodestage.trainer.saver import Saver
-from nodestage.trainer.terms import Terms
+from nodestage.trainer.signature import Terms
 
 RESULTS = Path(__file__).with_name("results.json")
 REPEATS = int(os.environ.get("REPEATS", "5"))

@@ -4,16 +4,16 @@ from typing import Any
 
 from prefect import flow
 
-from nodestage.plan import plan_upkeep
+from nodestage.control.plan import plan_upkeep
 from nodestage.spec import Job
 from nodestage.tasks.allocate import allocated, choose_nodes
 from nodestage.tasks.announce import announce_ready
 from nodestage.tasks.connect import connect
-from nodestage.tasks.endings import ENDINGS
+from nodestage.tasks.hooks import ENDINGS
 from nodestage.tasks.jobs import for_each_job, name_from_job, run_name
 from nodestage.tasks.probe import probe_node
+from nodestage.tasks.recording import told
 from nodestage.tasks.stage import check_copies_agree, stage_node, warn_if_wiped
-from nodestage.tasks.story import told
 
 
 @flow(name="nodestage-prestage", flow_run_name=run_name, **ENDINGS)

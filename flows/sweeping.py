@@ -4,13 +4,13 @@ from typing import Any
 
 from prefect import flow
 
+from nodestage.control.plan import plan_cache_upkeep
 from nodestage.errors import NodestageError
-from nodestage.plan import plan_cache_upkeep
 from nodestage.spec import Job
 from nodestage.tasks.allocate import allocated
 from nodestage.tasks.clean import release_dead_allocations, sweep_node
 from nodestage.tasks.deliver import deliver_what_was_left
-from nodestage.tasks.endings import ENDINGS
+from nodestage.tasks.hooks import ENDINGS
 from nodestage.tasks.jobs import for_each_job, run_name
 from nodestage.tasks.probe import probe_node
 from nodestage.tasks.run import say

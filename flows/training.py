@@ -5,19 +5,19 @@ from typing import Any
 from prefect import flow
 from prefect.runtime import flow_run
 
+from nodestage.control.plan import Plan, plan_staging_apart, plan_training
 from nodestage.flows.form import MaybeFloat, MaybeInt, MaybeText, overrides
-from nodestage.plan import Plan, plan_staging_apart, plan_training
 from nodestage.tasks.allocate import allocated, choose_nodes
 from nodestage.tasks.checkpoint import drain_checkpoints
 from nodestage.tasks.connect import connect
 from nodestage.tasks.deliver import deliver_what_was_left
-from nodestage.tasks.endings import ENDINGS
+from nodestage.tasks.hooks import ENDINGS
 from nodestage.tasks.jobs import name_from_job, read_job, run_name
 from nodestage.tasks.probe import probe_node, refuse_unwritable_output
+from nodestage.tasks.recording import told
 from nodestage.tasks.restarts import Restarts, with_restarts
 from nodestage.tasks.run import Run
 from nodestage.tasks.stage import check_copies_agree, stage_node
-from nodestage.tasks.story import told
 from nodestage.tasks.train import claim_output, inspect_output, train_nodes
 
 

@@ -9,13 +9,13 @@ from prefect import get_client
 from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 
+from nodestage.control.cache_affinity import prefer_warm_nodes
+from nodestage.control.plan import Plan
+from nodestage.control.records import Records
 from nodestage.errors import LeftAlone, NodeLost, NodestageError, TransientError, Unreachable
-from nodestage.observer import WaitingNews, observer
-from nodestage.parallel import within
-from nodestage.plan import Plan
-from nodestage.records import Records
-from nodestage.report import Report
-from nodestage.survey import prefer_warm_nodes
+from nodestage.report.observer import WaitingNews, observer
+from nodestage.report.result import Report
+from nodestage.system.parallel import within
 from nodestage.tasks.clean import clean_node
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.report import write_report

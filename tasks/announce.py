@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from prefect.events import emit_event
 
-from nodestage import wire
+from nodestage.protocol.codec import digest
 from nodestage.spec import Job, public_location
 from nodestage.tasks.run import say
 
@@ -18,7 +18,7 @@ def announce_ready(location: str, job: Job, then_train: bool) -> None:
         say(f"{job.name} has no `train` and `output`, so no training is started", warning=True)
         then_train = False
     resource = {
-        "prefect.resource.id": f"nodestage.job.{wire.digest(location)}",
+        "prefect.resource.id": f"nodestage.job.{digest(location)}",
         "prefect.resource.name": job.name,
         "nodestage.then-train": str(then_train).lower(),
     }

@@ -19,8 +19,8 @@ from prefect import get_client, get_run_logger
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import flow_run
 
-from nodestage.story import charts, figures, summary
-from nodestage.story.record import Story
+from nodestage.report import charts, figures, summary
+from nodestage.report.record import Story
 
 _EVERY_S = 2.0
 _PATIENCE_S = 5.0

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from nodestage import errors, wire
+from nodestage import errors
 from nodestage.errors import AttemptFailed, NodestageError, Stopped
+from nodestage.protocol.codec import Json
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 
 
 @io_task("checkpoint {node}")
-def checkpoint_node(run: Run, node: str) -> wire.Json:
-    result: wire.Json = run.call(node, "checkpoint")
+def checkpoint_node(run: Run, node: str) -> Json:
+    result: Json = run.call(node, "checkpoint")
     run.report.take_result(result)
     for path in result["undelivered"]:
         say(f"{node}: a checkpoint that did not reach `output` is kept in {path}", warning=True)

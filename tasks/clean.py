@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from nodestage import wire
-from nodestage.allocation import release_dead
-from nodestage.plan import Plan
+from nodestage.control.allocation import release_dead
+from nodestage.control.plan import Plan
+from nodestage.protocol.codec import Json
+from nodestage.system.units import format_size
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
-from nodestage.units import format_size
 
 
 @io_task("clean {node}")
@@ -24,8 +24,8 @@ def release_dead_allocations(plan: Plan) -> list[str]:
 
 
 @io_task("sweep {node}")
-def sweep_node(run: Run, node: str) -> wire.Json:
-    swept: wire.Json = run.call(node, "sweep")
+def sweep_node(run: Run, node: str) -> Json:
+    swept: Json = run.call(node, "sweep")
     freed = format_size(sum(entry["disk_bytes"] for entry in swept["evicted"]))
     say(
         f"{node}: removed {len(swept['dead_runs'])} dead run(s); "

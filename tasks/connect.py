@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nodestage.rendezvous import connect_nodes
+from nodestage.control.network import connect_nodes
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import uuid
 
-from nodestage import wire
 from nodestage.errors import TransientError
+from nodestage.protocol.codec import Json
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 
 
 @io_task("deliver {node}")
-def deliver_node(run: Run, node: str, insist: bool) -> wire.Json:
-    outcome: wire.Json = run.call(node, "deliver", request=uuid.uuid4().hex)
+def deliver_node(run: Run, node: str, insist: bool) -> Json:
+    outcome: Json = run.call(node, "deliver", request=uuid.uuid4().hex)
     if insist and outcome["outage"]:
         raise TransientError(f"{node}: {outcome['outage']}")
     return outcome

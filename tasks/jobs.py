@@ -10,11 +10,11 @@ from contextvars import ContextVar
 from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 
-from nodestage import wire
 from nodestage.errors import NodestageError
-from nodestage.redact import public_url
+from nodestage.protocol.codec import Json
 from nodestage.spec import Job, load_job
 from nodestage.spec.blocks import reading_blocks
+from nodestage.system.redaction import public_url
 from nodestage.tasks.blocks import read_block
 from nodestage.tasks.run import say
 
@@ -62,12 +62,12 @@ def _listed(job: str | list[str] | None) -> list[str]:
 
 def for_each_job(
     job: str | list[str],
-    work: Callable[[Job], wire.Json],
+    work: Callable[[Job], Json],
     then: Callable[[str, Job], None] = lambda location, job: None,
-) -> wire.Json:
+) -> Json:
     """One job's report; or, for a list, all of them under `jobs`. A bad job stops no other."""
 
-    def one(location: str) -> wire.Json:
+    def one(location: str) -> Json:
         report = work(checked := read_job(location, training=False))
         then(location, checked)
         return report

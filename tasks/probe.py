@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nodestage.errors import NodestageError
-from nodestage.report import describe_disk
+from nodestage.report.result import describe_disk
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 

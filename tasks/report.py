@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nodestage.errors import NodeLost
-from nodestage.story.page import render
+from nodestage.report.page import render
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 

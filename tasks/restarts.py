@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from nodestage import wire
+from nodestage.control.plan import Plan
 from nodestage.errors import AttemptFailed, Interrupted, NodestageError
-from nodestage.plan import Plan
+from nodestage.protocol.codec import Json
 from nodestage.tasks.run import say
 
 _MOST_FRUITLESS = 3
@@ -74,7 +74,7 @@ class Restarts:
         return "going on in a new allocation"
 
 
-def with_restarts(plan: Plan, attempt: Callable[[Plan, Restarts], wire.Json]) -> wire.Json:
+def with_restarts(plan: Plan, attempt: Callable[[Plan, Restarts], Json]) -> Json:
     restarts = Restarts(plan)
     while True:
         try:

@@ -9,14 +9,14 @@ from typing import Any
 from prefect import Task, get_run_logger
 from prefect.futures import as_completed
 
-from nodestage import wire
-from nodestage.allocation import Allocation
+from nodestage.control.allocation import Allocation
+from nodestage.control.plan import Plan
 from nodestage.errors import Interrupted, NodeLost, Stopped, TransientError, Unreachable
-from nodestage.observer import observer
-from nodestage.plan import Plan
-from nodestage.report import Report
+from nodestage.protocol.codec import Json
+from nodestage.report.observer import observer
+from nodestage.report.result import Report
 from nodestage.tasks.policy import interruptible, with_retries
-from nodestage.tasks.story import join_story
+from nodestage.tasks.recording import join_story
 
 _LOG_PROGRESS_EVERY_S = 30.0
 
@@ -86,7 +86,7 @@ class Run:
             observer().line(str(error), warning=True)  # Prefect logs it by itself
             raise
 
-    def _hear(self, node: str, event: wire.Json) -> None:
+    def _hear(self, node: str, event: Json) -> None:
         self.leg.hear(node, event)
         if event["kind"] == "log":
             say("\n".join(f"[{node} rank {event['rank']}] {line}" for line in event["lines"]))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nodestage.errors import NodestageError
-from nodestage.observer import observer
-from nodestage.report import describe_copy
+from nodestage.report.observer import observer
+from nodestage.report.result import describe_copy
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from nodestage import wire
 from nodestage.errors import AttemptFailed, NodestageError, Unreachable
+from nodestage.protocol.codec import Json
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 
@@ -19,7 +19,7 @@ def inspect_output(run: Run) -> bool:
     return _take_if_finished(run, run.call(run.lead, "inspect"))
 
 
-def _take_if_finished(run: Run, result: wire.Json | None) -> bool:
+def _take_if_finished(run: Run, result: Json | None) -> bool:
     if result:
         say("this job is finished; nothing is trained again")
         run.report.take_result(result)
@@ -28,19 +28,17 @@ def _take_if_finished(run: Run, result: wire.Json | None) -> bool:
 
 
 @io_task("claim output")
-def claim_output(run: Run) -> wire.Json | None:
+def claim_output(run: Run) -> Json | None:
     """Where the nodes meet and what they resume from, unless the job is finished after all."""
     datasets = run.report.datasets[run.lead]
-    rendezvous: wire.Json = run.call(
-        run.lead, "begin", place=run.allocation.place, datasets=datasets
-    )
+    rendezvous: Json = run.call(run.lead, "begin", place=run.allocation.place, datasets=datasets)
     run.leg.attempt = rendezvous.get("attempt")
     run.report.checkpoint = rendezvous.get("checkpoint")
     return None if _take_if_finished(run, rendezvous["finished"]) else rendezvous
 
 
 @io_task("train {node}")
-def train_node(run: Run, node: str, rendezvous: wire.Json) -> None:
+def train_node(run: Run, node: str, rendezvous: Json) -> None:
     """The nodes know best whether one of them is lost, so a broken connection is waited out."""
     while True:
         try:
@@ -55,7 +53,7 @@ def train_node(run: Run, node: str, rendezvous: wire.Json) -> None:
         raise AttemptFailed(f"{node}: {failures[0]}")
 
 
-def train_nodes(run: Run, rendezvous: wire.Json) -> NodestageError | None:
+def train_nodes(run: Run, rendezvous: Json) -> NodestageError | None:
     """Returns a failure rather than raising it: what was saved before it must still be drained."""
     run.training_began, run.allocation.is_guest = True, False
     try:

@@ -34,7 +34,7 @@ def state(tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path, state):
-    from nodestage.files import remove_tree
+    from nodestage.system.files import remove_tree
     from support.project import Project
 
     project = Project(tmp_path, state)

@@ -8,8 +8,8 @@ import shlex
 import pytest
 
 from nodestage.cli.arguments import build_parser
-from nodestage.dry_run import describe
-from nodestage.plan import plan_training
+from nodestage.control.dry_run import describe
+from nodestage.control.plan import plan_training
 from nodestage.spec import load_job
 from support import ROOT
 

@@ -11,7 +11,7 @@ from nodestage.trainer.loader import Loader
 from nodestage.trainer.order import Order, validation_batches
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
 from nodestage.trainer.recipe import Position
-from nodestage.trainer.terms import Terms
+from nodestage.trainer.signature import Terms
 
 
 class Feed:

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from nodestage.errors import NodestageError
-from nodestage.trainer.company import Ranks
+from nodestage.protocol.codec import require_version
+from nodestage.trainer.collective import Ranks
 from nodestage.trainer.data.dataset import Company, Wanted, open_data
 from nodestage.trainer.data.local import Source
 from nodestage.trainer.data.samples import Choices
@@ -21,8 +22,7 @@ from nodestage.trainer.feed import Feed
 from nodestage.trainer.loader import Loader
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
 from nodestage.trainer.recipe import Position, thread_share
-from nodestage.trainer.terms import Terms
-from nodestage.wire import require_version
+from nodestage.trainer.signature import Terms
 
 FORMAT = 1
 _CHOICES = {

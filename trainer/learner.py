@@ -13,11 +13,11 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from nodestage.errors import TransientError
+from nodestage.protocol.codec import Json
 from nodestage.trainer import models
 from nodestage.trainer.group import Group
 from nodestage.trainer.order import Batch
-from nodestage.trainer.timing import COMPUTE, WAIT, Stopwatch
-from nodestage.wire import Json
+from nodestage.trainer.stopwatch import COMPUTE, WAIT, Stopwatch
 
 Taken = tuple[torch.Tensor, torch.Tensor, Batch]
 

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from nodestage.errors import NodestageError
-from nodestage.files import remove_tree
-from nodestage.trainer import models, state, timing
+from nodestage.protocol.codec import Json
+from nodestage.system.files import remove_tree
+from nodestage.trainer import models, state, stopwatch
 from nodestage.trainer.data.dataset import Company, Data
 from nodestage.trainer.feed import Feed
 from nodestage.trainer.group import Group
@@ -22,7 +23,6 @@ from nodestage.trainer.preprocessing import Preprocessing, Tuning
 from nodestage.trainer.recipe import Recipe, Seat, thread_share
 from nodestage.trainer.reports import Reports
 from nodestage.trainer.saver import Saver
-from nodestage.wire import Json
 
 _SPEED = ("images_per_s", "step_ms", "data_wait", "straggler")
 # A longer validation must not keep its epoch from being saved before the nodes are taken away.
@@ -268,7 +268,7 @@ class Trainer:
         """Whether it is the best so far."""
         progress, seat = self._progress, self._seat
         own = {"rank": seat.position.rank, "node": seat.node_name}
-        speed = timing.over_ranks(self._group.gather(own | self._learner.stopwatch.figures()))
+        speed = stopwatch.over_ranks(self._group.gather(own | self._learner.stopwatch.figures()))
         began = time.monotonic()
         metrics = {
             "epoch": progress.step // progress.terms.steps_per_epoch,

@@ -31,7 +31,7 @@ def _train(recipe: Recipe, seat: Seat) -> None:
     position = seat.position
     reports = Reports(recipe.reports, recipe.logs, position.rank)
     reports.advanced("starting")
-    from nodestage.trainer.company import Ranks
+    from nodestage.trainer.collective import Ranks
     from nodestage.trainer.group import Group
     from nodestage.trainer.loop import Trainer
 

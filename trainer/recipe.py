@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodestage.launch import data_variable, share_variable
+from nodestage.protocol.launch import data_variable, share_variable
 from nodestage.trainer.data.dataset import Wanted
 from nodestage.trainer.data.local import Source
 from nodestage.trainer.data.samples import Choices

@@ -10,9 +10,9 @@ import time
 from collections.abc import Generator
 from pathlib import Path
 
-from nodestage.files import write_json
+from nodestage.protocol.codec import Json
+from nodestage.system.files import write_json
 from nodestage.trainer.tensorboard import Events
-from nodestage.wire import Json
 
 _PROGRESS_EVERY_S = 0.5
 _SCALARS_EVERY_S = 10.0

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nodestage.errors import TransientError
-from nodestage.files import remove_tree
+from nodestage.system.files import remove_tree
 
 
 class Saver:

@@ -20,9 +20,9 @@ import torch
 from torch import nn
 
 from nodestage.errors import NodestageError
+from nodestage.protocol.codec import Json, require_version
 from nodestage.trainer.models import put_weights
-from nodestage.trainer.terms import Terms
-from nodestage.wire import Json, require_version
+from nodestage.trainer.signature import Terms
 
 FORMAT = 2
 

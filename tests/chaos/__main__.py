@@ -12,7 +12,7 @@ import conftest  # noqa: F401  # keeps the developer's servers and credentials o
 from chaos.campaign import Campaign
 from chaos.scenarios import FAULTS, draw
 from chaos.sites import SITES
-from nodestage.files import remove_tree
+from nodestage.system.files import remove_tree
 
 
 def _seeds(text):

@@ -15,7 +15,7 @@ from chaos import checks
 from chaos.orchestrators import Server, warm_up
 from chaos.sites import SITES
 from chaos.trial import Trial
-from nodestage.files import remove_tree
+from nodestage.system.files import remove_tree
 from support.servers import S3, s3_server
 
 

@@ -9,7 +9,7 @@ import zlib
 
 from chaos import ranks
 from chaos.sites import marked_processes
-from nodestage.node.training.undelivered import note_of
+from nodestage.node.checkpoints.undelivered import note_of
 from support import read_tree
 
 

@@ -8,7 +8,7 @@ import threading
 
 from chaos.orchestrators import signal_group
 from chaos.sites import marked_processes
-from nodestage.processes import send_signal, started_at
+from nodestage.system.processes import send_signal, started_at
 
 
 def victims(trial):

@@ -16,8 +16,8 @@ from chaos import ranks
 from chaos.gate import Gate
 from chaos.orchestrators import Command, Deployed, Server
 from chaos.sites import MARK, marked_processes
-from nodestage.plan import training_name
-from nodestage.processes import send_signal
+from nodestage.control.plan import training_name
+from nodestage.system.processes import send_signal
 from support import HOST
 from support.data import archive_bytes, picture
 from support.lab import call

@@ -5,8 +5,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from nodestage.bundle import build_bundle
-from nodestage.files import remove_tree
+from nodestage.clusters.bundle import build_bundle
+from nodestage.system.files import remove_tree
 from support import wait_for
 from support.kubernetes_lab import IMAGE, OPEN_NAMESPACE, KubernetesLab
 from support.lab import call, stock_python

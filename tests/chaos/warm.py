@@ -13,7 +13,7 @@ import prefect.context
 import pydantic
 
 from nodestage import cli
-from nodestage.bundle import build_bundle
+from nodestage.clusters.bundle import build_bundle
 
 for _name in (
     *("nodestage.flows", "nodestage.cli.commands", "nodestage.cli.prefect_run", "httpcore", "h11"),

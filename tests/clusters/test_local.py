@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from nodestage.control.plan import plan_training, plan_upkeep
 from nodestage.errors import NodeLost
-from nodestage.plan import plan_training, plan_upkeep
 from nodestage.spec import load_job
 from support import read_tree, write_tree
 from support.contract import SECRET, Contract

@@ -10,11 +10,12 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodestage.clusters import courier, shell
+from nodestage.clusters import shell
 from nodestage.clusters.kubernetes.pods import overlay
 from nodestage.clusters.slurm.queue import read_grants, read_squeue
-from nodestage.dry_run import as_text, describe
-from nodestage.plan import plan_training
+from nodestage.clusters.transport import remote_helper
+from nodestage.control.dry_run import as_text, describe
+from nodestage.control.plan import plan_training
 from nodestage.spec import load_job
 from support import write_tree
 
@@ -37,7 +38,7 @@ def test_text_stays_text_in_a_shell_word(text):
 
 
 def test_the_courier_is_written_for_old_pythons():
-    tree = ast.parse(Path(courier.__file__).read_text(), feature_version=(3, 6))
+    tree = ast.parse(Path(remote_helper.__file__).read_text(), feature_version=(3, 6))
     imported = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     assert imported == {"typing"}
 

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 import yaml
 
-from nodestage.dry_run import as_text, describe
-from nodestage.plan import plan_training
+from nodestage.control.dry_run import as_text, describe
+from nodestage.control.plan import plan_training
 from nodestage.spec import load_job
 from support import write_tree
 

@@ -10,14 +10,14 @@ from types import SimpleNamespace as Fake
 import pytest
 
 from nodestage.errors import NodestageError, TransientError
-from nodestage.node.scratch import Scratch
-from nodestage.node.training import claim, scribe, undelivered
-from nodestage.node.training.drain import Wanted
-from nodestage.node.training.entries import Watcher
-from nodestage.node.training.outbox import Outbox
-from nodestage.node.training.output import Commit, Output, crc32_of
-from nodestage.redact import Scrubber, public_url, url_secrets
-from nodestage.wire import Location
+from nodestage.node.cache.scratch import Scratch
+from nodestage.node.checkpoints import claim, committer, undelivered
+from nodestage.node.checkpoints.queue import Wanted
+from nodestage.node.checkpoints.scanner import Watcher
+from nodestage.node.checkpoints.uploader import Outbox
+from nodestage.output.folder import Commit, Output, crc32_of
+from nodestage.protocol.job import Location
+from nodestage.system.redaction import Scrubber, public_url, url_secrets
 from support import read_tree, wait_for, write_tree
 from support.inline import stage_inline
 
@@ -44,13 +44,13 @@ def commit_of(number, *paths):
 def test_a_log_that_was_written_last_is_not_resumed_from(output, journal):
     written = [["c-1.pt"], ["runs/log.txt", "runs/c-2.pt"], ["summary.csv"], ["tb/e.tfevents.1"]]
     commits = [commit_of(number, *paths) for number, paths in enumerate(written)]
-    writer = scribe.Scribe(output, 1, commits, {"identity": {}}, None, journal)
+    writer = committer.Scribe(output, 1, commits, {"identity": {}}, None, journal)
     assert writer.finish("completed", None, None)["checkpoint"].endswith("/runs")
     assert [writer.pass_over(commits[n]) for n in (1, 0)] == [commits[0], None]
 
 
 def test_a_commit_s_trouble_outlasts_the_beats_and_a_prune_s_is_none(output, journal, monkeypatch):
-    monkeypatch.setattr(scribe, "BEAT_S", 0)
+    monkeypatch.setattr(committer, "BEAT_S", 0)
     seen = []
 
     def commit(record):
@@ -62,7 +62,7 @@ def test_a_commit_s_trouble_outlasts_the_beats_and_a_prune_s_is_none(output, jou
         raise NodestageError("no right to delete")
 
     output.commit, output.remove_checkpoint = commit, refuse
-    writer = scribe.Scribe(output, 1, [commit_of(1, "c-1")], {"identity": {}}, 1, journal)
+    writer = committer.Scribe(output, 1, [commit_of(1, "c-1")], {"identity": {}}, 1, journal)
     writer.commit(Wanted("0001-000002", "c-2", {}, ["a"], 2, 0, {"a": commit_of(2, "c-2").files}))
     wait_for(lambda: "no right to delete" in journal.said)
     assert (str(seen[1]), writer.trouble) == ("busy", None)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from nodestage.observer import observed_by
+from nodestage.report.observer import observed_by
 from support import wait_for
 from support.losses import Stopwatch
 from support.servers import s3_server

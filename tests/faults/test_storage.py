@@ -9,11 +9,11 @@ import pytest
 
 from nodestage import NodestageError
 from nodestage.errors import TransientError
-from nodestage.node.training import undelivered
-from nodestage.node.training.drain import Drain
-from nodestage.node.training.output import Commit, Output, crc32_of
-from nodestage.parallel import within
-from nodestage.wire import Location
+from nodestage.node.checkpoints import undelivered
+from nodestage.node.checkpoints.queue import Drain
+from nodestage.output.folder import Commit, Output, crc32_of
+from nodestage.protocol.job import Location
+from nodestage.system.parallel import within
 from support import read_tree, write_tree
 from support.native import compile_library
 

@@ -9,13 +9,14 @@ from types import SimpleNamespace as Fake
 
 import pytest
 
-from nodestage import allocation, link
+from nodestage.control import agent_client, allocation
+from nodestage.control.plan import plan_training
 from nodestage.errors import AttemptFailed, NodeLost, NodestageError, Stopped, TransientError
-from nodestage.files import Lock
-from nodestage.node import probe, watchdog
-from nodestage.node.training.drain import Drain
-from nodestage.plan import plan_training
+from nodestage.node import watchdog
+from nodestage.node.checkpoints.queue import Drain
+from nodestage.node.checks import probe
 from nodestage.spec import load_job
+from nodestage.system.files import Lock
 from support import read_tree, wait_for, write_tree
 
 WAITS = """
@@ -95,8 +96,8 @@ def test_an_entry_that_changed_after_the_last_look_is_given_up():
 
 @pytest.mark.parametrize("witness_hears", [True, False])
 def test_a_stalled_journal_is_no_loss_while_a_peer_would_know(monkeypatch, witness_hears):
-    monkeypatch.setattr(link, "_SILENT_S", 0.3)
-    monkeypatch.setattr(link, "_SUSPECT_S", 0.03)
+    monkeypatch.setattr(agent_client, "_SILENT_S", 0.3)
+    monkeypatch.setattr(agent_client, "_SUSPECT_S", 0.03)
     sent, began = {}, time.monotonic()
 
     def read(handle, slot, cursor):
@@ -110,7 +111,7 @@ def test_a_stalled_journal_is_no_loss_while_a_peer_would_know(monkeypatch, witne
         sent[slot] = message["id"]
 
     cluster = Fake(read=read, send=send, status=lambda _: Fake(gone={}))
-    a, b = (link.Link(cluster, None, slot, "test") for slot in "ab")
+    a, b = (agent_client.Link(cluster, None, slot, "test") for slot in "ab")
     b.witnesses = [a]
     with ThreadPoolExecutor() as pool:
         _, step = (pool.submit(each.call, "train") for each in (a, b))
@@ -149,7 +150,7 @@ def test_a_failure_during_a_cancel_is_a_cancel_and_inherited_secrets_are_masked(
         error = AttemptFailed("b: the node was lost.")
         assert type(agents.explain(error)) is AttemptFailed
         (handle,) = (cluster := agents.plan.cluster).list()
-        link.Link(cluster, handle, "a", "cancel").post("stop", how="cancel", lost=[])
+        agent_client.Link(cluster, handle, "a", "cancel").post("stop", how="cancel", lost=[])
         assert type(agents.explain(error)) is Stopped
     assert read_tree(project.output)["logs/0001/rank-0.log"] == b"*** ***\n***\n***\n"
 

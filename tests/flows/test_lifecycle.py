@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nodestage.errors import NodestageError
-from nodestage.processes import started_at
+from nodestage.system.processes import started_at
 from support import wait_for, write_tree
 
 pytestmark = pytest.mark.usefixtures("api")

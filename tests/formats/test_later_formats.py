@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nodestage.node.training import undelivered
-from nodestage.node.training.output import Output
+from nodestage.node.checkpoints import undelivered
+from nodestage.output.folder import Output
+from nodestage.protocol.job import Location
 from nodestage.trainer import ImageLoader, state
 from nodestage.trainer.optimizer import build_optimizer
-from nodestage.wire import Location
 from support import read_tree
 from support.data import write_pictures
 

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from nodestage import NodestageError, wire
+from nodestage import NodestageError
 from nodestage.clusters.base import Handle
 from nodestage.node.cache.entry import Entry
-from nodestage.node.staging.manifest import Manifest
-from nodestage.node.training.output import Output
+from nodestage.node.transfer.manifest import Manifest
+from nodestage.output.folder import Output
+from nodestage.protocol.job import Location, ResolvedJob
 
 SAMPLE = Path(__file__).with_name("0.1.0")
 
@@ -52,13 +53,13 @@ def test_the_manifests_open():
 def test_a_live_job_would_be_adopted():
     """That takes the same digest as its allocation's record has."""
     handle = Handle.from_json(json.loads((SAMPLE / "allocation.json").read_text()))
-    job = wire.Job.from_json(json.loads((SAMPLE / "job.json").read_text()))
+    job = ResolvedJob.from_json(json.loads((SAMPLE / "job.json").read_text()))
     assert (handle.nodes, handle.job) == (("a",), job.digest)
 
 
 def test_a_later_version_is_refused(released):
     record = released.output / "records/0001.result.json"
-    output = Output(wire.Location(str(released.output)))
+    output = Output(Location(str(released.output)))
     assert output.record(1, "result")["status"] == "failed"
     record.write_text(json.dumps({**json.loads(record.read_text()), "version": 99}))
     with pytest.raises(NodestageError, match=r"format version 99.*Upgrade nodestage"):

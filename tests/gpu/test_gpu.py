@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodestage.gpus import visible_gpus
+from nodestage.system.gpus import visible_gpus
 from support import write_tree
 from support.data import picture, write_pictures
 

@@ -47,8 +47,8 @@ def one_rank(folder):
     from nodestage.trainer.order import Batch
     from nodestage.trainer.recipe import Position
     from nodestage.trainer.saver import Saver
+    from nodestage.trainer.signature import Terms
     from nodestage.trainer.small import small_cnn
-    from nodestage.trainer.terms import Terms
 
     cuda, position = torch.cuda.is_available(), Position.from_environment()
     group = Group(position, cuda)

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from nodestage.control.plan import plan_upkeep
 from nodestage.errors import NodestageError
-from nodestage.plan import plan_upkeep
 from nodestage.spec import load_job
 from support import wait_for
 from support.kubernetes_lab import IMAGE, NAMESPACE, OPEN_NAMESPACE

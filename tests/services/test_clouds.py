@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 from nodestage.node.cache.ledger import PIECE_BYTES
+from nodestage.protocol.job import Location
 from nodestage.stores import open_store
-from nodestage.wire import Location
 from support import free_ports, read_tree, wait_for
 from support.data import FILES
 from support.servers import answers, running

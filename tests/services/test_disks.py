@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from nodestage import NodestageError
-from nodestage.files import remove_tree
+from nodestage.system.files import remove_tree
 from support import read_tree, wait_for, write_tree
 from support.data import random_files, tar_bytes
 

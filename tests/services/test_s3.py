@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nodestage.errors import NodestageError, SourceChanged, TransientError
+from nodestage.protocol.job import Location
 from nodestage.stores import open_store
-from nodestage.wire import Location
 from support import read_tree, write_tree
 from support.data import FILES, archive_bytes, random_files
 

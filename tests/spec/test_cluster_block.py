@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodestage.errors import JobError
-from nodestage.hostlists import expand, split_list
 from nodestage.spec import load_job
-from nodestage.units import parse_slurm_time
+from nodestage.spec.hostlists import expand, split_list
+from nodestage.system.units import parse_slurm_time
 
 POD = "kind: kubernetes, image: x"
 NINE_SHAPES = ",".join(f"n{n}:{n}" for n in range(1, 10))

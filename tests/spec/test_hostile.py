@@ -9,12 +9,12 @@ import yaml
 
 from nodestage import JobError
 from nodestage.clusters.slurm.queue import read_grants, read_squeue
-from nodestage.hostlists import read_hostfile
-from nodestage.plan import plan_training
-from nodestage.redact import public_url, url_secrets
+from nodestage.control.plan import plan_training
 from nodestage.spec import load_job
+from nodestage.spec.hostlists import read_hostfile
 from nodestage.spec.values import parse_nodes
-from nodestage.units import parse_rate, parse_seconds, parse_size, parse_slurm_time
+from nodestage.system.redaction import public_url, url_secrets
+from nodestage.system.units import parse_rate, parse_seconds, parse_size, parse_slurm_time
 from support.fuzz import mutations
 
 PIECES = (

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodestage.launch import fill_in
-from nodestage.redact import Scrubber, public_url, url_secrets
+from nodestage.protocol.launch import fill_in
 from nodestage.spec.values import parse_nodes
-from nodestage.units import format_size, parse_seconds, parse_size
+from nodestage.system.redaction import Scrubber, public_url, url_secrets
+from nodestage.system.units import format_size, parse_seconds, parse_size
 
 
 @given(st.integers(1, 2**55))

@@ -4,8 +4,8 @@ import uuid
 
 import pytest
 
+from nodestage.control.agent_client import Link
 from nodestage.errors import NodeLost
-from nodestage.link import Link
 from support import wait_for
 
 SECRET = "planted-secret-value"

@@ -2,17 +2,17 @@
 
 import json
 
-from nodestage import wire
+from nodestage.control.plan import plan_upkeep
 from nodestage.node.context import Context
 from nodestage.node.steps import Steps
-from nodestage.plan import plan_upkeep
+from nodestage.protocol.mailbox import JOURNAL
 from nodestage.spec import load_job
 
 
 def step_inline(project, step, **args):
     """One step of the first node. What it said is left in `project.notices`."""
     request = plan_upkeep(load_job(str(project.file), training=False), "stage").request
-    node, journal = request.job.nodes[0].name, project.notes / wire.JOURNAL
+    node, journal = request.job.nodes[0].name, project.notes / JOURNAL
     journal.write_bytes(b"")
     context = Context(project.notes, request.job, node, "127.0.0.1", "run-0", request.secrets)
     steps = Steps(context)

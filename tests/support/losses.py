@@ -11,7 +11,7 @@ import pytest
 from chaos.sites import SITES
 
 from nodestage.errors import NodestageError
-from nodestage.observer import Observer, observed_by
+from nodestage.report.observer import Observer, observed_by
 from support import wait_for
 from support.lab import STEADY
 

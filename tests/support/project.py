@@ -12,10 +12,10 @@ from pathlib import Path
 
 import yaml
 
-from nodestage.allocation import Allocation
+from nodestage.control.allocation import Allocation
+from nodestage.control.network import connect_nodes
+from nodestage.control.plan import plan_upkeep
 from nodestage.errors import NodestageError
-from nodestage.plan import plan_upkeep
-from nodestage.rendezvous import connect_nodes
 from nodestage.spec import load_job
 from support import processes_under, wait_for
 

@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
+from nodestage.control.plan import plan_upkeep
 from nodestage.errors import NodestageError
-from nodestage.plan import plan_upkeep
 from nodestage.spec import load_job
 from support import wait_for
 from support.contract import SECRET, Contract

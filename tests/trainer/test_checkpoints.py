@@ -9,8 +9,8 @@ import torch
 from nodestage import NodestageError
 from nodestage.trainer import state
 from nodestage.trainer.saver import Saver
-from nodestage.trainer.terms import Terms
-from nodestage.trainer.timing import straggler
+from nodestage.trainer.signature import Terms
+from nodestage.trainer.stopwatch import straggler
 
 
 def test_a_checkpoint_holds_the_moment_of_saving_and_appears_whole(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from PIL import Image
 
 from nodestage import NodestageError
 from nodestage.node.cache.cache import Cache
-from nodestage.node.scratch import Scratch
+from nodestage.node.cache.scratch import Scratch
 from nodestage.node.staging.selection import Dealer
 from support import write_tree
 from support.data import picture, tar_bytes

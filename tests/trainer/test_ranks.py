@@ -13,7 +13,7 @@ import torch.distributed as dist
 from nodestage.errors import NodestageError, TransientError
 from nodestage.spec import recipe as keys
 from nodestage.trainer import loop
-from nodestage.trainer.company import Ranks
+from nodestage.trainer.collective import Ranks
 from nodestage.trainer.group import Group
 from nodestage.trainer.learner import Learner
 from nodestage.trainer.order import Batch

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nodestage import wire
 from nodestage.errors import NodestageError
+from nodestage.protocol.codec import Json, digest
 from nodestage.trainer.data.classes import ClassMap
 from nodestage.trainer.data.index import SampleIndex
 from nodestage.trainer.data.local import Copy, Source
 from nodestage.trainer.data.samples import Choices, whole_number
 from nodestage.trainer.data.splits import HELD_OUT, TRAIN
-from nodestage.wire import Json
 
 T = TypeVar("T")
 _MOST_NAMED = 20  # in an error, of which only the last lines are shown
@@ -260,7 +259,7 @@ class _Shared:
             return index.without(list(self._bad)) if len(self._bad) < len(index) else None
 
         index = self._company.work(open_index) if shrink else open_index()
-        own = [len(index or ()), wire.digest([self._own.get("digest"), sorted(self._bad)])]
+        own = [len(index or ()), digest([self._own.get("digest"), sorted(self._bad)])]
         counts, digests = zip(*self._company.gather(own), strict=True)
         if not self._partitioned and len(set(digests)) > 1:
             raise NodestageError(
@@ -272,4 +271,4 @@ class _Shared:
         layout = self._held[0]["layout"]
         if not self._partitioned:
             return Split(index, counts[0], (), digests[0], f"{self} ({layout})")
-        return Split(index, sum(counts), counts, wire.digest(digests), f"{self} ({layout})")
+        return Split(index, sum(counts), counts, digest(digests), f"{self} ({layout})")

@@ -22,10 +22,10 @@ import zlib
 from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 
-from nodestage import wire
 from nodestage.errors import NodestageError, explain
-from nodestage.files import Lock, remove_tree, sync_path
-from nodestage.units import format_size
+from nodestage.protocol.codec import digest
+from nodestage.system.files import Lock, remove_tree, sync_path
+from nodestage.system.units import format_size
 
 Pulse = Callable[[str], None]  # called with what is being done, whenever that has advanced
 
@@ -69,7 +69,7 @@ class Derived:
         self, kind: str, key: object, activity: str, make: Callable[[Path], Iterable[Path] | None]
     ) -> Path:
         """The product's folder. `make` fills a new one, and returns any other files it needs."""
-        folder = self.folder / f"{kind}-{wire.digest([FORMAT, self._within, key])}"
+        folder = self.folder / f"{kind}-{digest([FORMAT, self._within, key])}"
         if _is_whole(folder):
             return folder
         try:
@@ -98,7 +98,7 @@ class Derived:
 
     def unpacked(self, key: str, chunks: Iterable[bytes]) -> Path:
         """A decompressed copy. For makers only, as they hold the lock."""
-        target, aside = self.folder / "unpacked" / wire.digest(key), self.folder / ".unpacking"
+        target, aside = self.folder / "unpacked" / digest(key), self.folder / ".unpacking"
         target.parent.mkdir(exist_ok=True)
         with aside.open("wb") as file:
             for chunk in chunks:

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nodestage.protocol.codec import Json
 from nodestage.trainer.data.samples import Samples
-from nodestage.wire import Json
 
 Ints = NDArray[np.int64]
 _COLUMNS = ("place", "offset", "length", "label", "name_end")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nodestage.errors import NodestageError
+from nodestage.protocol.codec import Json
 from nodestage.trainer.data.check import bad_images
 from nodestage.trainer.data.derived import Derived, NoRoom, Pulse
 from nodestage.trainer.data.index import SampleIndex, write_index
@@ -16,7 +17,6 @@ from nodestage.trainer.data.samples import Choices, NoSamples, Samples, Unlabell
 from nodestage.trainer.data.shrink import shrunk
 from nodestage.trainer.data.splits import TRAIN, Place
 from nodestage.trainer.data.tree import Tree
-from nodestage.wire import Json
 
 # Raise it whenever a dataset would be indexed otherwise, so that cached indexes are built again.
 FORMAT = 1

@@ -6,10 +6,15 @@ import argparse
 from collections.abc import Callable
 from typing import TypeVar
 
-from nodestage import wire
-from nodestage.bench.workloads import ACCELERATORS, UNET3D_CHECKPOINT_BYTES, WORKLOADS, Settings
 from nodestage.cli.text import table
-from nodestage.units import format_size, parse_seconds, parse_size
+from nodestage.control.bench.workloads import (
+    ACCELERATORS,
+    UNET3D_CHECKPOINT_BYTES,
+    WORKLOADS,
+    Settings,
+)
+from nodestage.protocol.codec import Json
+from nodestage.system.units import format_size, parse_seconds, parse_size
 
 T = TypeVar("T", int, float)
 
@@ -83,7 +88,7 @@ def _rate(bytes_per_s: float) -> str:
     return f"{format_size(bytes_per_s)}/s"
 
 
-def summary(result: wire.Json) -> str:
+def summary(result: Json) -> str:
     header = ["WORKLOAD", "STEP", "UTILISATION", "THRESHOLD", "RESULT", "READ", "NEEDED", "SLOWEST"]
     parts = [table(header, [_workload_row(each) for each in result["workloads"]])]
     if rows := [row for dataset in result["datasets"] for row in _dataset_rows(dataset)]:
@@ -98,7 +103,7 @@ def summary(result: wire.Json) -> str:
     return "\n\n".join(parts)
 
 
-def _workload_row(found: wire.Json) -> list[str]:
+def _workload_row(found: Json) -> list[str]:
     fed = "fed, but see the warning" if found["page_cache_can_hold"] else "fed"
     return [
         found["name"],
@@ -113,7 +118,7 @@ def _workload_row(found: wire.Json) -> list[str]:
     ]
 
 
-def _dataset_rows(dataset: wire.Json) -> list[list[str]]:
+def _dataset_rows(dataset: Json) -> list[list[str]]:
     source, staged = dataset["source"], dataset["staged"]
     gain = f"{staged['bytes_per_s'] / source['bytes_per_s']:.1f}x" if source["bytes"] else "-"
     copy = "the staged copy" if dataset["copy"] == "cache" else "a sample on scratch"

@@ -10,40 +10,35 @@ from argparse import Namespace
 from collections.abc import Generator
 from pathlib import Path
 
-from nodestage import allocation, wire
-from nodestage.bench.measure import Bench, plan_bench
 from nodestage.cli import bench as bench_command
 from nodestage.cli import text
 from nodestage.cli.arguments import build_parser
 from nodestage.cli.init import init as init
-from nodestage.cli.onlooking import cancel as cancel
-from nodestage.cli.onlooking import logs as logs
-from nodestage.cli.onlooking import status as status
+from nodestage.cli.monitoring import cancel as cancel
+from nodestage.cli.monitoring import logs as logs
+from nodestage.cli.monitoring import status as status
 from nodestage.cli.repair import repair
 from nodestage.cli.serve import serve as serve
 from nodestage.cli.text import Outcome, tell
-from nodestage.doctor import examine_nodes
-from nodestage.dry_run import as_text, describe
+from nodestage.control import allocation
+from nodestage.control.bench.measure import Bench, plan_bench
+from nodestage.control.doctor import examine_nodes
+from nodestage.control.dry_run import as_text, describe
+from nodestage.control.plan import Plan, plan_cache_upkeep, plan_doctor, plan_training, plan_upkeep
 from nodestage.errors import JobError, NodestageError
-from nodestage.files import remove_tree
-from nodestage.observer import WaitingNews
-from nodestage.parallel import in_parallel
-from nodestage.plan import (
-    Plan,
-    plan_cache_upkeep,
-    plan_doctor,
-    plan_training,
-    plan_upkeep,
-)
+from nodestage.protocol.codec import Json
+from nodestage.report.observer import WaitingNews
 from nodestage.spec import Job, load_job
 from nodestage.spec.schema import job_schema
+from nodestage.system.files import remove_tree
+from nodestage.system.parallel import in_parallel
 
 
 def _load(args: Namespace, *, training: bool) -> Job:
     return load_job(args.job, args.set, training=training, overrides_folder=os.getcwd())
 
 
-def _in_flow(name: str, args: Namespace, job: Job, **parameters: object) -> wire.Json:
+def _in_flow(name: str, args: Namespace, job: Job, **parameters: object) -> Json:
     from nodestage.cli.prefect_run import run_flow  # Prefect takes seconds to import
 
     return run_flow(name, args.job, job, parameters)
@@ -93,7 +88,7 @@ def plan(args: Namespace) -> Outcome:
 
 def cache(args: Namespace) -> Outcome:
     job = _load(args, training=False)
-    step_args: wire.Json = {}
+    step_args: Json = {}
     if args.action == "evict":
         if unknown := sorted(set(args.datasets) - set(job.datasets)):
             raise JobError(
@@ -101,7 +96,7 @@ def cache(args: Namespace) -> Outcome:
             )
         step_args["datasets"] = None if args.all else args.datasets or list(job.datasets)
     nodes = _on_each_node(job, f"cache_{args.action}", step_args)
-    result: wire.Json = {"status": "completed", "nodes": nodes}
+    result: Json = {"status": "completed", "nodes": nodes}
     if problem := text.cache_problem(nodes):
         result |= {"status": "failed", "error": problem}
     return result, text.cache_table(nodes)
@@ -111,7 +106,7 @@ def doctor(args: Namespace) -> Outcome:
     job = _load(args, training=False)
     with _agents(plan_doctor(_load(args, training=True) if job.train else job)) as agents:
         nodes = examine_nodes(agents, args.quick)
-    result: wire.Json = {"status": "completed", "nodes": nodes}
+    result: Json = {"status": "completed", "nodes": nodes}
     if failed := [f"{n['name']}: {c['detail']}" for n in nodes for c in n["checks"] if not c["ok"]]:
         result |= {"status": "failed", "error": "\n".join(failed)}
     return result, text.doctor_table(nodes)
@@ -143,14 +138,14 @@ def completion(args: Namespace) -> Outcome:
     return {"status": "completed", "script": script}, script
 
 
-def _on_each_node(job: Job, step: str, args: wire.Json) -> list[wire.Json]:
+def _on_each_node(job: Job, step: str, args: Json) -> list[Json]:
     plans, failures = plan_cache_upkeep(job, "cache"), []
 
-    def ask(agents: allocation.Allocation, node: str) -> wire.Json:
+    def ask(agents: allocation.Allocation, node: str) -> Json:
         agents.call(node, "probe")
         return {"name": node, **agents.call(node, step, **args)}
 
-    def visit(planned: Plan) -> list[wire.Json]:
+    def visit(planned: Plan) -> list[Json]:
         try:
             with _agents(planned) as agents:
                 nodes = in_parallel(lambda node: ask(agents, node), agents.nodes)

@@ -11,10 +11,10 @@ from collections.abc import Generator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
-from nodestage import wire
 from nodestage.cli.text import describe_progress
-from nodestage.observer import Observer
-from nodestage.report import Report
+from nodestage.protocol.codec import Json
+from nodestage.report.observer import Observer
+from nodestage.report.result import Report
 
 _PLAIN_EVERY_S = 10.0
 _PACE_OVER_S = 30.0
@@ -70,7 +70,7 @@ class Display(Observer):
     def began(self, report: Report) -> None:
         self._report = report
 
-    def result(self, status: str) -> wire.Json:
+    def result(self, status: str) -> Json:
         if self._report:
             return self._report.to_json(status)
         return {"status": status, "nodes": [], "training": None, "checkpoint": None, "report": None}
@@ -79,7 +79,7 @@ class Display(Observer):
         text = text.encode(errors="backslashreplace").decode()
         self._console.print(text, style="yellow" if warning else None, soft_wrap=True)
 
-    def progress(self, node: str, event: wire.Json) -> None:
+    def progress(self, node: str, event: Json) -> None:
         label = "training" if event["phase"] == "train" else f"{node}: {event['dataset']}"
         with self._lock:
             if event["phase"] == "staged":
@@ -94,7 +94,7 @@ class Display(Observer):
                 self._printed_at[label] = now
                 self.line(f"{label}: {detail}")
 
-    def _draw(self, label: str, event: wire.Json, detail: str) -> None:
+    def _draw(self, label: str, event: Json, detail: str) -> None:
         if label not in self._ids:
             self._bars.start()
             self._ids[label] = self._bars.add_task(label, total=None, detail=detail)

@@ -14,15 +14,15 @@ from concurrent.futures import Future
 from typing import Any
 from unittest import mock
 
-from nodestage import wire
 from nodestage.cli.display import Display
 from nodestage.cli.exiting import server_lost
 from nodestage.cli.proxies import exempt_loopback
 from nodestage.errors import JobError, NodestageError, Stopped
-from nodestage.observer import observed_by
-from nodestage.processes import die_with_parent
-from nodestage.redact import public_url
+from nodestage.protocol.codec import Json
+from nodestage.report.observer import observed_by
 from nodestage.spec import Job, public_location
+from nodestage.system.processes import die_with_parent
+from nodestage.system.redaction import public_url
 
 _SERVER_PATIENCE_S = 30.0  # for one that is being restarted just as the run ends
 _SETTINGS = {
@@ -52,7 +52,7 @@ def read_block(kind: str, name: str) -> dict[str, Any]:
     return blocks.read_block(kind, name)
 
 
-def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> wire.Json:
+def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> Json:
     _configure()
     shown = public_location(location)
     with Display() as display, observed_by(display), contextlib.redirect_stdout(sys.stderr):
@@ -73,19 +73,17 @@ def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> 
     return result
 
 
-def _despite_the_server(
-    flow: Any, job: str, parameters: dict[str, Any], display: Display
-) -> wire.Json:
+def _despite_the_server(flow: Any, job: str, parameters: dict[str, Any], display: Display) -> Json:
     """The flow's own outcome, also if Prefect's server has died and cannot be told of it."""
     import httpx
     from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
     impatience = contextlib.ExitStack()
-    outcome: Future[wire.Json] = Future()
+    outcome: Future[Json] = Future()
     work, flow = flow.fn, copy.copy(flow)
 
     @functools.wraps(work)
-    def remembered(*args: Any, **keywords: Any) -> wire.Json:
+    def remembered(*args: Any, **keywords: Any) -> Json:
         try:
             outcome.set_result(work(*args, **keywords))
         except BaseException as error:

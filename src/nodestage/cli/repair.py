@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 
-from nodestage import wire
-from nodestage.allocation import Allocation
+from nodestage.control.allocation import Allocation
+from nodestage.control.network import connect_nodes
 from nodestage.errors import NodestageError
-from nodestage.parallel import in_parallel
-from nodestage.rendezvous import connect_nodes
+from nodestage.protocol.codec import Json
+from nodestage.system.parallel import in_parallel
 
 
-def repair(agents: Allocation, nodes: list[wire.Json]) -> None:
+def repair(agents: Allocation, nodes: list[Json]) -> None:
     """Only the damaged files are fetched, from a peer if one has them, or else from the source.
 
     Each damaged entry of `nodes` gets `repaired`, and `why_not` where that is false.
     """
-    wanted: dict[str, dict[str, list[wire.Json]]] = {}
+    wanted: dict[str, dict[str, list[Json]]] = {}
     for node in nodes:
         for entry in filter(lambda entry: entry["damaged"], node["entries"]):
             entry["repaired"] = False
@@ -32,7 +32,7 @@ def repair(agents: Allocation, nodes: list[wire.Json]) -> None:
         in_parallel(functools.partial(_stage, agents, dataset, entries), list(entries))
 
 
-def _obstacle(agents: Allocation, entry: wire.Json) -> str | None:
+def _obstacle(agents: Allocation, entry: Json) -> str | None:
     ranks = [node.ranks for node in agents.plan.request.job.nodes]
     if entry["path"]:
         return "A run is using it. Verify again once it is idle."
@@ -43,7 +43,7 @@ def _obstacle(agents: Allocation, entry: wire.Json) -> str | None:
     return None
 
 
-def _stage(agents: Allocation, name: str, entries: dict[str, list[wire.Json]], node: str) -> None:
+def _stage(agents: Allocation, name: str, entries: dict[str, list[Json]], node: str) -> None:
     try:
         copy = agents.call(node, "stage", dataset=name, cached_only=False)
         news = {key: copy[key] for key in ("path", "origin_bytes", "peer_bytes")}

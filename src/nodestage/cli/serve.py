@@ -21,9 +21,9 @@ from nodestage.cli.text import Outcome, tell
 from nodestage.clusters.local import state_folder
 from nodestage.demo import write_demo
 from nodestage.errors import JobError, NodestageError, explain
-from nodestage.files import Lock
-from nodestage.processes import die_with_parent
 from nodestage.spec import load_job, public_location
+from nodestage.system.files import Lock
+from nodestage.system.processes import die_with_parent
 
 _DEPLOYMENTS = Path(__file__).parents[1] / "prefect.yaml"
 _START_S = 300.0

@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 import time
 
-from nodestage import wire
-from nodestage.report import describe_step
-from nodestage.units import format_duration, format_size
+from nodestage.protocol.codec import Json
+from nodestage.report.result import describe_step
+from nodestage.system.units import format_duration, format_size
 
-Outcome = tuple[wire.Json, str]  # a command's result, and the same as text
+Outcome = tuple[Json, str]  # a command's result, and the same as text
 
 
 def tell(line: str) -> None:
@@ -22,7 +22,7 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
-def describe_progress(event: wire.Json, rate: float | None = None) -> str:
+def describe_progress(event: Json, rate: float | None = None) -> str:
     done, total = event["done"], event["total"]
     if event["phase"] == "train":
         parts = [describe_step(event)]
@@ -34,7 +34,7 @@ def describe_progress(event: wire.Json, rate: float | None = None) -> str:
     return ", ".join(parts)
 
 
-def run_summary(result: wire.Json) -> str:
+def run_summary(result: Json) -> str:
     rows = [
         [
             *(node["name"], name, f"{copy['files']:,}", format_size(copy["bytes"])),
@@ -66,7 +66,7 @@ def run_summary(result: wire.Json) -> str:
     return "\n".join([*lines, result["status"]])
 
 
-def sweep_summary(result: wire.Json) -> str:
+def sweep_summary(result: Json) -> str:
     if result["status"] != "completed":
         return ""
     rows = [
@@ -79,7 +79,7 @@ def sweep_summary(result: wire.Json) -> str:
     return table(["NODE", "DEAD RUNS", "EVICTED", "CACHE FREED"], rows)
 
 
-def doctor_table(nodes: list[wire.Json]) -> str:
+def doctor_table(nodes: list[Json]) -> str:
     rows = [
         [node["name"], check["check"], "ok" if check["ok"] else "FAILED", check["detail"]]
         for node in nodes
@@ -88,7 +88,7 @@ def doctor_table(nodes: list[wire.Json]) -> str:
     return table(["NODE", "CHECK", "RESULT", "DETAIL"], rows)
 
 
-def cache_table(nodes: list[wire.Json]) -> str:
+def cache_table(nodes: list[Json]) -> str:
     rows = []
     for node in nodes:
         for group in ("entries", "evicted", "in_use"):
@@ -107,7 +107,7 @@ def cache_table(nodes: list[wire.Json]) -> str:
     return "\n".join([table(header, rows) if rows else "Nothing is cached.", *kept])
 
 
-def _state(entry: wire.Json, group: str) -> str:
+def _state(entry: Json, group: str) -> str:
     if group == "evicted":
         return group
     if "damaged" in entry:
@@ -118,7 +118,7 @@ def _state(entry: wire.Json, group: str) -> str:
     return ", ".join([entry["state"], *marks])
 
 
-def cache_problem(nodes: list[wire.Json]) -> str:
+def cache_problem(nodes: list[Json]) -> str:
     lines = []
     for node in nodes:
         for entry in node.get("entries", []):

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nodestage import wire
-from nodestage.bundle import Bundle
-from nodestage.usercode import Code
+from nodestage.clusters.bundle import Bundle
+from nodestage.clusters.usercode import Code
+from nodestage.protocol.codec import Json, require_version
+from nodestage.protocol.job import JOB_FORMAT, Node, ResolvedJob, Secrets
 
 PLANNED = "xxxxxxxx"
 
@@ -20,7 +21,7 @@ PLANNED = "xxxxxxxx"
 class Layout:
     """The job's `cluster` block with this back end's defaults filled in."""
 
-    nodes: list[wire.Node]
+    nodes: list[Node]
     python: str
     gpus: bool
     create_scratch: bool = False
@@ -36,8 +37,8 @@ class Request:
     """Everything that an allocation is made from."""
 
     name: str
-    job: wire.Job
-    secrets: wire.Secrets = field(repr=False)
+    job: ResolvedJob
+    secrets: Secrets = field(repr=False)
     bundle: Bundle = field(repr=False)
     code: Code | None = field(repr=False)
     runs_ranks: bool = False  # or it only stages or tidies, and needs little
@@ -72,18 +73,18 @@ class Handle:
     def all_runs(self) -> list[str]:
         return [self.run, *map(self.run_on, self.nodes)]
 
-    def to_json(self) -> wire.Json:
-        return {"version": wire.VERSION, **dataclasses.asdict(self)}
+    def to_json(self) -> Json:
+        return {"version": JOB_FORMAT, **dataclasses.asdict(self)}
 
     @classmethod
-    def from_json(cls, record: wire.Json) -> Handle:
-        wire.require_version(record["version"], wire.VERSION, f"The allocation {record['run']}")
+    def from_json(cls, record: Json) -> Handle:
+        require_version(record["version"], JOB_FORMAT, f"The allocation {record['run']}")
         return cls(record["name"], record["run"], tuple(record["nodes"]), record["job"])
 
 
-def known_handles(records: Iterable[wire.Json]) -> list[Handle]:
+def known_handles(records: Iterable[Json]) -> list[Handle]:
     """Another release's allocations in a shared place are its own business."""
-    return [Handle.from_json(record) for record in records if record["version"] == wire.VERSION]
+    return [Handle.from_json(record) for record in records if record["version"] == JOB_FORMAT]
 
 
 @dataclass(frozen=True)
@@ -132,11 +133,11 @@ class Cluster(ABC):
         """
 
     @abstractmethod
-    def send(self, handle: Handle, node: str, message: wire.Json) -> None:
+    def send(self, handle: Handle, node: str, message: Json) -> None:
         """Deliver in order. A message for an agent that is gone is dropped."""
 
     @abstractmethod
-    def read(self, handle: Handle, node: str, cursor: int) -> tuple[list[wire.Json], int]:
+    def read(self, handle: Handle, node: str, cursor: int) -> tuple[list[Json], int]:
         """The whole events from `cursor` on (0 at first), and the cursor for the next call.
 
         It may wait a moment for one. It and `send` raise TransientError with no connection.

@@ -23,15 +23,19 @@ import time
 from collections.abc import Generator, Iterable
 from pathlib import Path
 
-from nodestage import processes, wire
-from nodestage.clusters import courier
 from nodestage.clusters.base import PLANNED, Cluster, Handle, Layout, Request, Status
+from nodestage.clusters.transport import remote_helper
 from nodestage.errors import TransientError, explain
-from nodestage.files import Lock, private_folder, remove_tree, write_json
-from nodestage.gpus import visible_gpus
-from nodestage.redact import MASK
+from nodestage.protocol.codec import Json
+from nodestage.protocol.job import Node
+from nodestage.protocol.mailbox import CODE_FILE, SECRETS_VARIABLE
 from nodestage.spec import Job
 from nodestage.stores.variables import is_store_variable
+from nodestage.system import processes
+from nodestage.system.files import Lock, private_folder, remove_tree, write_json
+from nodestage.system.gpus import visible_gpus
+from nodestage.system.processes import RUN_VARIABLE
+from nodestage.system.redaction import MASK
 
 _ADDRESS = "127.0.0.1"
 _RECORD = "allocation.json"
@@ -62,9 +66,7 @@ class LocalCluster(Cluster):
         ranks = spec.ranks_by_node(max(1, gpus // len(spec.ranks_by_node())))
         scratch = spec.scratch or f"/var/tmp/nodestage-{os.geteuid()}"
         self.layout = Layout(
-            nodes=[
-                wire.Node(n, r, f"{scratch}/{n}", sum(ranks.values())) for n, r in ranks.items()
-            ],
+            nodes=[Node(n, r, f"{scratch}/{n}", sum(ranks.values())) for n, r in ranks.items()],
             python=shutil.which(spec.python or sys.executable) or sys.executable,
             gpus=bool(spec.gpus or gpus),
             create_scratch=True,
@@ -84,7 +86,7 @@ class LocalCluster(Cluster):
 
     def _env(self, request: Request, handle: Handle, node: str) -> dict[str, str]:
         """What an agent gets on top of the orchestrator's own environment, secrets aside."""
-        env = {wire.RUN_VARIABLE: handle.run_on(node)}
+        env = {RUN_VARIABLE: handle.run_on(node)}
         if request.job.training and request.job.training.device == "cuda":
             ranks = [each.ranks for each in request.job.nodes]
             given = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -97,7 +99,7 @@ class LocalCluster(Cluster):
         handle = request.handle(PLANNED)
         lines = []
         for node in handle.nodes:
-            env = {**self._env(request, handle, node), wire.SECRETS_VARIABLE: MASK}
+            env = {**self._env(request, handle, node), SECRETS_VARIABLE: MASK}
             words = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
             lines.append(" ".join([*words, shlex.join(self._command(request, handle, node))]))
         return "\n".join(lines)
@@ -144,11 +146,11 @@ class LocalCluster(Cluster):
         names = handle.nodes
         folder = self._folder(handle)
         remove_tree(folder.parent)  # left by a submit that was killed before it wrote its record
-        code = str(folder / wire.CODE_FILE) if request.code else None
+        code = str(folder / CODE_FILE) if request.code else None
         boxes = [str(folder / "nodes" / node) for node in names]
-        courier.make_mailboxes(boxes, request.job.to_json(), code)
+        remote_helper.make_mailboxes(boxes, request.job.to_json(), code)
         if request.code:
-            (folder / wire.CODE_FILE).write_bytes(request.code.packed)
+            (folder / CODE_FILE).write_bytes(request.code.packed)
         agents = {node: self._spawn(request, handle, node) for node in names}
         write_json(folder / _RECORD, {**handle.to_json(), "agents": agents})
         return handle
@@ -159,7 +161,7 @@ class LocalCluster(Cluster):
             for name, value in os.environ.items()
             if not name.startswith("PREFECT_") and not is_store_variable(name)
         }
-        secrets = {wire.SECRETS_VARIABLE: request.secrets.dumps()}
+        secrets = {SECRETS_VARIABLE: request.secrets.dumps()}
         with (self._folder(handle) / "nodes" / node / "agent.log").open("wb") as log:
             agent = subprocess.Popen(
                 self._command(request, handle, node),
@@ -206,14 +208,14 @@ class LocalCluster(Cluster):
         said = log.strip()[-2000:]
         return f"its agent ended: {said}" if said else "its agent was killed or told to end"
 
-    def send(self, handle: Handle, node: str, message: wire.Json) -> None:
+    def send(self, handle: Handle, node: str, message: Json) -> None:
         try:
-            courier.post(str(self._folder(handle) / "nodes" / node), message)
+            remote_helper.post(str(self._folder(handle) / "nodes" / node), message)
         except OSError as error:
             raise TransientError(f"Cannot write to {self._state}: {error}") from error
 
-    def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[wire.Json], int]:
-        return courier.read(str(self._folder(handle) / "nodes" / node), cursor, 0)
+    def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[Json], int]:
+        return remote_helper.read(str(self._folder(handle) / "nodes" / node), cursor, 0)
 
     def write_off(self, handle: Handle, nodes: Iterable[str]) -> None:
         live = self._live_agents(handle)

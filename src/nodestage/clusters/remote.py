@@ -6,10 +6,10 @@ import builtins
 import threading
 from abc import abstractmethod
 
-from nodestage import wire
-from nodestage.clusters import courier
 from nodestage.clusters.base import Cluster, Handle, Request
-from nodestage.clusters.channel import Channel, Pipe
+from nodestage.clusters.transport import remote_helper
+from nodestage.clusters.transport.channel import Channel, Pipe
+from nodestage.protocol.codec import Json
 
 _READ_WAIT_S = 0.5
 
@@ -35,15 +35,17 @@ class RemoteCluster(Cluster):
 
     def equip(self, handle: Handle, node: str, request: Request) -> None:
         channel, box = self._mailbox(handle, node)
-        channel.call(courier.hand_over, request.secrets.dumps().encode(), box=box)
+        channel.call(remote_helper.hand_over, request.secrets.dumps().encode(), box=box)
 
-    def send(self, handle: Handle, node: str, message: wire.Json) -> None:
+    def send(self, handle: Handle, node: str, message: Json) -> None:
         channel, box = self._mailbox(handle, node)
-        channel.call(courier.post, box=box, message=message)
+        channel.call(remote_helper.post, box=box, message=message)
 
-    def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[wire.Json], int]:
+    def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[Json], int]:
         channel, box = self._mailbox(handle, node)
-        events, cursor = channel.call(courier.read, box=box, cursor=cursor, wait_s=_READ_WAIT_S)
+        events, cursor = channel.call(
+            remote_helper.read, box=box, cursor=cursor, wait_s=_READ_WAIT_S
+        )
         return events, cursor
 
     def close(self) -> None:

@@ -8,12 +8,13 @@ from __future__ import annotations
 import re
 import shlex
 
-from nodestage import wire
 from nodestage.clusters.base import Request
-from nodestage.clusters.site import BUNDLES_FROM_RUN
+from nodestage.clusters.transport.host_state import BUNDLES_FROM_RUN
 from nodestage.errors import JobError
+from nodestage.protocol.mailbox import ANY_ADDRESS, HOST_GPUS_FILE
 from nodestage.spec.cluster import Cluster
 from nodestage.stores import scheme_of
+from nodestage.system.processes import RUN_VARIABLE
 
 DEFAULT_SCRATCH = "/tmp"
 
@@ -53,8 +54,8 @@ def agent_command(spec: Cluster) -> str:
     """Expects `$node` and `$id` too. Only the agent gets the id, so its parents are no strays."""
     python = word(spec.python or "python3")
     return (
-        f'env "{wire.RUN_VARIABLE}=$id" {python} "$bundle" '
-        f'agent "$run/nodes/$node" "$node" {wire.ANY_ADDRESS}'
+        f'env "{RUN_VARIABLE}=$id" {python} "$bundle" '
+        f'agent "$run/nodes/$node" "$node" {ANY_ADDRESS}'
     )
 
 
@@ -95,5 +96,5 @@ def prepare_mounts(spec: Cluster, request: Request) -> list[str]:
         "done",
     ]
     if request.wants_gpus:
-        lines.append(f'nvidia-smi -L >"$run/nodes/$node/{wire.HOST_GPUS_FILE}" 2>&1')
+        lines.append(f'nvidia-smi -L >"$run/nodes/$node/{HOST_GPUS_FILE}" 2>&1')
     return lines

@@ -10,16 +10,18 @@ import time
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from nodestage import wire
-from nodestage.clusters import courier, shell
+from nodestage.clusters import shell
 from nodestage.clusters.base import PLANNED, Handle, Layout, Request, Status
-from nodestage.clusters.channel import Channel, Pipe
-from nodestage.clusters.openssh import ssh_command, ssh_pipe
 from nodestage.clusters.remote import RemoteCluster
-from nodestage.clusters.site import SUBMITTING_S, Site, last_words
+from nodestage.clusters.transport import remote_helper
+from nodestage.clusters.transport.channel import Channel, Pipe
+from nodestage.clusters.transport.host_state import SUBMITTING_S, Site, last_words
+from nodestage.clusters.transport.openssh import ssh_command, ssh_pipe
 from nodestage.errors import NodeLost, NodestageError, TransientError
-from nodestage.parallel import in_parallel
+from nodestage.protocol.codec import Json
+from nodestage.protocol.job import Node
 from nodestage.spec import Job
+from nodestage.system.parallel import in_parallel
 
 _LOOK_EVERY_S = 0.3
 # sshd drops some of more than ten logins at once, which a jump host would see.
@@ -33,7 +35,7 @@ class SshCluster(RemoteCluster):
         super().__init__()
         self._spec = spec = job.cluster
         scratch = spec.scratch or shell.DEFAULT_SCRATCH
-        nodes = [wire.Node(name, n, scratch, n) for name, n in spec.ranks_by_node().items()]
+        nodes = [Node(name, n, scratch, n) for name, n in spec.ranks_by_node().items()]
         self.layout = Layout(
             nodes, spec.python or "python3", gpus=spec.gpus is not False, expand_scratch=True
         )
@@ -121,8 +123,8 @@ class SshCluster(RemoteCluster):
             self._release_on(holder, node)
         site.furnish(handle, request, [node])
         folder = site.folder(handle)
-        site.channel.call(courier.put, script.encode(), path=f"{folder}/start.sh")
-        site.channel.call(courier.launch, folder=folder, command=["sh", "start.sh"])
+        site.channel.call(remote_helper.put, script.encode(), path=f"{folder}/start.sh")
+        site.channel.call(remote_helper.launch, folder=folder, command=["sh", "start.sh"])
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
         watch = self._watches.setdefault(handle.run, _Watch(handle))
@@ -151,7 +153,7 @@ class SshCluster(RemoteCluster):
         site = self._site(node)
         site.dismiss(handle, [node])
         runs = [handle.run_on(node), handle.run]
-        site.channel.call(courier.end_launch, folder=site.folder(handle), runs=runs)
+        site.channel.call(remote_helper.end_launch, folder=site.folder(handle), runs=runs)
         site.give_up_name(handle)
 
     def release(self, handle: Handle) -> None:
@@ -170,7 +172,7 @@ class SshCluster(RemoteCluster):
     def list(self) -> builtins.list[Handle]:
         """What the first host knows of, and what any other that can be reached has left over."""
 
-        def on(node: wire.Node) -> builtins.list[Handle]:
+        def on(node: Node) -> builtins.list[Handle]:
             if node == self.layout.nodes[0]:
                 with self._reaching(node.name) as site:
                     return site.handles()
@@ -193,11 +195,11 @@ class _Watch:
         self._handle = handle
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(len(handle.nodes), thread_name_prefix="look")
-        self._looks: dict[str, Future[wire.Json | None]] = {}
-        self._seen: dict[str, wire.Json | None] = {}
+        self._looks: dict[str, Future[Json | None]] = {}
+        self._seen: dict[str, Json | None] = {}
         self._asked_at = 0.0
 
-    def look(self, sites: dict[str, Site], fresh: bool) -> dict[str, wire.Json | None]:
+    def look(self, sites: dict[str, Site], fresh: bool) -> dict[str, Json | None]:
         with self._lock:
             if fresh or time.monotonic() - self._asked_at > _LOOK_EVERY_S:
                 self._asked_at = time.monotonic()

@@ -19,14 +19,30 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nodestage import errors, processes, wire
+from nodestage import errors
 from nodestage.errors import Interrupted, LeftAlone, NodestageError, Stopped, explain
 from nodestage.node import steps
 from nodestage.node.context import Context
-from nodestage.node.training.workers import offspring
+from nodestage.node.ranks.census import offspring
 from nodestage.node.watchdog import Activity, Watchdog
-from nodestage.parallel import within
+from nodestage.protocol.codec import Json, digest
+from nodestage.protocol.job import ResolvedJob, Secrets
+from nodestage.protocol.mailbox import (
+    HEARTBEAT_S,
+    IDLE_EXIT_S,
+    INBOX,
+    JOB_FILE,
+    JOURNAL,
+    ONLOOKER,
+    PRESENCE_S,
+    SECRETS_FILE,
+    SECRETS_VARIABLE,
+    SPENT_EXIT_S,
+)
 from nodestage.stores.variables import usable_here
+from nodestage.system import processes
+from nodestage.system.parallel import within
+from nodestage.system.processes import RUN_VARIABLE
 
 # A mailbox may lie on a shared file system, so it is polled fast only while a step is expected.
 _POLL_S, _SLOW_POLL_S, _EXPECTANT_S = 0.03, 0.2, 3.0
@@ -43,7 +59,7 @@ class Agent:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._journal = context.journal
-        self._inbox = context.mailbox / wire.INBOX
+        self._inbox = context.mailbox / INBOX
         self._steps = steps.Steps(context)
         self._work: dict[str, Future[Any]] = {}
         self._present: dict[str, float] = {}  # when each orchestrator last spoke
@@ -61,10 +77,10 @@ class Agent:
             if time.monotonic() >= self._save_at:
                 self._context.interrupt("the allocation is about to reach its time limit")
             if time.monotonic() >= next_heartbeat:
-                next_heartbeat = time.monotonic() + wire.HEARTBEAT_S
+                next_heartbeat = time.monotonic() + HEARTBEAT_S
                 self._journal.emit("heartbeat")
             self._read_inbox()
-            patience_s = wire.SPENT_EXIT_S if self._steps.spent else wire.IDLE_EXIT_S
+            patience_s = SPENT_EXIT_S if self._steps.spent else IDLE_EXIT_S
             if not self._busy() and time.monotonic() - self._spoken_at > patience_s:
                 _say_last_words(LeftAlone.LAST_WORDS)
                 self._leave()
@@ -89,7 +105,7 @@ class Agent:
             frozenset(["clean"] if self._ending else self._under_way()),
             self._journal.progress,
             leaving=self._leaving,
-            abandoned=self._ending or time.monotonic() - self._spoken_at > wire.IDLE_EXIT_S,
+            abandoned=self._ending or time.monotonic() - self._spoken_at > IDLE_EXIT_S,
         )
 
     def _under_way(self) -> set[str]:
@@ -125,13 +141,13 @@ class Agent:
         except OSError:
             return  # training does not depend on the mailbox
         for message in messages:
-            if message["from"] != wire.ONLOOKER:  # or `watch nodestage status` would hold the GPUs
+            if message["from"] != ONLOOKER:  # or `watch nodestage status` would hold the GPUs
                 self._spoken_at = time.monotonic()
                 if message["step"] != "stay":
                     self._present[message["from"]] = self._spoken_at
             self._handle(message["id"], message["from"], message["step"], message["args"])
 
-    def _handle(self, id_: str, sender: str, step: str, args: wire.Json) -> None:
+    def _handle(self, id_: str, sender: str, step: str, args: Json) -> None:
         if step == "hello" and args and not self._placed:
             self._placed = True
             self._context.job = self._context.job.placed_on(args["hosts"])
@@ -155,13 +171,13 @@ class Agent:
             self._journal.emit("reply", id=id_, error=errors.to_wire(error))
 
     def _watched(self, asker: str) -> bool:
-        recently = time.monotonic() - wire.PRESENCE_S
+        recently = time.monotonic() - PRESENCE_S
         return any(at > recently for who, at in self._present.items() if who != asker)
 
-    def _status(self, asker: str) -> wire.Json:
+    def _status(self, asker: str) -> Json:
         return {
             "job": self._job_digest,
-            "edition": wire.digest(self._context.secrets.token),
+            "edition": digest(self._context.secrets.token),
             "hosts": [node.name for node in self._context.job.nodes],
             "code_digest": self._context.job.code_digest,
             "fresh_token": self._context.job.fresh_token,
@@ -169,10 +185,10 @@ class Agent:
             "spent": self._steps.spent,
             "cancelled": self._cancelled,
             "watched": self._watched(asker),
-            "standing": self._standing() if asker == wire.ONLOOKER else None,
+            "standing": self._standing() if asker == ONLOOKER else None,
         }
 
-    def _standing(self) -> wire.Json:
+    def _standing(self) -> Json:
         found, progress = self._steps.standing(), self._journal.progress
         under_way = self._under_way()
         doing = "staging" if "stage" in under_way else "checking" if under_way else "idle"
@@ -181,10 +197,10 @@ class Agent:
         current = progress and (state == "training") == (progress["phase"] == "train")
         return {**found, "state": state, "progress": progress if current else None}
 
-    def _start(self, step: str, args: wire.Json) -> Future[Any]:
+    def _start(self, step: str, args: Json) -> Future[Any]:
         key = f"{step} {args.get('dataset', '')} {args.get('cached_only', '')}"
         if step in steps.QUESTIONS:
-            key += wire.digest(args)
+            key += digest(args)
         earlier = self._work.get(key)
         if earlier and not (earlier.done() and earlier.exception()):
             return earlier
@@ -235,26 +251,26 @@ def _exit(context: Context, code: int) -> NoReturn:
         os._exit(code)  # a thread stuck in a dead store must not keep the allocation alive
 
 
-def _take_secrets(mailbox: Path) -> wire.Secrets:
+def _take_secrets(mailbox: Path) -> Secrets:
     """The journal's first appearance tells the orchestrator that they can be handed over."""
-    (mailbox / wire.JOURNAL).touch(0o600)
-    if text := os.environ.pop(wire.SECRETS_VARIABLE, None):
-        return wire.Secrets.loads(text)
-    deadline = time.monotonic() + wire.IDLE_EXIT_S
-    while wire.SECRETS_FILE not in os.listdir(mailbox):  # NFS would remember a failed open
+    (mailbox / JOURNAL).touch(0o600)
+    if text := os.environ.pop(SECRETS_VARIABLE, None):
+        return Secrets.loads(text)
+    deadline = time.monotonic() + IDLE_EXIT_S
+    while SECRETS_FILE not in os.listdir(mailbox):  # NFS would remember a failed open
         if time.monotonic() > deadline:
             sys.exit("No flow was there to give this node its work. Run the job again.")
         time.sleep(_POLL_S)
-    text = (mailbox / wire.SECRETS_FILE).read_text()
-    (mailbox / wire.SECRETS_FILE).unlink()
-    return wire.Secrets.loads(text)
+    text = (mailbox / SECRETS_FILE).read_text()
+    (mailbox / SECRETS_FILE).unlink()
+    return Secrets.loads(text)
 
 
 def main(mailbox: str, node: str, address: str) -> None:
     secrets = _take_secrets(Path(mailbox))
     os.environ.update(usable_here(secrets.store_env))
-    job = wire.Job.from_json(json.loads(Path(mailbox, wire.JOB_FILE).read_text()))
-    context = Context(Path(mailbox), job, node, address, os.environ[wire.RUN_VARIABLE], secrets)
+    job = ResolvedJob.from_json(json.loads(Path(mailbox, JOB_FILE).read_text()))
+    context = Context(Path(mailbox), job, node, address, os.environ[RUN_VARIABLE], secrets)
     code = 1
     try:
         Agent(context).run()

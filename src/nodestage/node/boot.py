@@ -20,10 +20,10 @@ def main() -> None:
         __import__("nodestage.trainer.main", fromlist=["main"]).main(sys.argv[2])
         return
     if sys.argv[1] == "all-reduce":
-        __import__("nodestage.all_reduce", fromlist=["main"]).main(*sys.argv[2:])
+        __import__("nodestage.node.checks.all_reduce_rank", fromlist=["main"]).main(*sys.argv[2:])
         return
     if sys.argv[1] == "ssh":
-        from nodestage.node.training.remote_shell import main as run_ssh
+        from nodestage.node.ranks.remote_shell import main as run_ssh
 
         sys.exit(run_ssh(sys.argv[2], sys.argv[3:]))
     bundle = os.path.dirname(os.path.abspath(__file__))

@@ -7,19 +7,20 @@ import os
 import threading
 from pathlib import Path
 
-from nodestage import wire
 from nodestage.errors import NodestageError
-from nodestage.files import Lock
 from nodestage.node.cache.cache import Cache
+from nodestage.node.cache.scratch import Scratch
 from nodestage.node.journal import Journal
-from nodestage.node.network import Network
-from nodestage.node.scratch import Scratch
-from nodestage.redact import Scrubber, secrets_among
+from nodestage.node.net.network import Network
+from nodestage.protocol.job import Node, ResolvedJob, Secrets
+from nodestage.protocol.mailbox import ECHO_VARIABLE, JOURNAL
+from nodestage.system.files import Lock
+from nodestage.system.redaction import Scrubber, secrets_among
 
 
 class Context:
     def __init__(
-        self, mailbox: Path, job: wire.Job, node: str, address: str, run: str, secrets: wire.Secrets
+        self, mailbox: Path, job: ResolvedJob, node: str, address: str, run: str, secrets: Secrets
     ) -> None:
         self.mailbox = mailbox
         self.job = job
@@ -27,9 +28,9 @@ class Context:
         self.network = Network(address, self.index, secrets.token)
         self.run = run
         self.secrets = secrets
-        echo = bool(os.environ.pop(wire.ECHO_VARIABLE, ""))
+        echo = bool(os.environ.pop(ECHO_VARIABLE, ""))
         scrubber = Scrubber([*secrets.values(), *secrets_among(os.environ)])  # ranks inherit those
-        self.journal = Journal(mailbox / wire.JOURNAL, scrubber, echo)
+        self.journal = Journal(mailbox / JOURNAL, scrubber, echo)
         self.stop = threading.Event()
         # `cancel` and `interrupt` ask training for a checkpoint first; `abort` does not.
         self.stop_request: str | None = None
@@ -40,7 +41,7 @@ class Context:
         self._run_lock: Lock | None = None
 
     @property
-    def node(self) -> wire.Node:
+    def node(self) -> Node:
         node = self.job.nodes[self.index]
         if not self.job.expand_scratch:
             return node

@@ -16,7 +16,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from nodestage.redact import Scrubber
+from nodestage.system.redaction import Scrubber
 
 FILE_BYTES = 4 << 20
 _MOST_WAITING = 10_000

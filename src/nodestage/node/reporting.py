@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from nodestage.errors import NotFound
-from nodestage.node.training import claim
-from nodestage.node.training.output import METRICS, Output
-from nodestage.parallel import within
-from nodestage.wire import Json
+from nodestage.node.checkpoints import claim
+from nodestage.output.folder import METRICS, Output
+from nodestage.protocol.codec import Json
+from nodestage.system.parallel import within
 
 T = TypeVar("T")
 

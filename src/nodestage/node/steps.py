@@ -10,22 +10,23 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from nodestage import wire
 from nodestage.errors import NodestageError, Stopped
 from nodestage.node import reporting
+from nodestage.node.attempt.coordinator import Lead, free_port
+from nodestage.node.attempt.supervisor import Member
 from nodestage.node.bench.actions import Actions
 from nodestage.node.cache import upkeep
+from nodestage.node.checkpoints import claim, undelivered
+from nodestage.node.checkpoints.committer import Scribe
+from nodestage.node.checks.all_reduce_check import rehearse
+from nodestage.node.checks.dataset_check import require_samples
+from nodestage.node.checks.examine import examine, meet_in_output, quick_checks
+from nodestage.node.checks.probe import probe
 from nodestage.node.context import Context
-from nodestage.node.examine import examine, meet_in_output, quick_checks
-from nodestage.node.probe import probe
 from nodestage.node.staging.stager import Stager
-from nodestage.node.training import claim, undelivered
-from nodestage.node.training.first_look import require_samples
-from nodestage.node.training.lead import Lead, free_port
-from nodestage.node.training.member import Member
-from nodestage.node.training.output import Output
-from nodestage.node.training.rehearsal import rehearse
-from nodestage.node.training.scribe import Scribe
+from nodestage.output.folder import Output
+from nodestage.protocol.codec import Json
+from nodestage.protocol.job import Training
 
 # Steps that are done anew for other arguments.
 QUESTIONS = ("reach", "settle", "bench", "gather", "publish", "deliver", "stacks", "meet_in_output")
@@ -40,13 +41,13 @@ class Steps:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._stagers: dict[str, Stager] = {}
-        self._staged: dict[str, wire.Json] = {}
+        self._staged: dict[str, Json] = {}
         self._making_stager = threading.Lock()
         context.network.services["staging"] = lambda r: self._stager(r["dataset"]).desk.answer(r)
         self._bench = Actions(context, lambda name: self._stager(name).stage(cached_only=True))
         self._lead: Lead | None = None
         self._member: Member | None = None
-        self._result: Future[wire.Json] = Future()
+        self._result: Future[Json] = Future()
         self._dead_runs: list[str] = []  # those removed on the way to delivering
         self._cleaning = threading.Lock()
         self.cleaned = False
@@ -62,7 +63,7 @@ class Steps:
         attempted = bool(self._lead or self._member) and not self.training
         return attempted or self._context.stop.is_set()
 
-    def standing(self) -> wire.Json:
+    def standing(self) -> Json:
         """For `nodestage status`. It is no step."""
         parts = (part.standing() for part in (self._member, self._lead) if part)
         return {key: value for part in parts for key, value in part.items()}
@@ -77,7 +78,7 @@ class Steps:
                 self._stagers[name] = Stager(self._context, name)
             return self._stagers[name]
 
-    def _output(self) -> tuple[Output, wire.Training]:
+    def _output(self) -> tuple[Output, Training]:
         assert self._context.secrets.output and self._context.job.training
         return Output(self._context.secrets.output), self._context.job.training
 
@@ -85,7 +86,7 @@ class Steps:
         if self._context.stop.is_set():
             raise Stopped("Stopped on request.")
 
-    def probe(self) -> wire.Json:
+    def probe(self) -> Json:
         report = probe(self._context.job, self._context.node, self._context.mailbox)
         _ = self._context.cache  # finds out now whether the folder can be written and locked
         if self._context.job.training:
@@ -103,7 +104,7 @@ class Steps:
         folder = self._left_behind()[0]
         return any(folder.glob("*")) or self._context.cache.scratch.has_dead_outbox(folder.name)
 
-    def deliver(self, request: str) -> wire.Json:
+    def deliver(self, request: str) -> Json:
         self._dead_runs += self._context.cache.scratch.remove_dead_runs()
         outcome, scrub = undelivered.deliver(*self._left_behind()), self._context.journal.scrubber
         kept = {path: scrub.text(why) for path, why in outcome["kept"].items()}
@@ -115,25 +116,25 @@ class Steps:
     def free_port(self) -> int:
         return free_port(self._context.job.network.port)
 
-    def rehearse(self, port: int) -> wire.Json | None:
+    def rehearse(self, port: int) -> Json | None:
         return rehearse(self._context, port)
 
-    def stacks(self, request: str) -> list[wire.Json]:
+    def stacks(self, request: str) -> list[Json]:
         return self._member.stacks() if self._member and self.training else []
 
-    def examine(self) -> list[wire.Json]:
+    def examine(self) -> list[Json]:
         return examine(self._context)
 
-    def listen(self) -> wire.Json:
+    def listen(self) -> Json:
         return self._context.network.listen()
 
-    def reach(self, targets: list[wire.Json]) -> list[wire.Json | None]:
+    def reach(self, targets: list[Json]) -> list[Json | None]:
         return self._context.network.reach(targets)
 
-    def settle(self, peers: list[wire.Json]) -> None:
+    def settle(self, peers: list[Json]) -> None:
         self._context.network.peers = peers
 
-    def stage(self, dataset: str, cached_only: bool) -> wire.Json | None:
+    def stage(self, dataset: str, cached_only: bool) -> Json | None:
         self._refuse_if_stopping()
         self._context.cache.scratch.remove_dead_runs()
         self._context.staging = dataset
@@ -145,7 +146,7 @@ class Steps:
             self._staged[dataset] = staged
         return staged
 
-    def inspect(self) -> wire.Json | None:
+    def inspect(self) -> Json | None:
         """On the lead, before a long staging: refuse a changed job, or return a finished one."""
         output, training = self._output()
         history = claim.read_history(output, self._context.job.fresh_token)
@@ -161,7 +162,7 @@ class Steps:
         )
         return result if unchanged else None
 
-    def begin(self, place: str, datasets: wire.Json) -> wire.Json:
+    def begin(self, place: str, datasets: Json) -> Json:
         """On the lead: claim `output`, and say where the nodes meet and what they resume from."""
         context = self._context
         self._refuse_if_stopping()
@@ -202,7 +203,7 @@ class Steps:
             "checkpoint": resume and output.url_of(resume),
         }
 
-    def train(self, rendezvous: wire.Json) -> wire.Json:
+    def train(self, rendezvous: Json) -> Json:
         """Returns when this node's ranks have ended. The attempt goes on to its end by itself."""
         if self._member is None:
             self._refuse_if_stopping()
@@ -218,7 +219,7 @@ class Steps:
         except Exception as error:
             self._result.set_exception(error)
 
-    def checkpoint(self) -> wire.Json:
+    def checkpoint(self) -> Json:
         """Returns the attempt's result, once the drain is over and the result recorded."""
         if self._member is None:
             raise Stopped("Training did not start here.")
@@ -227,7 +228,7 @@ class Steps:
             self._lead.thread.join()
         return result
 
-    def clean(self, drop: bool) -> wire.Json:
+    def clean(self, drop: bool) -> Json:
         """Remove this run's files and leases. With `drop`, also data that is not to be kept."""
         context = self._context
         with self._cleaning:
@@ -246,7 +247,7 @@ class Steps:
             self.cleaned = True
             return {}
 
-    def gather(self, attempt: int) -> wire.Json:
+    def gather(self, attempt: int) -> Json:
         return reporting.within_patience(lambda: reporting.gather(self._output()[0], attempt))
 
     def publish(self, attempt: int, html: str) -> str:
@@ -257,23 +258,23 @@ class Steps:
         self._refuse_if_stopping()
         return getattr(self._bench, action)(**args)
 
-    def cache_ls(self) -> wire.Json:
+    def cache_ls(self) -> Json:
         return upkeep.list_entries(self._context.cache)
 
-    def cache_verify(self) -> wire.Json:
+    def cache_verify(self) -> Json:
         def dataset_of(source_id: str) -> str | None:
             names = self._context.job.datasets
             return next((n for n in names if self._stager(n).source_id == source_id), None)
 
         return upkeep.verify(self._context.cache, dataset_of)
 
-    def cache_evict(self, datasets: list[str] | None) -> wire.Json:
+    def cache_evict(self, datasets: list[str] | None) -> Json:
         ids = None if datasets is None else {self._stager(name).source_id for name in datasets}
         return upkeep.evict(self._context.cache, ids)
 
     def pin(self, dataset: str, pinned: bool) -> None:
         self._context.cache.pin(self._stager(dataset).source_id, pinned)
 
-    def sweep(self) -> wire.Json:
+    def sweep(self) -> Json:
         swept = upkeep.sweep(self._context.cache)
         return {**swept, "dead_runs": self._dead_runs + swept["dead_runs"]}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from nodestage.units import format_seconds
+from nodestage.system.units import format_seconds
 
 # How long there may be no sign of work.
 SUPERVISING_S = 5 * 60.0

@@ -11,19 +11,19 @@ from urllib.parse import unquote
 from pydantic import ValidationError
 
 from nodestage.errors import JobError, NodestageError, TransientError
-from nodestage.hostlists import read_hostfile
-from nodestage.redact import public_url
+from nodestage.protocol.job import Location
 from nodestage.spec.cluster import Cluster
 from nodestage.spec.document import LARGEST_FILE_BYTES, Document, KeyPath, Origin, Unquoted
 from nodestage.spec.document import decode as decode_text
 from nodestage.spec.document import parse as parse_yaml
+from nodestage.spec.hostlists import read_hostfile
 from nodestage.spec.models import Job
 from nodestage.spec.problems import from_validation, refusal
 from nodestage.spec.rules import broken_rules
 from nodestage.spec.values import parse_nodes
 from nodestage.stores import FileInfo, open_store, scheme_of
 from nodestage.stores.base import retrying
-from nodestage.wire import Location
+from nodestage.system.redaction import public_url
 
 
 def load_job(

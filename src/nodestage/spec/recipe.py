@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from nodestage.protocol.codec import Json
 from nodestage.spec.values import Block, Name, Positive
-from nodestage.wire import Json
 
 Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from nodestage.launch import RESERVED_NAMES, data_variable
+from nodestage.protocol.codec import Json
+from nodestage.protocol.launch import RESERVED_NAMES, data_variable
 from nodestage.spec.cluster_rules import broken_cluster_rules
 from nodestage.spec.document import KeyPath
 from nodestage.spec.models import Job, Train
@@ -13,7 +14,6 @@ from nodestage.spec.problems import Problem, nearest
 from nodestage.spec.recipe import Recipe
 from nodestage.spec.recipe_rules import broken_recipe_rules
 from nodestage.stores import scheme_of
-from nodestage.wire import Json
 
 
 def broken_rules(job: Job, folder: str, *, training: bool) -> Iterator[Problem]:

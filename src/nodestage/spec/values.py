@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from nodestage.hostlists import MOST_NODES, expand, split_list
 from nodestage.spec import blocks
 from nodestage.spec.document import Unquoted
-from nodestage.units import parse_rate, parse_seconds, parse_size, parse_slurm_time
+from nodestage.spec.hostlists import MOST_NODES, expand, split_list
+from nodestage.system.units import parse_rate, parse_seconds, parse_size, parse_slurm_time
 
 _NODE_NAME = re.compile(r"\w[\w.@-]{0,200}")
 _RANKS = re.compile(r"0*[1-9]\d{0,3}")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from nodestage.protocol.job import Location
 from nodestage.stores.base import FileInfo, Listing, Store, WritableStore
 from nodestage.stores.cloud_options import AZURE_SCHEMES, GCS_SCHEMES
-from nodestage.wire import Location
 
 __all__ = ["FileInfo", "Listing", "Store", "WritableStore", "open_store", "scheme_of"]
 

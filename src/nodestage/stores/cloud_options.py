@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import os
 
-from nodestage.wire import Json
+from nodestage.protocol.codec import Json
 
 GCS_SCHEMES = ("gs", "gcs")
 AZURE_SCHEMES = ("az", "abfs", "abfss")

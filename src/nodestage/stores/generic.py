@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from nodestage.errors import NodestageError, TransientError, explain
-from nodestage.redact import public_url
+from nodestage.protocol.job import Location
 from nodestage.stores.base import CHUNK_BYTES, FileInfo, Listing, WritableStore, status_error
-from nodestage.wire import Location
+from nodestage.system.redaction import public_url
 
 # Drivers name the field that changes with the content differently.
 _VERSION_FIELDS = (

@@ -14,9 +14,9 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit, urlunsplit
 
 from nodestage.errors import NodestageError, NotFound, TransientError, explain
-from nodestage.redact import public_url
+from nodestage.protocol.job import Location
 from nodestage.stores.base import CHUNK_BYTES, FileInfo, Listing, Store, retrying, status_error
-from nodestage.wire import Location
+from nodestage.system.redaction import public_url
 
 _DEEPEST_FOLDER = 64
 

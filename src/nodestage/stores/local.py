@@ -15,9 +15,9 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from nodestage.errors import NodestageError
-from nodestage.files import remove_tree, sync_path
-from nodestage.parallel import in_parallel
 from nodestage.stores.base import CHUNK_BYTES, FileInfo, Listing, WritableStore
+from nodestage.system.files import remove_tree, sync_path
+from nodestage.system.parallel import in_parallel
 
 SCRAP = re.compile(r"\.[0-9a-f]{32}\.tmp")  # the name of a file until it is whole
 _STATS_AT_A_TIME = 2000

@@ -14,11 +14,12 @@ import obstore.exceptions
 import obstore.store
 
 from nodestage.errors import NodestageError, NotFound, TransientError, explain
-from nodestage.redact import public_url
+from nodestage.protocol.codec import Json
+from nodestage.protocol.job import Location
 from nodestage.stores.base import CHUNK_BYTES, FileInfo, Files, Listing, WritableStore, status_error
 from nodestage.stores.cloud_options import GCS_SCHEMES, azure_config, gcs_config
 from nodestage.stores.s3_options import CLIENT, s3_config
-from nodestage.wire import Json, Location
+from nodestage.system.redaction import public_url
 
 _LARGEST_COPY_BYTES = 5 << 30
 _MOST_UPLOAD_PARTS = 10_000

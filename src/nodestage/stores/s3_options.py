@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from nodestage.errors import NodestageError
-from nodestage.wire import Json
+from nodestage.protocol.codec import Json
 
 # A large object may take hours, so the bound is on silence and not on the whole request.
 CLIENT: Json = {"allow_http": True, "timeout": "7d", "read_timeout": "60s"}

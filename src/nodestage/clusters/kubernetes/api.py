@@ -17,7 +17,7 @@ from kubernetes import client, config, dynamic, stream
 from kubernetes.client.exceptions import ApiException
 
 from nodestage.errors import NodestageError, NotFound, TransientError
-from nodestage.wire import Json, digest
+from nodestage.protocol.codec import Json, digest
 
 _TIMEOUT_S = (5, 20)  # to connect, and to read
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")

@@ -9,10 +9,7 @@ import json
 import time
 from collections.abc import Iterable, Sequence
 
-from nodestage import wire
-from nodestage.clusters import courier
 from nodestage.clusters.base import PLANNED, Handle, Layout, Request, Status, known_handles
-from nodestage.clusters.channel import BOOTSTRAP, Channel, Pipe
 from nodestage.clusters.kubernetes import pods
 from nodestage.clusters.kubernetes.api import Api, Conflict, ExecPipe, Forbidden
 from nodestage.clusters.kubernetes.diagnosis import diagnose_pod
@@ -20,9 +17,14 @@ from nodestage.clusters.kubernetes.objects import APPWRAPPER_GROUPS, as_yaml, ma
 from nodestage.clusters.kubernetes.placement import Placement
 from nodestage.clusters.kubernetes.watch import Watch
 from nodestage.clusters.remote import RemoteCluster
+from nodestage.clusters.transport import remote_helper
+from nodestage.clusters.transport.channel import BOOTSTRAP, Channel, Pipe
 from nodestage.errors import NodestageError, NotFound, TransientError
-from nodestage.parallel import in_parallel
+from nodestage.protocol.codec import Json
+from nodestage.protocol.job import Node
+from nodestage.protocol.mailbox import CODE_FILE
 from nodestage.spec import Job
+from nodestage.system.parallel import in_parallel
 
 _CALLS_AT_ONCE = 8
 _KUEUE_GROUPS = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
@@ -42,7 +44,7 @@ class KubernetesCluster(RemoteCluster):
         counted = isinstance(spec.nodes, int)
         lasts = self._placement.has_claims or bool(spec.host_path) or _overlays_scratch(spec.pod)
         self.layout = Layout(
-            [wire.Node(name, n, scratch, n) for name, n in spec.ranks_by_node().items()],
+            [Node(name, n, scratch, n) for name, n in spec.ranks_by_node().items()],
             spec.python or "python3",
             gpus=spec.gpus is not False,
             scratch_lasts=lasts,
@@ -64,7 +66,7 @@ class KubernetesCluster(RemoteCluster):
 
     def _objects(
         self, request: Request, handle: Handle, seats: Sequence[pods.Seat], online: bool
-    ) -> builtins.list[wire.Json]:
+    ) -> builtins.list[Json]:
         openshift = online and self._is_openshift
         made = [pods.make_pod(self._spec, request, handle, seat, openshift) for seat in seats]
         namespace = self._api.namespace if online else self._spec.namespace
@@ -113,7 +115,7 @@ class KubernetesCluster(RemoteCluster):
                     f"{', '.join(names) or 'none'}. Correct `cluster.queue`."
                 )
 
-    def _create(self, item: wire.Json) -> None:
+    def _create(self, item: Json) -> None:
         try:
             self._api.create(item)
         except NotFound as error:
@@ -122,7 +124,7 @@ class KubernetesCluster(RemoteCluster):
     def _holder_of(self, name: str) -> Handle | None:
         return next(iter(self._handles(f"{pods.NAME_LABEL}={name}")), None)
 
-    def _find(self, selector: str) -> builtins.list[wire.Json]:
+    def _find(self, selector: str) -> builtins.list[Json]:
         """Owners before pods, so that an owner that has ended is never seen without its pod."""
         found = self._api.find("Job", labelSelector=selector)
         if group := APPWRAPPER_GROUPS.get(self._spec.admission):
@@ -147,7 +149,7 @@ class KubernetesCluster(RemoteCluster):
         return self._placement.candidates() if self.layout.has_choice else []
 
     def _watch(self, handle: Handle) -> Watch:
-        def find() -> builtins.list[wire.Json]:
+        def find() -> builtins.list[Json]:
             return self._find(f"{pods.RUN_LABEL}={handle.run}")
 
         made = Watch(self._api, handle, find, self._placement.may_fit)
@@ -170,12 +172,14 @@ class KubernetesCluster(RemoteCluster):
 
     def equip(self, handle: Handle, node: str, request: Request) -> None:
         channel, box = self._mailbox(handle, node)
-        if channel.call(courier.exists, path=f"{box}/equipped"):
+        if channel.call(remote_helper.exists, path=f"{box}/equipped"):
             return
-        channel.call(courier.make_mailboxes, boxes=[box], job=request.job.to_json(), code=None)
+        channel.call(
+            remote_helper.make_mailboxes, boxes=[box], job=request.job.to_json(), code=None
+        )
         if request.code:
-            channel.call(courier.put, request.code.packed, path=f"{box}/{wire.CODE_FILE}")
-        channel.call(courier.put_bundle, request.bundle.packed, path=pods.BUNDLE)
+            channel.call(remote_helper.put, request.code.packed, path=f"{box}/{CODE_FILE}")
+        channel.call(remote_helper.put_bundle, request.bundle.packed, path=pods.BUNDLE)
         super().equip(handle, node, request)
 
     def write_off(self, handle: Handle, nodes: Iterable[str]) -> None:
@@ -208,6 +212,6 @@ class KubernetesCluster(RemoteCluster):
             time.sleep(min(0.2 + waited_s / 10, 2))
 
 
-def _overlays_scratch(pod: wire.Json) -> bool:
+def _overlays_scratch(pod: Json) -> bool:
     volumes = pod.get("spec", {}).get("volumes", [])
     return any(isinstance(each, dict) and each.get("name") == "scratch" for each in volumes)

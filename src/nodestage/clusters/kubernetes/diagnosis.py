@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Literal
 
 from nodestage.clusters.kubernetes.pods import CONTAINER
-from nodestage.wire import Json
+from nodestage.protocol.codec import Json
 
 # A fault that no other job's end will mend is given this long, for a slow controller or a blip.
 _FAULT_S = 40.0

@@ -14,8 +14,8 @@ from nodestage.clusters.kubernetes.pods import (
     TIMEOUT_NOTE,
     overlay,
 )
+from nodestage.protocol.codec import Json
 from nodestage.spec.cluster import Cluster
-from nodestage.wire import Json
 
 APPWRAPPER_GROUPS = {
     "appwrapper": "workload.codeflare.dev/v1beta2",

@@ -9,8 +9,8 @@ from nodestage.clusters.base import Request
 from nodestage.clusters.kubernetes.api import Api, Forbidden
 from nodestage.clusters.kubernetes.pods import NAME_LABEL, NODE_LABEL, Seat, gpus_of, pinned_to
 from nodestage.errors import NodestageError, NotFound
+from nodestage.protocol.codec import Json
 from nodestage.spec.cluster import Cluster
-from nodestage.wire import Json
 
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
 _HOST_LABEL = "kubernetes.io/hostname"

@@ -6,10 +6,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from nodestage import wire
 from nodestage.clusters.base import Handle, Request
+from nodestage.protocol.codec import Json
+from nodestage.protocol.job import Node
+from nodestage.protocol.mailbox import ANY_ADDRESS, ECHO_VARIABLE
 from nodestage.spec.cluster import Cluster
-from nodestage.wire import Json
+from nodestage.system.processes import RUN_VARIABLE
 
 CONTAINER = "nodestage"
 DEFAULT_SCRATCH = "/scratch"
@@ -44,7 +46,7 @@ _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
 class Seat:
     """Where one node's pod may go."""
 
-    node: wire.Node
+    node: Node
     hosts: tuple[str, ...]  # any of these; none for anywhere
     claim: str | None
     shunned: tuple[str, ...] = ()  # hosts to keep off, if there are others
@@ -131,19 +133,17 @@ def quantity(size_bytes: int) -> str:
     return str(size_bytes)
 
 
-def _container(
-    spec: Cluster, request: Request, handle: Handle, node: wire.Node, ranks: int
-) -> Json:
+def _container(spec: Cluster, request: Request, handle: Handle, node: Node, ranks: int) -> Json:
     wanted = {
         "cpu": spec.cpus_per_rank and str(spec.cpus_per_rank * ranks),
         "memory": spec.memory_per_rank and quantity(spec.memory_per_rank * ranks),
         spec.gpu_resource: request.wants_gpus and str(node.ranks),
     }
     amounts = {name: amount for name, amount in wanted.items() if amount}
-    env = {wire.RUN_VARIABLE: handle.run_on(node.name), wire.ECHO_VARIABLE: "1"}
+    env = {RUN_VARIABLE: handle.run_on(node.name), ECHO_VARIABLE: "1"}
     if not request.wants_gpus:
         env["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA images otherwise get every GPU unasked
-    arguments = ["agent", MAILBOX, node.name, wire.ANY_ADDRESS]
+    arguments = ["agent", MAILBOX, node.name, ANY_ADDRESS]
     return {
         "name": CONTAINER,
         "image": spec.image,

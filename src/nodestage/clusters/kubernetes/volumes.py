@@ -6,9 +6,9 @@ import re
 
 from nodestage.clusters.kubernetes.pods import NODE_LABEL, quantity
 from nodestage.errors import JobError
+from nodestage.protocol.codec import Json
 from nodestage.spec.values import parse_nodes
-from nodestage.units import parse_size
-from nodestage.wire import Json
+from nodestage.system.units import parse_size
 
 
 def local_volumes(nodes: str, path: str, size: str, namespace: str, name: str) -> list[Json]:

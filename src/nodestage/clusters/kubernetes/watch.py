@@ -12,7 +12,7 @@ from nodestage.clusters.kubernetes import diagnosis
 from nodestage.clusters.kubernetes.api import Api
 from nodestage.clusters.kubernetes.diagnosis import Finding
 from nodestage.clusters.kubernetes.pods import HANDLE_NOTE, SLOT_NOTE, TIMEOUT_NOTE
-from nodestage.wire import Json
+from nodestage.protocol.codec import Json
 
 _PAUSE_S = {"starting": 0.3, "running": 1.5, "queued": 3.0, "gone": 1.5}
 _EVENTS_EVERY_S = 3.0

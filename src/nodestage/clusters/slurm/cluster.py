@@ -13,19 +13,21 @@ import threading
 import time
 from collections.abc import Sequence
 
-from nodestage import wire
-from nodestage.clusters import courier, shell
+from nodestage.clusters import shell
 from nodestage.clusters.base import PLANNED, Handle, Layout, Request, Status
-from nodestage.clusters.channel import BOOTSTRAP, Channel, Pipe, ProcessPipe
-from nodestage.clusters.openssh import ssh_pipe
 from nodestage.clusters.remote import RemoteCluster
-from nodestage.clusters.site import Site, is_beating
 from nodestage.clusters.slurm import queue, script
 from nodestage.clusters.slurm.status import status_of
+from nodestage.clusters.transport import remote_helper
+from nodestage.clusters.transport.channel import BOOTSTRAP, Channel, Pipe, ProcessPipe
+from nodestage.clusters.transport.host_state import Site, is_beating
+from nodestage.clusters.transport.openssh import ssh_pipe
 from nodestage.errors import JobError, NodestageError, TransientError
-from nodestage.redact import is_secret_name, named_secrets
+from nodestage.protocol.codec import Json
+from nodestage.protocol.job import Node
 from nodestage.spec import Job
 from nodestage.stores.variables import is_store_variable
+from nodestage.system.redaction import is_secret_name, named_secrets
 
 _LOOK_EVERY_S = 0.3
 _SQUEUE_LEAST_S, _SQUEUE_MOST_S = 2.0, 30.0
@@ -85,7 +87,7 @@ class SlurmCluster(RemoteCluster):
         ranks = self._present_ranks() if self._present_job else spec.ranks_by_node()
         scratch = spec.scratch or shell.DEFAULT_SCRATCH
         self.layout = Layout(
-            [wire.Node(name, n, scratch, n) for name, n in ranks.items()],
+            [Node(name, n, scratch, n) for name, n in ranks.items()],
             spec.python or "python3",
             gpus=spec.gpus is not False,
             expand_scratch=True,
@@ -119,7 +121,7 @@ class SlurmCluster(RemoteCluster):
 
     def _slurm(self, command: Sequence[str], unset: Sequence[str] = (), cwd: str = "/") -> str:
         cleared = ["env", *(word for name in unset for word in ("-u", name)), *command]
-        done = self._site.channel.call(courier.run, command=cleared, timeout_s=120, cwd=cwd)
+        done = self._site.channel.call(remote_helper.run, command=cleared, timeout_s=120, cwd=cwd)
         said = done["err"].strip()
         if done["code"] == 0 or "Invalid job id" in said:
             return str(done["out"])
@@ -181,11 +183,11 @@ class SlurmCluster(RemoteCluster):
 
     def _launch(self, folder: str, text: str) -> None:
         channel = self._site.channel
-        channel.call(courier.put, text.encode(), path=f"{folder}/start.sh")
+        channel.call(remote_helper.put, text.encode(), path=f"{folder}/start.sh")
         if self._present_job:
             command = ["bash", "start.sh"]
             notes = {"job": self._present_job, "borrowed": True}
-            channel.call(courier.launch, folder=folder, command=command, notes=notes)
+            channel.call(remote_helper.launch, folder=folder, command=command, notes=notes)
             return
         # sbatch's variables would beat the script's directives.
         keys = [key for key in script.SITE_KEYS if getattr(self._spec, key)]
@@ -195,15 +197,15 @@ class SlurmCluster(RemoteCluster):
         if not (found := re.search(r"(?m)^(\d+)(;.*)?$", answer)):
             raise NodestageError(f"sbatch named no job ({answer!r}). Check `cluster.sbatch_args`.")
         record = {"job": found[1], "borrowed": False}
-        channel.call(courier.put, json.dumps(record).encode(), path=f"{folder}/launch.json")
+        channel.call(remote_helper.put, json.dumps(record).encode(), path=f"{folder}/launch.json")
 
-    def _ask_queue(self, handle: Handle, launch: wire.Json | None) -> queue.Queued | None:
+    def _ask_queue(self, handle: Handle, launch: Json | None) -> queue.Queued | None:
         name = None if launch and launch["borrowed"] else script.job_name(handle)
         which = f"--jobs={launch['job']}" if launch else f"--name={name}"
         command = ["squeue", "-h", "--all", "--states=all", which, "-o", queue.SQUEUE_FORMAT]
         return queue.read_squeue(self._slurm(command, [f"SQUEUE_{f}" for f in _FILTERS]), name)
 
-    def _ask_until_settled(self, handle: Handle, launch: wire.Json | None) -> queue.Queued | None:
+    def _ask_until_settled(self, handle: Handle, launch: Json | None) -> queue.Queued | None:
         """COMPLETING hides how a job ended."""
         deadline = time.monotonic() + _COMPLETING_S
         while (job := self._ask_queue(handle, launch)) and job.state == "COMPLETING":
@@ -256,12 +258,12 @@ class SlurmCluster(RemoteCluster):
         if seen is None:
             return
         if (launch := seen["launch"]) and launch["borrowed"]:
-            site.channel.call(courier.end_launch, folder=site.folder(handle), runs=[])
+            site.channel.call(remote_helper.end_launch, folder=site.folder(handle), runs=[])
         else:
             self._end_job(handle, launch, all(node["exit"] for node in seen["nodes"].values()))
         site.give_up_name(handle)
 
-    def _end_job(self, handle: Handle, launch: wire.Json | None, ending: bool) -> None:
+    def _end_job(self, handle: Handle, launch: Json | None, ending: bool) -> None:
         """A job that is ending by itself gets a moment, so that Slurm records no cancel."""
         for pause_s in (0.3, 1.0, 2.0) if ending else (0.0,):
             time.sleep(pause_s)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from nodestage.hostlists import expand, split_list
-from nodestage.units import parse_slurm_time
+from nodestage.spec.hostlists import expand, split_list
+from nodestage.system.units import parse_slurm_time
 
 SQUEUE_FORMAT = "%i|%j|%T|%L|%N|%r"
 QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")

@@ -9,10 +9,10 @@ import math
 import shlex
 from dataclasses import dataclass
 
-from nodestage import wire
 from nodestage.clusters import shell
 from nodestage.clusters.base import Handle, Request
 from nodestage.clusters.slurm.queue import Grant
+from nodestage.protocol.job import Node
 from nodestage.spec.cluster import Cluster
 
 SITE_KEYS = ("partition", "account", "qos", "constraint")
@@ -28,7 +28,7 @@ _INHERITED = (
 class _Part:
     """Nodes that ask for the same. Several parts make a heterogeneous job."""
 
-    nodes: list[wire.Node]
+    nodes: list[Node]
     options: tuple[str, ...]
 
 
@@ -64,7 +64,7 @@ def steps_script(spec: Cluster, request: Request, handle: Handle, grants: list[G
     return "\n".join([*lines, "wait", ""])
 
 
-def _gres(spec: Cluster, request: Request, node: wire.Node) -> str | None:
+def _gres(spec: Cluster, request: Request, node: Node) -> str | None:
     wanted = request.wants_gpus and spec.gres != "none"
     return f"--gres={spec.gres}:{node.ranks}" if wanted else None
 
@@ -158,7 +158,7 @@ def _functions(spec: Cluster, request: Request) -> list[str]:
     ]
 
 
-def _start(handle: Handle, node: wire.Node, host: str, group: int | None, gres: str | None) -> str:
+def _start(handle: Handle, node: Node, host: str, group: int | None, gres: str | None) -> str:
     # A step's --gres is refused within an allocation that was made with --gpus.
     gres = (gres or "--gres=none").replace("--gres=gpu:", "--gpus=")
     options = [shlex.quote(gres), *([] if group is None else [f"--het-group={group}"])]

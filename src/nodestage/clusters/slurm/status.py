@@ -5,10 +5,10 @@ The folder decides: `srun` on a node that died can exit 0, and a finished job so
 
 from __future__ import annotations
 
-from nodestage import wire
 from nodestage.clusters.base import Handle, Status
-from nodestage.clusters.site import SUBMITTING_S, is_beating, last_words
 from nodestage.clusters.slurm.queue import QUEUED, Queued
+from nodestage.clusters.transport.host_state import SUBMITTING_S, is_beating, last_words
+from nodestage.protocol.codec import Json
 from nodestage.spec.cluster import Cluster
 
 _LONGEST_SAVE_S = 300.0
@@ -20,7 +20,7 @@ _INTERRUPTED = {
 
 
 def status_of(
-    spec: Cluster, handle: Handle, seen: wire.Json | None, job: Queued | None, running_s: float
+    spec: Cluster, handle: Handle, seen: Json | None, job: Queued | None, running_s: float
 ) -> Status:
     """`running_s` is how long the job has been seen to be out of the queue."""
     if seen is None:
@@ -66,7 +66,7 @@ def _usable_s(spec: Cluster, job: Queued) -> float | None:
     return job.left_s - (usual_s if spec.save_before is None else spec.save_before)
 
 
-def _ended(seen: wire.Json, job: Queued | None) -> str:
+def _ended(seen: Json, job: Queued | None) -> str:
     what = f"Slurm job {job.id} ended as {job.state}" if job else "its Slurm job has ended"
     if seen["log"] is None and job and job.state == "FAILED":
         return f"{what}, and wrote nothing. Check that the nodes see `cluster.shared`."

@@ -9,19 +9,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nodestage.errors import NodestageError
-from nodestage.files import remove_tree, sync_filesystem, sync_path
 from nodestage.node.bench import disk, spans
 from nodestage.node.bench.feed import Feed
 from nodestage.node.bench.lockstep import Tally, run_steps
-from nodestage.node.cgroups import usable_cpus
 from nodestage.node.context import Context
 from nodestage.node.staging.selection import Selection
-from nodestage.parallel import in_parallel
+from nodestage.protocol.codec import Json
 from nodestage.stores import Store, open_store
 from nodestage.stores.base import retrying
 from nodestage.stores.local import LocalStore
-from nodestage.units import format_size
-from nodestage.wire import Json
+from nodestage.system.cgroups import usable_cpus
+from nodestage.system.files import remove_tree, sync_filesystem, sync_path
+from nodestage.system.parallel import in_parallel
+from nodestage.system.units import format_size
 
 _DEFAULT_BYTES = 4 << 30
 _WRITERS = 4

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from nodestage.errors import NodestageError, Stopped
-from nodestage.wire import Json
+from nodestage.protocol.codec import Json
 
 _POLL_S = 0.2
 _FIRST_BATCH_S = 600.0

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from nodestage.errors import Stopped
 from nodestage.node.bench import disk
-from nodestage.parallel import in_parallel
+from nodestage.protocol.codec import Json
 from nodestage.stores import FileInfo, Store
 from nodestage.stores.base import read_span
-from nodestage.wire import Json
+from nodestage.system.parallel import in_parallel
 
 MOST_SPANS = 5000  # for one node
 _SPAN_BYTES = 16 << 20

@@ -9,11 +9,11 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from nodestage.files import Lock, private_folder, sync_path
-from nodestage.node.cache import room
+from nodestage.node.cache import eviction
 from nodestage.node.cache.entry import Entry
-from nodestage.node.cache.room import Space, Tenant
-from nodestage.node.scratch import LEASE, Scratch
+from nodestage.node.cache.eviction import Space, Tenant
+from nodestage.node.cache.scratch import LEASE, Scratch
+from nodestage.system.files import Lock, private_folder, sync_path
 
 # Left free for ledgers and logs: this much, or a hundredth of a small disk.
 _MARGIN_BYTES = 64 << 20
@@ -105,7 +105,9 @@ class Cache:
         """Evict until `needed` fits in all, and grant up to `wished` if that evicts no more."""
         with self.scratch.locked():
             tenants = self._tenants(beside=entry)
-            victims, most = room.make_room(needed, self.free() + held, self._limit_bytes, tenants)
+            victims, most = eviction.make_room(
+                needed, self.free() + held, self._limit_bytes, tenants
+            )
             for key in victims:
                 self.scratch.discard(self.scratch.datasets / key)
             granted = Space(min(wished.bytes, most.bytes), min(wished.inodes, most.inodes))
@@ -141,7 +143,7 @@ class Cache:
     def trim(self) -> list[dict[str, object]]:
         """Evict the least recently used entries until the cache is within its limit."""
         with self.scratch.locked():
-            keys = room.over_limit(self._limit_bytes, self._tenants())
+            keys = eviction.over_limit(self._limit_bytes, self._tenants())
         return self.evict(lambda entry: entry.key in keys)
 
     def evict_superseded(self) -> list[dict[str, object]]:

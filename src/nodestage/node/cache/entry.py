@@ -19,11 +19,18 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodestage.files import is_locked, remove_tree, sync_filesystem, sync_path, walk, write_json
+from nodestage.node.cache.eviction import NOTHING, Space, Tenant
 from nodestage.node.cache.ledger import Ledger
-from nodestage.node.cache.room import NOTHING, Space, Tenant
-from nodestage.node.scratch import LEASE
-from nodestage.wire import Json, require_version
+from nodestage.node.cache.scratch import LEASE
+from nodestage.protocol.codec import Json, require_version
+from nodestage.system.files import (
+    is_locked,
+    remove_tree,
+    sync_filesystem,
+    sync_path,
+    walk,
+    write_json,
+)
 
 FORMAT = 1
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
 
-from nodestage.wire import Json
+from nodestage.protocol.codec import Json
 
 # Part of the stored format: every file is checksummed in pieces of this size.
 PIECE_BYTES = 32 << 20

@@ -6,10 +6,10 @@ import os
 import time
 from collections.abc import Callable, Collection
 
-from nodestage.files import walk
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.entry import Entry
-from nodestage.wire import Json
+from nodestage.protocol.codec import Json
+from nodestage.system.files import walk
 
 # A half-filled entry is kept this long, for the next try to finish.
 PARTIAL_KEPT_S = 24 * 3600

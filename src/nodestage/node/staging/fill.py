@@ -12,22 +12,23 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from nodestage.errors import NodestageError, Stopped, TransientError
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.entry import Entry
+from nodestage.node.cache.eviction import NoRoom, Space
 from nodestage.node.cache.ledger import Part, Piece
-from nodestage.node.cache.room import NoRoom, Space
-from nodestage.node.cgroups import usable_cpus
-from nodestage.node.peers.swarm import Swarm
-from nodestage.node.staging import copier, reuse
-from nodestage.node.staging.board import LACKING, Board
-from nodestage.node.staging.budget import Budget
-from nodestage.node.staging.flusher import flushing
-from nodestage.node.staging.helpers import Helpers
-from nodestage.node.staging.manifest import Manifest, Unit
-from nodestage.node.staging.origin import Origin
+from nodestage.node.cache.reservation import Budget
+from nodestage.node.staging import reuse
 from nodestage.node.staging.selection import Selection
-from nodestage.node.staging.tree import Tree, inside_path
 from nodestage.node.staging.unpack import Unpacker
+from nodestage.node.transfer import copier
+from nodestage.node.transfer.copy_pool import Helpers
+from nodestage.node.transfer.flusher import flushing
+from nodestage.node.transfer.manifest import Manifest, Unit
+from nodestage.node.transfer.origin import Origin
+from nodestage.node.transfer.part_tracker import LACKING, Board
+from nodestage.node.transfer.swarm import Swarm
+from nodestage.node.transfer.tree import Tree, inside_path
 from nodestage.stores import FileInfo
-from nodestage.units import format_seconds, format_size
+from nodestage.system.cgroups import usable_cpus
+from nodestage.system.units import format_seconds, format_size
 
 _MOST_HELPERS = 8
 _FILES_WORTH_HELPERS = 2000

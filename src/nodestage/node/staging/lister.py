@@ -7,32 +7,33 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from nodestage import wire
 from nodestage.errors import NodestageError
 from nodestage.node.cache.cache import Cache
 from nodestage.node.context import Context
-from nodestage.node.peers.roles import choose_readers
-from nodestage.node.peers.terms import Terms
-from nodestage.node.staging.manifest import Manifest, cut_units, fingerprint
-from nodestage.node.staging.redeal import redeal
+from nodestage.node.staging.plan import Terms
+from nodestage.node.staging.repartition import redeal
 from nodestage.node.staging.selection import Selection, weigh
-from nodestage.parallel import in_parallel
+from nodestage.node.transfer.manifest import Manifest, cut_units, fingerprint
+from nodestage.node.transfer.roles import choose_readers
+from nodestage.protocol.codec import Json, digest
+from nodestage.protocol.job import ResolvedDataset
 from nodestage.stores import Listing, Store
 from nodestage.stores.base import retrying
-from nodestage.units import format_size
+from nodestage.system.parallel import in_parallel
+from nodestage.system.units import format_size
 
 _ASKED_AT_ONCE = 64
 # Shares come out a little uneven, and a disk needs room for checkpoints too.
 _USABLE_SHARE = 0.95
 _MOST_REDEALT = 10_000_000  # files, whose owners must fit in one message
 
-Ask = Callable[[int, wire.Json], wire.Json | None]
+Ask = Callable[[int, Json], Json | None]
 Fetch = Callable[[int, str], Manifest | None]
 
 
 class Lister:
     def __init__(
-        self, context: Context, dataset: wire.Dataset, store: Store, source_id: str
+        self, context: Context, dataset: ResolvedDataset, store: Store, source_id: str
     ) -> None:
         self.manifests: dict[str, Manifest] = {}  # by fingerprint; the newest only
         self._context = context
@@ -61,7 +62,7 @@ class Lister:
         listing = self.listing()
         return fingerprint(listing, self._store.ranges)
 
-    def settle(self, nodes: list[int], ask: Ask, fetch: Fetch) -> wire.Json:
+    def settle(self, nodes: list[int], ask: Ask, fetch: Fetch) -> Json:
         """The terms for these nodes, as JSON. `fetch` gets the manifest of a node's own copy."""
         listed_at, version, make_manifest, sample = self._version()
         question = {"ask": "holdings", "fingerprint": version, "sample": sample}
@@ -82,7 +83,7 @@ class Lister:
         return asdict(self._dealt(terms, manifest, heard, fetch) if weights else terms)
 
     def _dealt(
-        self, terms: Terms, manifest: Manifest, heard: dict[int, wire.Json], fetch: Fetch
+        self, terms: Terms, manifest: Manifest, heard: dict[int, Json], fetch: Fetch
     ) -> Terms:
         ranks = [node.ranks for node in self._context.job.nodes]
 
@@ -99,7 +100,7 @@ class Lister:
             found = in_parallel(lambda node: fetch(node, copies[node]), copies, _ASKED_AT_ONCE)
             held = {node: its.listed() for node, its in zip(copies, found, strict=True) if its}
             if held and (owners := redeal(manifest.listed(), held, self._selection, terms.weights)):
-                terms = replace(terms, owners=owners, deal=wire.digest(owners))
+                terms = replace(terms, owners=owners, deal=digest(owners))
         return replace(terms, seeds=done(terms))
 
     def remake(self, version: str) -> bool:
@@ -131,7 +132,7 @@ class Lister:
         sample = list(next(iter(listing.files))) if self._store.is_local else None
         return listed_at, fingerprint(listing, ranges), make_manifest, sample
 
-    def _weights(self, manifest: Manifest, heard: dict[int, wire.Json]) -> list[float]:
+    def _weights(self, manifest: Manifest, heard: dict[int, Json]) -> list[float]:
         nodes = self._context.job.nodes
         if absent := [node.name for index, node in enumerate(nodes) if index not in heard]:
             raise NodestageError(

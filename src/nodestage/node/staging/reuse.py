@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.ledger import Part, head_of
-from nodestage.node.staging.board import LACKING, Board
-from nodestage.node.staging.manifest import Manifest, Unit
-from nodestage.node.staging.tree import Tree
+from nodestage.node.transfer.manifest import Manifest, Unit
+from nodestage.node.transfer.part_tracker import LACKING, Board
+from nodestage.node.transfer.tree import Tree
 
 # A file as it was listed, where in it the unit starts, and the unit's parts or the file's CRC-32.
 _Held = tuple[bytes, int, tuple[str, int | None, str], list[Part] | int]

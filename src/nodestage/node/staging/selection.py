@@ -6,8 +6,8 @@ import fnmatch
 import re
 from collections.abc import Sequence
 
-from nodestage import wire
-from nodestage.node.staging.archives import is_archive
+from nodestage.node.archives.formats import is_archive
+from nodestage.protocol.job import ResolvedDataset
 
 _LEAST_COST_BYTES = 4096  # what a file takes on a disk
 _SUFFIXES = re.compile(r"(?<=.)(\.[A-Za-z][A-Za-z0-9_]*)+\Z", re.DOTALL)
@@ -87,7 +87,7 @@ def weigh(ranks: Sequence[int], rooms: Sequence[float], size_bytes: float) -> li
 
 class Selection:
     def __init__(
-        self, dataset: wire.Dataset, basename: str, weights: Sequence[float] = (), index: int = 0
+        self, dataset: ResolvedDataset, basename: str, weights: Sequence[float] = (), index: int = 0
     ) -> None:
         """With `weights`, the node of this index keeps only its share."""
         self.nested = dataset.unpack == "nested"

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import time
 
-from nodestage import wire
 from nodestage.errors import NodestageError, SourceChanged, Stopped, TransientError
-from nodestage.files import Lock
 from nodestage.node.cache.cache import Lease
 from nodestage.node.cache.entry import Entry
-from nodestage.node.cache.room import NoRoom
+from nodestage.node.cache.eviction import NoRoom
 from nodestage.node.context import Context
-from nodestage.node.peers.desk import Desk
-from nodestage.node.peers.relay import Relay
-from nodestage.node.peers.roles import Roles
-from nodestage.node.peers.swarm import Swarm
-from nodestage.node.peers.terms import Terms
 from nodestage.node.staging.fill import Filler
 from nodestage.node.staging.lister import Lister
-from nodestage.node.staging.manifest import Manifest, cut_units
-from nodestage.node.staging.meter import Meter
-from nodestage.node.staging.origin import Origin
-from nodestage.node.staging.redeal import own_files
+from nodestage.node.staging.peer_service import Desk
+from nodestage.node.staging.plan import Terms
+from nodestage.node.staging.repartition import own_files
 from nodestage.node.staging.selection import Selection
+from nodestage.node.transfer.manifest import Manifest, cut_units
+from nodestage.node.transfer.meter import Meter
+from nodestage.node.transfer.origin import Origin
+from nodestage.node.transfer.relay import Relay
+from nodestage.node.transfer.roles import Roles
+from nodestage.node.transfer.swarm import Swarm
+from nodestage.protocol.codec import Json, digest
 from nodestage.stores import FileInfo, open_store
+from nodestage.system.files import Lock
 
 _OTHER_FILLER_SILENT_S = 900
 _MOST_REQUESTS = 256  # for all nodes together, unless the job says
@@ -43,11 +43,11 @@ class Stager:
         self._lease: Lease | None = None
         self._outdated: float | None = None  # when the listing was made that the source has left
         chosen = [dataset.include, dataset.exclude, dataset.partition and dataset.everywhere]
-        self.source_id = wire.digest([self._store.identity, dataset.unpack, chosen])
+        self.source_id = digest([self._store.identity, dataset.unpack, chosen])
         self._lister = Lister(context, dataset, self._store, self.source_id)
         self.desk = Desk(context, name, self._store, self.source_id, self._lister, self._meter)
 
-    def stage(self, cached_only: bool = False) -> wire.Json | None:
+    def stage(self, cached_only: bool = False) -> Json | None:
         """With `cached_only`, copy nothing, and return None if there is no copy."""
         self._began = self._began or time.monotonic()
         self._let_go(drop=False)
@@ -94,7 +94,7 @@ class Stager:
         with self.desk.preparing():
             terms = self.desk.agree(self._outdated)
             share = terms.share([n.ranks for n in self._context.job.nodes], self._context.index)
-            version = wire.digest([terms.fingerprint, share]) if share else terms.fingerprint
+            version = digest([terms.fingerprint, share]) if share else terms.fingerprint
             lease = self._lease = self._cache.lease(self.source_id, version)
             self.desk.open(entry := lease.entry)
         with Lock(entry.filling) as filling:
@@ -143,7 +143,7 @@ class Stager:
         swarm = Swarm(node, names, roles, set(out), context.network.dial, request, self._meter)
         filler.fill(swarm, context.stop)
 
-    def _relay(self, origin: Origin, manifest: Manifest, terms: Terms, request: wire.Json) -> None:
+    def _relay(self, origin: Origin, manifest: Manifest, terms: Terms, request: Json) -> None:
         node, network = self._context.index, self._context.network
         takers = [n for n in range(len(terms.weights)) if n == node or n not in terms.seeds]
         archives = [FileInfo(*manifest.unit(number).files[0]) for number in manifest.archives]
@@ -202,7 +202,7 @@ class Stager:
                 "End that run, and try again: the copy is then mended."
             )
 
-    def _report(self, entry: Entry) -> wire.Json:
+    def _report(self, entry: Entry) -> Json:
         assert self._began is not None
         facts = entry.facts()
         return {

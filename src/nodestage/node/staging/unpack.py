@@ -11,15 +11,15 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 
 from nodestage.errors import NodestageError, Stopped, TransientError
+from nodestage.node.archives import formats
+from nodestage.node.archives.limits import DEEPEST_NESTING, Expansion
+from nodestage.node.archives.members import Member
+from nodestage.node.archives.streams import Chunks, seekable
+from nodestage.node.cache.eviction import NoRoom
 from nodestage.node.cache.ledger import FINISHED, Part, Piece
-from nodestage.node.cache.room import NoRoom
-from nodestage.node.staging import archives
-from nodestage.node.staging.limits import DEEPEST_NESTING, Expansion
-from nodestage.node.staging.members import Member
-from nodestage.node.staging.origin import Origin
 from nodestage.node.staging.selection import Selection
-from nodestage.node.staging.streams import Chunks, seekable
-from nodestage.node.staging.tree import Tree, check_link, inside_path
+from nodestage.node.transfer.origin import Origin
+from nodestage.node.transfer.tree import Tree, check_link, inside_path
 from nodestage.stores import FileInfo
 
 _HEAD_BYTES = 512
@@ -47,7 +47,7 @@ class Unpacker:
 
     def run(self, unit: int, cursor: int, record: Callable[[Part], None]) -> None:
         """Unpack from `cursor` on. An archive inside a folder becomes a folder of its name."""
-        into = archives.without_suffix(inside_path(self._file.path))
+        into = formats.without_suffix(inside_path(self._file.path))
         self._record = record
         self._begin_part(unit, cursor)
         # Shares are dealt in order, so a resumed node must meet the earlier members again.
@@ -113,7 +113,7 @@ class Unpacker:
                 f"{name} {sign}, so it may be an unfinished download. Check its size."
             )
 
-        return archives.members(stream, head, cursor, self._expansion, announce, warn)
+        return formats.members(stream, head, cursor, self._expansion, announce, warn)
 
     def _apply(self, member: Member, into: str, source: str, depth: int) -> None:
         if self._origin.halt.is_set():
@@ -130,7 +130,7 @@ class Unpacker:
         elif member.kind == "special":
             if selection.allows(path):
                 raise NodestageError(f"{member.name!r} is a device or a pipe. Leave it out.")
-        elif member.chunks and selection.nested and archives.is_archive(path):
+        elif member.chunks and selection.nested and formats.is_archive(path):
             if selection.allows(path, packed=True):
                 self._unpack_inner(path, member.chunks, depth + 1)
         elif member.chunks:
@@ -164,7 +164,7 @@ class Unpacker:
                 self._replaying = cursor <= self._done_to
             name = name.removeprefix("./")
             path = prefix + (inside_path(name) if _UNUSUAL(name) else name)
-            if selection.nested and archives.is_archive(path):
+            if selection.nested and formats.is_archive(path):
                 self._write_small(batch)
                 self._apply(
                     Member(name, "file", cursor, chunks=iter([bytes(data)])), into, source, depth
@@ -196,7 +196,7 @@ class Unpacker:
             raise NodestageError(
                 f"{path!r} lies more than {DEEPEST_NESTING} archives deep. Pack it flatter."
             )
-        into = archives.without_suffix(path)
+        into = formats.without_suffix(path)
         try:
             for member in self._spooled(chunks, 0, into):
                 self._apply(member, into, path, depth)

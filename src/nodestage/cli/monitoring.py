@@ -1,0 +1,164 @@
+"""`status`, `logs` and `cancel`: the commands for a job that some other process started."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import time
+from argparse import Namespace
+from collections.abc import Generator, Iterable
+
+from nodestage.cli.text import Outcome, describe_progress, table, tell
+from nodestage.clusters import open_cluster
+from nodestage.control import allocation
+from nodestage.control.monitor import Onlooker, find_live
+from nodestage.control.plan import training_name
+from nodestage.control.records import Records
+from nodestage.errors import JobError, NodestageError
+from nodestage.protocol.codec import Json
+from nodestage.protocol.stack_report import describe_stacks
+from nodestage.spec import Job, load_job
+
+_LEAD_FIELDS = ("attempt", "checkpoint", "undrained", "quiet_s", "trouble")
+# An attempt whose heartbeat in `output` is newer than this is taken to live somewhere.
+_ALIVE_S = 60.0
+_WORTH_SAYING_S = 30.0
+
+
+def _load(args: Namespace, *more_keys: str) -> Job:
+    """It reads only what finds the job, so that an unset secret cannot keep one from stopping."""
+    keys = ("name", "cluster", "output", *more_keys)
+    job = load_job(args.job, args.set, training=False, overrides_folder=os.getcwd(), only=keys)
+    if not job.output:
+        raise JobError(f"{args.job}: output: this is what names a running job. Add it.")
+    return job
+
+
+@contextlib.contextmanager
+def _live(job: Job) -> Generator[Onlooker | None]:
+    with contextlib.closing(open_cluster(job)) as cluster:
+        yield find_live(cluster, training_name(str(job.output)))
+
+
+def cancel(args: Namespace) -> Outcome:
+    job = _load(args)
+    was_running = allocation.cancel(open_cluster(job), training_name(str(job.output)))
+    said = "The job has stopped." if was_running else "The job is not running."
+    return {"status": "completed", "was_running": was_running}, said
+
+
+def status(args: Namespace) -> Outcome:
+    """`status` is the command's own. The job's is `state`."""
+    job = _load(args)
+    with _live(job) as live:
+        found = _from_agents(live, args.stacks) if live else _from_output(args)
+    usual: Json = {"attempt": None, "checkpoint": None, "nodes": []}
+    result = {"status": "completed", "name": job.name, "running": bool(live), **usual, **found}
+    return result, _status_text(result)
+
+
+def _from_agents(live: Onlooker, with_stacks: bool) -> Json:
+    nodes = live.nodes()
+    found = {key: nodes[0].pop(key) for key in _LEAD_FIELDS if key in nodes[0]}
+    found["followed"] = any([node.pop("watched", False) for node in nodes])  # noqa: C419
+    states = {node["state"] for node in nodes}
+    order = ("waiting", "training", "restoring", "saving", "staging")
+    ended = nodes[0].pop("result", None)
+    state = ended or next((state for state in order if state in states), "running")
+    found |= {"state": state, "running": not ended, "nodes": nodes}
+    if with_stacks and state == "training":
+        found["stacks"] = "\n".join(describe_stacks(live.stacks()))
+    return found
+
+
+def _from_output(args: Namespace) -> Json:
+    try:
+        records = Records(_load(args, "output_options"))
+        attempt = max(records.attempts(), default=None)
+    except NodestageError as error:
+        return {"state": "not running", "reason": f"How it ended is not known. {error}"}
+    if attempt is None:
+        return {"state": "not started"}
+    if result := records.record(attempt, "result"):
+        found = {key: result[key] for key in ("attempt", "checkpoint", "training", "ended_at")}
+        reason = result["error"] and result["error"]["message"]
+        return {**found, "state": result["status"], "reason": reason}
+    claim, beat = records.record(attempt, "claim") or {}, records.record(attempt, "alive")
+    silent_s = time.time() - (beat["at"] if beat else claim.get("started_at", 0))
+    reason = "It ended without recording a result. Run the job again to resume it."
+    if silent_s < _ALIVE_S:
+        reason = (
+            f"It has no agents that can be seen from here, and {claim.get('host')} wrote its "
+            f"heartbeat {silent_s:.0f} s ago: it has just died, or was started from elsewhere."
+        )
+    state = "unknown" if silent_s < _ALIVE_S else "lost"
+    found = {"attempt": attempt, "checkpoint": records.last_checkpoint()}
+    return {**found, "state": state, "reason": reason}
+
+
+def _status_text(found: Json) -> str:
+    attempt = f" (attempt {found['attempt']})" if found["attempt"] else ""
+    lines = [f"{found['name']}: {found['state']}{attempt}", found.get("reason")]
+    if rows := [[n["name"], n["state"], n["detail"] or _progress(n)] for n in found["nodes"]]:
+        lines.append(table(["NODE", "STATE", "DETAIL"], rows))
+    if found["checkpoint"]:
+        lines.append(f"checkpoint: {found['checkpoint']}")
+    if found.get("undrained"):
+        lines += [f"not yet in output: {', '.join(found['undrained'])}", found["trouble"]]
+    if found["state"] == "training" and found.get("quiet_s", 0) > _WORTH_SAYING_S:
+        lines.append(f"No rank has printed or saved anything for {found['quiet_s']:.0f} s.")
+    if found["running"] and found["state"] != "waiting" and not found["followed"]:
+        lines.append("No flow follows it, so it would not be restarted. `nodestage run` adopts it.")
+    return "\n".join(filter(None, [*lines, found.get("stacks")]))
+
+
+def _progress(node: Json) -> str:
+    if not (event := node.get("progress")):
+        return ""
+    said = describe_progress(event)
+    return said if event["phase"] == "train" else f"{event['dataset']}: {said}"
+
+
+def logs(args: Namespace) -> Outcome:
+    """A live job's come from its agents, as Prefect gets them; any other's whole, from `output`."""
+    if args.follow and (args.json or args.attempt):
+        raise JobError("--follow goes with neither --json nor --attempt. Leave one out.")
+    if (args.tail or 0) < 0:
+        raise JobError("--tail takes a count of lines. Give 0 or more.")
+    with contextlib.nullcontext() if args.attempt else _live(_load(args)) as live:
+        lines = _chosen(live.new_lines() if live else _stored_lines(args), args)
+        if live and args.follow:
+            with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
+                for batch in (lines, live.follow()):
+                    for line in (e for e in batch if not args.rank or e["rank"] in args.rank):
+                        print(_labelled(line), flush=True)
+            lines = []
+        elif not lines and args.tail != 0:
+            tell("There are no such lines. `nodestage status JOB` says where the job is.")
+    return {"status": "completed", "lines": lines}, "\n".join(map(_labelled, lines))
+
+
+def _stored_lines(args: Namespace) -> Iterable[Json]:
+    records = Records(_load(args, "output_options"))
+    attempts = records.attempts()
+    if args.attempt and args.attempt not in attempts:
+        known = f"The last is {attempts[-1]}." if attempts else "It has not run."
+        raise NodestageError(f"The job has no attempt {args.attempt}. {known}")
+    attempt = args.attempt or max(attempts, default=0)
+    for rank in records.ranks_with_logs(attempt):
+        if not args.rank or rank in args.rank:
+            yield from ({"node": None, "rank": rank, "text": t} for t in records.log(attempt, rank))
+
+
+def _chosen(lines: Iterable[Json], args: Namespace) -> list[Json]:
+    by_rank: dict[int, collections.deque[Json]] = {}
+    for line in lines:
+        if not args.rank or line["rank"] in args.rank:
+            by_rank.setdefault(line["rank"], collections.deque(maxlen=args.tail)).append(line)
+    return [line for rank in sorted(by_rank) for line in by_rank[rank]]
+
+
+def _labelled(line: Json) -> str:
+    node = f"{line['node']} " if line["node"] else ""
+    return f"[{node}rank {line['rank']}] {line['text']}"

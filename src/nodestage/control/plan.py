@@ -1,0 +1,181 @@
+"""From a checked job to exactly what will be submitted. Nothing is started or written here."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import secrets
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nodestage.clusters import Cluster, Layout, Request, open_cluster
+from nodestage.clusters.bundle import build_bundle
+from nodestage.clusters.usercode import Code, choose_code
+from nodestage.protocol.codec import Json, digest
+from nodestage.protocol.job import (
+    Location,
+    NetworkChoice,
+    ResolvedDataset,
+    ResolvedJob,
+    Secrets,
+    Training,
+)
+from nodestage.spec import Job
+from nodestage.spec.blocks import block_values_in
+from nodestage.spec.models import Dataset, Train
+from nodestage.spec.recipe import resolve_recipe
+from nodestage.stores import scheme_of
+from nodestage.stores.variables import is_store_variable
+from nodestage.system.redaction import public_url
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    cluster: Cluster
+    request: Request
+
+    def preferring(self, hosts: Sequence[str], warm: Sequence[str]) -> Plan:
+        request = dataclasses.replace(self.request, prefer=tuple(hosts), warm=tuple(warm))
+        return dataclasses.replace(self, request=request)
+
+    def is_allocated(self) -> bool:
+        return any(handle.name == self.request.name for handle in self.cluster.list())
+
+
+def plan_training(job: Job, fresh_token: str | None = None) -> Plan:
+    """The allocation is named for `output`, so that a second run finds the first."""
+    assert job.train and job.output
+    name = training_name(job.output)
+    endpoint = job.output_options.get("endpoint_url") or os.environ.get("AWS_ENDPOINT_URL")
+    if endpoint and scheme_of(job.output):
+        name += digest(endpoint, 4)
+    return _plan(job, name, job.train, fresh_token)
+
+
+def training_name(output: str) -> str:
+    """How the names of a job's allocations begin, whatever the environment."""
+    output = public_url(output).rstrip("/")
+    return f"train-{digest(output if scheme_of(output) else os.path.realpath(output), 12)}"
+
+
+def plan_upkeep(job: Job, purpose: str) -> Plan:
+    """Agents with no training and no GPUs: to stage, to sweep, or to look at the caches."""
+    return _plan(job, f"{purpose}-{uuid.uuid4().hex[:12]}", None, None)
+
+
+def plan_cache_upkeep(job: Job, purpose: str) -> list[Plan]:
+    """Where a count leaves a choice of hosts, a plan for each: a bad one then stops no other."""
+    plan = plan_upkeep(job, purpose)
+    return [plan_upkeep(job.on_nodes([h]), purpose) for h in plan.cluster.candidates()] or [plan]
+
+
+def plan_doctor(job: Job) -> Plan:
+    """The nodes just as training would have them, under a name of their own."""
+    return _plan(job, f"doctor-{uuid.uuid4().hex[:12]}", job.train, None)
+
+
+def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
+    """The same nodes with no GPUs, if training's allocation would find their data again."""
+    request, job = plan.request, plan.request.job
+    if not (plan.cluster.layout.stage_apart and request.wants_gpus and job.datasets):
+        return None
+    if not dry and plan.is_allocated():
+        return None
+    assert job.training
+    job = dataclasses.replace(
+        job,
+        training=dataclasses.replace(job.training, device="cpu"),
+        datasets={name: dataclasses.replace(d, keep=True) for name, d in job.datasets.items()},
+        code_digest=None,
+    )
+    name = f"{request.name}-stage"
+    request = dataclasses.replace(request, name=name, job=job, code=None)
+    request = dataclasses.replace(request, runs_ranks=False, wants_gpus=False)
+    return dataclasses.replace(plan, request=request)
+
+
+def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> Plan:
+    cluster = open_cluster(job)
+    layout = cluster.layout
+    # A sweep delivers the checkpoints that were left on the nodes.
+    output = job.output if train or name.startswith("sweep-") else None
+    code = _code(job, train, layout) if train else None
+    message = ResolvedJob(
+        name=job.name,
+        nodes=layout.nodes,
+        datasets={name: _dataset(d, layout) for name, d in job.datasets.items()},
+        create_scratch=layout.create_scratch,
+        expand_scratch=layout.expand_scratch,
+        network=NetworkChoice(job.cluster.interface, job.cluster.address, job.cluster.port),
+        allow_filesystems=job.cluster.allow_filesystems,
+        require_nvme=job.cluster.require_nvme,
+        cache_limit_bytes=job.cluster.cache_limit,
+        origin_bytes_per_s=job.origin.bandwidth,
+        origin_requests=job.origin.requests,
+        training=_training(job, train, layout) if train else None,
+        output=output and public_url(output),
+        code_digest=code.digest if code else None,
+        fresh_token=fresh_token,
+        scratch_lasts=layout.scratch_lasts,
+    )
+    forward = job.cluster.forward_credentials
+    hidden = Secrets(
+        token=secrets.token_hex(32),
+        sources={n: Location(d.source, d.storage_options) for n, d in job.datasets.items()},
+        output=Location(output, job.output_options) if output else None,
+        store_env={k: v for k, v in os.environ.items() if forward and is_store_variable(k)},
+        masked=block_values_in(job.model_dump(warnings=False)),
+        train_env=train.env if train else {},
+    )
+    wants_gpus = train is not None and (layout.gpus or train.device == "cuda")
+    request = Request(name, message, hidden, build_bundle(), code, bool(train), wants_gpus)
+    return Plan(job, cluster, request)
+
+
+def _dataset(dataset: Dataset, layout: Layout) -> ResolvedDataset:
+    return ResolvedDataset(
+        source=public_url(dataset.source),
+        unpack=dataset.unpack,
+        keep=dataset.keep and layout.scratch_lasts,
+        immutable=dataset.immutable,
+        include=dataset.include,
+        exclude=dataset.exclude,
+        partition=dataset.placement == "partition",
+        everywhere=dataset.everywhere,
+    )
+
+
+def _code(job: Job, train: Train, layout: Layout) -> Code | None:
+    if not train.code:
+        return None
+    not_code = [str(job.output), *(dataset.source for dataset in job.datasets.values())]
+    return choose_code(train.code, train.code_exclude, not_code + [n.scratch for n in layout.nodes])
+
+
+def _training(job: Job, train: Train, layout: Layout) -> Training:
+    built_in = train.command is None
+    cuda = train.device == "cuda" or (train.device == "auto" and layout.gpus)
+    grace_s = (120.0 if built_in else 10.0) if train.stop_grace is None else train.stop_grace
+    return Training(
+        command=train.command,
+        recipe=_recipe(job, train) if built_in else None,
+        launcher=train.launcher,
+        device="cuda" if cuda else "cpu",
+        hide_gpus=train.device == "cpu",
+        keep_checkpoints=train.keep_checkpoints,
+        # The trainer's checkpoints appear by a rename, whole.
+        settle_s=0.0 if built_in else train.checkpoint_settle,
+        stop_grace_s=grace_s,
+        hang_timeout_s=train.hang_timeout,
+    )
+
+
+def _recipe(job: Job, train: Train) -> Json:
+    pruned = train.keep_checkpoints is not None
+    return {
+        **resolve_recipe(train, list(job.datasets)),
+        "pruned": pruned,
+        "datasets": [*job.datasets],
+    }

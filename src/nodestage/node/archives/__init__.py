@@ -1,0 +1,1 @@
+"""Reading zip and tar files as streams."""

@@ -1,0 +1,96 @@
+"""Deciding what to evict. Pure: the cache gathers the figures and acts on the answer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nodestage.errors import NodestageError
+from nodestage.system.units import format_size
+
+
+class NoRoom(NodestageError):
+    """The dataset does not fit, even with everything evicted that may be."""
+
+
+@dataclass(frozen=True)
+class Space:
+    bytes: float
+    inodes: float
+
+    def __add__(self, other: Space) -> Space:
+        return Space(self.bytes + other.bytes, self.inodes + other.inodes)
+
+    def __sub__(self, other: Space) -> Space:
+        return Space(self.bytes - other.bytes, self.inodes - other.inodes)
+
+    def holds(self, other: Space) -> bool:
+        return self.bytes >= other.bytes and self.inodes >= other.inodes
+
+
+NOTHING = Space(0, 0)
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """Another entry in the cache."""
+
+    key: str
+    taken: Space
+    promised: Space  # what it may still write, if it is being filled
+    in_use: bool
+    last_used: float
+
+
+def make_room(
+    needed: Space, free: Space, limit_bytes: float, tenants: list[Tenant]
+) -> tuple[list[str], Space]:
+    """The keys to evict, least recently used first, and the space that is then to be had.
+
+    `free` includes what the newcomer already holds. Raises NoRoom, so that nothing is
+    evicted, if evicting all that is idle would not be enough.
+    """
+    on_disk = free - sum((tenant.promised for tenant in tenants), NOTHING)
+    under_limit = limit_bytes - sum(t.taken.bytes + t.promised.bytes for t in tenants)
+    idle = sorted((t for t in tenants if not t.in_use), key=lambda t: t.last_used)
+    evicted: list[str] = []
+    while not (available := Space(min(on_disk.bytes, under_limit), on_disk.inodes)).holds(needed):
+        if not idle:
+            raise NoRoom(_shortfall(needed, on_disk, under_limit, limit_bytes, tenants))
+        victim = idle.pop(0)
+        evicted.append(victim.key)
+        on_disk += victim.taken
+        under_limit += victim.taken.bytes
+    return evicted, available
+
+
+def over_limit(limit_bytes: float, tenants: list[Tenant]) -> list[str]:
+    """The idle keys to evict, least recently used first, to come as near the limit as can be."""
+    excess = sum(t.taken.bytes + t.promised.bytes for t in tenants) - limit_bytes
+    evicted = []
+    for tenant in sorted(tenants, key=lambda t: t.last_used):
+        if excess > 0 and not tenant.in_use:
+            evicted.append(tenant.key)
+            excess -= tenant.taken.bytes
+    return evicted
+
+
+def _shortfall(
+    needed: Space, on_disk: Space, under_limit: float, limit_bytes: float, tenants: list[Tenant]
+) -> str:
+    busy = sum(t.taken.bytes + t.promised.bytes for t in tenants if t.in_use)
+    others = f" Running jobs hold, or pins keep, {format_size(busy)} of the cache." if busy else ""
+    needs = f"needs at least {format_size(needed.bytes)}"
+    if needed.bytes > on_disk.bytes:
+        return (
+            f"{needs}, and {format_size(max(on_disk.bytes, 0))} is free.{others} "
+            "Free some space, or point `cluster.scratch` at a larger disk."
+        )
+    if needed.bytes > under_limit:
+        return (
+            f"{needs}, and {format_size(max(under_limit, 0))} is free under the limit of "
+            f"{format_size(limit_bytes)}.{others} Raise `cluster.cache_limit`."
+        )
+    return (
+        f"needs at least {needed.inodes:.0f} inodes, and {max(on_disk.inodes, 0):.0f} are free. "
+        "Remove other files from the disk, or pack the dataset into shards."
+    )

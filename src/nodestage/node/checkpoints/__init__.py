@@ -1,0 +1,1 @@
+"""Finding, uploading, committing and restoring checkpoints."""

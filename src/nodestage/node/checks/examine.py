@@ -1,0 +1,169 @@
+"""The checks behind `nodestage doctor`, of which the quick ones also open every run.
+
+Each gives a finding, and a failure stops no other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.metadata
+import os
+import platform
+import re
+import resource
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from nodestage.errors import NodestageError, TransientError, explain
+from nodestage.node.checks.probe import check_gpus, check_programs, probe_disk
+from nodestage.node.context import Context
+from nodestage.node.staging.selection import Selection
+from nodestage.output.folder import Output
+from nodestage.protocol.codec import Json
+from nodestage.protocol.job import Training
+from nodestage.stores import open_store
+from nodestage.stores.base import retrying
+from nodestage.system.cgroups import usable_cpus
+from nodestage.system.parallel import in_parallel, within
+from nodestage.system.units import format_size
+
+_LEAST_SHM_BYTES = 256 << 20
+_LEAST_OPEN_FILES = 1024
+_LISTING_S = 1800.0
+_PACKAGES = ("torch", "torchvision", "nvidia-dali-cuda120", "nvidia-dali-cuda130", "mpi4py")
+
+Checks = dict[str, Callable[[], str]]
+
+
+def quick_checks(context: Context) -> list[Json]:
+    """Those for training that the probe, the network test and staging do not make anyway."""
+    checks: Checks = {"open files": _open_files, "shared memory": _shared_memory}
+    return _run(context, checks | {"output": lambda: _output(context)})
+
+
+def examine(context: Context) -> list[Json]:
+    training = context.job.training
+    checks: Checks = {"python": lambda: _python(training), "scratch": lambda: _scratch(context)}
+    if training and training.device == "cuda":
+        checks["gpus"] = lambda: f"{check_gpus(context.node, context.mailbox)} visible{_driver()}"
+    sizes: dict[str, float] = {}
+    for name in context.secrets.sources:
+        checks[f"dataset {name}"] = functools.partial(_source, context, name, sizes)
+    findings = _run(context, checks)
+    if sizes and context.touched_scratch:
+        findings += _run(context, {"room": lambda: _room(context, sizes)})
+    return findings + (
+        quick_checks(context) if training else _run(context, {"open files": _open_files})
+    )
+
+
+def _run(context: Context, checks: Checks) -> list[Json]:
+    def finding(name: str) -> Json:
+        try:
+            return {"check": name, "ok": True, "detail": scrub(checks[name]())}
+        except Exception as caught:
+            error = explain(caught, "the check failed")
+            passing = isinstance(error, TransientError)
+            return {"check": name, "ok": False, "detail": scrub(str(error)), "may_pass": passing}
+
+    scrub = context.journal.scrubber.text
+    return in_parallel(finding, checks)
+
+
+def _python(training: Training | None) -> str:
+    if training:
+        check_programs(training)
+    found = [f"{sys.executable} is {platform.python_version()}, with {usable_cpus()} CPU(s)"]
+    for package in _PACKAGES if training else ():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found.append(f"{package} {importlib.metadata.version(package)}")
+    return "; ".join(found)
+
+
+def _driver() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"\b\d{3}\.[\d.]+", Path("/proc/driver/nvidia/version").read_text()):
+            return f", driver {found[0]}"
+    return ""
+
+
+def _scratch(context: Context) -> str:
+    disk = probe_disk(context.job, context.node)
+    _ = context.cache  # can it be written and locked?
+    kind = f"{disk['filesystem']}, {'NVMe' if disk['nvme'] else 'not NVMe'}"
+    return f"{disk['scratch']} on {disk['device']} ({kind}), {format_size(disk['free_bytes'])} free"
+
+
+def _open_files() -> str:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if 0 <= limit < _LEAST_OPEN_FILES:
+        raise NodestageError(
+            f"only {limit} files may be open, too few for loaders. Raise that with `ulimit -n`."
+        )
+    return f"up to {limit}"
+
+
+def _shared_memory() -> str:
+    usage = os.statvfs("/dev/shm")
+    free_bytes = usage.f_bavail * usage.f_frsize
+    if free_bytes < _LEAST_SHM_BYTES:
+        raise NodestageError(
+            f"/dev/shm has {format_size(free_bytes)} free, too little for NCCL and data loaders. "
+            "Enlarge it (`cluster.shm_per_rank` on Kubernetes, `--shm-size` for Docker)."
+        )
+    return f"{format_size(free_bytes)} free"
+
+
+def _source(context: Context, name: str, sizes: dict[str, float]) -> str:
+    """Notes in `sizes` the least that this node will hold of it."""
+    dataset, store = context.job.datasets[name], open_store(context.secrets.sources[name])
+    files = within(_LISTING_S, lambda: retrying(store.scan), store.url).files
+    selection = Selection(dataset, store.basename)
+    files.keep(lambda path: not path or selection.allows(path, selection.unpacks(path)))
+    if not files:
+        raise NodestageError(selection.why_empty(store.url))
+    largest = max(files, key=lambda file: file.size or 0)
+    if largest.size != 0:
+        within(_LISTING_S, lambda: retrying(lambda: b"".join(store.read(largest, 0, 1))), store.url)
+    total = sum(file.size or 0 for file in files)
+    if not (selection.narrows and selection.unpacks(largest.path)):
+        share = context.node.ranks / sum(node.ranks for node in context.job.nodes)
+        sizes[name] = total * share if dataset.partition else total
+    return f"{len(files):,} file(s), {format_size(total)}; readable"
+
+
+def _room(context: Context, sizes: dict[str, float]) -> str:
+    """What is cached is either this very data, or can be evicted once it is idle."""
+    cached = sum(entry.facts().disk_bytes for entry in context.cache.entries())
+    room = probe_disk(context.job, context.node)["free_bytes"] + cached
+    room = min(room, context.job.cache_limit_bytes or room)
+    figures = f"the data needs at least {format_size(sum(sizes.values()))} of {format_size(room)}"
+    # Shares are capped by each node's room, so one node cannot tell that they will not fit.
+    whole = (size for name, size in sizes.items() if not context.job.datasets[name].partition)
+    if sum(whole) > room:
+        raise NodestageError(
+            f"{figures}. Free some space, raise `cluster.cache_limit`, or share the data out with "
+            "`placement: partition`."
+        )
+    return figures
+
+
+def _output(context: Context) -> str:
+    assert context.secrets.output
+    output, name = Output(context.secrets.output), f".{context.run}"
+    output.ask(lambda: (output.store.put(name, b"a test of writing"), output.store.remove(name)))
+    return "writable"
+
+
+def meet_in_output(context: Context, action: str) -> bool:
+    """The first node leaves a `mark` and later must `clear` it. The others `look` for it."""
+    assert context.secrets.output
+    output, name = Output(context.secrets.output), f".{context.run.rpartition('-')[0]}"
+    if action == "look":
+        return name in output.names("")
+    output.ask(
+        lambda: output.store.put(name, b"-") if action == "mark" else output.store.remove(name)
+    )
+    return True

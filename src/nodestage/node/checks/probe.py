@@ -1,0 +1,125 @@
+"""The probe step: is this node fit for the job?"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from nodestage.errors import NodestageError, TransientError
+from nodestage.protocol.codec import Json
+from nodestage.protocol.job import Node, ResolvedJob, Training
+from nodestage.protocol.mailbox import HOST_GPUS_FILE
+from nodestage.system.cgroups import usable_cpus
+from nodestage.system.disks import check_disk, disk_of
+from nodestage.system.gpus import visible_gpus
+from nodestage.system.parallel import within
+from nodestage.system.processes import search_path
+
+T = TypeVar("T")
+
+# A driver that is not kept loaded can take a minute to wake eight GPUs.
+_DISK_S, _DRIVER_S = 45.0, 180.0
+_TRAINER_NEEDS = {"torch": "torch", "torchvision": "torchvision", "nvidia.dali": "DALI"}
+
+
+def probe(job: ResolvedJob, node: Node, mailbox: Path) -> Json:
+    """Report the node's disk, CPUs and GPUs, or refuse it. Writes nothing."""
+    disk = probe_disk(job, node)
+    gpus = 0
+    if job.training:
+        check_programs(job.training)
+        gpus = check_gpus(node, mailbox) if job.training.device == "cuda" else 0
+    return {**disk, "cpus": usable_cpus(), "gpus": gpus, "python": platform.python_version()}
+
+
+def _answer_of(what: str, limit_s: float, ask: Callable[[], T]) -> T:
+    """Asking again would only leave one more thread stuck."""
+    try:
+        return within(limit_s, ask, what)
+    except TransientError:
+        raise NodestageError(
+            f"{what} has not answered for {limit_s:.0f} s. Have the node repaired, or use another."
+        ) from None
+
+
+def probe_disk(job: ResolvedJob, node: Node) -> Json:
+    return _answer_of(f"scratch {node.scratch}", _DISK_S, lambda: _look_at_disk(job, node))
+
+
+def _look_at_disk(job: ResolvedJob, node: Node) -> Json:
+    path = Path(node.scratch).resolve()
+    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    disk = disk_of(nearest)
+    check_disk(node.scratch, disk, job.allow_filesystems, job.require_nvme)
+    # An unmounted disk leaves its mount point missing or on the root file system.
+    disk_is_there = disk.mount != "/" and disk.filesystem != "tmpfs"
+    may_create = job.create_scratch or disk_is_there or bool(nearest.stat().st_mode & 0o1000)
+    if not nearest.is_dir() or (nearest != path and not may_create):
+        raise NodestageError(
+            f"scratch {node.scratch} is not a folder. Mount the disk there, "
+            "or correct `cluster.scratch`."
+        )
+    usage = os.statvfs(nearest)
+    return {
+        "scratch": node.scratch,
+        **dataclasses.asdict(disk),
+        "free_bytes": usage.f_bavail * usage.f_frsize,
+        "total_bytes": usage.f_blocks * usage.f_frsize,
+        "free_inodes": usage.f_favail if usage.f_files else None,
+        "per_job": _is_per_job(f"{path}/{disk.root}"),
+    }
+
+
+def _is_per_job(path: str) -> bool:
+    """Sites name such folders for the job, or mount one that is so named over /tmp."""
+    job_id = os.environ.get("SLURM_JOB_ID", "")
+    return bool(job_id) and job_id in re.split(r"[/._-]", path)
+
+
+def check_programs(training: Training) -> None:
+    missing = [name for module, name in _TRAINER_NEEDS.items() if not _importable(module)]
+    if training.recipe is not None and missing:
+        raise NodestageError(
+            f"the built-in trainer needs {', '.join(missing)}, which {sys.executable} lacks. "
+            "Install nodestage's `trainer` extra (pip install '.[trainer]' in its checkout), "
+            "or point `cluster.python` at a Python that has them."
+        )
+    if training.launcher == "mpi" and not shutil.which("mpirun", path=search_path()):
+        raise NodestageError(
+            "`launcher: mpi` needs mpirun, which is not on this node's PATH. "
+            "Load it in `cluster.setup`, or use an image that has it."
+        )
+
+
+def check_gpus(node: Node, mailbox: Path) -> int:
+    gpus = _answer_of("the GPU driver", _DRIVER_S, visible_gpus)
+    listing = mailbox / HOST_GPUS_FILE
+    outside = len(re.findall(r"(?m)^GPU \d", listing.read_text())) if listing.exists() else 0
+    if outside and not gpus:
+        raise NodestageError(
+            f"{outside} GPU(s) are visible outside the container, and none in it. Check that "
+            "Apptainer's --nv finds the driver's libraries, that a pyxis image sets "
+            "NVIDIA_VISIBLE_DEVICES, and that the image does not empty CUDA_VISIBLE_DEVICES."
+        )
+    if gpus < node.ranks:
+        raise NodestageError(
+            f"its {node.ranks} rank(s) need one GPU each, and {gpus} are visible "
+            f"(CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', 'unset')}). "
+            "Check the driver, lower the ranks in `cluster.nodes`, or set `train.device: cpu`."
+        )
+    return gpus
+
+
+def _importable(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:
+        return False

@@ -1,0 +1,1 @@
+"""A node's training processes: starting them, reading their output and ending them."""

@@ -1,0 +1,66 @@
+"""Running Open MPI's or Hydra's `mpirun` over the job's nodes.
+
+It starts its daemons through our `ssh`, so it needs no sshd and no help from a scheduler.
+"""
+
+from __future__ import annotations
+
+import shlex
+import subprocess
+from pathlib import Path
+
+from nodestage.errors import NodestageError
+from nodestage.node.net.network import Network
+from nodestage.node.ranks.workspace import Workspace
+from nodestage.protocol import launch
+from nodestage.protocol.job import ResolvedJob
+
+_SCRIPT_VARIABLE = "NODESTAGE_RANK_SCRIPT"
+
+
+def default_env(network: Network, temporary: Path) -> dict[str, str]:
+    """Open MPI 4 reads OMPI_MCA_*; the launcher of Open MPI 5 reads PRTE_MCA_*."""
+    # The head's settings are sent to all nodes, so they name every node's interface.
+    interfaces = ",".join(sorted({peer["interface"] for peer in network.peers}))
+    return {
+        "OMPI_MCA_plm": "rsh",
+        "PRTE_MCA_plm": "ssh",
+        **dict.fromkeys(("OMPI_MCA_ras", "PRTE_MCA_ras"), "^slurm"),
+        **dict.fromkeys(("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"), interfaces),
+        "PRTE_MCA_prte_if_include": interfaces,
+        **dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"), "1"),
+        "TMPDIR": str(temporary),
+    }
+
+
+def write_rank_script(files: Workspace, argv: list[str]) -> dict[str, str]:
+    """mpirun gives all nodes one command, and a node's paths are its own. Returns the variable."""
+    script = files.root / "rank.sh"
+    lines = [
+        'export RANK="${OMPI_COMM_WORLD_RANK:-$PMI_RANK}"',
+        'export WORLD_SIZE="${OMPI_COMM_WORLD_SIZE:-$PMI_SIZE}"',
+        'export LOCAL_RANK="${OMPI_COMM_WORLD_LOCAL_RANK:-$MPI_LOCALRANKID}"',
+        'export LOCAL_WORLD_SIZE="${OMPI_COMM_WORLD_LOCAL_SIZE:-$MPI_LOCALNRANKS}"',
+        "[ ! -t 1 ] || unset PYTHONUNBUFFERED",  # or mpirun tags every piece of a line
+        f"cd {shlex.quote(str(files.code))} && exec {shlex.join(argv)}",
+    ]
+    script.write_text("\n".join(lines) + "\n", errors="surrogateescape")
+    return {_SCRIPT_VARIABLE: str(script)}
+
+
+def mpirun(job: ResolvedJob, network: Network, env: dict[str, str]) -> list[str]:
+    asked = subprocess.run(["mpirun", "--version"], env=env, capture_output=True, timeout=60)
+    version = (asked.stdout + asked.stderr).decode(errors="replace")
+    hosts = launch.hosts_of(job)
+    if "Open MPI" in version or "OpenRTE" in version:
+        options = ["-H", hosts, "--map-by", "slot", "--bind-to", "none", "--tag-output"]
+    elif "HYDRA" in version:
+        options = ["-hosts", hosts, "-launcher", "ssh", "-localhost", network.address]
+        options += ["-rmk", "user", "-genvnone", "-wdir", "/", "-prepend-rank"]
+    else:
+        raise NodestageError(
+            f"`launcher: mpi` drives Open MPI and MPICH, and this mpirun says {version[:200]!r}. "
+            "Use `launcher: head`, with your own mpirun line and {hosts}."
+        )
+    world = str(sum(node.ranks for node in job.nodes))
+    return ["mpirun", "-np", world, *options, "sh", "-c", f'exec sh "${_SCRIPT_VARIABLE}"']

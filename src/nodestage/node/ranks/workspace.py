@@ -1,0 +1,71 @@
+"""An attempt's files on one node, and what of them goes to `output` besides checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import tarfile
+from pathlib import Path
+
+from nodestage.node.archives.streams import chunks_of
+from nodestage.node.cache.scratch import OUTBOX
+from nodestage.node.transfer.tree import inside_path
+from nodestage.output.folder import METRICS, Output
+from nodestage.protocol.codec import Json
+from nodestage.stores.base import retrying
+from nodestage.system.files import remove_tree
+
+
+class Workspace:
+    def __init__(self, run: Path, job_key: str, attempt: int) -> None:
+        self.root = run
+        self.temporary = run / "tmp"
+        self.code = run / "code"
+        self.checkpoints = run / "checkpoints"
+        self.reports = run / "reports"  # the built-in trainer's progress, metrics and summary
+        self.outbox = run / OUTBOX / job_key
+        self.logs = self.outbox / f".logs-{attempt:04d}"  # there, they outlive a killed agent
+        self.stacks = run / "python" / "stacks"
+        self.save_flag = run / "save-now"
+        self.recipe = run / "recipe.json"
+        self._attempt = attempt
+        self._saved: dict[Path, tuple[int, int]] = {}
+        for folder in (self.code, self.checkpoints, self.logs, self.reports, self.temporary):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def unpack_code(self, archive: Path) -> None:
+        """The orchestrator packs plain files only."""
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                target = self.code / inside_path(member.name)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if content := tar.extractfile(member):
+                    with target.open("wb") as file:
+                        file.writelines(chunks_of(content))
+                    target.chmod(member.mode & 0o755)
+
+    def report(self, name: str) -> Json | None:
+        with contextlib.suppress(FileNotFoundError):
+            record: Json = json.loads((self.reports / f"{name}.json").read_text())
+            return record
+        return None
+
+    def drop_logs(self) -> None:
+        """Or they would be kept for delivery."""
+        remove_tree(self.logs)
+
+    def log_bytes(self) -> int:
+        return sum(log.stat().st_size for log in self.logs.iterdir())
+
+    def save_logs(self, output: Output) -> None:
+        """Upload the logs and metrics that have changed since the last call."""
+        store, attempt = output.store, self._attempt
+        files = {log: f"logs/{attempt:04d}/{log.name}" for log in self.logs.iterdir()}
+        # All attempts write their metrics under one name.
+        if (self.reports / METRICS).exists() and not output.is_superseded(attempt):
+            files[self.reports / METRICS] = METRICS
+        for local, remote in files.items():
+            found = local.stat()
+            if self._saved.get(local) != (stamp := (found.st_size, found.st_mtime_ns)):
+                retrying(lambda local=local, remote=remote: store.put(remote, local))  # type: ignore[misc]
+                self._saved[local] = stamp

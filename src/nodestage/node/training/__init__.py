@@ -1,1 +1,0 @@
-"""One attempt at training: its ranks, its checkpoints and its records."""

@@ -1,0 +1,237 @@
+"""Writing a dataset's files into an entry's unpublished tree, and sealing it.
+
+Links are made only when the tree is sealed, so no write can ever pass through one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import shutil
+import threading
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from nodestage.errors import NodestageError, TransientError
+from nodestage.node.archives.limits import LONGEST_PATH_BYTES, check_length
+from nodestage.node.cache.eviction import Space
+from nodestage.node.cache.ledger import PIECE_BYTES, Contents, Piece
+from nodestage.node.cache.reservation import Budget
+from nodestage.node.transfer.copier import write_file
+from nodestage.system.files import unlock_folders, walk
+
+BLOCK_BYTES = _FOLDER_BYTES = 4096
+
+
+def inside_path(name: str) -> str:
+    """A name from a source as a path within the dataset; empty for the dataset itself."""
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if name.startswith("/") or ".." in parts or "\0" in name:
+        raise NodestageError(
+            f"{name!r} would land outside the dataset. Pack it again with relative paths."
+        )
+    return "/".join(parts)
+
+
+def leads_out(path: str, target: str) -> NodestageError:
+    return NodestageError(
+        f"{path!r} is a link to {target!r}, outside the dataset. Pack the file itself instead."
+    )
+
+
+def check_link(path: str, target: str) -> None:
+    if not target or "\0" in target or len(os.fsencode(target)) > LONGEST_PATH_BYTES:
+        raise NodestageError(f"{path!r} is a link to no possible file. Pack it again.")
+    lands = posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
+    if lands.startswith("/") or lands.partition("/")[0] == "..":
+        raise leads_out(path, target)
+
+
+class Tree:
+    def __init__(self, root: Path, budget: Budget) -> None:
+        self.root = root
+        self.budget = budget
+        self.replaced = 0  # how many writes took the place of a file
+        self._folders = {""}
+        self._writable: set[str] = set()
+        self._unsharing = threading.Lock()
+
+    def start(self, sizes: dict[str, int]) -> None:
+        """Remove all that an earlier try left unfinished, and count what stays."""
+        self.root.mkdir(mode=0o700, exist_ok=True)
+        unlock_folders(self.root)
+        size_bytes = files = 0
+        for path, entry in walk(self.root):
+            if entry.is_dir(follow_symlinks=False):
+                try:
+                    os.rmdir(entry.path)
+                except OSError:
+                    self._folders.add(path)
+            elif path in sizes and entry.is_file(follow_symlinks=False):
+                if entry.stat().st_size > sizes[path]:
+                    self._make_writable(path)
+                    os.truncate(entry.path, sizes[path])
+                if os.lstat(entry.path).st_mode & 0o222:
+                    self._writable.add(path)
+                size_bytes += self.budget.on_disk(sizes[path])
+                files += 1
+            else:
+                os.unlink(entry.path)
+        folders = len(self._folders) - 1
+        self.budget.used = Space(size_bytes + folders * _FOLDER_BYTES, files + folders)
+
+    def space_for(self, files: Iterable[tuple[str, int]]) -> Space:
+        """The room that these (path, size) would add."""
+        size_bytes = count = 0
+        folders = set()
+        for path, size in files:
+            size_bytes += self.budget.on_disk(size)
+            count += 1
+            check_length(path)
+            while (path := path.rpartition("/")[0]) not in self._folders and path not in folders:
+                folders.add(path)
+        return Space(size_bytes + len(folders) * _FOLDER_BYTES, count + len(folders))
+
+    def make_folder(self, path: str) -> None:
+        if path in self._folders:
+            return
+        check_length(path)
+        self.make_folder(path.rpartition("/")[0])
+        try:
+            os.mkdir(f"{self.root}/{path}", 0o755)
+            self.budget.spend(_FOLDER_BYTES, 1)
+        except FileExistsError:
+            if not os.path.isdir(f"{self.root}/{path}"):
+                raise _both(path) from None
+        self._folders.add(path)
+
+    def make_room_for(self, files: Iterable[tuple[str, int]]) -> None:
+        """Make the folders of these (path, size), and charge for the files."""
+        blocks = count = 0
+        folders = set()
+        for path, size in files:
+            blocks, count = blocks - -size // BLOCK_BYTES, count + 1
+            folders.add(path.rpartition("/")[0])
+            check_length(path)
+        for folder in folders:
+            self.make_folder(folder)
+        self.budget.spend(blocks * BLOCK_BYTES, count)
+
+    def write_small(self, files: Sequence[tuple[str, bytes | memoryview]]) -> None:
+        self.make_room_for((path, len(data)) for path, data in files)
+        root = f"{self.root}/"
+        for path, data in files:
+            if path in self._folders:
+                raise _both(path)
+            if write_file(root + path, data):
+                self.replaced += 1
+
+    def link_in(self, source: str, path: str) -> bool:
+        """False if another file is there. A link is counted, as the other copy may go first."""
+        self.make_folder(path.rpartition("/")[0])
+        with contextlib.suppress(FileExistsError):  # for another of its pieces
+            os.link(source, f"{self.root}/{path}", follow_symlinks=False)
+            self.budget.used += Space(self.budget.on_disk(os.lstat(source).st_size), 1)
+        return os.path.samefile(source, f"{self.root}/{path}")
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> list[Piece]:
+        """Write a whole file, in place of any earlier one."""
+        self._clear(path)
+        fd = os.open(f"{self.root}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444)
+        return self._fill(fd, path, 0, chunks)
+
+    def write_at(self, path: str, offset: int, chunks: Iterable[bytes]) -> list[Piece]:
+        """Write a stretch of a file, from the start of one of its pieces."""
+        check_length(path)
+        self.make_folder(path.rpartition("/")[0])
+        self._make_writable(path)
+        fd = os.open(f"{self.root}/{path}", os.O_WRONLY | os.O_CREAT, 0o644)
+        return self._fill(fd, path, offset, chunks)
+
+    def _make_writable(self, path: str) -> None:
+        """A file that an older copy shares is never written to: it gets an inode of its own."""
+        full, aside = f"{self.root}/{path}", f"{self.root}.copy"
+        with self._unsharing, contextlib.suppress(FileNotFoundError):
+            self._writable.add(path)
+            if os.lstat(full).st_nlink > 1:
+                shutil.copyfile(full, aside)
+                os.rename(aside, full)
+            os.chmod(full, 0o644)
+
+    def hard_link(self, path: str, target: str) -> list[Piece]:
+        if not os.path.isfile(f"{self.root}/{target}"):
+            raise NodestageError(
+                f"{path!r} is a hard link to {target!r}, which the archive lacks. Pack it again."
+            )
+        if path != target:
+            self._clear(path)
+            os.link(f"{self.root}/{target}", f"{self.root}/{path}")
+        pieces: list[Piece] = []
+        with open(f"{self.root}/{path}", "rb") as file:
+            while (data := file.read(PIECE_BYTES)) or not pieces:
+                pieces.append((path, len(pieces) * PIECE_BYTES, len(data), zlib.crc32(data)))
+        return pieces
+
+    def _clear(self, path: str) -> None:
+        check_length(path)
+        self.make_folder(path.rpartition("/")[0])
+        if path in self._folders:
+            raise _both(path)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self.root}/{path}")
+            self.replaced += 1
+
+    def _fill(self, fd: int, path: str, offset: int, chunks: Iterable[bytes]) -> list[Piece]:
+        pieces: list[Piece] = []
+        length = crc32 = charged = total = 0
+        inodes = int(offset == 0)
+        try:
+            for chunk in chunks:
+                total += len(chunk)
+                self.budget.spend(self.budget.on_disk(total) - charged, inodes)
+                charged, inodes = self.budget.on_disk(total), 0
+                rest = memoryview(chunk)
+                while rest:
+                    count = os.pwrite(fd, rest[: PIECE_BYTES - length], offset + length)
+                    crc32 = zlib.crc32(rest[:count], crc32)
+                    length, rest = length + count, rest[count:]
+                    if length == PIECE_BYTES:
+                        pieces.append((path, offset, length, crc32))
+                        offset, length, crc32 = offset + length, 0, 0
+        finally:
+            os.close(fd)
+        if inodes:
+            self.budget.spend(0, inodes)
+        if length or not pieces:
+            pieces.append((path, offset, length, crc32))
+        return pieces
+
+    def seal(self, contents: Contents, empty_folders: list[str]) -> None:
+        """Add the links, count the files against the ledger, and make the folders read-only."""
+        for folder in (*contents.folders, *empty_folders):
+            self.make_folder(folder)
+        for path in contents.links:
+            self.make_folder(path.rpartition("/")[0])
+        for path, target in contents.links.items():
+            self._clear(path)
+            os.symlink(target, self.root / path)
+        for path, target in contents.links.items():
+            if not Path(os.path.realpath(self.root / path)).is_relative_to(self.root):
+                raise leads_out(path, target)
+        for path in self._writable:
+            with contextlib.suppress(FileNotFoundError):
+                os.chmod(f"{self.root}/{path}", 0o444)
+        names = 0
+        for folder in self._folders:
+            names += len(os.listdir(f"{self.root}/{folder}"))
+            os.chmod(f"{self.root}/{folder}", 0o555)
+        if names != contents.files + len(contents.links) + len(self._folders) - 1:
+            raise TransientError(f"Something else changed {self.root} while it was being filled.")
+
+
+def _both(path: str) -> NodestageError:
+    if not path:
+        return NodestageError("a file in it has no name. Pack it again.")
+    return NodestageError(f"{path!r} is both a folder and a file or link. Rename one of them.")

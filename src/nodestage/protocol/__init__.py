@@ -1,0 +1,1 @@
+"""What the flow, the agents and the ranks say to each other, and how long they wait."""

@@ -1,0 +1,126 @@
+"""The commands and variables of a node's ranks. Pure, so that `plan` can show them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from nodestage.protocol.job import Node, ResolvedJob
+
+RESERVED_NAMES = ("checkpoints", "resume", "hosts")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What only the node knows, once the data is staged and the attempt begun."""
+
+    python: str
+    trainer: list[str]  # the arguments that start the built-in trainer
+    datasets: dict[str, str]
+    checkpoints: str
+    resume: str
+    save_flag: str
+    master_address: str
+    master_port: int
+    attempt: int
+    cpus: int
+    interface: str = ""
+    shares: dict[str, float] = field(default_factory=dict)  # of each partitioned dataset
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int
+    argv: list[str]
+    env: dict[str, str]
+
+
+def data_variable(dataset: str) -> str:
+    return "NODESTAGE_DATA_" + re.sub(r"\W", "_", dataset).upper()
+
+
+def share_variable(dataset: str) -> str:
+    return data_variable(dataset).replace("_DATA_", "_SHARE_", 1)
+
+
+def fill_in(argument: str, values: dict[str, str]) -> str:
+    """Replace known `{names}` in one pass. Other braces, and the values, stay as they are."""
+    return re.sub(r"\{([^{}]+)\}", lambda match: values.get(match[1], match[0]), argument)
+
+
+def launches(job: ResolvedJob, node: Node, setting: Setting) -> list[Launch]:
+    """Ranks are started directly, with torchrun's variables: a script needs no torch for that."""
+    assert job.training is not None
+    index = _index_of(job, node)
+    first_rank = sum(other.ranks for other in job.nodes[:index])
+    argv, env = command_of(job, setting), shared_env(job, node, setting)
+    if job.training.launcher == "mpi":
+        argv = ["mpirun", "-np", str(sum(n.ranks for n in job.nodes)), "-H", hosts_of(job), *argv]
+    if job.training.launcher != "torchrun":
+        runs_here = job.training.launcher == "none" or index == 0
+        return [Launch(first_rank, argv, env)] if runs_here else []
+    world = str(sum(other.ranks for other in job.nodes))
+    env |= {
+        "WORLD_SIZE": world,
+        "LOCAL_WORLD_SIZE": str(node.ranks),
+        "GROUP_RANK": str(index),
+        "GROUP_WORLD_SIZE": str(len(job.nodes)),
+        "ROLE_NAME": "default",
+        "ROLE_WORLD_SIZE": world,
+        "TORCHELASTIC_RUN_ID": job.name,
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+    }
+    return [
+        Launch(rank, argv, env | {"RANK": f"{rank}", "ROLE_RANK": f"{rank}", "LOCAL_RANK": f"{i}"})
+        for i, rank in enumerate(range(first_rank, first_rank + node.ranks))
+    ]
+
+
+def default_env(node: Node, setting: Setting) -> dict[str, str]:
+    """Variables that the node's own environment and the job's `env` may override."""
+    threads = max(1, setting.cpus // node.machine_ranks)
+    env = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
+    # Gloo otherwise takes the host name's address, which may be 127.0.1.1 or none at all.
+    return env | dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), setting.interface)
+
+
+def _index_of(job: ResolvedJob, node: Node) -> int:
+    return [each.name for each in job.nodes].index(node.name)
+
+
+def hosts_of(job: ResolvedJob) -> str:
+    return ",".join(f"{node.name}:{node.ranks}" for node in job.nodes)
+
+
+def command_of(job: ResolvedJob, setting: Setting) -> list[str]:
+    assert job.training is not None
+    if job.training.command is None:
+        return [setting.python, *setting.trainer]
+    values = {
+        **setting.datasets,
+        "checkpoints": setting.checkpoints,
+        "resume": setting.resume,
+        "hosts": hosts_of(job),
+    }
+    program, *arguments = (fill_in(argument, values) for argument in job.training.command)
+    return [setting.python if program == "python" else program, *arguments]
+
+
+def shared_env(job: ResolvedJob, node: Node, setting: Setting) -> dict[str, str]:
+    assert job.training is not None
+    return {
+        "MASTER_ADDR": setting.master_address,
+        "MASTER_PORT": str(setting.master_port),
+        "NODE_RANK": str(_index_of(job, node)),
+        "NODESTAGE_NODE": node.name,
+        "NODESTAGE_HOSTS": hosts_of(job),
+        "NODESTAGE_ATTEMPT": str(setting.attempt),
+        "NODESTAGE_DEVICE": job.training.device,
+        "NODESTAGE_CHECKPOINTS": setting.checkpoints,
+        "NODESTAGE_RESUME": setting.resume,
+        "NODESTAGE_SAVE_FLAG": setting.save_flag,
+        **{data_variable(name): path for name, path in setting.datasets.items()},
+        **{share_variable(name): f"{share:.6g}" for name, share in setting.shares.items()},
+    }

@@ -1,0 +1,113 @@
+"""`status`, `logs`, and what of the ranks' output reaches the journal."""
+
+import json
+import subprocess
+from types import SimpleNamespace
+
+from nodestage.cli import main
+from nodestage.clusters.transport import remote_helper
+from nodestage.control.agent_client import Link
+from nodestage.node import journal
+from nodestage.node.ranks.log_feed import LogFeed
+from nodestage.node.ranks.tracebacks import last_words
+from nodestage.system.redaction import Scrubber
+from support import wait_for
+from support.project import NODESTAGE
+
+
+def test_status_and_logs_before_during_and_after_a_job_whose_flow_is_dead(project, api, capsys):
+    def ask(command, *flags):
+        assert main([command, str(project.file), "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    project.set(cluster={"nodes": "a:1,b:1"}).script(
+        """
+        for number in range(5000 if rank else 2):
+            print("line", number)
+        (checkpoints / "c").write_text("x")
+        committed(1)
+        (notes / f"ready-{node}").touch()
+        until((notes / "go").exists)
+        print("the end")
+        """
+    )
+    assert (ask("status")["state"], ask("logs")["lines"]) == ("not started", [])
+    flow = project.start("run", "job.yaml")
+    for node in "ab":
+        project.wait_for_note(f"ready-{node}")
+    flow.kill()
+    found = ask("status", "--stacks")
+    assert (found["state"], found["running"], found["attempt"]) == ("training", True, 1)
+    assert [(n["name"], n["state"]) for n in found["nodes"]] == [
+        ("a", "training"),
+        ("b", "training"),
+    ]
+    assert found["checkpoint"].endswith("0001-000001/c") and ", in until" in found["stacks"]
+    assert ask("logs", "--rank=0", "--tail=1")["lines"] == [
+        {"node": "a", "rank": 0, "text": "line 1"}
+    ]
+    assert len(ask("logs", "--rank=1")["lines"]) < 2000
+
+    command = [*NODESTAGE, "logs", project.file, "-f", "--tail=1"]
+    follower = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    project.started.append(follower)
+    assert follower.stdout.readline() == "[a rank 0] line 1\n"
+    (project.notes / "go").touch()
+    wait_for(lambda: ask("status")["state"] == "completed")
+    assert main(["cancel", str(project.file)]) == 0  # or the idle agents would wait a while
+    rest = follower.stdout.read()
+    assert "[a rank 0] the end" in rest and "lines are only in the log file]" in rest
+    capsys.readouterr()
+    found = ask("status")
+    assert (found["state"], found["running"], found["nodes"]) == ("completed", False, [])
+    whole = [line["text"] for line in ask("logs", "--rank=1")["lines"]]
+    assert whole == [*(f"line {number}" for number in range(5000)), "the end"]
+    assert main(["logs", str(project.file), "--attempt=2"]) == 1
+    (project.output / "records/0001.result.json").unlink()
+    (project.output / "records/0001.alive.json").write_text('{"version": 1, "at": 0}')
+    capsys.readouterr()
+    assert (ask("status")["state"], ask("status")["checkpoint"]) == ("lost", found["checkpoint"])
+
+
+def test_a_flood_is_cut_and_counted_and_its_end_is_kept():
+    shown = []
+    feed = LogFeed(SimpleNamespace(emit=lambda _, rank, lines: shown.extend(lines)), 5, 64)
+    feed.add([str(number) for number in range(10_000)])
+    feed.close()
+    gap = "[9,890 lines are only in the log file]"
+    assert shown == [*map(str, range(100)), gap, *map(str, range(9990, 10_000))]
+
+
+def test_the_journal_stays_small_and_a_reader_that_falls_behind_asks_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "FILE_BYTES", 1000)
+    events = journal.Journal(tmp_path / "journal.jsonl", Scrubber([]))
+    seen, cursor = [], 0
+    for number in range(200):
+        events.emit("notice", text=number)
+        events.flush()
+        while number % 10 == 9 and (found := remote_helper.read(str(tmp_path), cursor, 0))[0]:
+            seen += [event["text"] for event in found[0] if "text" in event]
+            cursor = found[1]
+    assert seen == list(range(200))
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 2200
+
+    def send(handle, slot, message):
+        events.emit("reply", id=message["id"], value=len(asked))
+        for _ in range(0 if asked else 200):
+            events.emit("heartbeat")
+            events.flush()
+        asked.append(message)
+
+    asked = []
+    cluster = SimpleNamespace(
+        send=send, read=lambda *to: remote_helper.read(str(tmp_path), to[2], 1)
+    )
+    assert Link(cluster, None, "a", "test").call("probe") == 1
+
+
+def test_a_traceback_is_shown_although_other_lines_have_buried_it():
+    raised = ["Traceback (most recent call last):", '  File "t.py"', "ValueError: real"]
+    assert "ValueError: real" in last_words([*raised, *["child"] * 200], tagged=False)[1]
+    for tag in ("[1,{}]<stderr>:", "[prterun-n1-77@1,{}]<stderr>: ", "[{}] "):
+        lines = [tag.format(rank) + line for line in raised for rank in (2, 0)]
+        assert last_words([*lines, "mpirun noticed"], tagged=True) == (2, "\n".join(lines[::2]))

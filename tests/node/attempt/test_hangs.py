@@ -1,0 +1,117 @@
+"""Ranks that live and get nowhere."""
+
+import pytest
+
+from nodestage import NodestageError
+from nodestage.node.attempt import hangs
+from nodestage.protocol.job import Training
+from nodestage.protocol.stack_report import describe_stacks
+from support import read_tree
+
+STUCK = """
+    import ctypes, signal
+    def exchange():
+        time.sleep(600)
+    def hold_the_gil():
+        ctypes.PyDLL(None).sleep(600)
+    def freeze():
+        os.kill(os.getpid(), signal.SIGSTOP)
+    (notes / f"up-{rank}").touch()
+    until(lambda: len(list(notes.glob("up-*"))) == 4)
+    {1: hold_the_gil, 3: freeze}.get(rank, exchange)()
+"""
+
+
+@pytest.mark.usefixtures("api")
+def test_every_rank_s_stack_is_shown_be_it_in_c_frozen_or_behind_a_wrapper(project):
+    # Rank 2's wrapper replaces PYTHONPATH, and with it our hook.
+    wrapper = 'while [ ! -e "$TEST_NOTES/up-$RANK" ]; do echo .; sleep 0.3; done &'
+    wrapper += ' [ "$RANK" != 2 ] || export PYTHONPATH=.; python run.py; echo done'
+    project.set(cluster={"nodes": "a:2,b:2"})
+    project.script(STUCK, command=["sh", "-c", wrapper], hang_timeout=2)
+    with pytest.raises(NodestageError, match=r"made no progress for \d s") as caught:
+        project.train()
+    first, *lines = str(caught.value).splitlines()
+    assert "Odd one out: rank 3 on b (frozen by a stop signal)." in first
+    shown = [line.rpartition(", in ")[2] for line in lines if not line.startswith("    ")]
+    assert shown == [
+        *("rank 3 on b: frozen by a stop signal", "<module>", "freeze"),
+        *("rank 0 on a; rank 2 on b:", "<module>", "exchange"),
+        *("rank 1 on a:", "<module>", "hold_the_gil"),
+    ]
+    assert b"in hold_the_gil" in read_tree(project.output)["logs/0001/stacks-a.txt"]
+    assert project.leftovers() == []
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("api")
+def test_the_rank_that_skips_a_real_all_reduce_is_pointed_out_and_the_job_restarts(project, api):
+    project.set(cluster={"nodes": "a:1,b:1"}).script(
+        """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        print("met")
+        def load_batch():
+            time.sleep(600)
+        if rank == 1 and env["NODESTAGE_ATTEMPT"] == "1":
+            load_batch()
+        dist.all_reduce(torch.ones(1))
+        """,
+        hang_timeout=25,
+        restarts=1,
+    )
+    assert project.train()["status"] == "completed"
+    result = (project.output / "records/0001.result.json").read_text()
+    assert "Odd one out: rank 1 on b (in load_batch at run.py:" in result
+    assert "torch/distributed/distributed_c10d.py" in result
+
+
+def watch(timeout_s=None, recipe=None):
+    return hangs.HangWatch(Training([], recipe, "torchrun", "cpu", False, None, 1, 1, timeout_s))
+
+
+def seconds_until_hung(watch, frozen=False, signs=lambda now: 0, step_s=1, warnings=None):
+    for now in range(step_s, 20_000, step_s):
+        if (warning := watch.tick(now, signs(now), frozen)) and warnings is not None:
+            warnings.append(warning)
+        if watch.hung:
+            return now - step_s
+    return None
+
+
+def test_when_silence_counts_as_a_hang():
+    warnings = []
+    assert seconds_until_hung(watch(), warnings=warnings) is None
+    assert [w.split("for ")[1][:6] for w in warnings[:3]] == ["10 min", "20 min", "40 min"]
+    assert seconds_until_hung(watch(), frozen=True) == hangs.FROZEN_S + 1
+    assert seconds_until_hung(watch(), frozen=True, signs=lambda now: now // 30) is None
+    assert seconds_until_hung(watch(recipe={})) == hangs.TRAINER_TIMEOUT_S + 1
+    assert seconds_until_hung(watch(0, recipe={}), frozen=True) is None
+    assert seconds_until_hung(watch(100), signs=lambda now: min(now // 90, 5)) == 450 + 99
+    assert seconds_until_hung(watch(100), step_s=1000) is None  # the whole job was suspended
+
+
+def rank(number, source):
+    frame = {"file": "t.py", "line": len(source), "function": "f", "source": source}
+    return {"rank": number, "frozen": False, "in_kernel": False, "frames": [frame]}
+
+
+@pytest.mark.parametrize(
+    ("sources", "verdict"),
+    [
+        (["comm.Barrier()", "read()"], "Odd one out: rank 1 on n (in f at t.py:6)."),
+        (["all_reduce(x)", "barrier()", "all_reduce(x)"], "Odd one out: rank 1 on n"),
+        (["wait()", "wait()", "x()"], "Odd one out: rank 2 on n"),
+        (["read()", "hvd.allreduce(x)", "read()"], "Odd one out: ranks 0, 2 on n"),
+        (["barrier()"] * 2, "Every rank waits in the same collective"),
+        (["a()", "bb()"], "No rank stands out."),
+    ],
+)
+def test_the_odd_rank(sources, verdict):
+    assert describe_stacks({"n": list(map(rank, range(9), sources))})[0].startswith(verdict)
+
+
+def test_a_rank_that_has_exited_and_a_node_that_does_not_tell():
+    stacks = {"a": [rank(0, "barrier()")], "b": [{"rank": 1, "exited": True, "frames": []}]}
+    assert describe_stacks(stacks)[0] == "Odd one out: rank 1 on b (exited)."
+    assert describe_stacks({**stacks, "c": None})[0].startswith("c could not be asked")

@@ -1,0 +1,119 @@
+"""The report and the artifacts' text, from stories whose figures are known."""
+
+import dataclasses
+import html.parser
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from nodestage.control.plan import plan_training
+from nodestage.errors import AttemptFailed
+from nodestage.report import charts, figures, page, summary
+from nodestage.report.advice import advise
+from nodestage.report.record import Leg, Span, Story
+from nodestage.report.result import Report
+from nodestage.spec import load_job
+
+MARKUP = '<img src=x onerror="alert(1)"> ``` [a](b) {{ 7 * 7 }} &amp;'
+
+
+def story_of(project, stage_s=2, **copy):
+    """Nodes a:2,b:1 are held from second 10 to 110. They stage, start for 5 s, and train."""
+    project.set(cluster={"nodes": "a:2,b:1"}, output="out").dataset("source")
+    job = load_job(str(project.set(train={"dataset": "data"}).file), training=True)
+    request = plan_training(job).request
+    leg = Leg(Report(request.job), True, True, asked_at=0, granted_at=10, attempt=1)
+    leg.first_step_at, leg.ended_at, leg.status = 15 + stage_s, 110, "completed"
+    for node in "ab":
+        leg.spans += [Span(node, "stage", 10, 10 + stage_s), Span(node, "train", 10 + stage_s, 108)]
+        leg.report.probes[node] = {"nvme": node == "a"}
+        sizes = {"files": 10, "bytes": 10**9, "origin_bytes": 5 * 10**8, "peer_bytes": 5 * 10**8}
+        leg.report.datasets[node]["data"] = {**sizes, "seconds": stage_s, **copy}
+    metrics = [{"epoch": n, "loss": 2 / n, "val_top1": n / 4, "data_wait": 0.01} for n in (1, 2)]
+    return Story(job, [leg], request.secrets.values(), {"metrics": metrics})
+
+
+class Parsed(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_every_second_of_every_rank_is_accounted_for(project):
+    story = story_of(project)
+    assert figures.rank_seconds(story) == {"stage": 6, "start": 15, "train": 273, "idle": 6}
+    assert figures.headlines(story)["GPU time not training"] == "9%"
+    assert advise(story) == []
+
+
+def test_advice_follows_the_figures_with_the_greatest_gain_first(project):
+    story = story_of(project, stage_s=60, files=10**6, origin_bytes=10**9, peer_bytes=0)
+    straggler = {"rank": 2, "node": "b", "cause": "data", "slower_by": 0.25}
+    story.stored["metrics"][-1] |= {"data_wait": 0.4, "straggler": straggler}
+    staging, waiting, straggling, small, reread = advise(story)
+    assert staging.startswith("Staging took 1 min 0 s, 60% of the ranks' time")
+    assert "40% of each step" in waiting and "not NVMe on b:" in waiting
+    assert straggling.startswith("Rank 2 on b was 25% slower")
+    assert "1,000,000 files" in small and "2.0 times over" in reread
+    (warm,) = advise(story_of(project, stage_s=60, origin_bytes=0, peer_bytes=0))
+    assert "`immutable: true`" in warm
+
+
+def test_no_cache_is_promised_where_scratch_does_not_last(project):
+    story = story_of(project, stage_s=60)
+    assert "finds the data cached" in advise(story)[0]
+    report = story.legs[0].report
+    report.job = dataclasses.replace(report.job, scratch_lasts=False)
+    assert "Scratch ends with each allocation" in advise(story)[0]
+
+
+def test_work_after_the_last_checkpoint_counts_as_lost(project):
+    story, broken = story_of(project), story_of(project).legs[0]
+    broken.checkpoints.append((68, "url"))
+    story.legs.insert(0, broken)
+    assert advise(story)[0].startswith("Restarts threw away 40.0 s of training")
+
+
+def test_users_text_stays_text_and_secrets_stay_out(project):
+    secrets = [f"hidden-value-{n}" for n in range(4)]
+    project.set(name=MARKUP, train={"env": {"HF_TOKEN": secrets[0], "PLAIN": secrets[1]}})
+    source = f"https://user:{secrets[2]}@127.0.0.1/x.tar"
+    project.dataset(source, "env", storage_options={"headers": {"X-Plain": secrets[3]}})
+    story = story_of(project)
+    story.legs[0].end(AttemptFailed(f"{MARKUP} {secrets[0]} \udcff"))
+    story.legs[0].checkpoints.append((50, MARKUP))
+    story.stored["checkpoints"] = [{"name": MARKUP, "attempt": 1, "bytes": 1, "url": MARKUP}]
+    story.stored["metrics"][0]["loss"] = float("nan")
+    artifacts = summary.results(story) + "\n\n" + summary.failure(story, story.legs[0].error)
+    for text in (page.render(story), MarkdownIt().render(artifacts)):
+        parsed = Parsed(text.encode().decode())
+        assert MARKUP in parsed.text and not any(secret in text for secret in secrets)
+        assert not parsed.tags & {"img", "a", "script", "link"}
+        assert not parsed.attributes & {"src", "href", "onerror"}
+    assert "source: https://127.0.0.1/x.tar" in page.render(story)
+    assert "nan" not in ElementTree.tostring(ElementTree.fromstring(charts.curves(story))).decode()
+
+
+def test_progress_is_the_mean_over_the_nodes(project):
+    leg = (story := story_of(project)).legs[0]
+    del leg.report.datasets["b"]["data"]
+    leg.hear("b", {"kind": "progress", "phase": "stage", "dataset": "data", "done": 1, "total": 2})
+    assert figures.progress(story) == {"staging data": (0.75, "`data` is ready on 1 of 2 nodes")}
+
+
+@given(st.floats(1e-6, 1e12))
+def test_an_axis_reaches_its_greatest_value_in_a_few_steps(most):
+    ticks = charts.ticks(most)
+    assert ticks[0] == 0 and 2 <= len(ticks) <= 6
+    assert ticks[-2] < most and (most <= ticks[-1] or most == pytest.approx(ticks[-1]))
