@@ -26,7 +26,7 @@ from PIL import Image
 from torchvision import transforms
 
 from nodestage.trainer import state
-from nodestage.trainer.data.dataset import Company, Wanted, open_data
+from nodestage.trainer.data.dataset import Collective, Wanted, open_data
 from nodestage.trainer.data.local import Source
 from nodestage.trainer.group import Group
 from nodestage.trainer.learner import Learner
@@ -35,7 +35,7 @@ from nodestage.trainer.preprocessing import Preprocessing
 from nodestage.trainer.reader import Reader
 from nodestage.trainer.recipe import Position
 from nodestage.trainer.saver import Saver
-from nodestage.trainer.signature import Terms
+from nodestage.trainer.signature import DataSignature
 
 RESULTS = Path(__file__).with_name("results.json")
 REPEATS = int(os.environ.get("REPEATS", "5"))
@@ -149,7 +149,7 @@ def shards(photos, work):
     os.sync()
 
     def ours(dataset):
-        index = open_data(Wanted(Source(dataset)), Company()).train.index
+        index = open_data(Wanted(Source(dataset)), Collective()).train.index
         reader, fed = Reader(index, Order(len(index), BATCH, 0).training(0, 0, 1, 1)), []
 
         def feed():
@@ -206,7 +206,9 @@ class Capped(io.RawIOBase):
 def checkpoint(photos, work):
     """Seconds for which training stands still, for ResNet-50 with its momentum."""
     training, saver, numbers = Resnet50(), Saver(work), itertools.count()
-    progress = state.Progress(Terms([f"n{n:08d}" for n in range(1000)], 256, 5005, []), "sgd")
+    progress = state.Progress(
+        DataSignature([f"n{n:08d}" for n in range(1000)], 256, 5005, []), "sgd"
+    )
     training.step()
     saver.make_room(state.tensors_of(*training.parts))
 

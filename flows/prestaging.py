@@ -9,14 +9,14 @@ from nodestage.spec import Job
 from nodestage.tasks.allocate import allocated, choose_nodes
 from nodestage.tasks.announce import announce_ready
 from nodestage.tasks.connect import connect
-from nodestage.tasks.hooks import ENDINGS
+from nodestage.tasks.hooks import FLOW_HOOKS
 from nodestage.tasks.jobs import for_each_job, name_from_job, run_name
 from nodestage.tasks.probe import probe_node
-from nodestage.tasks.recording import told
+from nodestage.tasks.recording import recording
 from nodestage.tasks.stage import check_copies_agree, stage_node, warn_if_wiped
 
 
-@flow(name="nodestage-prestage", flow_run_name=run_name, **ENDINGS)
+@flow(name="nodestage-prestage", flow_run_name=run_name, **FLOW_HOOKS)
 def prestage(job: str | list[str], then_train: bool = False) -> dict[str, Any]:
     """Fill every node's cache with the job's datasets, without training.
 
@@ -29,7 +29,7 @@ def prestage(job: str | list[str], then_train: bool = False) -> dict[str, Any]:
 
 def _prestage(job: Job) -> dict[str, Any]:
     plan = plan_upkeep(job, "stage")
-    with told(job, name_from_job(job)), allocated(choose_nodes(plan)) as run:
+    with recording(job, name_from_job(job)), allocated(choose_nodes(plan)) as run:
         run.on_each_node(probe_node)
         warn_if_wiped(run)
         run.once(connect)

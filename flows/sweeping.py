@@ -10,13 +10,13 @@ from nodestage.spec import Job
 from nodestage.tasks.allocate import allocated
 from nodestage.tasks.clean import release_dead_allocations, sweep_node
 from nodestage.tasks.deliver import deliver_what_was_left
-from nodestage.tasks.hooks import ENDINGS
+from nodestage.tasks.hooks import FLOW_HOOKS
 from nodestage.tasks.jobs import for_each_job, run_name
 from nodestage.tasks.probe import probe_node
 from nodestage.tasks.run import say
 
 
-@flow(name="nodestage-sweep", flow_run_name=run_name, **ENDINGS)
+@flow(name="nodestage-sweep", flow_run_name=run_name, **FLOW_HOOKS)
 def sweep(job: str | list[str]) -> dict[str, Any]:
     """Remove what dead runs left on the job's nodes, deliver their checkpoints, and trim caches.
 

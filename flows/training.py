@@ -11,17 +11,17 @@ from nodestage.tasks.allocate import allocated, choose_nodes
 from nodestage.tasks.checkpoint import drain_checkpoints
 from nodestage.tasks.connect import connect
 from nodestage.tasks.deliver import deliver_what_was_left
-from nodestage.tasks.hooks import ENDINGS
+from nodestage.tasks.hooks import FLOW_HOOKS
 from nodestage.tasks.jobs import name_from_job, read_job, run_name
 from nodestage.tasks.probe import probe_node, refuse_unwritable_output
-from nodestage.tasks.recording import told
+from nodestage.tasks.recording import recording
 from nodestage.tasks.restarts import Restarts, with_restarts
 from nodestage.tasks.run import Run
 from nodestage.tasks.stage import check_copies_agree, stage_node
 from nodestage.tasks.train import claim_output, inspect_output, train_nodes
 
 
-@flow(name="nodestage-train", flow_run_name=run_name, **ENDINGS)
+@flow(name="nodestage-train", flow_run_name=run_name, **FLOW_HOOKS)
 def train(
     job: str,
     fresh: bool = False,
@@ -48,7 +48,7 @@ def train(
     spec = read_job(job, changes, training=True)
     # A retry keeps its flow run's id, and so resumes where a new run would start over again.
     plan = plan_training(spec, fresh_token=str(flow_run.id) if fresh else None)
-    with told(spec, name_from_job(spec)):
+    with recording(spec, name_from_job(spec)):
         return with_restarts(plan, _attempt)
 
 

@@ -14,7 +14,7 @@ from nodestage.control.plan import Plan
 from nodestage.control.records import Records
 from nodestage.errors import LeftAlone, NodeLost, NodestageError, TransientError, Unreachable
 from nodestage.report.observer import WaitingNews, observer
-from nodestage.report.result import Report
+from nodestage.report.result import RunResult
 from nodestage.system.parallel import within
 from nodestage.tasks.clean import clean_node
 from nodestage.tasks.policy import io_task
@@ -52,7 +52,7 @@ def allocate(run: Run) -> None:
 
 @contextlib.contextmanager
 def allocated(
-    plan: Plan, restarts: Restarts | None = None, staged: Report | None = None
+    plan: Plan, restarts: Restarts | None = None, staged: RunResult | None = None
 ) -> Generator[Run]:
     """Clean every node after success, failure and cancel.
 
@@ -75,7 +75,7 @@ def allocated(
         _clean_up(run, drop, signal)
         raise
     except NodestageError as caught:
-        if run.allocation.is_guest and not run.allocation.lost:
+        if run.allocation.adopted_training and not run.allocation.lost:
             _leave_running(run)
             raise
         if isinstance(caught, Unreachable) and run.training_began and not run.ranks_ended:
@@ -96,7 +96,7 @@ def allocated(
 
 
 def _may_train(run: Run) -> bool:
-    return run.training_began or run.allocation.is_guest
+    return run.training_began or run.allocation.adopted_training
 
 
 def _completed_alone(run: Run) -> bool:

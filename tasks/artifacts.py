@@ -20,14 +20,14 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import flow_run
 
 from nodestage.report import charts, figures, summary
-from nodestage.report.record import Story
+from nodestage.report.record import RunRecord
 
 _EVERY_S = 2.0
 _PATIENCE_S = 5.0
 
 
 class Publisher:
-    def __init__(self, story: Story, run_name: str | None) -> None:
+    def __init__(self, story: RunRecord, run_name: str | None) -> None:
         self._story = story
         self._run_name = run_name
         self._sent: dict[str, tuple[UUID, str, Any]] = {}

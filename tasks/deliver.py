@@ -21,7 +21,7 @@ def deliver_node(run: Run, node: str, insist: bool) -> Json:
 def deliver_what_was_left(run: Run, *, insist: bool) -> list[str]:
     """Returns the checkpoints' URLs. With `insist`, an outage is a failure and not a warning."""
     left = any(probe.get("undelivered") for probe in run.report.probes.values())
-    if not left or run.allocation.is_guest:  # whose first flow has seen to it
+    if not left or run.allocation.adopted_training:  # whose first flow has seen to it
         return []
     outcomes = last = run.on_each_node(deliver_node, insist, together=False)
     delivered = {url for each in outcomes.values() for url in each["delivered"]}

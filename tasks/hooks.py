@@ -22,7 +22,7 @@ def show_if_cancelled(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]
             client.set_flow_run_state(flow_run.id, cancelled, force=True)
 
 
-ENDINGS: dict[str, Any] = {"on_failure": [show_if_cancelled], "on_crashed": [show_if_cancelled]}
+FLOW_HOOKS: dict[str, Any] = {"on_failure": [show_if_cancelled], "on_crashed": [show_if_cancelled]}
 
 
 def _without_our_tracebacks(record: logging.LogRecord) -> bool:

@@ -8,18 +8,18 @@ from contextvars import ContextVar
 
 from nodestage.control.plan import Plan
 from nodestage.errors import Stopped
-from nodestage.report.record import Leg, Story
-from nodestage.report.result import Report
+from nodestage.report.record import AllocationRecord, RunRecord
+from nodestage.report.result import RunResult
 from nodestage.spec import Job
 from nodestage.tasks.artifacts import Publisher
 
-_story: ContextVar[Story | None] = ContextVar("story", default=None)
+_story: ContextVar[RunRecord | None] = ContextVar("story", default=None)
 
 
 @contextlib.contextmanager
-def told(job: Job, run_name: str | None) -> Generator[None]:
+def recording(job: Job, run_name: str | None) -> Generator[None]:
     """Every allocation that is made within this joins one story."""
-    story, error = Story(job), None
+    story, error = RunRecord(job), None
     publisher = Publisher(story, run_name and story.scrub(run_name))
     token = _story.set(story)
     try:
@@ -32,8 +32,8 @@ def told(job: Job, run_name: str | None) -> Generator[None]:
         publisher.finish(error)
 
 
-def join_story(plan: Plan, report: Report) -> tuple[Story, Leg]:
-    story, request = _story.get() or Story(plan.job), plan.request
+def join_story(plan: Plan, report: RunResult) -> tuple[RunRecord, AllocationRecord]:
+    story, request = _story.get() or RunRecord(plan.job), plan.request
     story.secrets += request.secrets.values()
-    story.legs.append(leg := Leg(report, request.runs_ranks, request.wants_gpus))
+    story.legs.append(leg := AllocationRecord(report, request.runs_ranks, request.wants_gpus))
     return story, leg

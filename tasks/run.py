@@ -14,7 +14,7 @@ from nodestage.control.plan import Plan
 from nodestage.errors import Interrupted, NodeLost, Stopped, TransientError, Unreachable
 from nodestage.protocol.codec import Json
 from nodestage.report.observer import observer
-from nodestage.report.result import Report
+from nodestage.report.result import RunResult
 from nodestage.tasks.policy import interruptible, with_retries
 from nodestage.tasks.recording import join_story
 
@@ -33,7 +33,7 @@ def _unlikeliness(error: BaseException) -> tuple[bool, ...]:
 class Run:
     def __init__(self, plan: Plan) -> None:
         self.allocation = Allocation(plan)
-        self.report = Report(plan.request.job)
+        self.report = RunResult(plan.request.job)
         self.story, self.leg = join_story(plan, self.report)
         self.training_began = self.ranks_ended = False
         self.committed: str | None = None  # the newest checkpoint that this attempt made

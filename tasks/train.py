@@ -55,7 +55,7 @@ def train_node(run: Run, node: str, rendezvous: Json) -> None:
 
 def train_nodes(run: Run, rendezvous: Json) -> NodestageError | None:
     """Returns a failure rather than raising it: what was saved before it must still be drained."""
-    run.training_began, run.allocation.is_guest = True, False
+    run.training_began, run.allocation.adopted_training = True, False
     try:
         run.on_each_node(train_node, rendezvous)
     except NodestageError as error:

@@ -11,14 +11,14 @@ import torch.distributed as dist
 
 from nodestage.errors import NodestageError, from_wire, to_wire
 from nodestage.system.parallel import in_background
-from nodestage.trainer.data.dataset import Company
+from nodestage.trainer.data.dataset import Collective
 from nodestage.trainer.recipe import Position
 
 T = TypeVar("T")
 _ROUND_S = 0.25
 
 
-class Ranks(Company):
+class GlooCollective(Collective):
     def __init__(
         self,
         position: Position,

@@ -11,7 +11,7 @@ from nodestage.trainer.loader import Loader
 from nodestage.trainer.order import Order, validation_batches
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
 from nodestage.trainer.recipe import Position
-from nodestage.trainer.signature import Terms
+from nodestage.trainer.signature import DataSignature
 
 
 class Feed:
@@ -37,7 +37,7 @@ class Feed:
         self._order = Order(samples, batch_size, seed, shares, position.node if shares else 0)
         self._most_validated = -(-batch_size // (position.world * parts))
         self._validator: Loader | None = None
-        self.terms = Terms(
+        self.terms = DataSignature(
             classes=data.classes,
             batch_size=batch_size,
             steps_per_epoch=self._order.steps_per_epoch,

@@ -14,15 +14,15 @@ import torch.distributed as dist
 
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import require_version
-from nodestage.trainer.collective import Ranks
-from nodestage.trainer.data.dataset import Company, Wanted, open_data
+from nodestage.trainer.collective import GlooCollective
+from nodestage.trainer.data.dataset import Collective, Wanted, open_data
 from nodestage.trainer.data.local import Source
 from nodestage.trainer.data.samples import Choices
 from nodestage.trainer.feed import Feed
 from nodestage.trainer.loader import Loader
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
 from nodestage.trainer.recipe import Position, thread_share
-from nodestage.trainer.signature import Terms
+from nodestage.trainer.signature import DataSignature
 
 FORMAT = 1
 _CHOICES = {
@@ -82,7 +82,7 @@ class ImageLoader:
         threads = thread_share(self._position)
         sources = [_source(path) for path in (dataset, val_dataset) if path is not None]
         shared = any(source.partitioned for source in sources) and self._position.world > 1
-        if shared and not isinstance(company, Ranks):
+        if shared and not isinstance(company, GlooCollective):
             raise NodestageError(
                 "The dataset is partitioned, so the ranks must compare their shares. Call "
                 "torch.distributed.init_process_group before creating the ImageLoader."
@@ -154,13 +154,13 @@ class ImageLoader:
         fields = dict(state)
         require_version(fields.pop("version", None), FORMAT, "The loader's state")
         step = fields.pop("step")
-        self._step, notes = self._feed.terms.resumed(Terms(**fields), step)
+        self._step, notes = self._feed.terms.resumed(DataSignature(**fields), step)
         self._loader = None
         for note in notes:
             warnings.warn(f"The resume is not exact: {note}.", stacklevel=2)
 
 
-class _Apart(Company):
+class _Apart(Collective):
     """Without a process group, each rank comes to its own conclusions, and they are the same."""
 
     def __init__(self, position: Position) -> None:
@@ -171,7 +171,7 @@ class _Apart(Company):
             super().say(text)
 
 
-def _company() -> tuple[Position, Company]:
+def _company() -> tuple[Position, Collective]:
     position = Position.from_environment()
     if not dist.is_initialized():
         return position, _Apart(position)
@@ -188,7 +188,7 @@ def _company() -> tuple[Position, Company]:
         local_rank=nodes[:rank].count(node),
         local_world=nodes.count(node),
     )
-    return position, Ranks(position, group)
+    return position, GlooCollective(position, group)
 
 
 def _gpu_of(device: str | torch.device | None, position: Position) -> int | None:

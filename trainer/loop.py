@@ -14,13 +14,13 @@ from nodestage.errors import NodestageError
 from nodestage.protocol.codec import Json
 from nodestage.system.files import remove_tree
 from nodestage.trainer import models, state, stopwatch
-from nodestage.trainer.data.dataset import Company, Data
+from nodestage.trainer.data.dataset import Collective, Data
 from nodestage.trainer.feed import Feed
 from nodestage.trainer.group import Group
 from nodestage.trainer.learner import NO_VALIDATION, Learner, Taken
 from nodestage.trainer.optimizer import build_optimizer, learning_rate
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
-from nodestage.trainer.recipe import Recipe, Seat, thread_share
+from nodestage.trainer.recipe import RankEnv, Recipe, thread_share
 from nodestage.trainer.reports import Reports
 from nodestage.trainer.saver import Saver
 
@@ -33,10 +33,10 @@ class Trainer:
     def __init__(
         self,
         recipe: Recipe,
-        seat: Seat,
+        seat: RankEnv,
         data: Data,
         group: Group,
-        company: Company,
+        company: Collective,
         reports: Reports,
     ) -> None:
         self._recipe, self._seat, self._data = recipe, seat, data
@@ -72,7 +72,7 @@ class Trainer:
         self._paused_s = 0.0
         self._stopping = False  # alike on all ranks
 
-    def _build_model(self, image_size: int, company: Company) -> nn.Module:
+    def _build_model(self, image_size: int, company: Collective) -> nn.Module:
         recipe, seat = self._recipe, self._seat
         shape = (recipe.model, len(self._data.classes), image_size)
         self._group.seed(recipe.seed)

@@ -106,7 +106,7 @@ def thread_share(position: Position) -> int:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankEnv:
     """What the agent gives a rank to work with."""
 
     position: Position
@@ -117,7 +117,7 @@ class Seat:
     save_flag: Path
 
     @classmethod
-    def from_environment(cls) -> Seat:
+    def from_environment(cls) -> RankEnv:
         env = os.environ
         return cls(
             position=Position.from_environment(),

@@ -9,7 +9,7 @@ from nodestage.trainer.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
-class Terms:
+class DataSignature:
     """All that decides which pixels a step sees. It is saved, to tell if a resume is exact.
 
     None stands for what an older checkpoint did not record.
@@ -25,7 +25,7 @@ class Terms:
     flip: bool | None = None
     shrink: int | None = None  # 0 if the images are not shrunk
 
-    def require_same_classes(self, saved: Terms) -> None:
+    def require_same_classes(self, saved: DataSignature) -> None:
         if saved.classes != self.classes:
             changed = sorted(set(saved.classes) ^ set(self.classes)) or ["their order"]
             raise NodestageError(
@@ -34,7 +34,7 @@ class Terms:
                 "choose another `output`, or start over with --fresh."
             )
 
-    def resumed(self, saved: Terms, step: int) -> tuple[int, list[str]]:
+    def resumed(self, saved: DataSignature, step: int) -> tuple[int, list[str]]:
         """The step to go on from, and a note for each way in which that is not exact."""
         self.require_same_classes(saved)
         notes = [

@@ -4,7 +4,7 @@ model.pt       the plain state dict, on the CPU
 optimizer.pt   the optimizer's and the loss scaler's state
 trainer.json   the step, the classes, the preprocessing and the metrics so far
 
-Version 1 lacked `ranks`, `val_samples_digest`, `best`, `preprocessing` and some of `Terms`.
+Version 1 lacked `ranks`, `val_samples_digest`, `best`, `preprocessing` and some of `DataSignature`.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ from torch import nn
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import Json, require_version
 from nodestage.trainer.models import put_weights
-from nodestage.trainer.signature import Terms
+from nodestage.trainer.signature import DataSignature
 
 FORMAT = 2
 
 
 @dataclass
 class Progress:
-    terms: Terms
+    terms: DataSignature
     optimizer: str
     ranks: list[int] | None = None  # their number, and the parts in which each takes a step
     val_samples_digest: str | None = None
@@ -66,8 +66,8 @@ def read_progress(checkpoint: Path) -> Progress:
     version = record.pop("version")
     if version != 1:
         require_version(version, FORMAT, f"The checkpoint {checkpoint.name}")
-    keys = [each.name for each in dataclasses.fields(Terms) if each.name in record]
-    saved = Progress(Terms(**{key: record.pop(key) for key in keys}), **record)
+    keys = [each.name for each in dataclasses.fields(DataSignature) if each.name in record]
+    saved = Progress(DataSignature(**{key: record.pop(key) for key in keys}), **record)
     if version == 1:
         epochs, saved.history = saved.history, []
         for metrics in epochs:

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 from nodestage.cli import main
 from nodestage.clusters.transport import remote_helper
-from nodestage.control.agent_client import Link
+from nodestage.control.agent_client import AgentClient
 from nodestage.node import journal
 from nodestage.node.ranks.log_feed import LogFeed
-from nodestage.node.ranks.tracebacks import last_words
+from nodestage.node.ranks.tracebacks import output_tail
 from nodestage.system.redaction import Scrubber
 from support import wait_for
 from support.project import NODESTAGE
@@ -102,12 +102,12 @@ def test_the_journal_stays_small_and_a_reader_that_falls_behind_asks_again(tmp_p
     cluster = SimpleNamespace(
         send=send, read=lambda *to: remote_helper.read(str(tmp_path), to[2], 1)
     )
-    assert Link(cluster, None, "a", "test").call("probe") == 1
+    assert AgentClient(cluster, None, "a", "test").call("probe") == 1
 
 
 def test_a_traceback_is_shown_although_other_lines_have_buried_it():
     raised = ["Traceback (most recent call last):", '  File "t.py"', "ValueError: real"]
-    assert "ValueError: real" in last_words([*raised, *["child"] * 200], tagged=False)[1]
+    assert "ValueError: real" in output_tail([*raised, *["child"] * 200], tagged=False)[1]
     for tag in ("[1,{}]<stderr>:", "[prterun-n1-77@1,{}]<stderr>: ", "[{}] "):
         lines = [tag.format(rank) + line for line in raised for rank in (2, 0)]
-        assert last_words([*lines, "mpirun noticed"], tagged=True) == (2, "\n".join(lines[::2]))
+        assert output_tail([*lines, "mpirun noticed"], tagged=True) == (2, "\n".join(lines[::2]))

@@ -5,8 +5,8 @@ from types import SimpleNamespace as Fake
 import pytest
 
 from nodestage.errors import AttemptFailed, NodestageError
-from nodestage.node.checkpoints.committer import Scribe
-from nodestage.node.checkpoints.queue import Wanted
+from nodestage.node.checkpoints.committer import Committer
+from nodestage.node.checkpoints.queue import PendingCheckpoint
 from nodestage.output.folder import Commit, Output
 from nodestage.protocol.job import Location
 from nodestage.tasks.restarts import Restarts
@@ -71,9 +71,9 @@ def test_an_attempt_that_comes_back_neither_commits_nor_prunes(tmp_path):
     first = Commit("0001-000001", "c-1", [], ["a"], 1, {})
     output.create_claim(1, {})
     output.commit(first)
-    scribe = Scribe(output, 1, [first], {"identity": {}}, 1, Fake(notice=lambda *_, **__: None))
+    scribe = Committer(output, 1, [first], {"identity": {}}, 1, Fake(notice=lambda *_, **__: None))
     wait_for(lambda: output.record(1, "alive"))
     output.create_claim(2, {})
-    scribe.commit(Wanted("0001-000002", "c-2", {}, ["a"], 2, 0, {"a": []}))
+    scribe.commit(PendingCheckpoint("0001-000002", "c-2", {}, ["a"], 2, 0, {"a": []}))
     assert "A newer attempt has taken over" in str(wait_for(lambda: scribe.superseded))
     assert output.commits(1) == [first]

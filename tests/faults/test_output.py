@@ -12,9 +12,9 @@ import pytest
 from nodestage.errors import NodestageError, TransientError
 from nodestage.node.cache.scratch import Scratch
 from nodestage.node.checkpoints import claim, committer, undelivered
-from nodestage.node.checkpoints.queue import Wanted
-from nodestage.node.checkpoints.scanner import Watcher
-from nodestage.node.checkpoints.uploader import Outbox
+from nodestage.node.checkpoints.queue import PendingCheckpoint
+from nodestage.node.checkpoints.scanner import CheckpointScanner
+from nodestage.node.checkpoints.uploader import Uploader
 from nodestage.output.folder import Commit, Output, crc32_of
 from nodestage.protocol.job import Location
 from nodestage.system.redaction import Scrubber, public_url, url_secrets
@@ -44,7 +44,7 @@ def commit_of(number, *paths):
 def test_a_log_that_was_written_last_is_not_resumed_from(output, journal):
     written = [["c-1.pt"], ["runs/log.txt", "runs/c-2.pt"], ["summary.csv"], ["tb/e.tfevents.1"]]
     commits = [commit_of(number, *paths) for number, paths in enumerate(written)]
-    writer = committer.Scribe(output, 1, commits, {"identity": {}}, None, journal)
+    writer = committer.Committer(output, 1, commits, {"identity": {}}, None, journal)
     assert writer.finish("completed", None, None)["checkpoint"].endswith("/runs")
     assert [writer.pass_over(commits[n]) for n in (1, 0)] == [commits[0], None]
 
@@ -62,8 +62,10 @@ def test_a_commit_s_trouble_outlasts_the_beats_and_a_prune_s_is_none(output, jou
         raise NodestageError("no right to delete")
 
     output.commit, output.remove_checkpoint = commit, refuse
-    writer = committer.Scribe(output, 1, [commit_of(1, "c-1")], {"identity": {}}, 1, journal)
-    writer.commit(Wanted("0001-000002", "c-2", {}, ["a"], 2, 0, {"a": commit_of(2, "c-2").files}))
+    writer = committer.Committer(output, 1, [commit_of(1, "c-1")], {"identity": {}}, 1, journal)
+    writer.commit(
+        PendingCheckpoint("0001-000002", "c-2", {}, ["a"], 2, 0, {"a": commit_of(2, "c-2").files})
+    )
     wait_for(lambda: "no right to delete" in journal.said)
     assert (str(seen[1]), writer.trouble) == ("busy", None)
     writer.finish("completed", None, None)
@@ -127,8 +129,8 @@ def test_a_snapshot_with_no_room_takes_none_and_follows_once_the_ranks_end(
     tmp_path, output, journal, monkeypatch
 ):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: Fake(free=2))
-    watcher = Watcher(write_tree(tmp_path / "checkpoints", {"c": "abc"}))
-    outbox = Outbox(tmp_path / "outbox/job", watcher, output.store, journal, False)
+    watcher = CheckpointScanner(write_tree(tmp_path / "checkpoints", {"c": "abc"}))
+    outbox = Uploader(tmp_path / "outbox/job", watcher, output.store, journal, False)
     signature = watcher.scan(())["c"]["signature"]
     outbox.follow([{"id": "1", "name": "c", "send": False, "signature": signature}])
     assert "it needs 3 B, and 2 B is free" in wait_for(lambda: journal.said)[0]

@@ -10,7 +10,7 @@ import pytest
 from nodestage import NodestageError
 from nodestage.errors import TransientError
 from nodestage.node.checkpoints import undelivered
-from nodestage.node.checkpoints.queue import Drain
+from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.output.folder import Commit, Output, crc32_of
 from nodestage.protocol.job import Location
 from nodestage.system.parallel import within
@@ -68,13 +68,13 @@ def test_what_is_put_off_is_sent_after_the_newest_if_the_script_still_has_it():
     def entry(step):
         return {"signature": "s", "files": 1, "written_ns": step, "still_s": 9}
 
-    drain, entries = Drain(1, 1, None), {f"c-{step}": entry(step) for step in range(1, 8)}
+    drain, entries = CheckpointQueue(1, 1, None), {f"c-{step}": entry(step) for step in range(1, 8)}
     drain.consider({"a": entries}, exited=False)
     assert drain.hold_only_the_newest() == ["c-1", "c-2", "c-3", "c-4", "c-5"]
     del entries["c-2"]
     drain.consider({"a": entries}, exited=False)
     sent = []
-    while drain.queue or drain.put_off:
+    while drain.queue or drain.deferred:
         shares = {"a": {wanted.id: {"files": [], "uploaded": True} for wanted in drain.queue}}
         drain.advance(shares, behind=True)
         if wanted := drain.uploaded(shares):

@@ -13,7 +13,7 @@ from nodestage.control import agent_client, allocation
 from nodestage.control.plan import plan_training
 from nodestage.errors import AttemptFailed, NodeLost, NodestageError, Stopped, TransientError
 from nodestage.node import watchdog
-from nodestage.node.checkpoints.queue import Drain
+from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.node.checks import probe
 from nodestage.spec import load_job
 from nodestage.system.files import Lock
@@ -86,7 +86,7 @@ def test_a_driver_that_never_answers_is_named(monkeypatch, tmp_path):
 
 def test_an_entry_that_changed_after_the_last_look_is_given_up():
     entries = {"a": {"c": {"signature": "s", "files": 1, "written_ns": 1, "still_s": 0}}}
-    drain, warnings = Drain(1, 1, None), []
+    drain, warnings = CheckpointQueue(1, 1, None), []
     for _ in range(5):
         shares = {"a": {wanted.id: {"stale": True} for wanted in drain.queue}}
         warnings += drain.advance(shares, ended=True)
@@ -111,7 +111,7 @@ def test_a_stalled_journal_is_no_loss_while_a_peer_would_know(monkeypatch, witne
         sent[slot] = message["id"]
 
     cluster = Fake(read=read, send=send, status=lambda _: Fake(gone={}))
-    a, b = (agent_client.Link(cluster, None, slot, "test") for slot in "ab")
+    a, b = (agent_client.AgentClient(cluster, None, slot, "test") for slot in "ab")
     b.witnesses = [a]
     with ThreadPoolExecutor() as pool:
         _, step = (pool.submit(each.call, "train") for each in (a, b))
@@ -150,7 +150,7 @@ def test_a_failure_during_a_cancel_is_a_cancel_and_inherited_secrets_are_masked(
         error = AttemptFailed("b: the node was lost.")
         assert type(agents.explain(error)) is AttemptFailed
         (handle,) = (cluster := agents.plan.cluster).list()
-        agent_client.Link(cluster, handle, "a", "cancel").post("stop", how="cancel", lost=[])
+        agent_client.AgentClient(cluster, handle, "a", "cancel").post("stop", how="cancel", lost=[])
         assert type(agents.explain(error)) is Stopped
     assert read_tree(project.output)["logs/0001/rank-0.log"] == b"*** ***\n***\n***\n"
 

@@ -47,7 +47,7 @@ def one_rank(folder):
     from nodestage.trainer.order import Batch
     from nodestage.trainer.recipe import Position
     from nodestage.trainer.saver import Saver
-    from nodestage.trainer.signature import Terms
+    from nodestage.trainer.signature import DataSignature
     from nodestage.trainer.small import small_cnn
 
     cuda, position = torch.cuda.is_available(), Position.from_environment()
@@ -63,7 +63,7 @@ def one_rank(folder):
         model = small_cnn(3).to(group.device, memory_format=layout)
         next(m for m in model if isinstance(m, nn.Conv2d)).register_forward_hook(check_precision)
         optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9)
-        progress = state.Progress(Terms(list("abc"), SAMPLES, 1000, []), "sgd")
+        progress = state.Progress(DataSignature(list("abc"), SAMPLES, 1000, []), "sgd")
         return progress, (model, optimizer, group.scaler)
 
     def synthetic():

@@ -13,8 +13,8 @@ from nodestage.control.plan import plan_training
 from nodestage.errors import AttemptFailed
 from nodestage.report import charts, figures, page, summary
 from nodestage.report.advice import advise
-from nodestage.report.record import Leg, Span, Story
-from nodestage.report.result import Report
+from nodestage.report.record import AllocationRecord, Phase, RunRecord
+from nodestage.report.result import RunResult
 from nodestage.spec import load_job
 
 MARKUP = '<img src=x onerror="alert(1)"> ``` [a](b) {{ 7 * 7 }} &amp;'
@@ -25,15 +25,18 @@ def story_of(project, stage_s=2, **copy):
     project.set(cluster={"nodes": "a:2,b:1"}, output="out").dataset("source")
     job = load_job(str(project.set(train={"dataset": "data"}).file), training=True)
     request = plan_training(job).request
-    leg = Leg(Report(request.job), True, True, asked_at=0, granted_at=10, attempt=1)
+    leg = AllocationRecord(RunResult(request.job), True, True, asked_at=0, granted_at=10, attempt=1)
     leg.first_step_at, leg.ended_at, leg.status = 15 + stage_s, 110, "completed"
     for node in "ab":
-        leg.spans += [Span(node, "stage", 10, 10 + stage_s), Span(node, "train", 10 + stage_s, 108)]
+        leg.spans += [
+            Phase(node, "stage", 10, 10 + stage_s),
+            Phase(node, "train", 10 + stage_s, 108),
+        ]
         leg.report.probes[node] = {"nvme": node == "a"}
         sizes = {"files": 10, "bytes": 10**9, "origin_bytes": 5 * 10**8, "peer_bytes": 5 * 10**8}
         leg.report.datasets[node]["data"] = {**sizes, "seconds": stage_s, **copy}
     metrics = [{"epoch": n, "loss": 2 / n, "val_top1": n / 4, "data_wait": 0.01} for n in (1, 2)]
-    return Story(job, [leg], request.secrets.values(), {"metrics": metrics})
+    return RunRecord(job, [leg], request.secrets.values(), {"metrics": metrics})
 
 
 class Parsed(html.parser.HTMLParser):

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from nodestage.control.agent_client import Link
+from nodestage.control.agent_client import AgentClient
 from nodestage.errors import NodeLost
 from support import wait_for
 
@@ -23,7 +23,7 @@ class Contract:
         try:
             wait_for(lambda: not plan.cluster.status(handle).waiting, 120)
             for node in handle.nodes * 2:
-                plan.cluster.equip(handle, node, plan.request)
+                plan.cluster.provision(handle, node, plan.request)
             wait_for(lambda: all(plan.cluster.read(handle, n, 0)[0] for n in handle.nodes))
             yield handle
         finally:
@@ -67,8 +67,8 @@ class Contract:
         kill(handle, last)
         assert list(wait_for(lambda: plan.cluster.status(handle).gone)) == [last]
         with pytest.raises(NodeLost, match=last):
-            Link(plan.cluster, handle, last, "test").call("probe")
-        assert Link(plan.cluster, handle, first, "test").call("probe")["cpus"] >= 1
+            AgentClient(plan.cluster, handle, last, "test").call("probe")
+        assert AgentClient(plan.cluster, handle, first, "test").call("probe")["cpus"] >= 1
 
     def test_release_frees_the_name_and_can_be_repeated(self, plan, handle):
         cluster = plan.cluster

@@ -4,7 +4,7 @@ import io
 import random
 import struct
 
-from nodestage.trainer.data.dataset import Company, Wanted, open_data
+from nodestage.trainer.data.dataset import Collective, Wanted, open_data
 from nodestage.trainer.data.local import Source
 from nodestage.trainer.data.samples import Choices
 from support import write_tree
@@ -70,7 +70,7 @@ def devkit(wnids, truth):
     }
 
 
-class Listener(Company):
+class Listener(Collective):
     def __init__(self):
         self.said = []
 

@@ -9,7 +9,7 @@ import torch
 from nodestage import NodestageError
 from nodestage.trainer import state
 from nodestage.trainer.saver import Saver
-from nodestage.trainer.signature import Terms
+from nodestage.trainer.signature import DataSignature
 from nodestage.trainer.stopwatch import straggler
 
 
@@ -42,7 +42,7 @@ def test_layers_keep_their_versions_and_moments_their_parameters_layout(tmp_path
     def start():
         model = mnasnet0_5(num_classes=2).to(memory_format=torch.channels_last)
         parts = model, torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(enabled=False)
-        return state.Progress(Terms(["a", "b"], 2, 9, []), "adamw"), *parts
+        return state.Progress(DataSignature(["a", "b"], 2, 9, []), "adamw"), *parts
 
     _, model, optimizer, _ = before = start()
     model(torch.rand(2, 3, 8, 8)).sum().backward()

@@ -10,7 +10,7 @@ from PIL import Image
 from nodestage import NodestageError
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.scratch import Scratch
-from nodestage.node.staging.selection import Dealer
+from nodestage.node.staging.selection import Partitioner
 from support import write_tree
 from support.data import picture, tar_bytes
 from support.layouts import Listener, contents, marked, opened, tfrecord
@@ -142,7 +142,11 @@ class Node(Listener):
 
 def on_shares(root, files, nodes=3, **keys):
     """Dealt out as staging does. Each node's data, or its error."""
-    dealer, table, barrier = Dealer([1 / nodes] * nodes), [None] * nodes, threading.Barrier(nodes)
+    dealer, table, barrier = (
+        Partitioner([1 / nodes] * nodes),
+        [None] * nodes,
+        threading.Barrier(nodes),
+    )
     for path, content in sorted(files.items()):
         everywhere = path.endswith((".txt", ".csv"))
         for node in range(nodes) if everywhere else [dealer.node_of(path, len(content))]:

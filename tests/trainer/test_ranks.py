@@ -13,11 +13,11 @@ import torch.distributed as dist
 from nodestage.errors import NodestageError, TransientError
 from nodestage.spec import recipe as keys
 from nodestage.trainer import loop
-from nodestage.trainer.collective import Ranks
+from nodestage.trainer.collective import GlooCollective
 from nodestage.trainer.group import Group
 from nodestage.trainer.learner import Learner
 from nodestage.trainer.order import Batch
-from nodestage.trainer.recipe import Position, Recipe, Seat
+from nodestage.trainer.recipe import Position, RankEnv, Recipe
 from nodestage.trainer.reports import Reports
 from support.data import write_pictures
 from support.layouts import Listener, opened
@@ -65,7 +65,7 @@ def test_a_stop_saves_the_epoch_and_leaves_its_validation_to_the_resume(
 
     def run(name, resume=None, stop=False):
         (folder := tmp_path / name).mkdir()
-        seat = Seat(Position(), "a", False, folder, resume, folder / "flag")
+        seat = RankEnv(Position(), "a", False, folder, resume, folder / "flag")
         trainer = loop.Trainer(recipe, seat, data, group, Listener(), Reports(folder, "", 0))
         trainer._model.register_forward_hook(
             lambda model, *_: seat.save_flag.touch() if stop and not model.training else None
@@ -92,7 +92,7 @@ def test_one_rank_s_failure_is_of_the_same_kind_on_all(group, kind):
         pair = dist.ProcessGroup(store, rank, 2)
         gloo = dist.ProcessGroupGloo(store, rank, 2)
         pair._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
-        Ranks(Position(rank, 2), pair).work(task)
+        GlooCollective(Position(rank, 2), pair).work(task)
 
     with ThreadPoolExecutor(2) as pool:
         errors = [future.exception() for future in [pool.submit(run, n) for n in range(2)]]

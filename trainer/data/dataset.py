@@ -19,7 +19,7 @@ T = TypeVar("T")
 _MOST_NAMED = 20  # in an error, of which only the last lines are shown
 
 
-class Company:
+class Collective:
     """The nodes that open the data together. This one is a node by itself."""
 
     def pulse(self, activity: str) -> None:
@@ -72,7 +72,7 @@ class Data:
     shrink: int | None
 
 
-def open_copies(wanted: Wanted, company: Company) -> tuple[Copy, Copy]:
+def open_copies(wanted: Wanted, company: Collective) -> tuple[Copy, Copy]:
     """The copies that hold the training and the validation split, which may be one."""
     choices, others, pulse = wanted.choices, wanted.others, company.pulse
     if wanted.val is None:
@@ -86,7 +86,7 @@ def open_copies(wanted: Wanted, company: Company) -> tuple[Copy, Copy]:
     )
 
 
-def open_data(wanted: Wanted, company: Company) -> Data:
+def open_data(wanted: Wanted, company: Collective) -> Data:
     train_copy, val_copy = company.work(lambda: open_copies(wanted, company))
     for note in dict.fromkeys(train_copy.notes + val_copy.notes):
         company.say(note)
@@ -120,7 +120,7 @@ def open_data(wanted: Wanted, company: Company) -> Data:
     )
 
 
-def _remark_on_numbers(labels: set[str], wanted: Wanted, company: Company) -> None:
+def _remark_on_numbers(labels: set[str], wanted: Wanted, company: Collective) -> None:
     numbers = {whole_number(label) for label in labels}
     words = sorted(label for label in labels if whole_number(label) is None)
     if not words and not wanted.label_offset and 1 in numbers and not numbers & {0, -1}:
@@ -129,7 +129,7 @@ def _remark_on_numbers(labels: set[str], wanted: Wanted, company: Company) -> No
         company.say(f"the label {words[0]!r} is no whole number, so all labels are taken for names")
 
 
-def _remark_on_case(names: list[str], company: Company) -> None:
+def _remark_on_case(names: list[str], company: Collective) -> None:
     first: dict[str, str] = {}
     for name in names:
         if (other := first.setdefault(name.casefold(), name)) != name:
@@ -137,7 +137,7 @@ def _remark_on_case(names: list[str], company: Company) -> None:
             return
 
 
-def _find_bad_images(splits: list[_Shared], wanted: Wanted, company: Company) -> int:
+def _find_bad_images(splits: list[_Shared], wanted: Wanted, company: Collective) -> int:
     named = [line for each in splits for line in each.find_bad(wanted)]
     count = len(named)
     if count and wanted.bad_images == "fail":
@@ -157,7 +157,7 @@ def _find_bad_images(splits: list[_Shared], wanted: Wanted, company: Company) ->
 class _Shared:
     """One split, as all nodes have it. Every rank must make the same calls in the same order."""
 
-    def __init__(self, copy: Copy, role: str, source: Source, company: Company) -> None:
+    def __init__(self, copy: Copy, role: str, source: Source, company: Collective) -> None:
         self._copy, self._role, self._company = copy, role, company
         self._partitioned = source.partitioned
         self._own = own = copy.facts.get(role, {})

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from nodestage.cli.text import describe_progress
 from nodestage.protocol.codec import Json
 from nodestage.report.observer import Observer
-from nodestage.report.result import Report
+from nodestage.report.result import RunResult
 
 _PLAIN_EVERY_S = 10.0
 _PACE_OVER_S = 30.0
@@ -53,7 +53,7 @@ class Display(Observer):
         self._paces: dict[str, Pace] = collections.defaultdict(Pace)
         self._printed_at: dict[str, float] = {}
         self._lock = threading.Lock()
-        self._report: Report | None = None
+        self._report: RunResult | None = None
 
     def __enter__(self) -> Display:
         return self
@@ -67,7 +67,7 @@ class Display(Observer):
         with self._console.status(what):
             yield
 
-    def began(self, report: Report) -> None:
+    def began(self, report: RunResult) -> None:
         self._report = report
 
     def result(self, status: str) -> Json:

@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterable
 from nodestage.cli.text import Outcome, describe_progress, table, tell
 from nodestage.clusters import open_cluster
 from nodestage.control import allocation
-from nodestage.control.monitor import Onlooker, find_live
+from nodestage.control.monitor import JobMonitor, find_live
 from nodestage.control.plan import training_name
 from nodestage.control.records import Records
 from nodestage.errors import JobError, NodestageError
@@ -36,7 +36,7 @@ def _load(args: Namespace, *more_keys: str) -> Job:
 
 
 @contextlib.contextmanager
-def _live(job: Job) -> Generator[Onlooker | None]:
+def _live(job: Job) -> Generator[JobMonitor | None]:
     with contextlib.closing(open_cluster(job)) as cluster:
         yield find_live(cluster, training_name(str(job.output)))
 
@@ -58,7 +58,7 @@ def status(args: Namespace) -> Outcome:
     return result, _status_text(result)
 
 
-def _from_agents(live: Onlooker, with_stacks: bool) -> Json:
+def _from_agents(live: JobMonitor, with_stacks: bool) -> Json:
     nodes = live.nodes()
     found = {key: nodes[0].pop(key) for key in _LEAD_FIELDS if key in nodes[0]}
     found["followed"] = any([node.pop("watched", False) for node in nodes])  # noqa: C419

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import importlib
 
-from nodestage.clusters.base import Cluster, Handle, Layout, Request, Status
+from nodestage.clusters.base import Backend, ClusterLayout, Handle, Request, Status
 from nodestage.spec import Job
 
-__all__ = ["Cluster", "Handle", "Layout", "Request", "Status", "open_cluster"]
+__all__ = ["Backend", "ClusterLayout", "Handle", "Request", "Status", "open_cluster"]
 
 # Imported on use: the Kubernetes client alone takes a good part of a second.
 _BACK_ENDS = {
@@ -18,7 +18,7 @@ _BACK_ENDS = {
 }
 
 
-def open_cluster(job: Job) -> Cluster:
+def open_cluster(job: Job) -> Backend:
     module, name = _BACK_ENDS[job.cluster.kind]
-    cluster: Cluster = getattr(importlib.import_module(f"{__name__}.{module}"), name)(job)
+    cluster: Backend = getattr(importlib.import_module(f"{__name__}.{module}"), name)(job)
     return cluster

@@ -18,7 +18,7 @@ PLANNED = "xxxxxxxx"
 
 
 @dataclass(frozen=True)
-class Layout:
+class ClusterLayout:
     """The job's `cluster` block with this back end's defaults filled in."""
 
     nodes: list[Node]
@@ -102,8 +102,8 @@ class Status:
     usable_s: float | None = None
 
 
-class Cluster(ABC):
-    layout: Layout
+class Backend(ABC):
+    layout: ClusterLayout
 
     @property
     @abstractmethod
@@ -122,7 +122,7 @@ class Cluster(ABC):
         """
 
     @abstractmethod
-    def equip(self, handle: Handle, node: str, request: Request) -> None:
+    def provision(self, handle: Handle, node: str, request: Request) -> None:
         """Give a node that has stopped waiting whatever its agent lacks. Safe to repeat."""
 
     @abstractmethod
@@ -147,7 +147,7 @@ class Cluster(ABC):
     def release(self, handle: Handle) -> None:
         """End the agents and all that they started, and remove every trace. Safe to repeat."""
 
-    def write_off(self, handle: Handle, nodes: Iterable[str]) -> None:  # noqa: B027
+    def mark_lost(self, handle: Handle, nodes: Iterable[str]) -> None:  # noqa: B027
         """These nodes are lost, so `release` need not give their agents the time to save."""
 
     def candidates(self) -> list[str]:

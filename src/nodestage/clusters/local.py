@@ -23,7 +23,7 @@ import time
 from collections.abc import Generator, Iterable
 from pathlib import Path
 
-from nodestage.clusters.base import PLANNED, Cluster, Handle, Layout, Request, Status
+from nodestage.clusters.base import PLANNED, Backend, ClusterLayout, Handle, Request, Status
 from nodestage.clusters.transport import remote_helper
 from nodestage.errors import TransientError, explain
 from nodestage.protocol.codec import Json
@@ -56,7 +56,7 @@ def state_folder() -> Path:
     return Path(tempfile.gettempdir(), f"nodestage-state-{os.geteuid()}")
 
 
-class LocalCluster(Cluster):
+class LocalCluster(Backend):
     def __init__(self, job: Job) -> None:
         spec = job.cluster
         self._state = state_folder()
@@ -65,7 +65,7 @@ class LocalCluster(Cluster):
         gpus = 0 if spec.gpus is False else visible_gpus()
         ranks = spec.ranks_by_node(max(1, gpus // len(spec.ranks_by_node())))
         scratch = spec.scratch or f"/var/tmp/nodestage-{os.geteuid()}"
-        self.layout = Layout(
+        self.layout = ClusterLayout(
             nodes=[Node(n, r, f"{scratch}/{n}", sum(ranks.values())) for n, r in ranks.items()],
             python=shutil.which(spec.python or sys.executable) or sys.executable,
             gpus=bool(spec.gpus or gpus),
@@ -187,7 +187,7 @@ class LocalCluster(Cluster):
             if started_at is not None and processes.started_at(pid) == started_at
         }
 
-    def equip(self, handle: Handle, node: str, request: Request) -> None:
+    def provision(self, handle: Handle, node: str, request: Request) -> None:
         """The agents start with all that they need."""
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
@@ -217,7 +217,7 @@ class LocalCluster(Cluster):
     def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[Json], int]:
         return remote_helper.read(str(self._folder(handle) / "nodes" / node), cursor, 0)
 
-    def write_off(self, handle: Handle, nodes: Iterable[str]) -> None:
+    def mark_lost(self, handle: Handle, nodes: Iterable[str]) -> None:
         live = self._live_agents(handle)
         processes.send_signal([live[node] for node in nodes if node in live], signal.SIGKILL)
 

@@ -6,7 +6,7 @@ import builtins
 import threading
 from abc import abstractmethod
 
-from nodestage.clusters.base import Cluster, Handle, Request
+from nodestage.clusters.base import Backend, Handle, Request
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.channel import Channel, Pipe
 from nodestage.protocol.codec import Json
@@ -14,7 +14,7 @@ from nodestage.protocol.codec import Json
 _READ_WAIT_S = 0.5
 
 
-class RemoteCluster(Cluster):
+class RemoteCluster(Backend):
     def __init__(self) -> None:
         self._channels: dict[str, Channel] = {}
         self._channels_lock = threading.Lock()
@@ -33,7 +33,7 @@ class RemoteCluster(Cluster):
                 self._channels[host] = Channel(host, lambda: self._connect(host))
             return self._channels[host]
 
-    def equip(self, handle: Handle, node: str, request: Request) -> None:
+    def provision(self, handle: Handle, node: str, request: Request) -> None:
         channel, box = self._mailbox(handle, node)
         channel.call(remote_helper.hand_over, request.secrets.dumps().encode(), box=box)
 

@@ -11,11 +11,11 @@ from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from nodestage.clusters import shell
-from nodestage.clusters.base import PLANNED, Handle, Layout, Request, Status
+from nodestage.clusters.base import PLANNED, ClusterLayout, Handle, Request, Status
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.channel import Channel, Pipe
-from nodestage.clusters.transport.host_state import SUBMITTING_S, Site, last_words
+from nodestage.clusters.transport.host_state import SUBMITTING_S, HostState, last_words
 from nodestage.clusters.transport.openssh import ssh_command, ssh_pipe
 from nodestage.errors import NodeLost, NodestageError, TransientError
 from nodestage.protocol.codec import Json
@@ -36,11 +36,11 @@ class SshCluster(RemoteCluster):
         self._spec = spec = job.cluster
         scratch = spec.scratch or shell.DEFAULT_SCRATCH
         nodes = [Node(name, n, scratch, n) for name, n in spec.ranks_by_node().items()]
-        self.layout = Layout(
+        self.layout = ClusterLayout(
             nodes, spec.python or "python3", gpus=spec.gpus is not False, expand_scratch=True
         )
-        self._sites: dict[str, Site] = {}
-        self._watches: dict[str, _Watch] = {}
+        self._sites: dict[str, HostState] = {}
+        self._watches: dict[str, _HostPoller] = {}
         self._failing_since: dict[str, float] = {}
 
     @property
@@ -53,12 +53,12 @@ class SshCluster(RemoteCluster):
         spec = self._spec
         return ssh_pipe(host, spec.ssh_options, None if spec.image else spec.python)
 
-    def _site(self, host: str) -> Site:
+    def _site(self, host: str) -> HostState:
         """Scoped by host, since hosts often share a home."""
-        return self._sites.setdefault(host, Site(self._channel(host), None, f"ssh-{host}"))
+        return self._sites.setdefault(host, HostState(self._channel(host), None, f"ssh-{host}"))
 
     @contextlib.contextmanager
-    def _reaching(self, host: str) -> Generator[Site]:
+    def _reaching(self, host: str) -> Generator[HostState]:
         since = self._failing_since.pop(host, time.monotonic())
         try:
             yield self._site(host)
@@ -121,13 +121,13 @@ class SshCluster(RemoteCluster):
                     "Wait for it, or stop it: `nodestage cancel JOB`."
                 )
             self._release_on(holder, node)
-        site.furnish(handle, request, [node])
+        site.create_mailboxes(handle, request, [node])
         folder = site.folder(handle)
         site.channel.call(remote_helper.put, script.encode(), path=f"{folder}/start.sh")
         site.channel.call(remote_helper.launch, folder=folder, command=["sh", "start.sh"])
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
-        watch = self._watches.setdefault(handle.run, _Watch(handle))
+        watch = self._watches.setdefault(handle.run, _HostPoller(handle))
         seen = watch.look({node: self._site(node) for node in handle.nodes}, fresh)
         first = seen[handle.nodes[0]]
         if first and not first["launch"] and first["age_s"] < SUBMITTING_S:
@@ -187,7 +187,7 @@ class SshCluster(RemoteCluster):
         return sorted({handle for each in found for handle in each}, key=lambda h: h.run)
 
 
-class _Watch:
+class _HostPoller:
     """The last look at each host. One that is slow to answer does not hold up news of the rest."""
 
     def __init__(self, handle: Handle) -> None:
@@ -199,7 +199,7 @@ class _Watch:
         self._seen: dict[str, Json | None] = {}
         self._asked_at = 0.0
 
-    def look(self, sites: dict[str, Site], fresh: bool) -> dict[str, Json | None]:
+    def look(self, sites: dict[str, HostState], fresh: bool) -> dict[str, Json | None]:
         with self._lock:
             if fresh or time.monotonic() - self._asked_at > _LOOK_EVERY_S:
                 self._asked_at = time.monotonic()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nodestage import errors
-from nodestage.clusters import Cluster, Handle
+from nodestage.clusters import Backend, Handle
 from nodestage.errors import LeftAlone, NodeLost, NodestageError, Stopped, Unreachable
 from nodestage.protocol.codec import Json
 from nodestage.protocol.mailbox import HEARTBEAT_S
@@ -26,14 +26,14 @@ _UNREACHABLE_S = 35.0
 _SUSPECT_S = 3 * HEARTBEAT_S
 
 
-class Link:
+class AgentClient:
     """One call at a time; `post` is always free."""
 
-    def __init__(self, cluster: Cluster, handle: Handle, slot: str, caller: str) -> None:
+    def __init__(self, cluster: Backend, handle: Handle, slot: str, caller: str) -> None:
         self.name = slot  # until the host is known
         self.hung_up = self.suspected = False
         self.reached_at = time.monotonic()
-        self.witnesses: list[Link] = []  # the nodes that would notice its loss in training
+        self.witnesses: list[AgentClient] = []  # the nodes that would notice its loss in training
         self._training_heard_at = -math.inf
         self._cluster = cluster
         self._handle = handle

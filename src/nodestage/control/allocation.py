@@ -10,8 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from nodestage.clusters import Cluster, Handle, Status
-from nodestage.control.agent_client import Link, OnEvent
+from nodestage.clusters import Backend, Handle, Status
+from nodestage.control.agent_client import AgentClient, OnEvent
 from nodestage.control.plan import Plan
 from nodestage.errors import (
     AttemptFailed,
@@ -41,13 +41,13 @@ class Allocation:
         self.nodes = list(plan.request.slots)  # the hosts' names, once it is open
         self.adopted = False
         # Training may be going on that this run has yet to follow, and so has no right to abort.
-        self.is_guest = False
+        self.adopted_training = False
         self.is_open = False
         self.lost: set[str] = set()
         self.unreachable: set[str] = set()
         self._caller = uuid.uuid4().hex
         self._handle: Handle | None = None
-        self._links: list[Link] = []
+        self._links: list[AgentClient] = []
         self._quiet = threading.Event()
 
     @property
@@ -65,13 +65,15 @@ class Allocation:
             self.detach()
             earlier, mine = cluster.list(), None if self.adopted else self._handle
             self._handle = handle = cluster.submit(self.plan.request)
-            self._links = [Link(cluster, handle, slot, self._caller) for slot in handle.nodes]
+            self._links = [
+                AgentClient(cluster, handle, slot, self._caller) for slot in handle.nodes
+            ]
             lead, *others = self._links
             for link in self._links:
                 link.witnesses = others if link is lead else [lead]
             self._quiet = threading.Event()
             self.adopted = handle in earlier and handle != mine
-            self.is_guest = self.adopted and self.plan.request.runs_ranks
+            self.adopted_training = self.adopted and self.plan.request.runs_ranks
             try:
                 status = self._wait_for_agents(handle, on_wait)
                 if self._usable() and self._introduce(handle, status):
@@ -81,15 +83,18 @@ class Allocation:
                 self._handle = None if self.adopted else handle  # it may be training
                 raise
             except Stopped:
-                self.is_guest = False
+                self.adopted_training = False
                 raise
             except NodeLost:
                 if not self.adopted:
                     raise
             except _InUse:
-                self._handle, self.is_guest = None, False  # someone else's: not ours to stop
+                self._handle, self.adopted_training = (
+                    None,
+                    False,
+                )  # someone else's: not ours to stop
                 raise
-            self.is_guest = False
+            self.adopted_training = False
             cluster.release(handle)
             self._handle = None
         raise TransientError(f"Other runs keep taking the allocation {self.plan.request.name}.")
@@ -102,8 +107,8 @@ class Allocation:
         equipping: dict[str, Future[None]] = {}
         pool = ThreadPoolExecutor(_EQUIPPED_AT_ONCE, thread_name_prefix="equip")
 
-        def equip(slot: str, link: Link) -> None:
-            retrying(lambda: cluster.equip(handle, slot, request))
+        def provision(slot: str, link: AgentClient) -> None:
+            retrying(lambda: cluster.provision(handle, slot, request))
             threading.Thread(target=self._ping, args=(link,), daemon=True, name="ping").start()
 
         try:
@@ -114,13 +119,13 @@ class Allocation:
                 if len(set(status.gone.values())) == 1 < len(status.gone) == len(handle.nodes):
                     raise NodeLost(f"The nodes did not start: {status.gone[handle.nodes[0]]}")
                 for slot, why in status.gone.items():
-                    cluster.write_off(handle, status.gone)
+                    cluster.mark_lost(handle, status.gone)
                     raise NodeLost(f"{status.hosts.get(slot, slot)} did not start: {why}")
                 if status.waiting and not ours:
                     raise _in_use(request.job)
                 for slot, link in zip(handle.nodes, self._links, strict=True):
                     if slot not in status.waiting and slot not in equipping:
-                        equipping[slot] = pool.submit(equip, slot, link)
+                        equipping[slot] = pool.submit(provision, slot, link)
                 finished = [work.result() for work in equipping.values() if work.done()]
                 if len(finished) == len(handle.nodes):
                     return status
@@ -153,7 +158,7 @@ class Allocation:
             live = found["training"] or found["watched"]
             same = found["job"] == job.digest and job.fresh_token in (None, found["fresh_token"])
             if same and not found["spent"] and (live or found["code_digest"] == job.code_digest):
-                self.is_guest = found["training"]
+                self.adopted_training = found["training"]
                 return True
             if not live:
                 return False
@@ -175,7 +180,7 @@ class Allocation:
             link.name = name
         return len({each["edition"] for each in found}) == 1
 
-    def _ping(self, link: Link) -> None:
+    def _ping(self, link: AgentClient) -> None:
         """A thread per node, so that one dead connection starves no other agent."""
         quiet = self._quiet
         while not quiet.wait(PING_S):
@@ -209,7 +214,11 @@ class Allocation:
 
     def stop(self, how: str) -> None:
         """`cancel` asks training for a checkpoint first; `abort` does not."""
-        if self._handle and self.is_open and (how == "cancel" or self.lost or not self.is_guest):
+        if (
+            self._handle
+            and self.is_open
+            and (how == "cancel" or self.lost or not self.adopted_training)
+        ):
             links = [link for link in self._links if link.name in self.reachable]
             _post_to_all(links, how, sorted(self.lost))
 
@@ -253,7 +262,7 @@ class Allocation:
             self.detach()
             if self._handle:
                 lost = [self._handle.nodes[self.nodes.index(node)] for node in self.lost]
-                self.plan.cluster.write_off(self._handle, lost)
+                self.plan.cluster.mark_lost(self._handle, lost)
                 self.plan.cluster.release(self._handle)
         finally:
             self._handle, self.is_open = None, False
@@ -287,15 +296,15 @@ def _summary(status: Status, nodes: int) -> str:
     return "; ".join(f"{', '.join(names)}: {why}" for why, names in list(by_reason.items())[:3])
 
 
-def _post_to_all(links: list[Link], how: str, lost: list[str]) -> None:
-    def post(link: Link) -> None:
+def _post_to_all(links: list[AgentClient], how: str, lost: list[str]) -> None:
+    def post(link: AgentClient) -> None:
         with contextlib.suppress(NodestageError):
             link.post("stop", how=how, lost=lost)
 
     in_parallel(post, links)
 
 
-def release_dead(cluster: Cluster) -> list[str]:
+def release_dead(cluster: Backend) -> list[str]:
     """Release every allocation of which no agent is left or can still start, and name them."""
     dead = []
     for handle in cluster.list():
@@ -307,7 +316,7 @@ def release_dead(cluster: Cluster) -> list[str]:
     return [handle.run for handle in dead]
 
 
-def cancel(cluster: Cluster, name: str) -> bool:
+def cancel(cluster: Backend, name: str) -> bool:
     """Ask a job's live allocations for a checkpoint, and wait for them to end. False if none."""
     try:
         ours = [h for h in cluster.list() if h.name.startswith(name)]
@@ -316,14 +325,16 @@ def cancel(cluster: Cluster, name: str) -> bool:
         cluster.close()
 
 
-def _cancel(cluster: Cluster, handle: Handle) -> bool:
+def _cancel(cluster: Backend, handle: Handle) -> bool:
     status = cluster.status(handle)
     live = [slot for slot in handle.nodes if slot not in status.gone]
-    links = [] if status.waiting else [Link(cluster, handle, slot, "cancel") for slot in live]
+    links = (
+        [] if status.waiting else [AgentClient(cluster, handle, slot, "cancel") for slot in live]
+    )
     _post_to_all(links, "cancel", [status.hosts.get(slot, slot) for slot in status.gone])
     deadline = time.monotonic() + _ENDING_S
 
-    def outlast(link: Link) -> bool:
+    def outlast(link: AgentClient) -> bool:
         """False if its node turns out to be lost."""
         try:
             while time.monotonic() < deadline:
@@ -336,6 +347,6 @@ def _cancel(cluster: Cluster, handle: Handle) -> bool:
         return True
 
     ended = in_parallel(outlast, links)
-    cluster.write_off(handle, [link.name for link, ok in zip(links, ended, strict=True) if not ok])
+    cluster.mark_lost(handle, [link.name for link, ok in zip(links, ended, strict=True) if not ok])
     cluster.release(handle)
     return bool(live)

@@ -7,11 +7,11 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from nodestage.clusters import Cluster, Handle
-from nodestage.control.agent_client import Link
+from nodestage.clusters import Backend, Handle
+from nodestage.control.agent_client import AgentClient
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import Json
-from nodestage.protocol.mailbox import ONLOOKER
+from nodestage.protocol.mailbox import MONITOR
 from nodestage.system.parallel import in_parallel, within
 
 _ANSWER_S = 15.0
@@ -19,16 +19,16 @@ _STACKS_S = 90.0
 _FOLLOW_EVERY_S = 0.3
 
 
-def find_live(cluster: Cluster, name: str) -> Onlooker | None:
+def find_live(cluster: Backend, name: str) -> JobMonitor | None:
     """The job's allocation, unless it has none of which an agent is left or can still start."""
     for handle in cluster.list():
-        if handle.name.startswith(name) and not (found := Onlooker(cluster, handle)).is_over:
+        if handle.name.startswith(name) and not (found := JobMonitor(cluster, handle)).is_over:
             return found
     return None
 
 
-class Onlooker:
-    def __init__(self, cluster: Cluster, handle: Handle) -> None:
+class JobMonitor:
+    def __init__(self, cluster: Backend, handle: Handle) -> None:
         self._cluster = cluster
         self._handle = handle
         self._status = cluster.status(handle)
@@ -46,7 +46,7 @@ class Onlooker:
         return [s for s in self._handle.nodes if s not in status.gone and s not in status.waiting]
 
     def _ask(self, slot: str, limit_s: float, step: str, **args: Any) -> Any:
-        link = Link(self._cluster, self._handle, slot, ONLOOKER)
+        link = AgentClient(self._cluster, self._handle, slot, MONITOR)
         link.name = self._name(slot)
         try:
             return within(limit_s, lambda: link.call(step, **args), "its agent")

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nodestage.clusters import Cluster, Layout, Request, open_cluster
+from nodestage.clusters import Backend, ClusterLayout, Request, open_cluster
 from nodestage.clusters.bundle import build_bundle
 from nodestage.clusters.usercode import Code, choose_code
 from nodestage.protocol.codec import Json, digest
@@ -33,7 +33,7 @@ from nodestage.system.redaction import public_url
 @dataclass(frozen=True)
 class Plan:
     job: Job
-    cluster: Cluster
+    cluster: Backend
     request: Request
 
     def preferring(self, hosts: Sequence[str], warm: Sequence[str]) -> Plan:
@@ -134,7 +134,7 @@ def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> 
     return Plan(job, cluster, request)
 
 
-def _dataset(dataset: Dataset, layout: Layout) -> ResolvedDataset:
+def _dataset(dataset: Dataset, layout: ClusterLayout) -> ResolvedDataset:
     return ResolvedDataset(
         source=public_url(dataset.source),
         unpack=dataset.unpack,
@@ -147,14 +147,14 @@ def _dataset(dataset: Dataset, layout: Layout) -> ResolvedDataset:
     )
 
 
-def _code(job: Job, train: Train, layout: Layout) -> Code | None:
+def _code(job: Job, train: Train, layout: ClusterLayout) -> Code | None:
     if not train.code:
         return None
     not_code = [str(job.output), *(dataset.source for dataset in job.datasets.values())]
     return choose_code(train.code, train.code_exclude, not_code + [n.scratch for n in layout.nodes])
 
 
-def _training(job: Job, train: Train, layout: Layout) -> Training:
+def _training(job: Job, train: Train, layout: ClusterLayout) -> Training:
     built_in = train.command is None
     cuda = train.device == "cuda" or (train.device == "auto" and layout.gpus)
     grace_s = (120.0 if built_in else 10.0) if train.stop_grace is None else train.stop_grace

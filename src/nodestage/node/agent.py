@@ -33,7 +33,7 @@ from nodestage.protocol.mailbox import (
     INBOX,
     JOB_FILE,
     JOURNAL,
-    ONLOOKER,
+    MONITOR,
     PRESENCE_S,
     SECRETS_FILE,
     SECRETS_VARIABLE,
@@ -141,7 +141,7 @@ class Agent:
         except OSError:
             return  # training does not depend on the mailbox
         for message in messages:
-            if message["from"] != ONLOOKER:  # or `watch nodestage status` would hold the GPUs
+            if message["from"] != MONITOR:  # or `watch nodestage status` would hold the GPUs
                 self._spoken_at = time.monotonic()
                 if message["step"] != "stay":
                     self._present[message["from"]] = self._spoken_at
@@ -185,7 +185,7 @@ class Agent:
             "spent": self._steps.spent,
             "cancelled": self._cancelled,
             "watched": self._watched(asker),
-            "standing": self._standing() if asker == ONLOOKER else None,
+            "standing": self._standing() if asker == MONITOR else None,
         }
 
     def _standing(self) -> Json:

@@ -12,13 +12,13 @@ from typing import Any
 
 from nodestage.errors import NodestageError, Stopped
 from nodestage.node import reporting
-from nodestage.node.attempt.coordinator import Lead, free_port
-from nodestage.node.attempt.supervisor import Member
+from nodestage.node.attempt.coordinator import Coordinator, free_port
+from nodestage.node.attempt.supervisor import NodeSupervisor
 from nodestage.node.bench.actions import Actions
 from nodestage.node.cache import upkeep
 from nodestage.node.checkpoints import claim, undelivered
-from nodestage.node.checkpoints.committer import Scribe
-from nodestage.node.checks.all_reduce_check import rehearse
+from nodestage.node.checkpoints.committer import Committer
+from nodestage.node.checks.all_reduce_check import run_all_reduce
 from nodestage.node.checks.dataset_check import require_samples
 from nodestage.node.checks.examine import examine, meet_in_output, quick_checks
 from nodestage.node.checks.probe import probe
@@ -45,8 +45,8 @@ class Steps:
         self._making_stager = threading.Lock()
         context.network.services["staging"] = lambda r: self._stager(r["dataset"]).desk.answer(r)
         self._bench = Actions(context, lambda name: self._stager(name).stage(cached_only=True))
-        self._lead: Lead | None = None
-        self._member: Member | None = None
+        self._lead: Coordinator | None = None
+        self._member: NodeSupervisor | None = None
         self._result: Future[Json] = Future()
         self._dead_runs: list[str] = []  # those removed on the way to delivering
         self._cleaning = threading.Lock()
@@ -116,8 +116,8 @@ class Steps:
     def free_port(self) -> int:
         return free_port(self._context.job.network.port)
 
-    def rehearse(self, port: int) -> Json | None:
-        return rehearse(self._context, port)
+    def run_all_reduce(self, port: int) -> Json | None:
+        return run_all_reduce(self._context, port)
 
     def stacks(self, request: str) -> list[Json]:
         return self._member.stacks() if self._member and self.training else []
@@ -188,12 +188,12 @@ class Steps:
             },
         }
         keep = training.keep_checkpoints
-        scribe = Scribe(output, attempt, history.commits, facts, keep, context.journal)
+        scribe = Committer(output, attempt, history.commits, facts, keep, context.journal)
         for damage in output.damaged:
             context.journal.notice(f"passed over: {damage}", warning=True)
         if resume := scribe.newest:
             context.journal.notice(f"resuming from {output.url_of(resume)}")
-        self._lead = Lead(context, scribe)
+        self._lead = Coordinator(context, scribe)
         return {
             "finished": None,
             "attempt": attempt,
@@ -207,7 +207,7 @@ class Steps:
         """Returns when this node's ranks have ended. The attempt goes on to its end by itself."""
         if self._member is None:
             self._refuse_if_stopping()
-            self._member = Member(self._context, rendezvous, self._staged)
+            self._member = NodeSupervisor(self._context, rendezvous, self._staged)
             threading.Thread(target=self._take_part, daemon=True, name="member").start()
         self._member.ranks_ended.wait()
         return {"failures": [failure["message"] for failure in self._member.failures]}

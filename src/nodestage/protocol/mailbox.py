@@ -10,7 +10,7 @@ SPENT_EXIT_S = 20.0
 # Given to an agent for its address when it must find one by testing.
 ANY_ADDRESS = "auto"
 # The sender of messages that only look, and keep no agent from ending.
-ONLOOKER = "onlooker"
+MONITOR = "onlooker"
 
 # An agent's mailbox folder holds these.
 JOB_FILE = "job.json"

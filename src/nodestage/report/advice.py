@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from nodestage.report import figures
-from nodestage.report.record import Story
+from nodestage.report.record import RunRecord
 from nodestage.system.units import format_duration, format_size
 
 _NOTABLE_SHARE = 0.1
@@ -17,13 +17,13 @@ _ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|tzst)\b", re.IGNORECASE)
 Advice = Iterator[tuple[float, str]]  # the share of the time that is at stake, and the sentences
 
 
-def advise(story: Story) -> list[str]:
+def advise(story: RunRecord) -> list[str]:
     """The greatest gain first."""
     found = [*_on_epochs(story), *_on_phases(story), *_on_copies(story), *_on_restarts(story)]
     return [text for _, text in sorted(found, key=lambda each: -each[0])]
 
 
-def _on_epochs(story: Story) -> Advice:
+def _on_epochs(story: RunRecord) -> Advice:
     last = story.metrics[-1] if story.metrics else {}
     probes = story.legs[-1].report.probes
     if (wait := last.get("data_wait") or 0) > _NOTABLE_SHARE:
@@ -47,7 +47,7 @@ def _on_epochs(story: Story) -> Advice:
         yield validating, f"Validation took {validating:.0%} of each epoch. Use a smaller split."
 
 
-def _on_phases(story: Story) -> Advice:
+def _on_phases(story: RunRecord) -> Advice:
     spent = figures.rank_seconds(story)
     ranks = sum(node.ranks for node in story.legs[-1].report.job.nodes)
     remedies = {
@@ -68,7 +68,7 @@ def _on_phases(story: Story) -> Advice:
             yield share, f"{what} took {took}. {remedy}"
 
 
-def _about_staging(story: Story) -> tuple[str, str]:
+def _about_staging(story: RunRecord) -> tuple[str, str]:
     """What took the time, and the remedy."""
     if all(copy.cached_bytes for copy in figures.copies(story)):
         remedy = "Set `immutable: true` on the datasets that do not change."
@@ -83,7 +83,7 @@ def _about_staging(story: Story) -> tuple[str, str]:
     )
 
 
-def _on_copies(story: Story) -> Advice:
+def _on_copies(story: RunRecord) -> Advice:
     for name in story.job.datasets:
         copies = [copy for copy in figures.copies(story) if copy.dataset == name]
         slowest = max(copies, key=lambda copy: copy.seconds, default=None)
@@ -106,7 +106,7 @@ def _on_copies(story: Story) -> Advice:
             )
 
 
-def _on_restarts(story: Story) -> Advice:
+def _on_restarts(story: RunRecord) -> Advice:
     """What a broken attempt trained after its last checkpoint is trained again."""
     lost_s = 0.0
     for leg in story.legs[:-1]:

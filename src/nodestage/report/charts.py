@@ -7,7 +7,7 @@ from collections.abc import Callable
 from html import escape
 
 from nodestage.report import figures
-from nodestage.report.record import Story
+from nodestage.report.record import RunRecord
 from nodestage.system.units import format_duration
 
 Points = list[tuple[float, float]]
@@ -57,7 +57,7 @@ def _rule(x1: float, y1: float, x2: float, y2: float) -> str:
     return f'<path d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}" stroke="{_GRID}"/>'
 
 
-def curves(story: Story) -> str | None:
+def curves(story: RunRecord) -> str | None:
     """All that the metrics allow, two abreast."""
     panels: list[str] = []
     for title, write, labels in _CURVES:
@@ -96,7 +96,7 @@ def _panel(title: str, write: Callable[[float], str], lines: dict[str, Points]) 
     return parts
 
 
-def timeline(story: Story) -> str:
+def timeline(story: RunRecord) -> str:
     """A row for each node, with a mark above them for each checkpoint."""
     spans = [span for leg in story.legs for span in leg.phases()]
     rows = {node: row for row, node in enumerate(dict.fromkeys(span.node for span in spans))}

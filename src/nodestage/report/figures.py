@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from nodestage.protocol.codec import Json
-from nodestage.report.record import Story
+from nodestage.report.record import RunRecord
 from nodestage.report.result import describe_step
 from nodestage.system.units import format_duration, format_size
 
@@ -16,7 +16,7 @@ Row = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Copy:
+class StagingFigures:
     """One dataset on one node, over all of the run's allocations."""
 
     node: str
@@ -33,8 +33,8 @@ class Copy:
         return 0 if self.origin_bytes or self.peer_bytes else self.bytes
 
 
-def copies(story: Story) -> list[Copy]:
-    found: dict[tuple[str, str], Copy] = {}
+def copies(story: RunRecord) -> list[StagingFigures]:
+    found: dict[tuple[str, str], StagingFigures] = {}
     for leg in story.legs:
         for node, datasets in leg.report.datasets.items():
             for name, staged in datasets.items():
@@ -43,11 +43,13 @@ def copies(story: Story) -> list[Copy]:
                     staged[key] + (getattr(before, key) if before else 0)
                     for key in ("origin_bytes", "peer_bytes", "seconds")
                 )
-                found[node, name] = Copy(node, name, staged["files"], staged["bytes"], *work)
+                found[node, name] = StagingFigures(
+                    node, name, staged["files"], staged["bytes"], *work
+                )
     return list(found.values())
 
 
-def staging_rows(story: Story) -> list[Row]:
+def staging_rows(story: RunRecord) -> list[Row]:
     return [
         {
             "Node": copy.node,
@@ -63,7 +65,7 @@ def staging_rows(story: Story) -> list[Row]:
     ]
 
 
-def checkpoint_rows(story: Story) -> list[Row]:
+def checkpoint_rows(story: RunRecord) -> list[Row]:
     """Those that `output` still holds, newest first."""
     return [
         {
@@ -76,7 +78,7 @@ def checkpoint_rows(story: Story) -> list[Row]:
     ]
 
 
-def rank_rows(story: Story) -> list[Row]:
+def rank_rows(story: RunRecord) -> list[Row]:
     """Of the last epoch."""
     return [
         {
@@ -92,13 +94,13 @@ def rank_rows(story: Story) -> list[Row]:
     ]
 
 
-def series(story: Story, key: str) -> list[tuple[float, float]]:
+def series(story: RunRecord, key: str) -> list[tuple[float, float]]:
     """By epoch. A loss that has diverged to NaN leaves no point."""
     points = ((epoch.get("epoch"), epoch.get(key)) for epoch in story.metrics)
     return [(x, y) for x, y in points if x is not None and y is not None and math.isfinite(y)]
 
 
-def rank_seconds(story: Story) -> dict[str, float]:
+def rank_seconds(story: RunRecord) -> dict[str, float]:
     """Where the ranks' time went while the run held them, by phase. `idle` is the rest."""
     spent: dict[str, float] = defaultdict(float)
     for leg in story.legs:
@@ -114,7 +116,7 @@ def rank_seconds(story: Story) -> dict[str, float]:
     return {phase: seconds for phase, seconds in spent.items() if seconds > 0}
 
 
-def share_of_epochs(story: Story, key: str) -> float:
+def share_of_epochs(story: RunRecord, key: str) -> float:
     """Of the seconds that all epochs took, validation included."""
     total = sum(
         _seconds(epoch, "seconds") + _seconds(epoch, "val_seconds") for epoch in story.metrics
@@ -126,11 +128,11 @@ def _seconds(epoch: Json, key: str) -> float:
     return float(epoch.get(key) or 0)
 
 
-def time_title(story: Story) -> str:
+def time_title(story: RunRecord) -> str:
     return "GPU time" if any(leg.holds_gpus for leg in story.legs) else "Rank time"
 
 
-def headlines(story: Story) -> dict[str, str]:
+def headlines(story: RunRecord) -> dict[str, str]:
     first, last = story.legs[0], story.legs[-1]
     nodes, spent = last.report.job.nodes, rank_seconds(story)
     found = {
@@ -153,7 +155,7 @@ def headlines(story: Story) -> dict[str, str]:
     return found
 
 
-def progress(story: Story) -> dict[str, tuple[float, str]]:
+def progress(story: RunRecord) -> dict[str, tuple[float, str]]:
     """For each dataset and for training, the share that is done and a line about it."""
     found = {}
     for leg in story.legs:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from contextvars import ContextVar
 
 from nodestage.protocol.codec import Json
-from nodestage.report.result import Report
+from nodestage.report.result import RunResult
 
 
 class WaitingNews:
@@ -28,7 +28,7 @@ class WaitingNews:
 class Observer:
     """Hears of a run as it goes. The command line puts its display here."""
 
-    def began(self, report: Report) -> None:
+    def began(self, report: RunResult) -> None:
         """An attempt has begun, and will fill in this report."""
 
     def progress(self, node: str, event: Json) -> None:

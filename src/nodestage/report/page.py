@@ -16,10 +16,10 @@ import nodestage
 from nodestage.protocol.codec import Json
 from nodestage.report import charts, figures
 from nodestage.report.advice import advise
-from nodestage.report.record import Story
+from nodestage.report.record import RunRecord
 from nodestage.spec import Job
 from nodestage.spec.cluster import KINDS_READING
-from nodestage.spec.recipe import Recipe
+from nodestage.spec.recipe import RecipeKeys
 from nodestage.system.redaction import MASK, public_url
 from nodestage.system.units import format_duration
 
@@ -37,7 +37,7 @@ _FREE_FORM = (
 )
 
 
-def render(story: Story) -> str:
+def render(story: RunRecord) -> str:
     def shown(value: Any) -> Any:
         return value if isinstance(value, Markup) else story.scrub(str(value))
 
@@ -73,7 +73,7 @@ def render(story: Story) -> str:
     )
 
 
-def _time_spent(story: Story) -> list[Json]:
+def _time_spent(story: RunRecord) -> list[Json]:
     spent = figures.rank_seconds(story)
     return [
         {
@@ -87,7 +87,7 @@ def _time_spent(story: Story) -> list[Json]:
     ]
 
 
-def _attempt_rows(story: Story) -> list[figures.Row]:
+def _attempt_rows(story: RunRecord) -> list[figures.Row]:
     """This run's as the flow saw them, and earlier runs' as `output` has them."""
     ends = {each["attempt"]: each for each in story.stored.get("attempts", [])}
     rows = {n: (end["status"], end["error"]) for n, end in ends.items()}
@@ -109,7 +109,7 @@ def _resolved(job: Job) -> Json:
     unread = [block for block, kinds in KINDS_READING.items() if job.cluster.kind not in kinds]
     unused = {"cluster": {key for block in unread for key in block.model_fields}}
     if job.train and job.train.command:
-        unused["train"] = set(Recipe.model_fields)
+        unused["train"] = set(RecipeKeys.model_fields)
     resolved: Json = _masked(job.model_dump(mode="json", exclude=unused, warnings=False))
     return resolved
 
@@ -127,7 +127,7 @@ def _masked(value: Any, key: str = "") -> Any:
     return public_url(value) if isinstance(value, str) else value
 
 
-def _versions(story: Story) -> list[figures.Row]:
+def _versions(story: RunRecord) -> list[figures.Row]:
     here = {
         "nodestage": nodestage.__version__,
         "prefect": importlib.metadata.version("prefect"),

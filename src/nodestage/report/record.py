@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from nodestage.errors import Interrupted, Stopped
 from nodestage.protocol.codec import Json
-from nodestage.report.result import Report
+from nodestage.report.result import RunResult
 from nodestage.spec import Job
 from nodestage.system.redaction import Scrubber
 
@@ -17,7 +17,7 @@ _PHASES = ("probe", "stage", "train", "checkpoint", "clean")
 
 
 @dataclass(frozen=True)
-class Span:
+class Phase:
     node: str
     phase: str
     began: float
@@ -27,10 +27,10 @@ class Span:
 
 
 @dataclass
-class Leg:
+class AllocationRecord:
     """One allocation: an attempt, or the staging before one."""
 
-    report: Report
+    report: RunResult
     runs_ranks: bool
     holds_gpus: bool
     asked_at: float = field(default_factory=time.time)
@@ -41,7 +41,7 @@ class Leg:
     attempt: int | None = None  # its number in `output`, once that is claimed
     status: str = "running"
     error: str = ""
-    spans: list[Span] = field(default_factory=list)
+    spans: list[Phase] = field(default_factory=list)
     checkpoints: list[tuple[float, str]] = field(default_factory=list)  # when, and the URL
     progress: dict[tuple[str, str | None], Json] = field(default_factory=dict)
 
@@ -53,7 +53,7 @@ class Leg:
             failed = False
         finally:
             if step in _PHASES:
-                self.spans.append(Span(node, step, began, time.time(), dataset, failed))
+                self.spans.append(Phase(node, step, began, time.time(), dataset, failed))
 
     def hear(self, node: str, event: Json) -> None:
         if event["kind"] == "checkpoint":
@@ -81,22 +81,24 @@ class Leg:
     def trained(self) -> bool:
         return any(span.phase == "train" for span in self.spans)
 
-    def phases(self) -> list[Span]:
+    def phases(self) -> list[Phase]:
         """The spans, with the wait for the nodes, and the trainer's start apart from its steps."""
         granted_at = self.granted_at or self.ended_at or time.time()
-        found = [Span(n.name, "allocate", self.asked_at, granted_at) for n in self.report.job.nodes]
+        found = [
+            Phase(n.name, "allocate", self.asked_at, granted_at) for n in self.report.job.nodes
+        ]
         for span in self.spans:
             began, first = span.began, self.first_step_at
             if span.phase == "train" and first and began < first < span.ended and not self.adopted:
-                found.append(Span(span.node, "start", began, began := first))
-            found.append(Span(span.node, span.phase, began, span.ended, span.detail, span.failed))
+                found.append(Phase(span.node, "start", began, began := first))
+            found.append(Phase(span.node, span.phase, began, span.ended, span.detail, span.failed))
         return found
 
 
 @dataclass
-class Story:
+class RunRecord:
     job: Job
-    legs: list[Leg] = field(default_factory=list)
+    legs: list[AllocationRecord] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list, repr=False)
     stored: Json = field(default_factory=dict)  # what `output` held at the last look
     report_url: str | None = None

@@ -10,7 +10,7 @@ _DATASET_FIELDS = ("path", "files", "bytes", "origin_bytes", "peer_bytes", "seco
 _PROBE_FIELDS = ("device", "filesystem", "mount", "backing", "nvme", "free_bytes", "cpus", "gpus")
 
 
-class Report:
+class RunResult:
     """Filled in by the tasks, so that a run that fails still reports how far it got."""
 
     def __init__(self, job: ResolvedJob) -> None:
@@ -20,7 +20,7 @@ class Report:
         self.checkpoint: str | None = None
         self.training: Json | None = None
         self.page: str | None = None  # the HTML report's URL
-        self.staged_before: Report | None = None  # by an allocation that only staged
+        self.staged_before: RunResult | None = None  # by an allocation that only staged
 
     def place_on(self, hosts: list[str]) -> None:
         self.job = self.job.placed_on(hosts)

@@ -6,7 +6,7 @@ import re
 
 from nodestage.report import figures
 from nodestage.report.advice import advise
-from nodestage.report.record import Story
+from nodestage.report.record import RunRecord
 
 _MOST_CHECKPOINTS = 20
 
@@ -16,7 +16,7 @@ def code_block(text: str) -> str:
     return f"{fence}\n{text}\n{fence}"
 
 
-def failure(story: Story, error: str) -> str:
+def failure(story: RunRecord, error: str) -> str:
     earlier = [leg.error for leg in story.legs[:-1] if leg.error]
     parts = ["## Why the run failed", code_block(story.scrub(error))]
     if earlier:
@@ -24,7 +24,7 @@ def failure(story: Story, error: str) -> str:
     return "\n\n".join(parts)
 
 
-def results(story: Story) -> str:
+def results(story: RunRecord) -> str:
     found = figures.headlines(story)
     rows = [list(found), ["---"] * len(found), list(found.values())]
     parts = ["\n".join(f"| {' | '.join(row)} |" for row in rows)]

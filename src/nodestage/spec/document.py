@@ -38,7 +38,7 @@ class Unquoted(str):
 
 
 @dataclass(frozen=True)
-class Origin:
+class SourceLine:
     where: str  # `job.yaml, line 7`
     folder: str  # what a relative path written there starts from
 
@@ -46,9 +46,9 @@ class Origin:
 @dataclass
 class Document:
     value: Any = None
-    origins: dict[KeyPath, Origin] = field(default_factory=dict)
+    origins: dict[KeyPath, SourceLine] = field(default_factory=dict)
 
-    def origin_of(self, path: KeyPath) -> Origin:
+    def origin_of(self, path: KeyPath) -> SourceLine:
         """Where a key stands or, for a missing one, the nearest block around it."""
         return next(
             self.origins[p] for n in range(len(path), -1, -1) if (p := path[:n]) in self.origins
@@ -132,8 +132,8 @@ def _compose(text: str) -> yaml.Node | None:
 
 
 def parse(text: str, name: str, folder: str, *, numbered: bool = True) -> Document:
-    def origin(line: int) -> Origin:
-        return Origin(f"{name}, line {line + 1}" if numbered else name, folder)
+    def origin(line: int) -> SourceLine:
+        return SourceLine(f"{name}, line {line + 1}" if numbered else name, folder)
 
     try:
         root = _compose(text)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from nodestage.errors import JobError, NodestageError, TransientError
 from nodestage.protocol.job import Location
 from nodestage.spec.cluster import Cluster
-from nodestage.spec.document import LARGEST_FILE_BYTES, Document, KeyPath, Origin, Unquoted
+from nodestage.spec.document import LARGEST_FILE_BYTES, Document, KeyPath, SourceLine, Unquoted
 from nodestage.spec.document import decode as decode_text
 from nodestage.spec.document import parse as parse_yaml
 from nodestage.spec.hostlists import read_hostfile
@@ -115,7 +115,9 @@ def _apply(document: Document, override: str, folder: str) -> None:
     if not equals or not all(path):
         raise JobError(f"--set {key}: write it as key.path=value, such as train.epochs=5.")
     where = f"--set {key}"
-    value = Document(None if text in ("", "null") else Unquoted(text), {(): Origin(where, folder)})
+    value = Document(
+        None if text in ("", "null") else Unquoted(text), {(): SourceLine(where, folder)}
+    )
     if text[:1] in ("[", "{", "'", '"'):
         value = parse_yaml(text, where, folder, numbered=False)
     _expand_shorthand(document)

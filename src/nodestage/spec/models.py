@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from nodestage.spec.cluster import Cluster
-from nodestage.spec.recipe import Count, Recipe
+from nodestage.spec.recipe import Count, RecipeKeys
 from nodestage.spec.values import (
     Block,
     Command,
@@ -57,7 +57,7 @@ class Origin(Block):
     """The most reads at once, over all nodes. Default: 32 a node, and 256 in all."""
 
 
-class Train(Recipe):
+class Train(RecipeKeys):
     command: Command | None = None
     """Your own script, in the built-in trainer's place."""
     code: Name | None = None

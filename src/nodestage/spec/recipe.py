@@ -13,7 +13,7 @@ Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class Recipe(Block):
+class RecipeKeys(Block):
     """The keys of `train` that only the built-in trainer reads."""
 
     dataset: Name | None = None
@@ -87,7 +87,7 @@ class Recipe(Block):
     """Where images are decoded. `auto` is where the model is."""
 
 
-def resolve_recipe(recipe: Recipe, datasets: list[str]) -> Json:
+def resolve_recipe(recipe: RecipeKeys, datasets: list[str]) -> Json:
     """With the defaults that depend on other keys. Those that depend on the node stay None."""
     sgd = recipe.optimizer == "sgd"
     defaults = {
@@ -96,15 +96,15 @@ def resolve_recipe(recipe: Recipe, datasets: list[str]) -> Json:
         "weight_decay": 1e-4 if sgd else 0.05,
         "warmup_epochs": min(recipe.epochs / 20, 5.0),
     }
-    given = {key: getattr(recipe, key) for key in Recipe.model_fields}
+    given = {key: getattr(recipe, key) for key in RecipeKeys.model_fields}
     given |= {"val_path": "none"} if validates_nothing(recipe) else {}
     return {key: defaults.get(key) if value is None else value for key, value in given.items()}
 
 
-def only_dataset(recipe: Recipe, datasets: list[str]) -> str | None:
+def only_dataset(recipe: RecipeKeys, datasets: list[str]) -> str | None:
     names = [name for name in datasets if name != recipe.val_dataset] or datasets
     return names[0] if len(names) == 1 else None
 
 
-def validates_nothing(recipe: Recipe) -> bool:
+def validates_nothing(recipe: RecipeKeys) -> bool:
     return (recipe.val_path or "").lower() in ("none", "false", "no", "off")

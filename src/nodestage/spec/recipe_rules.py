@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nodestage.spec.problems import Problem, nearest
-from nodestage.spec.recipe import Recipe, only_dataset, validates_nothing
+from nodestage.spec.recipe import RecipeKeys, only_dataset, validates_nothing
 
 
 def broken_recipe_rules(
-    recipe: Recipe, datasets: list[str], ranks: int, cuda: bool
+    recipe: RecipeKeys, datasets: list[str], ranks: int, cuda: bool
 ) -> Iterator[Problem]:
     if recipe.dataset is None and only_dataset(recipe, datasets) is None:
         advice = f"choose from {', '.join(datasets)}" if datasets else "add one under `datasets`"

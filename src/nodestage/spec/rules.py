@@ -11,7 +11,7 @@ from nodestage.spec.cluster_rules import broken_cluster_rules
 from nodestage.spec.document import KeyPath
 from nodestage.spec.models import Job, Train
 from nodestage.spec.problems import Problem, nearest
-from nodestage.spec.recipe import Recipe
+from nodestage.spec.recipe import RecipeKeys
 from nodestage.spec.recipe_rules import broken_recipe_rules
 from nodestage.stores import scheme_of
 
@@ -72,7 +72,7 @@ def _store(url: str, at: KeyPath, options: Json, options_at: KeyPath) -> Iterato
 
 def _script(train: Train, folder: str) -> Iterator[Problem]:
     assert train.command
-    for key in sorted(train.model_fields_set & Recipe.model_fields.keys() - {"dataset"}):
+    for key in sorted(train.model_fields_set & RecipeKeys.model_fields.keys() - {"dataset"}):
         yield ("train", key), "only the built-in trainer reads this; pass it in `command` instead"
     if not train.code:
         for word in train.command[:2]:

@@ -7,7 +7,7 @@ import pytest
 
 from nodestage.errors import Stopped
 from nodestage.node.bench import lockstep, spans
-from nodestage.node.bench.feed import Feed
+from nodestage.node.bench.feed import EmulatedFeed
 from nodestage.stores import FileInfo
 from nodestage.system.parallel import in_parallel
 
@@ -58,7 +58,7 @@ def test_a_disk_that_never_answers_is_given_up_on_request():
 
 def test_readers_stay_a_bounded_way_ahead_and_pass_on_failures(tmp_path):
     (path := tmp_path / "f").write_bytes(bytes(1000))
-    with Feed([path], ranks=3, threads=1, batch_bytes=2000, direct=False) as feed:
+    with EmulatedFeed([path], ranks=3, threads=1, batch_bytes=2000, direct=False) as feed:
         assert (feed.wait_for(2, 30), feed.wait_for(3, 0.1)) == (2, 2)
         feed.take()
         assert feed.wait_for(3, 30) == 3 and feed.read_bytes == [6000] * 3

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from nodestage.errors import SourceChanged
-from nodestage.node.transfer.origin import Origin
+from nodestage.node.transfer.origin import OriginReader
 from support import ROOT, read_tree, write_tree
 from support.data import random_files, tar_bytes
 from support.inline import stage_inline, step_inline
@@ -60,14 +60,14 @@ def test_after_twenty_runs_of_which_some_are_killed_only_the_cache_is_left(proje
 @pytest.mark.parametrize("name", ["x.bin", "x.tar"])
 def test_a_path_that_is_rewritten_during_the_copy_is_not_published(project, monkeypatch, name):
     old, new = (tar_bytes(random_files(3, 1 << 20, seed)) for seed in (1, 2))
-    source, read = write_tree(project.folder, {name: old}) / name, Origin.read
+    source, read = write_tree(project.folder, {name: old}) / name, OriginReader.read
 
     def read_and_rewrite(*arguments):
         for chunk in read(*arguments):
             yield chunk
             source.write_bytes(new)
 
-    monkeypatch.setattr(Origin, "read", read_and_rewrite)
+    monkeypatch.setattr(OriginReader, "read", read_and_rewrite)
     with pytest.raises(SourceChanged, match=f"{name} changed while"):
         stage_inline(project.dataset(source))
     assert not list(project.scratch.rglob("data"))

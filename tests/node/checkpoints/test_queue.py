@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodestage.node.checkpoints.queue import PATIENCE, Drain, series_of, surplus
+from nodestage.node.checkpoints.queue import PATIENCE, CheckpointQueue, series_of, surplus
 from nodestage.node.checkpoints.scanner import OPEN
 from nodestage.node.net import rpc
 
@@ -21,7 +21,7 @@ def wanted(drain, entries, exited=False):
 
 
 def test_an_entry_is_wanted_once_it_has_settled_on_every_node():
-    drain = Drain(1, 2.0, None)
+    drain = CheckpointQueue(1, 2.0, None)
     assert wanted(drain, {"a": {"c": entry(9)}, "b": {"c": entry(1)}}) == []
     assert wanted(drain, {"a": {"c": entry(9)}, "b": {"c": entry(OPEN)}}, exited=True) == []
     assert wanted(drain, {"a": {"c": entry(9)}, "b": {"c": entry(2)}}) == ["c"]
@@ -29,7 +29,7 @@ def test_an_entry_is_wanted_once_it_has_settled_on_every_node():
 
 
 def test_an_entry_with_less_than_the_one_before_gets_more_time():
-    drain = Drain(1, 2.0, None)
+    drain = CheckpointQueue(1, 2.0, None)
     whole = entry(2, files=2)
     assert wanted(drain, {"a": {"step-2": whole}, "b": {"step-2": whole}}) == ["step-2"]
     assert wanted(drain, {"a": {"step-3": whole}, "b": {}}) == []
@@ -38,7 +38,7 @@ def test_an_entry_with_less_than_the_one_before_gets_more_time():
 
 
 def test_a_temporary_name_waits_for_the_script_s_exit():
-    drain = Drain(1, 2.0, None)
+    drain = CheckpointQueue(1, 2.0, None)
     entries = {"a": {"tmp-checkpoint-5": entry(99), "x.pt.tmp": entry(99)}}
     assert wanted(drain, entries) == []
     assert len(wanted(drain, entries, exited=True)) == 2
@@ -69,7 +69,7 @@ def test_the_lead_answers_only_holders_of_the_token():
 
 
 def test_a_node_s_having_no_part_is_believed_only_from_a_later_look():
-    drain, entries = Drain(1, 2.0, None), {"a": {"c": entry(9)}, "b": {}}
+    drain, entries = CheckpointQueue(1, 2.0, None), {"a": {"c": entry(9)}, "b": {}}
     for scans in ({"a": 5, "b": 1}, {"a": 50, "b": 2}):
         drain.consider(entries, exited=False, scans=scans)
         assert drain.queue == []

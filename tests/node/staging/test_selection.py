@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from nodestage.errors import NodestageError
 from nodestage.node.archives.tar_fast import small_files
-from nodestage.node.staging.repartition import own_files, redeal
-from nodestage.node.staging.selection import Dealer, Selection, _matcher, weigh
+from nodestage.node.staging.repartition import own_files, repartition
+from nodestage.node.staging.selection import Partitioner, Selection, _matcher, weigh
 from nodestage.protocol.job import ResolvedDataset
 from nodestage.stores import FileInfo
 from nodestage.system.files import remove_tree
@@ -87,7 +87,7 @@ def stored(files):
 
 
 def test_names_as_datasets_have_them():
-    dealer = Dealer([0.5, 0.5])
+    dealer = Partitioner([0.5, 0.5])
     assert [dealer.node_of(f"cat/cat.{n}.jpg", 1) for n in range(4)] == [0, 1, 0, 1]
     for first, second in [
         ("a/7.bin", "a/7.cls"),
@@ -133,7 +133,7 @@ def test_dealing_again_gives_each_file_one_node_and_keeps_the_shares(ranks, old,
 
     def shares(numbers, held):
         files = [FileInfo(f"{n:03}.jpg", 1, "v") for n in sorted(numbers)]
-        owners = redeal(files, held, Selection(dataset, ""), weights)
+        owners = repartition(files, held, Selection(dataset, ""), weights)
         return {
             node: list(own_files(files, owners, Selection(dataset, "", weights, node), node))
             for node in range(len(ranks))

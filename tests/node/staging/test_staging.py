@@ -9,7 +9,7 @@ import pytest
 
 from nodestage.errors import NodeLost, NodestageError, SourceChanged, TransientError
 from nodestage.node.staging import fill
-from nodestage.node.transfer.origin import Origin
+from nodestage.node.transfer.origin import OriginReader
 from support import read_tree, wait_for, write_tree
 from support.data import FILES, archive_bytes, random_files, tar_bytes, zip_bytes
 from support.inline import stage_file, stage_inline
@@ -300,9 +300,9 @@ def test_two_runs_share_one_read(project, web):
 
 def test_a_read_that_never_returns_ends_the_staging_and_names_the_source(project, monkeypatch):
     project.dataset(source := write_tree(project.folder / "source", {"f": b"1"}))
-    read, back = Origin.read, threading.Event()
+    read, back = OriginReader.read, threading.Event()
     monkeypatch.setattr(fill, "_STUCK_S", 0.5)
-    monkeypatch.setattr(Origin, "read", lambda *args: back.wait() and read(*args))
+    monkeypatch.setattr(OriginReader, "read", lambda *args: back.wait() and read(*args))
     with pytest.raises(NodestageError, match=f"reading {source} has got nowhere"):
         stage_inline(project)
     back.set()

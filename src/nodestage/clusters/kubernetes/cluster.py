@@ -9,7 +9,7 @@ import json
 import time
 from collections.abc import Iterable, Sequence
 
-from nodestage.clusters.base import PLANNED, Handle, Layout, Request, Status, known_handles
+from nodestage.clusters.base import PLANNED, ClusterLayout, Handle, Request, Status, known_handles
 from nodestage.clusters.kubernetes import pods
 from nodestage.clusters.kubernetes.api import Api, Conflict, ExecPipe, Forbidden
 from nodestage.clusters.kubernetes.diagnosis import diagnose_pod
@@ -43,7 +43,7 @@ class KubernetesCluster(RemoteCluster):
         scratch = spec.scratch or pods.DEFAULT_SCRATCH
         counted = isinstance(spec.nodes, int)
         lasts = self._placement.has_claims or bool(spec.host_path) or _overlays_scratch(spec.pod)
-        self.layout = Layout(
+        self.layout = ClusterLayout(
             [Node(name, n, scratch, n) for name, n in spec.ranks_by_node().items()],
             spec.python or "python3",
             gpus=spec.gpus is not False,
@@ -65,7 +65,7 @@ class KubernetesCluster(RemoteCluster):
             return False
 
     def _objects(
-        self, request: Request, handle: Handle, seats: Sequence[pods.Seat], online: bool
+        self, request: Request, handle: Handle, seats: Sequence[pods.PodPlacement], online: bool
     ) -> builtins.list[Json]:
         openshift = online and self._is_openshift
         made = [pods.make_pod(self._spec, request, handle, seat, openshift) for seat in seats]
@@ -170,7 +170,7 @@ class KubernetesCluster(RemoteCluster):
             raise TransientError("Its pod is not running.")
         return self._channel(pod["metadata"]["name"]), pods.MAILBOX
 
-    def equip(self, handle: Handle, node: str, request: Request) -> None:
+    def provision(self, handle: Handle, node: str, request: Request) -> None:
         channel, box = self._mailbox(handle, node)
         if channel.call(remote_helper.exists, path=f"{box}/equipped"):
             return
@@ -180,9 +180,9 @@ class KubernetesCluster(RemoteCluster):
         if request.code:
             channel.call(remote_helper.put, request.code.packed, path=f"{box}/{CODE_FILE}")
         channel.call(remote_helper.put_bundle, request.bundle.packed, path=pods.BUNDLE)
-        super().equip(handle, node, request)
+        super().provision(handle, node, request)
 
-    def write_off(self, handle: Handle, nodes: Iterable[str]) -> None:
+    def mark_lost(self, handle: Handle, nodes: Iterable[str]) -> None:
         slots = set(nodes)
         self._written_off.setdefault(handle.run, set()).update(slots)
         hosts = self._watch(handle).last.hosts if slots else {}

@@ -7,7 +7,13 @@ from collections.abc import Collection
 
 from nodestage.clusters.base import Request
 from nodestage.clusters.kubernetes.api import Api, Forbidden
-from nodestage.clusters.kubernetes.pods import NAME_LABEL, NODE_LABEL, Seat, gpus_of, pinned_to
+from nodestage.clusters.kubernetes.pods import (
+    NAME_LABEL,
+    NODE_LABEL,
+    PodPlacement,
+    gpus_of,
+    pinned_to,
+)
 from nodestage.errors import NodestageError, NotFound
 from nodestage.protocol.codec import Json
 from nodestage.spec.cluster import Cluster
@@ -91,24 +97,28 @@ class Placement:
         hosts = dict.fromkeys(self._claims.values())
         return [host for host in hosts if host and (fit is None or host in fit)]
 
-    def seats(self, request: Request, *, ask: bool, shunned: Collection[str] = ()) -> list[Seat]:
+    def seats(
+        self, request: Request, *, ask: bool, shunned: Collection[str] = ()
+    ) -> list[PodPlacement]:
         """Without `ask`, a choice is made from the job file alone where it can be.
 
         `shunned` hosts are taken only if no others will do.
         """
         nodes = request.job.nodes
         if not isinstance(self._spec.nodes, int):
-            seats = [Seat(node, (node.name,), self._claim_on(node.name)) for node in nodes]
+            seats = [PodPlacement(node, (node.name,), self._claim_on(node.name)) for node in nodes]
         elif self.has_claims:
             chosen = zip(nodes, self._choose(request, ask, shunned), strict=False)
-            seats = [Seat(n, (host,) if host else (), claim) for n, (claim, host) in chosen]
+            seats = [PodPlacement(n, (host,) if host else (), claim) for n, (claim, host) in chosen]
         else:
-            seats = [Seat(node, (), None, tuple(sorted(shunned))) for node in nodes]
+            seats = [PodPlacement(node, (), None, tuple(sorted(shunned))) for node in nodes]
         if self._spec.admission != "kueue" or not all(seat.hosts for seat in seats):
             return seats
         # Kueue counts each different affinity as a pod set, so like nodes share one.
         return [
-            Seat(s.node, tuple(o.hosts[0] for o in seats if o.node.ranks == s.node.ranks), s.claim)
+            PodPlacement(
+                s.node, tuple(o.hosts[0] for o in seats if o.node.ranks == s.node.ranks), s.claim
+            )
             for s in seats
         ]
 
@@ -158,7 +168,7 @@ class Placement:
             if "persistentVolumeClaim" in volume
         }
 
-    def check(self, seats: list[Seat]) -> None:
+    def check(self, seats: list[PodPlacement]) -> None:
         """Refuse now what would leave a pod pending, or training on the wrong disk."""
         if not self.has_claims:
             return

@@ -43,7 +43,7 @@ _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
 
 
 @dataclass(frozen=True)
-class Seat:
+class PodPlacement:
     """Where one node's pod may go."""
 
     node: Node
@@ -52,7 +52,9 @@ class Seat:
     shunned: tuple[str, ...] = ()  # hosts to keep off, if there are others
 
 
-def make_pod(spec: Cluster, request: Request, handle: Handle, seat: Seat, openshift: bool) -> Json:
+def make_pod(
+    spec: Cluster, request: Request, handle: Handle, seat: PodPlacement, openshift: bool
+) -> Json:
     training = request.job.training
     run_labels = {NAME_LABEL: handle.name, RUN_LABEL: handle.run}
     uid = spec.run_as_user
@@ -160,7 +162,7 @@ def _container(spec: Cluster, request: Request, handle: Handle, node: Node, rank
     }
 
 
-def _scratch_volume(spec: Cluster, seat: Seat) -> Json:
+def _scratch_volume(spec: Cluster, seat: PodPlacement) -> Json:
     if seat.claim:
         return {"persistentVolumeClaim": {"claimName": seat.claim}}
     if spec.host_path:  # never created, or an unmounted disk would pass for one
@@ -176,7 +178,7 @@ def _scratch_volume(spec: Cluster, seat: Seat) -> Json:
     return {"ephemeral": {"volumeClaimTemplate": {"spec": claim}}}
 
 
-def _affinity(request: Request, handle: Handle, seat: Seat) -> Json:
+def _affinity(request: Request, handle: Handle, seat: PodPlacement) -> Json:
     """Through the scheduler and not `nodeName`, so that claims bind and queues are respected."""
 
     def named(host: str, operator: str = "In") -> Json:

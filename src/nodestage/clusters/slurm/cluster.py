@@ -14,13 +14,13 @@ import time
 from collections.abc import Sequence
 
 from nodestage.clusters import shell
-from nodestage.clusters.base import PLANNED, Handle, Layout, Request, Status
+from nodestage.clusters.base import PLANNED, ClusterLayout, Handle, Request, Status
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.slurm import queue, script
 from nodestage.clusters.slurm.status import status_of
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.channel import BOOTSTRAP, Channel, Pipe, ProcessPipe
-from nodestage.clusters.transport.host_state import Site, is_beating
+from nodestage.clusters.transport.host_state import HostState, is_beating
 from nodestage.clusters.transport.openssh import ssh_pipe
 from nodestage.errors import JobError, NodestageError, TransientError
 from nodestage.protocol.codec import Json
@@ -41,7 +41,7 @@ _FILTERS = ("PARTITION", "ACCOUNT", "QOS", "USERS", "NAMES", "LICENSES")
 
 
 @dataclasses.dataclass
-class _Watch:
+class _QueuePoller:
     """What was last learnt of one allocation. Its folder is cheap to ask; the controller is not."""
 
     began: float = dataclasses.field(default_factory=time.monotonic)
@@ -78,15 +78,15 @@ class SlurmCluster(RemoteCluster):
         super().__init__()
         self._spec = spec = job.cluster
         self._secret_variables = _secret_variables(job)
-        self._watches: dict[str, _Watch] = {}
+        self._watches: dict[str, _QueuePoller] = {}
         self._watching = threading.Lock()
-        self._site = Site(self._channel(spec.login or "this host"), spec.shared, "slurm")
+        self._site = HostState(self._channel(spec.login or "this host"), spec.shared, "slurm")
         inside = spec.use_allocation and not spec.login
         self._present_job = _present_job() if inside else None
         self._grants = self._read_grants(self._present_job) if self._present_job else []
         ranks = self._present_ranks() if self._present_job else spec.ranks_by_node()
         scratch = spec.scratch or shell.DEFAULT_SCRATCH
-        self.layout = Layout(
+        self.layout = ClusterLayout(
             [Node(name, n, scratch, n) for name, n in ranks.items()],
             spec.python or "python3",
             gpus=spec.gpus is not False,
@@ -173,7 +173,7 @@ class SlurmCluster(RemoteCluster):
         if (holder := site.take_name(handle)) != handle:
             return holder
         try:
-            site.furnish(handle, request, handle.nodes)
+            site.create_mailboxes(handle, request, handle.nodes)
             self._launch(site.folder(handle), text)
         except BaseException:
             with contextlib.suppress(NodestageError):
@@ -216,13 +216,13 @@ class SlurmCluster(RemoteCluster):
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
         with self._watching:
-            watch = self._watches.setdefault(handle.run, _Watch())
+            watch = self._watches.setdefault(handle.run, _QueuePoller())
             if fresh or not watch.status or time.monotonic() - watch.looked_at > _LOOK_EVERY_S:
                 watch.status = self._refresh(handle, watch, fresh)
                 watch.looked_at = time.monotonic()
             return watch.status
 
-    def _refresh(self, handle: Handle, watch: _Watch, fresh: bool) -> Status:
+    def _refresh(self, handle: Handle, watch: _QueuePoller, fresh: bool) -> Status:
         """The queue is asked when the folder shows a change, and otherwise ever more rarely."""
         seen, now = self._site.look(handle, handle.nodes), time.monotonic()
         if seen:

@@ -28,7 +28,7 @@ _EXIT_WAIT_S = 300.0
 STALLED_S = 3 * HEARTBEAT_S + 1
 
 
-class Site:
+class HostState:
     def __init__(self, channel: Channel, parent: str | None, scope: str) -> None:
         self.channel = channel
         self._parent = parent
@@ -74,7 +74,7 @@ class Site:
             remote_helper.give_up_name, parent=names, name=handle.name, run=handle.run
         )
 
-    def furnish(self, handle: Handle, request: Request, nodes: Sequence[str]) -> None:
+    def create_mailboxes(self, handle: Handle, request: Request, nodes: Sequence[str]) -> None:
         code = None
         if request.code:
             code = f"{self.folder(handle)}/{CODE_FILE}"

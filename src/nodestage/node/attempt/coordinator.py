@@ -16,8 +16,8 @@ from nodestage import errors
 from nodestage.errors import AttemptFailed, Interrupted, NodestageError, TransientError, explain
 from nodestage.node.attempt.hangs import HangWatch
 from nodestage.node.attempt.stopping import Stopping
-from nodestage.node.checkpoints.committer import Scribe
-from nodestage.node.checkpoints.queue import Drain
+from nodestage.node.checkpoints.committer import Committer
+from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.node.context import Context
 from nodestage.node.net import rpc
 from nodestage.protocol.codec import Json
@@ -42,14 +42,14 @@ def lost_error(nodes: Iterable[str]) -> str:
     return f"{names}: the node was lost. Check that it is up and can be reached."
 
 
-class Lead:
-    def __init__(self, context: Context, scribe: Scribe) -> None:
+class Coordinator:
+    def __init__(self, context: Context, scribe: Committer) -> None:
         assert context.job.training is not None
         self._context = context
         self._training = training = context.job.training
         self._scribe = scribe
         self._names = [node.name for node in context.job.nodes]
-        self._drain = Drain(scribe.attempt, training.settle_s, training.keep_checkpoints)
+        self._drain = CheckpointQueue(scribe.attempt, training.settle_s, training.keep_checkpoints)
         self._hangs = HangWatch(training)
         self._resume = scribe.newest
         if self._resume:
@@ -98,7 +98,7 @@ class Lead:
             return {
                 "attempt": self._scribe.attempt,
                 "checkpoint": self._scribe.newest_url,
-                "undrained": [w.name for w in (*self._drain.put_off, *self._drain.queue)],
+                "undrained": [w.name for w in (*self._drain.deferred, *self._drain.queue)],
                 "quiet_s": self._hangs.quiet_s,
                 "trouble": next((f"{node}: {t['message']}" for node, t in self._troubles()), None),
                 "result": self._result and self._result["status"],
@@ -134,12 +134,12 @@ class Lead:
                 self._steer_drain()
                 if self._all_in("closed"):
                     trouble = self._hopeless_trouble()
-                    if not (self._drain.queue or self._drain.put_off) or trouble:
+                    if not (self._drain.queue or self._drain.deferred) or trouble:
                         self._name_unsaved()
                         return self._verdict(trouble)
 
     def _name_unsaved(self) -> None:
-        if names := [wanted.name for wanted in self._drain.put_off]:
+        if names := [wanted.name for wanted in self._drain.deferred]:
             text = f"not kept, as `output` was behind and there are newer ones: {', '.join(names)}"
             self._context.journal.notice(text, warning=True)
         if self._training.recipe is None and (

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 
-from nodestage.node.checkpoints.scanner import OPEN, Watcher
+from nodestage.node.checkpoints.scanner import OPEN, CheckpointScanner
 from nodestage.node.journal import Journal
 from nodestage.node.ranks import stacks
 from nodestage.node.ranks.census import census, rank_leaders
@@ -22,11 +22,11 @@ _CENSUS_EVERY_S = 3.0
 _DOUBT_S = 35.0
 
 
-class Lookout:
+class RankMonitor:
     def __init__(
         self, training: Training, files: Workspace, ranks: Ranks, journal: Journal
     ) -> None:
-        self.watcher = Watcher(files.checkpoints)
+        self.watcher = CheckpointScanner(files.checkpoints)
         self.entries: Json = {}
         self._progress: Json | None = None
         self.signs = ""  # changes whenever a rank prints, saves or reports

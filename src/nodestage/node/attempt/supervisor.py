@@ -9,10 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from nodestage.errors import NodestageError, Stopped, TransientError, explain
 from nodestage.node.attempt.coordinator import SILENT_S, lost_error
-from nodestage.node.attempt.rank_monitor import Lookout
+from nodestage.node.attempt.rank_monitor import RankMonitor
 from nodestage.node.checkpoints.restore import restore
 from nodestage.node.checkpoints.undelivered import job_key
-from nodestage.node.checkpoints.uploader import Outbox
+from nodestage.node.checkpoints.uploader import Uploader
 from nodestage.node.context import Context
 from nodestage.node.net import rpc
 from nodestage.node.ranks.processes import Ranks
@@ -32,7 +32,7 @@ _LOG_BYTES_PER_S = 1 << 20
 _LINGER_S = 120.0
 
 
-class Member:
+class NodeSupervisor:
     """Goes through the phases preparing, ready, running, ended and closed."""
 
     def __init__(self, context: Context, rendezvous: Json, datasets: dict[str, Json]) -> None:
@@ -47,9 +47,9 @@ class Member:
         store, journal = self._output.store, context.journal
         self._files = Workspace(context.run_folder(), job_key(store), rendezvous["attempt"])
         self._ranks = Ranks()
-        self._lookout = Lookout(training, self._files, self._ranks, journal)
+        self._lookout = RankMonitor(training, self._files, self._ranks, journal)
         built_in = training.recipe is not None
-        self._outbox = Outbox(self._files.outbox, self._lookout.watcher, store, journal, built_in)
+        self._outbox = Uploader(self._files.outbox, self._lookout.watcher, store, journal, built_in)
         self._starter = Starter(context, self._files, self._ranks, rendezvous, datasets)
         # Under these launchers the head's command starts the other nodes' processes.
         self._hosts_guests = context.index > 0 and training.launcher in ("mpi", "head")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nodestage.errors import NodestageError
 from nodestage.node.bench import disk, spans
-from nodestage.node.bench.feed import Feed
+from nodestage.node.bench.feed import EmulatedFeed
 from nodestage.node.bench.lockstep import Tally, run_steps
 from nodestage.node.context import Context
 from nodestage.node.staging.selection import Selection
@@ -86,7 +86,7 @@ class Actions:
                 return answer
 
             before, cpu_s, began = disk.bytes_from_disk(), time.process_time(), time.monotonic()
-            with Feed(files, context.node.ranks, threads, batch_bytes, direct) as feed:
+            with EmulatedFeed(files, context.node.ranks, threads, batch_bytes, direct) as feed:
                 found = run_steps(feed, meet, step_s, context.stop)
         after, read_bytes = disk.bytes_from_disk(), sum(feed.read_bytes)
         from_disk = None if before is None or after is None else (after - before) / read_bytes

@@ -13,7 +13,7 @@ from nodestage.node.bench import disk
 _BATCHES_AHEAD = 2
 
 
-class Feed:
+class EmulatedFeed:
     """One node's. Its ranks step together, so a batch is ready when all of them have theirs."""
 
     def __init__(
@@ -35,7 +35,7 @@ class Feed:
             for _ in range(threads)
         ]
 
-    def __enter__(self) -> Feed:
+    def __enter__(self) -> EmulatedFeed:
         for thread in self._threads:
             thread.start()
         return self

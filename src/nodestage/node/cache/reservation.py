@@ -15,7 +15,7 @@ _AHEAD = Space(256 << 20, 10_000)
 _RECORD_EVERY_S = 1.0
 
 
-class Budget:
+class Reservation:
     def __init__(self, cache: Cache, entry: Entry) -> None:
         self._cache = cache
         self._entry = entry

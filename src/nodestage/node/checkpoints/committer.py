@@ -10,13 +10,13 @@ from collections.abc import Callable
 from nodestage import errors
 from nodestage.errors import NodestageError, explain
 from nodestage.node.checkpoints.claim import BEAT_S
-from nodestage.node.checkpoints.queue import Wanted, series_of, surplus
+from nodestage.node.checkpoints.queue import PendingCheckpoint, series_of, surplus
 from nodestage.node.journal import Journal
 from nodestage.output.folder import ANSWER_S, Commit, Output
 from nodestage.protocol.codec import Json
 
 
-class Scribe:
+class Committer:
     def __init__(
         self,
         output: Output,
@@ -35,7 +35,7 @@ class Scribe:
         self._facts = facts
         self._keep = keep
         self._journal = journal
-        self._asked: Wanted | None = None
+        self._asked: PendingCheckpoint | None = None
         self._troubles: dict[str, NodestageError] = {}  # by errand, until that errand succeeds
         self._committed: set[str] = set()
         self._finished = threading.Event()
@@ -62,7 +62,7 @@ class Scribe:
         others = (commit for commit in self._commits if not commit.is_only_logs)
         return max(others, key=lambda c: (series_of(c.name) == series, c.age_order), default=None)
 
-    def commit(self, wanted: Wanted) -> bool:
+    def commit(self, wanted: PendingCheckpoint) -> bool:
         """Ask for an uploaded checkpoint to be committed. True once it has been."""
         self._asked = wanted
         return wanted.id in self._committed
@@ -133,7 +133,7 @@ class Scribe:
             )
             raise self.superseded
 
-    def _commit(self, wanted: Wanted) -> None:
+    def _commit(self, wanted: PendingCheckpoint) -> None:
         self._check_fence()
         commit = wanted.as_commit(self.identity)
         self._output.commit(commit)

@@ -54,7 +54,7 @@ def surplus(oldest_first: Sequence[N], keep: int | None) -> list[N]:
 
 
 @dataclass(eq=False)
-class Wanted:
+class PendingCheckpoint:
     id: str
     name: str
     signatures: dict[str, str]  # by node
@@ -69,12 +69,14 @@ class Wanted:
         return Commit(self.id, self.name, files, self.writers, self.written_ns, identity)
 
 
-class Drain:
+class CheckpointQueue:
     def __init__(self, attempt: int, settle_s: float, keep: int | None) -> None:
-        self.queue: list[Wanted] = []  # oldest first
-        self.put_off: list[Wanted] = []
-        self.sending: Wanted | None = None
-        self._stranded: list[Wanted] = []  # a lost node has a part; the others keep theirs
+        self.queue: list[PendingCheckpoint] = []  # oldest first
+        self.deferred: list[PendingCheckpoint] = []
+        self.sending: PendingCheckpoint | None = None
+        self._stranded: list[
+            PendingCheckpoint
+        ] = []  # a lost node has a part; the others keep theirs
         self._attempt = attempt
         self._settle_s = settle_s
         self._keep = keep
@@ -143,18 +145,18 @@ class Drain:
             self._usual[series_of(name)] = shape
             new_id = checkpoint_id(self._attempt, self._count)
             self.queue.append(
-                Wanted(new_id, name, signatures, writers, written_ns, time.monotonic())
+                PendingCheckpoint(new_id, name, signatures, writers, written_ns, time.monotonic())
             )
         # What would be pruned on arrival is not worth uploading.
-        skipped = surplus([*self.put_off, *self._waiting()], self._keep)
+        skipped = surplus([*self.deferred, *self._waiting()], self._keep)
         self.queue = [wanted for wanted in self.queue if wanted not in skipped]
-        self.put_off = [
+        self.deferred = [
             wanted
-            for wanted in self.put_off
+            for wanted in self.deferred
             if wanted not in skipped and _is_unchanged(wanted, entries)
         ]
 
-    def _waiting(self) -> list[Wanted]:
+    def _waiting(self) -> list[PendingCheckpoint]:
         return [wanted for wanted in self.queue if wanted is not self.sending]
 
     @property
@@ -168,7 +170,7 @@ class Drain:
         held = [wanted for wanted in waiting if wanted not in extra][-_HELD_IN_ALL:]
         extra = [wanted for wanted in waiting if wanted not in held]
         self.queue = [wanted for wanted in self.queue if wanted not in extra]
-        self.put_off += extra
+        self.deferred += extra
         return [wanted.name for wanted in extra]
 
     def orders_for(self, node: str, shares: Json, identity: Json) -> list[Json]:
@@ -189,9 +191,9 @@ class Drain:
             if wanted is not self.uploaded(shares):
                 self.done(wanted)
                 self._stranded += [wanted] if wanted.owners is not None else []
-        self.put_off = [each for each in self.put_off if not lost & set(each.signatures)]
+        self.deferred = [each for each in self.deferred if not lost & set(each.signatures)]
 
-    def done(self, wanted: Wanted) -> None:
+    def done(self, wanted: PendingCheckpoint) -> None:
         self.queue.remove(wanted)
         self.sending = None if wanted is self.sending else self.sending
 
@@ -215,15 +217,15 @@ class Drain:
             elif wanted.owners is None and all("files" in share for share in snapshots.values()):
                 wanted.owners, found = share_out({n: s["files"] for n, s in snapshots.items()})
                 clashes += found
-        if not self.queue and self.put_off:
-            self.queue.append(self.put_off.pop())
+        if not self.queue and self.deferred:
+            self.queue.append(self.deferred.pop())
         ready = [wanted for wanted in self.queue if wanted.owners is not None]
         if self.sending is None and ready:
             self.sending = ready[-1 if behind else 0]
         warnings += [f"several nodes wrote different {path}; {n}'s is kept" for path, n in clashes]
         return warnings
 
-    def uploaded(self, shares: dict[str, Json]) -> Wanted | None:
+    def uploaded(self, shares: dict[str, Json]) -> PendingCheckpoint | None:
         """The checkpoint that is being sent, once every node's share of it is durable."""
         head = self.sending
         if head and all(share.get("uploaded") for share in _shares_of(head, shares).values()):
@@ -263,10 +265,10 @@ def _by_name(entries: dict[str, Json]) -> dict[str, dict[str, Json]]:
     return by_name
 
 
-def _is_unchanged(wanted: Wanted, entries: dict[str, Json]) -> bool:
+def _is_unchanged(wanted: PendingCheckpoint, entries: dict[str, Json]) -> bool:
     found = {node: entries.get(node, {}).get(wanted.name, {}) for node in wanted.signatures}
     return {node: entry.get("signature") for node, entry in found.items()} == wanted.signatures
 
 
-def _shares_of(wanted: Wanted, shares: dict[str, Json]) -> dict[str, Json]:
+def _shares_of(wanted: PendingCheckpoint, shares: dict[str, Json]) -> dict[str, Json]:
     return {node: shares.get(node, {}).get(wanted.id, {}) for node in wanted.signatures}

@@ -34,7 +34,7 @@ def linked_folders(folder: Path, name: str) -> list[str]:
     return [os.path.relpath(path, folder) for path in paths if os.path.islink(path)]
 
 
-class Watcher:
+class CheckpointScanner:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.restored: dict[str, Stamp] = {}

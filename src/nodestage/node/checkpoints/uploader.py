@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nodestage.errors import NodestageError, TransientError, explain
-from nodestage.node.checkpoints.scanner import Watcher, linked_folders, stamps_of
+from nodestage.node.checkpoints.scanner import CheckpointScanner, linked_folders, stamps_of
 from nodestage.node.checkpoints.undelivered import note_of, write_note
 from nodestage.node.journal import Journal
 from nodestage.output.folder import checkpoint_path, crc32_of, upload_limit_s
@@ -26,11 +26,16 @@ _UPLOADS_AT_ONCE = 4
 _CLOSE_S = 120.0
 
 
-class Outbox:
+class Uploader:
     """Follows the lead's list of wanted checkpoints, and reports this node's share of each."""
 
     def __init__(
-        self, folder: Path, watcher: Watcher, store: WritableStore, journal: Journal, move: bool
+        self,
+        folder: Path,
+        watcher: CheckpointScanner,
+        store: WritableStore,
+        journal: Journal,
+        move: bool,
     ) -> None:
         self.writers_ended = False
         self._folder = folder

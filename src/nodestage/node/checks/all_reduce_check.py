@@ -16,7 +16,7 @@ from nodestage.protocol.codec import Json
 _LIMIT_S = 180.0
 
 
-def rehearse(context: Context, master_port: int) -> Json | None:
+def run_all_reduce(context: Context, master_port: int) -> Json | None:
     """The first node returns the figures. Under mpirun, the others take part until stopped."""
     training = context.job.training
     assert training

@@ -17,7 +17,7 @@ from nodestage.errors import NodestageError
 from nodestage.node.journal import Journal
 from nodestage.node.ranks.census import census, offspring
 from nodestage.node.ranks.log_feed import LogFeed
-from nodestage.node.ranks.tracebacks import last_words
+from nodestage.node.ranks.tracebacks import output_tail
 from nodestage.protocol.codec import Json
 from nodestage.protocol.job import ResolvedJob
 from nodestage.protocol.launch import Launch
@@ -89,7 +89,7 @@ class Rank:
                 if oom_kills() > self._oom_kills_before
                 else ", perhaps for lack of memory"
             )
-        first, tail = last_words(list(self._tail.copy()), tagged=self._name == "mpirun")
+        first, tail = output_tail(list(self._tail.copy()), tagged=self._name == "mpirun")
         if first is not None and first < len(self._hosts):
             how += f", after rank {first} failed on {self._hosts[first]}"
         return {

@@ -10,7 +10,7 @@ _TRACEBACK = "Traceback (most recent call last)"
 _TAG = re.compile(r"\[(?:[^\]]*,)?(\d+)\](?:<std\w+>:| )")
 
 
-def last_words(lines: list[str], *, tagged: bool) -> tuple[int | None, str]:
+def output_tail(lines: list[str], *, tagged: bool) -> tuple[int | None, str]:
     """The end of the output, with its last traceback even if other lines have followed.
 
     In mpirun's `tagged` output, the first rank to raise is found, and only its lines are shown.

@@ -14,18 +14,18 @@ from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.eviction import NoRoom, Space
 from nodestage.node.cache.ledger import Part, Piece
-from nodestage.node.cache.reservation import Budget
+from nodestage.node.cache.reservation import Reservation
 from nodestage.node.staging import reuse
 from nodestage.node.staging.selection import Selection
 from nodestage.node.staging.unpack import Unpacker
 from nodestage.node.transfer import copier
-from nodestage.node.transfer.copy_pool import Helpers
+from nodestage.node.transfer.copy_pool import CopyPool
 from nodestage.node.transfer.flusher import flushing
 from nodestage.node.transfer.manifest import Manifest, Unit
-from nodestage.node.transfer.origin import Origin
-from nodestage.node.transfer.part_tracker import LACKING, Board
+from nodestage.node.transfer.origin import OriginReader
+from nodestage.node.transfer.part_tracker import LACKING, PartTracker
 from nodestage.node.transfer.swarm import Swarm
-from nodestage.node.transfer.tree import Tree, inside_path
+from nodestage.node.transfer.tree import TreeWriter, inside_path
 from nodestage.stores import FileInfo
 from nodestage.system.cgroups import usable_cpus
 from nodestage.system.units import format_seconds, format_size
@@ -40,7 +40,12 @@ class Filler:
     """The caller holds the entry's lease and its `filling` lock."""
 
     def __init__(
-        self, cache: Cache, entry: Entry, manifest: Manifest, origin: Origin, selection: Selection
+        self,
+        cache: Cache,
+        entry: Entry,
+        manifest: Manifest,
+        origin: OriginReader,
+        selection: Selection,
     ) -> None:
         self._cache = cache
         self._entry = entry
@@ -48,19 +53,19 @@ class Filler:
         self._origin = origin
         self._selection = selection
         self._basename = origin.store.basename
-        self._budget = Budget(cache, entry)
-        self.tree = Tree(entry.partial, self._budget)
+        self._budget = Reservation(cache, entry)
+        self.tree = TreeWriter(entry.partial, self._budget)
         helpful = origin.store.is_local and manifest.files >= _FILES_WORTH_HELPERS
-        self._helpers = Helpers(min(usable_cpus(), _MOST_HELPERS) if helpful else 0)
+        self._helpers = CopyPool(min(usable_cpus(), _MOST_HELPERS) if helpful else 0)
         self._sources: dict[str, str] | None = None
-        self.board: Board
+        self.board: PartTracker
 
     def prepare(self, older: Entry | None) -> None:
         """Keep what an earlier try finished, and what an older version has in common."""
         entry, manifest = self._entry, self._manifest
         remnants = entry.ledger.keep_intact(entry.partial)
         sizes = entry.ledger.sizes()
-        board = self.board = Board(manifest, entry.ledger)
+        board = self.board = PartTracker(manifest, entry.ledger)
         for part in remnants:
             if (unit := manifest.unit(part.unit)).kind == "files":
                 found = {piece[0]: piece[3] for piece in part.pieces}

@@ -10,8 +10,8 @@ from typing import Any
 from nodestage.errors import NodestageError
 from nodestage.node.cache.cache import Cache
 from nodestage.node.context import Context
-from nodestage.node.staging.plan import Terms
-from nodestage.node.staging.repartition import redeal
+from nodestage.node.staging.plan import StagingPlan
+from nodestage.node.staging.repartition import repartition
 from nodestage.node.staging.selection import Selection, weigh
 from nodestage.node.transfer.manifest import Manifest, cut_units, fingerprint
 from nodestage.node.transfer.roles import choose_readers
@@ -71,7 +71,7 @@ class Lister:
         out = [node for node in range(len(self._context.job.nodes)) if node not in heard]
         seeds = [node for node, answer in heard.items() if answer["has"]]
         if len(seeds) == len(nodes) and not self._dataset.partition:
-            return asdict(Terms(version, listed_at, seeds, [], out))
+            return asdict(StagingPlan(version, listed_at, seeds, [], out))
         manifest = make_manifest()
         self.manifests = {version: manifest}
         able = [node for node, answer in heard.items() if answer["sees_source"]]
@@ -79,15 +79,15 @@ class Lister:
         able = [node for node in able if heard[node]["has_older"]] or able
         readers = choose_readers(able, manifest.count, self._context.job.origin_requests)
         weights = self._weights(manifest, heard) if self._dataset.partition else []
-        terms = Terms(version, listed_at, seeds, readers, out, weights)
+        terms = StagingPlan(version, listed_at, seeds, readers, out, weights)
         return asdict(self._dealt(terms, manifest, heard, fetch) if weights else terms)
 
     def _dealt(
-        self, terms: Terms, manifest: Manifest, heard: dict[int, Json], fetch: Fetch
-    ) -> Terms:
+        self, terms: StagingPlan, manifest: Manifest, heard: dict[int, Json], fetch: Fetch
+    ) -> StagingPlan:
         ranks = [node.ranks for node in self._context.job.nodes]
 
-        def done(terms: Terms) -> list[int]:
+        def done(terms: StagingPlan) -> list[int]:
             return [
                 node for node in terms.seeds if heard[node]["share"] == terms.share(ranks, node)
             ]
@@ -99,7 +99,9 @@ class Lister:
             copies = {node: each["same_seat"] for node, each in heard.items() if each["same_seat"]}
             found = in_parallel(lambda node: fetch(node, copies[node]), copies, _ASKED_AT_ONCE)
             held = {node: its.listed() for node, its in zip(copies, found, strict=True) if its}
-            if held and (owners := redeal(manifest.listed(), held, self._selection, terms.weights)):
+            if held and (
+                owners := repartition(manifest.listed(), held, self._selection, terms.weights)
+            ):
                 terms = replace(terms, owners=owners, deal=digest(owners))
         return replace(terms, seeds=done(terms))
 

@@ -14,10 +14,10 @@ from nodestage.node.cache.entry import Entry
 from nodestage.node.context import Context
 from nodestage.node.net import rpc
 from nodestage.node.staging.lister import Lister
-from nodestage.node.staging.plan import Slow, Terms, ask_peer, outcome
+from nodestage.node.staging.plan import Slow, StagingPlan, ask_peer, outcome
 from nodestage.node.transfer.manifest import DAMAGED, Manifest
 from nodestage.node.transfer.meter import Meter
-from nodestage.node.transfer.part_server import Shelf
+from nodestage.node.transfer.part_server import PartServer
 from nodestage.node.transfer.relay import Relay
 from nodestage.protocol.codec import Json
 from nodestage.stores import FileInfo, Store
@@ -26,7 +26,7 @@ _PARENT_WAIT_S = 10.0
 _HOLDINGS_S = 300.0  # to count a cached copy's files; a node whose mount hangs is then left out
 
 
-class Desk:
+class PeerService:
     def __init__(
         self,
         context: Context,
@@ -46,7 +46,7 @@ class Desk:
         self._slow = Slow()
         self._round = 0  # rises when the source changes under a listing
         self._listed_at: float | None = None
-        self._shelf: Shelf | None = None
+        self._shelf: PartServer | None = None
         self._opened = threading.Event()  # set for a moment, when a shelf is put up
         self._promised: Lease | None = None
         self._same_seat: Entry | None = None  # its newest share from this place in this layout
@@ -64,7 +64,7 @@ class Desk:
 
     def open(self, entry: Entry) -> None:
         if not self._shelf or self._shelf.entry.key != entry.key:
-            self._shelf = Shelf(entry)
+            self._shelf = PartServer(entry)
             self._opened.set()
             self._opened.clear()
         if self._promised and not self.vouches_for(entry):
@@ -80,7 +80,7 @@ class Desk:
         """Whether its files have just been counted."""
         return self._promised is not None and self._promised.entry.key == entry.key
 
-    def agree(self, outdated: float | None) -> Terms:
+    def agree(self, outdated: float | None) -> StagingPlan:
         """From the first node, or else alone. `outdated` names a listing that will not do."""
         context, question = self._context, {"ask": "terms", "outdated": outdated}
         found = self._ask(0, question) if context.network.peers else None
@@ -88,7 +88,7 @@ class Desk:
             if context.network.peers:
                 self._meter.warn(f"{context.job.nodes[0].name} cannot be reached; staging alone")
             found = self._lister.settle([context.index], self._ask, self._fetch_manifest)
-        return Terms(**found)
+        return StagingPlan(**found)
 
     def _ask(self, node: int, question: Json) -> Json | None:
         context = self._context
@@ -97,7 +97,7 @@ class Desk:
             return outcome(lambda: self.answer(question), context.stop, math.inf)
         return ask_peer(context.network.dial(node), self._request | question, context.stop, limit_s)
 
-    def manifest(self, terms: Terms) -> Manifest:
+    def manifest(self, terms: StagingPlan) -> Manifest:
         """Handed down a binary tree of the nodes, since it may be large."""
         index, version = self._context.index, terms.fingerprint
         began = time.monotonic()

@@ -21,7 +21,7 @@ _UNREACHABLE_S = 5.0
 
 
 @dataclass(frozen=True)
-class Terms:
+class StagingPlan:
     fingerprint: str  # of the whole listing
     listed_at: float
     seeds: list[int] = field(default_factory=list)

@@ -10,21 +10,21 @@ import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from nodestage.node.staging.selection import Dealer, Selection
+from nodestage.node.staging.selection import Partitioner, Selection
 from nodestage.stores import FileInfo
 
 # Past this, a node's part of the data has drifted too far from its share.
 _MOST_EXCESS = 1.05
 
 
-def redeal(
+def repartition(
     files: Iterable[FileInfo],
     held: Mapping[int, Iterable[FileInfo]],
     selection: Selection,
     weights: Sequence[float],
 ) -> str:
     """Each dealt file's node, packed as text. Empty if a fresh deal is the same, or is needed."""
-    keeping, fresh = Dealer(weights), Dealer(weights)
+    keeping, fresh = Partitioner(weights), Partitioner(weights)
     for node, its_files in held.items():
         for file in its_files:
             if selection.deals(file.path):
@@ -42,7 +42,7 @@ def redeal(
 def own_files(
     files: Iterable[FileInfo], owners: str, selection: Selection, node: int
 ) -> Iterator[FileInfo]:
-    """What a node stages: its share by `redeal` or by a fresh deal, and what all nodes get."""
+    """What a node stages: its share by `repartition` or by a fresh deal, and what all nodes get."""
     dealt = iter(array("H", zlib.decompress(base64.b64decode(owners)))) if owners else None
     for file in files:
         if dealt and selection.deals(file.path):

@@ -10,15 +10,20 @@ from dataclasses import replace
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.ledger import Part, head_of
 from nodestage.node.transfer.manifest import Manifest, Unit
-from nodestage.node.transfer.part_tracker import LACKING, Board
-from nodestage.node.transfer.tree import Tree
+from nodestage.node.transfer.part_tracker import LACKING, PartTracker
+from nodestage.node.transfer.tree import TreeWriter
 
 # A file as it was listed, where in it the unit starts, and the unit's parts or the file's CRC-32.
 _Held = tuple[bytes, int, tuple[str, int | None, str], list[Part] | int]
 
 
 def take_over(
-    older: Entry, entry: Entry, manifest: Manifest, tree: Tree, board: Board, basename: str
+    older: Entry,
+    entry: Entry,
+    manifest: Manifest,
+    tree: TreeWriter,
+    board: PartTracker,
+    basename: str,
 ) -> int:
     """Both manifests are in order, so they are walked together. Returns the bytes saved."""
     if (before := Manifest.stored_at(older.manifest)) is None:
@@ -59,8 +64,8 @@ def _holdings(older: Entry, manifest: Manifest) -> Iterator[_Held]:
 
 def _link_unit(
     older: Entry,
-    tree: Tree,
-    board: Board,
+    tree: TreeWriter,
+    board: PartTracker,
     number: int,
     unit: Unit,
     found: list[list[Part] | int | None],

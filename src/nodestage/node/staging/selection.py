@@ -38,7 +38,7 @@ def sample_keys(path: str) -> list[str]:
     return [f"{folder}/{stem}", *([stem] if _SHARD.search(name) else [])]
 
 
-class Dealer:
+class Partitioner:
     """Deals samples out in the order met, each to the node that is furthest below its share.
 
     A class's files come together in a listing, so every node gets its share of every class.
@@ -92,7 +92,7 @@ class Selection:
         """With `weights`, the node of this index keeps only its share."""
         self.nested = dataset.unpack == "nested"
         self.narrows = bool(dataset.include or dataset.exclude or weights)
-        self.dealer = Dealer(weights) if weights else None
+        self.dealer = Partitioner(weights) if weights else None
         self._dataset = dataset
         self._basename = basename
         self._weights = weights

@@ -11,13 +11,13 @@ from nodestage.node.cache.eviction import NoRoom
 from nodestage.node.context import Context
 from nodestage.node.staging.fill import Filler
 from nodestage.node.staging.lister import Lister
-from nodestage.node.staging.peer_service import Desk
-from nodestage.node.staging.plan import Terms
+from nodestage.node.staging.peer_service import PeerService
+from nodestage.node.staging.plan import StagingPlan
 from nodestage.node.staging.repartition import own_files
 from nodestage.node.staging.selection import Selection
 from nodestage.node.transfer.manifest import Manifest, cut_units
 from nodestage.node.transfer.meter import Meter
-from nodestage.node.transfer.origin import Origin
+from nodestage.node.transfer.origin import OriginReader
 from nodestage.node.transfer.relay import Relay
 from nodestage.node.transfer.roles import Roles
 from nodestage.node.transfer.swarm import Swarm
@@ -45,7 +45,9 @@ class Stager:
         chosen = [dataset.include, dataset.exclude, dataset.partition and dataset.everywhere]
         self.source_id = digest([self._store.identity, dataset.unpack, chosen])
         self._lister = Lister(context, dataset, self._store, self.source_id)
-        self.desk = Desk(context, name, self._store, self.source_id, self._lister, self._meter)
+        self.desk = PeerService(
+            context, name, self._store, self.source_id, self._lister, self._meter
+        )
 
     def stage(self, cached_only: bool = False) -> Json | None:
         """With `cached_only`, copy nothing, and return None if there is no copy."""
@@ -114,7 +116,7 @@ class Stager:
                 entry.update(listed_at=terms.listed_at)
         self._cache.evict_superseded()
 
-    def _fill(self, entry: Entry, terms: Terms) -> None:
+    def _fill(self, entry: Entry, terms: StagingPlan) -> None:
         context, node = self._context, self._context.index
         names = [each.name for each in context.job.nodes]
         selection = Selection(self._dataset, self._store.basename, terms.weights, node)
@@ -143,7 +145,9 @@ class Stager:
         swarm = Swarm(node, names, roles, set(out), context.network.dial, request, self._meter)
         filler.fill(swarm, context.stop)
 
-    def _relay(self, origin: Origin, manifest: Manifest, terms: Terms, request: Json) -> None:
+    def _relay(
+        self, origin: OriginReader, manifest: Manifest, terms: StagingPlan, request: Json
+    ) -> None:
         node, network = self._context.index, self._context.network
         takers = [n for n in range(len(terms.weights)) if n == node or n not in terms.seeds]
         archives = [FileInfo(*manifest.unit(number).files[0]) for number in manifest.archives]
@@ -152,7 +156,7 @@ class Stager:
             relay = Relay(origin, archives, node, takers, network.dial, request)
             origin.relayed, self.desk.relay = relay.stream, (terms.fingerprint, relay)
 
-    def _own_part(self, terms: Terms, selection: Selection) -> Manifest:
+    def _own_part(self, terms: StagingPlan, selection: Selection) -> Manifest:
         whole = self.desk.manifest(terms)
         if not terms.weights:
             return whole
@@ -161,13 +165,13 @@ class Stager:
         units = cut_units(files, count, self._store.ranges, selection.unpacks)
         return Manifest.build(units, [], self._cache.scratch.root)
 
-    def _origin(self, readers: int) -> Origin:
+    def _origin(self, readers: int) -> OriginReader:
         job = self._context.job
         requests = max(1, (job.origin_requests or _MOST_REQUESTS) // readers)
         if not job.origin_requests or self._store.readers == 1:  # or the job may ask for more
             requests = min(requests, self._store.readers)
         bytes_per_s = job.origin_bytes_per_s and job.origin_bytes_per_s / readers
-        return Origin(self._store, self._meter, requests, bytes_per_s)
+        return OriginReader(self._store, self._meter, requests, bytes_per_s)
 
     def _wait_for(self, filling: Lock, entry: Entry) -> None:
         """Another run may be filling the same entry. Wait for as long as it makes progress."""

@@ -18,8 +18,8 @@ from nodestage.node.archives.streams import Chunks, seekable
 from nodestage.node.cache.eviction import NoRoom
 from nodestage.node.cache.ledger import FINISHED, Part, Piece
 from nodestage.node.staging.selection import Selection
-from nodestage.node.transfer.origin import Origin
-from nodestage.node.transfer.tree import Tree, check_link, inside_path
+from nodestage.node.transfer.origin import OriginReader
+from nodestage.node.transfer.tree import TreeWriter, check_link, inside_path
 from nodestage.stores import FileInfo
 
 _HEAD_BYTES = 512
@@ -31,9 +31,9 @@ _UNUSUAL = re.compile(r"^[./]|/[./]|\0|^$").search
 class Unpacker:
     def __init__(
         self,
-        origin: Origin,
+        origin: OriginReader,
         file: FileInfo,
-        tree: Tree,
+        tree: TreeWriter,
         selection: Selection,
         sources: dict[str, str] | None,
     ) -> None:

@@ -18,7 +18,7 @@ from nodestage.node.transfer import copier
 _SLOW_FILE_S = 0.001
 
 
-class Helpers:
+class CopyPool:
     def __init__(self, count: int) -> None:
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._slow = threading.Event()

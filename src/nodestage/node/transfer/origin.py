@@ -19,7 +19,7 @@ _LEAST_BLOCK_BYTES, _BLOCK_BYTES = 2 << 20, 8 << 20
 _BLOCKS_AHEAD = 8
 
 
-class Origin:
+class OriginReader:
     def __init__(
         self, store: Store, meter: Meter, requests: int, bytes_per_s: float | None
     ) -> None:

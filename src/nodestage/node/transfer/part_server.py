@@ -21,7 +21,7 @@ _WAIT_S = 2.0
 _LOOK_EVERY_S = 0.5  # for parts that another run writes
 
 
-class Shelf:
+class PartServer:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self._lock = threading.Lock()

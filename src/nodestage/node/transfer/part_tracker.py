@@ -12,7 +12,7 @@ from nodestage.node.transfer.manifest import Manifest
 LACKING = -1
 
 
-class Board:
+class PartTracker:
     def __init__(self, manifest: Manifest, ledger: Ledger) -> None:
         self.complete = threading.Event()
         self.missing = set(range(manifest.count))

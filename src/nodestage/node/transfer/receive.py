@@ -13,7 +13,7 @@ from nodestage.node.cache.ledger import PIECE_BYTES, Part, Piece
 from nodestage.node.net import rpc
 from nodestage.node.transfer.manifest import Unit
 from nodestage.node.transfer.part_tracker import LACKING
-from nodestage.node.transfer.tree import Tree, check_link, inside_path
+from nodestage.node.transfer.tree import TreeWriter, check_link, inside_path
 from nodestage.protocol.codec import Json
 
 # A peer slower than this is given up, since another, or the source, will do better.
@@ -24,7 +24,7 @@ class BadPeer(Exception):
     """What it sent, or failed to, cannot be used."""
 
 
-class Wanted(NamedTuple):
+class ExpectedPart(NamedTuple):
     id: str
     unit: Unit
     kept: array[int] | None  # says which of the unit's files are here already
@@ -37,8 +37,8 @@ class Wanted(NamedTuple):
 def receive(
     client: rpc.Client,
     request: Json,
-    batch: list[Wanted],
-    tree: Tree,
+    batch: list[ExpectedPart],
+    tree: TreeWriter,
     basename: str,
     count: Callable[[int], None],
 ) -> Iterator[Part]:
@@ -69,7 +69,7 @@ def receive(
 
 
 def _write(
-    pieces: list[Piece], unit: Unit, chunks: Callable[[int], Iterator[bytes]], tree: Tree
+    pieces: list[Piece], unit: Unit, chunks: Callable[[int], Iterator[bytes]], tree: TreeWriter
 ) -> None:
     for small, run in groupby(
         _files(pieces), lambda file: len(file) == 1 and file[0][2] < PIECE_BYTES
@@ -99,7 +99,9 @@ def _files(pieces: list[Piece]) -> Iterator[list[Piece]]:
         yield file
 
 
-def _write_small(pieces: list[Piece], chunks: Callable[[int], Iterator[bytes]], tree: Tree) -> None:
+def _write_small(
+    pieces: list[Piece], chunks: Callable[[int], Iterator[bytes]], tree: TreeWriter
+) -> None:
     content = memoryview(b"".join(chunks(sum(piece[2] for piece in pieces))))
     files, at = [], 0
     for path, _, length, crc32 in pieces:
@@ -110,7 +112,7 @@ def _write_small(pieces: list[Piece], chunks: Callable[[int], Iterator[bytes]], 
     tree.write_small(files)
 
 
-def _check(part: Part, wanted: Wanted, basename: str) -> None:
+def _check(part: Part, wanted: ExpectedPart, basename: str) -> None:
     id_, unit, kept = wanted
     paths = [piece[0] for piece in part.pieces]
     if unit.kind == "archive":

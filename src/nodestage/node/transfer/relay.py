@@ -16,7 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from nodestage.errors import NodestageError, Stopped
 from nodestage.node.archives.streams import Chunks
 from nodestage.node.net import rpc
-from nodestage.node.transfer.origin import Origin
+from nodestage.node.transfer.origin import OriginReader
 from nodestage.protocol.codec import Json
 from nodestage.stores import FileInfo
 
@@ -29,7 +29,7 @@ _PATIENCE_S = 20.0  # for a node that lags, and for a parent that has nothing to
 class Relay:
     def __init__(
         self,
-        origin: Origin,
+        origin: OriginReader,
         archives: list[FileInfo],
         node: int,
         takers: list[int],

@@ -16,10 +16,10 @@ from nodestage.errors import Stopped
 from nodestage.node.net import rpc
 from nodestage.node.transfer.manifest import Manifest
 from nodestage.node.transfer.meter import Meter
-from nodestage.node.transfer.part_tracker import Board
-from nodestage.node.transfer.receive import BadPeer, Wanted, receive
+from nodestage.node.transfer.part_tracker import PartTracker
+from nodestage.node.transfer.receive import BadPeer, ExpectedPart, receive
 from nodestage.node.transfer.roles import Roles, upstreams
-from nodestage.node.transfer.tree import Tree
+from nodestage.node.transfer.tree import TreeWriter
 from nodestage.protocol.codec import Json
 
 _UNREACHABLE_S = 5.0
@@ -58,7 +58,7 @@ class Swarm:
         self._planned_for: int | None = None
         self._leaving = threading.Event()
 
-    def join(self, board: Board, tree: Tree, manifest: Manifest, basename: str) -> None:
+    def join(self, board: PartTracker, tree: TreeWriter, manifest: Manifest, basename: str) -> None:
         self._board, self._tree, self._manifest, self._basename = board, tree, manifest, basename
         for peer in self._upstreams:
             self._follow(peer, always=True)
@@ -157,7 +157,7 @@ class Swarm:
         """Fetch all that is on offer and wanted. Returns how many requests that took."""
         board, requests, busy = self._board, 0, []
         while plain:
-            batch: dict[int, Wanted] = {}
+            batch: dict[int, ExpectedPart] = {}
             size_bytes = 0
             while plain and size_bytes < _BATCH_BYTES and len(batch) < _BATCH_PARTS:
                 if board.claim(unit := plain.pop(), str(unit)):
@@ -175,10 +175,10 @@ class Swarm:
                 requests, id_ = requests + 1, board.next_id(unit)
         return requests
 
-    def _wanted(self, unit: int, id_: str) -> Wanted:
-        return Wanted(id_, self._manifest.unit(unit), self._board.kept.get(unit))
+    def _wanted(self, unit: int, id_: str) -> ExpectedPart:
+        return ExpectedPart(id_, self._manifest.unit(unit), self._board.kept.get(unit))
 
-    def _fetch(self, client: rpc.Client, claimed: dict[int, Wanted]) -> None:
+    def _fetch(self, client: rpc.Client, claimed: dict[int, ExpectedPart]) -> None:
         try:
             if self._leaving.is_set():
                 raise Stopped("Stopped on request.")

@@ -18,7 +18,7 @@ from nodestage.errors import NodestageError, TransientError
 from nodestage.node.archives.limits import LONGEST_PATH_BYTES, check_length
 from nodestage.node.cache.eviction import Space
 from nodestage.node.cache.ledger import PIECE_BYTES, Contents, Piece
-from nodestage.node.cache.reservation import Budget
+from nodestage.node.cache.reservation import Reservation
 from nodestage.node.transfer.copier import write_file
 from nodestage.system.files import unlock_folders, walk
 
@@ -49,8 +49,8 @@ def check_link(path: str, target: str) -> None:
         raise leads_out(path, target)
 
 
-class Tree:
-    def __init__(self, root: Path, budget: Budget) -> None:
+class TreeWriter:
+    def __init__(self, root: Path, budget: Reservation) -> None:
         self.root = root
         self.budget = budget
         self.replaced = 0  # how many writes took the place of a file
