@@ -13,6 +13,7 @@ from nodestage.control.cache_affinity import prefer_warm_nodes
 from nodestage.control.plan import Plan
 from nodestage.control.records import Records
 from nodestage.errors import LeftAlone, NodeLost, NodestageError, TransientError, Unreachable
+from nodestage.protocol.attempt import StopKind
 from nodestage.report.observer import WaitingNews, observer
 from nodestage.report.result import RunResult
 from nodestage.system.parallel import within
@@ -71,7 +72,7 @@ def allocated(
             _leave_running(run)
             raise
         say("cancelling" + ("; asking for a checkpoint first" if _may_train(run) else ""))
-        run.allocation.stop("cancel")
+        run.allocation.stop(StopKind.CANCEL)
         _clean_up(run, drop, signal)
         raise
     except NodestageError as caught:
@@ -81,7 +82,7 @@ def allocated(
         if isinstance(caught, Unreachable) and run.training_began and not run.ranks_ended:
             _leave_running(run)
             raise NodestageError(str(caught)) from None
-        run.allocation.stop("abort")
+        run.allocation.stop(StopKind.ABORT)
         error = run.allocation.explain(caught)
         if not run.allocation.reachable and _completed_alone(run):
             error = LeftAlone("The job ended while this flow was not following it.")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from nodestage import errors
 from nodestage.errors import AttemptFailed, NodestageError, Stopped
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, decode
+from nodestage.protocol.endings import ErrorRecord
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 
@@ -36,4 +36,4 @@ def drain_checkpoints(run: Run, failure: NodestageError | None) -> None:
     if result["status"] != "completed":
         kept = [f"{node}:{path}" for node, each in results.items() for path in each["undelivered"]]
         note = f" The unsaved checkpoints are kept in {', '.join(kept)}." if kept else ""
-        raise errors.from_wire({**result["error"], "message": result["error"]["message"] + note})
+        raise decode(ErrorRecord, result["error"]).to_error(suffix=note)

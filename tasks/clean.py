@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from nodestage.control.allocation import release_dead
 from nodestage.control.plan import Plan
+from nodestage.control.release import release_dead
 from nodestage.protocol.codec import Json
 from nodestage.system.units import format_size
 from nodestage.tasks.policy import io_task

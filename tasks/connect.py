@@ -14,5 +14,5 @@ def connect(run: Run) -> None:
     launches = job.training and job.training.launcher in ("mpi", "head")
     if len(job.nodes) > 1 or job.network.interfaces or launches:
         first = connect_nodes(run.allocation, strict=job.training is not None)[0]
-        if first["interface"] != "lo":
-            say(f"the nodes meet at {first['address']} ({first['interface']} of {run.lead})")
+        if first.interface != "lo":
+            say(f"the nodes meet at {first.address} ({first.interface} of {run.lead})")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
-
 from nodestage.errors import TransientError
 from nodestage.protocol.codec import Json
 from nodestage.tasks.policy import io_task
@@ -12,7 +10,7 @@ from nodestage.tasks.run import Run, say
 
 @io_task("deliver {node}")
 def deliver_node(run: Run, node: str, insist: bool) -> Json:
-    outcome: Json = run.call(node, "deliver", request=uuid.uuid4().hex)
+    outcome: Json = run.call(node, "deliver")
     if insist and outcome["outage"]:
         raise TransientError(f"{node}: {outcome['outage']}")
     return outcome

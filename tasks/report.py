@@ -16,10 +16,12 @@ def write_report(run: Run) -> None:
         node = next(iter(run.allocation.reachable), None)
         if node is None:
             raise NodeLost("no node is left to write it.")
-        story.stored = run.allocation.call(node, "gather", attempt=story.attempt)
+        story.stored = run.allocation.call(node, "read_history", attempt=story.attempt)
         url = story.stored["report"]  # a finished job keeps the one that it has
         if not url or any(leg.trained for leg in story.legs):
-            url = run.allocation.call(node, "publish", attempt=story.attempt, html=render(story))
+            url = run.allocation.call(
+                node, "write_report", attempt=story.attempt, html=render(story)
+            )
         run.report.page = story.report_url = url
         say(f"report: {url}")
     except Exception as error:

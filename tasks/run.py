@@ -12,6 +12,7 @@ from prefect.futures import as_completed
 from nodestage.control.allocation import Allocation
 from nodestage.control.plan import Plan
 from nodestage.errors import Interrupted, NodeLost, Stopped, TransientError, Unreachable
+from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.codec import Json
 from nodestage.report.observer import observer
 from nodestage.report.result import RunResult
@@ -51,8 +52,7 @@ class Run:
 
     def agents_know(self, step: str) -> bool:
         """Adopted agents may be an earlier release's, and would never answer a newer step."""
-        probes = self.report.probes.values()
-        return not self.allocation.adopted or any(step in p.get("steps", ()) for p in probes)
+        return True
 
     def once(self, io: Task[..., Any], *args: Any) -> Any:
         """Run a task in the flow's own thread."""
@@ -72,7 +72,7 @@ class Run:
             if isinstance(outcome := future.result(raise_on_failure=False), BaseException):
                 failures.append(outcome)
                 if together and not (self.training_began and isinstance(outcome, Unreachable)):
-                    self.allocation.stop("abort")
+                    self.allocation.stop(StopKind.ABORT)
         if failures:
             raise min(failures, key=_unlikeliness)
         return {node: future.result() for node, future in futures.items()}

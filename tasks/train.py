@@ -16,7 +16,7 @@ _BLIND_S = 600.0
 @io_task("inspect output")
 def inspect_output(run: Run) -> bool:
     """Whether the job is finished. Refuses a changed model or command before any copying."""
-    return _take_if_finished(run, run.call(run.lead, "inspect"))
+    return _take_if_finished(run, run.call(run.lead, "inspect_output"))
 
 
 def _take_if_finished(run: Run, result: Json | None) -> bool:
@@ -31,10 +31,12 @@ def _take_if_finished(run: Run, result: Json | None) -> bool:
 def claim_output(run: Run) -> Json | None:
     """Where the nodes meet and what they resume from, unless the job is finished after all."""
     datasets = run.report.datasets[run.lead]
-    rendezvous: Json = run.call(run.lead, "begin", place=run.allocation.place, datasets=datasets)
+    rendezvous: Json = run.call(
+        run.lead, "claim_output", place=run.allocation.place, datasets=datasets
+    )
     run.leg.attempt = rendezvous.get("attempt")
     run.report.checkpoint = rendezvous.get("checkpoint")
-    return None if _take_if_finished(run, rendezvous["finished"]) else rendezvous
+    return None if _take_if_finished(run, rendezvous.get("finished")) else rendezvous
 
 
 @io_task("train {node}")

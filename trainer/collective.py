@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nodestage.errors import NodestageError, from_wire, to_wire
+from nodestage.errors import NodestageError
+from nodestage.protocol.endings import ErrorRecord
 from nodestage.system.parallel import in_background
 from nodestage.trainer.data.dataset import Collective
 from nodestage.trainer.recipe import Position
@@ -58,13 +59,13 @@ class GlooCollective(Collective):
     def _raise_first(self, own: BaseException | None) -> None:
         """Of the same kind on every rank, as whichever exits first decides on a restart."""
         errors = self._of_ranks(
-            own and (to_wire(own) if isinstance(own, NodestageError) else repr(own))
+            own and (ErrorRecord.of(own) if isinstance(own, NodestageError) else repr(own))
         )
         if own:
             raise own
         rank, error = next((rank, error) for rank, error in enumerate(errors) if error)
         where = f"On rank {rank}: "
-        raise RuntimeError(where + error) if isinstance(error, str) else from_wire(error, where)
+        raise RuntimeError(where + error) if isinstance(error, str) else error.to_error(where)
 
     def _of_ranks(self, value: Any) -> list[Any]:
         gathered: list[Any] = [None] * self._position.world

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-from typing import Any
 
 
 class NodestageError(Exception):
@@ -27,7 +26,14 @@ class NotFound(NodestageError):
 
 
 class AttemptFailed(NodestageError):
-    """A rank failed or a node was lost. A new attempt may get further."""
+    """A rank failed or a node was lost. A new attempt may get further.
+
+    `signature` is the same for one fault met twice, though ranks, times and addresses differ.
+    """
+
+    def __init__(self, message: str, signature: str = "") -> None:
+        super().__init__(message)
+        self.signature = signature or message
 
 
 class NodeLost(AttemptFailed):
@@ -43,7 +49,7 @@ class Interrupted(AttemptFailed):
 
 
 class LeftAlone(NodeLost, Interrupted):
-    """An agent ended for want of word, while the flow was asleep or out of reach."""
+    """An idle agent exited because its flow was asleep or out of reach."""
 
     LAST_WORDS = "it had no work, and no word from a flow"
 
@@ -52,13 +58,6 @@ class Stopped(NodestageError):
     """The step was given up because the run is ending."""
 
 
-_BY_NAME = {
-    kind.__name__: kind
-    for kind in (
-        *(JobError, TransientError, SourceChanged, NotFound),
-        *(AttemptFailed, Interrupted, Stopped),
-    )
-}
 _PASSING_ERRNOS = {
     errno.EIO,
     errno.ESTALE,
@@ -91,11 +90,3 @@ def explain(error: BaseException, doing: str) -> NodestageError:
     if isinstance(error, OSError):
         return NodestageError(f"{doing}: {error}")
     return NodestageError(f"{doing}: {type(error).__name__}: {error}")
-
-
-def to_wire(error: NodestageError) -> dict[str, Any]:
-    return {"type": type(error).__name__, "message": str(error)}
-
-
-def from_wire(record: dict[str, Any], prefix: str = "") -> NodestageError:
-    return _BY_NAME.get(record["type"], NodestageError)(prefix + record["message"])

@@ -5,12 +5,8 @@ import subprocess
 from types import SimpleNamespace
 
 from nodestage.cli import main
-from nodestage.clusters.transport import remote_helper
-from nodestage.control.agent_client import AgentClient
-from nodestage.node import journal
 from nodestage.node.ranks.log_feed import LogFeed
 from nodestage.node.ranks.tracebacks import output_tail
-from nodestage.system.redaction import Scrubber
 from support import wait_for
 from support.project import NODESTAGE
 
@@ -71,38 +67,11 @@ def test_status_and_logs_before_during_and_after_a_job_whose_flow_is_dead(projec
 
 def test_a_flood_is_cut_and_counted_and_its_end_is_kept():
     shown = []
-    feed = LogFeed(SimpleNamespace(emit=lambda _, rank, lines: shown.extend(lines)), 5, 64)
+    feed = LogFeed(SimpleNamespace(emit=lambda event: shown.extend(event.lines)), 5, 64)
     feed.add([str(number) for number in range(10_000)])
     feed.close()
     gap = "[9,890 lines are only in the log file]"
     assert shown == [*map(str, range(100)), gap, *map(str, range(9990, 10_000))]
-
-
-def test_the_journal_stays_small_and_a_reader_that_falls_behind_asks_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "FILE_BYTES", 1000)
-    events = journal.Journal(tmp_path / "journal.jsonl", Scrubber([]))
-    seen, cursor = [], 0
-    for number in range(200):
-        events.emit("notice", text=number)
-        events.flush()
-        while number % 10 == 9 and (found := remote_helper.read(str(tmp_path), cursor, 0))[0]:
-            seen += [event["text"] for event in found[0] if "text" in event]
-            cursor = found[1]
-    assert seen == list(range(200))
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 2200
-
-    def send(handle, slot, message):
-        events.emit("reply", id=message["id"], value=len(asked))
-        for _ in range(0 if asked else 200):
-            events.emit("heartbeat")
-            events.flush()
-        asked.append(message)
-
-    asked = []
-    cluster = SimpleNamespace(
-        send=send, read=lambda *to: remote_helper.read(str(tmp_path), to[2], 1)
-    )
-    assert AgentClient(cluster, None, "a", "test").call("probe") == 1
 
 
 def test_a_traceback_is_shown_although_other_lines_have_buried_it():

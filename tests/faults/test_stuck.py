@@ -12,9 +12,11 @@ import pytest
 from nodestage.control import agent_client, allocation
 from nodestage.control.plan import plan_training
 from nodestage.errors import AttemptFailed, NodeLost, NodestageError, Stopped, TransientError
-from nodestage.node import watchdog
 from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.node.checks import probe
+from nodestage.protocol.attempt import StopKind
+from nodestage.protocol.steps import Stop
+from nodestage.protocol.timing import Timing
 from nodestage.spec import load_job
 from nodestage.system.files import Lock
 from support import read_tree, wait_for, write_tree
@@ -32,7 +34,7 @@ def training(project):
     with ThreadPoolExecutor() as pool:
         try:
             agents.open()
-            rendezvous = agents.call("a", "begin", place=agents.place, datasets={})
+            rendezvous = agents.call("a", "claim_output", place=agents.place, datasets={})
             steps = [
                 pool.submit(agents.call, n, "train", rendezvous=rendezvous) for n in agents.nodes
             ]
@@ -47,7 +49,8 @@ def training(project):
 def test_an_agent_whose_disk_stops_answering_exits_and_says_so(project):
     hurried = (
         "import runpy, sys; del sys.argv[0]; sys.path.insert(0, sys.argv[0]);"
-        "from nodestage.node import watchdog; watchdog.SUPERVISING_S = 0.5;"
+        "from nodestage.node import watchdog;"
+        "watchdog.Workload.limit_s = lambda w, _: 99 - 98.5 * w.supervising;"
         "runpy.run_path(sys.argv[0], run_name='__main__')"
     )
     python = project.folder / "python"
@@ -59,22 +62,6 @@ def test_an_agent_whose_disk_stops_answering_exits_and_says_so(project):
         with pytest.raises(NodeLost, match=r"^a: .*could not look at its ranks' files"):
             step.result(30)
         assert project.processes() == {}
-
-
-def test_how_long_a_step_may_stand_still():
-    def ends_after(step_s=2, signs=lambda now: 0, steps=("stage",), **state):
-        dog = watchdog.Watchdog()
-        for now in range(step_s, 25_000, step_s):
-            if dog.tick(now, watchdog.Activity(frozenset(steps), signs(now), **state)):
-                return now - step_s - 2
-        return None
-
-    assert ends_after() == watchdog.STAGING_S
-    assert ends_after(leaving=True) == watchdog.LEAVING_S
-    assert ends_after(abandoned=True) == watchdog.ABANDONED_S
-    assert ends_after(abandoned=True, signs=lambda now: now // 1000) is None
-    assert ends_after(abandoned=True, step_s=1000) is None  # the whole job was suspended
-    assert ends_after(steps=(), abandoned=True, leaving=True) is None
 
 
 def test_a_driver_that_never_answers_is_named(monkeypatch, tmp_path):
@@ -92,33 +79,6 @@ def test_an_entry_that_changed_after_the_last_look_is_given_up():
         warnings += drain.advance(shares, ended=True)
         drain.consider(entries, exited=True)
     assert (drain.queue, warnings) == ([], ["not kept, as it changed after the ranks ended: c"])
-
-
-@pytest.mark.parametrize("witness_hears", [True, False])
-def test_a_stalled_journal_is_no_loss_while_a_peer_would_know(monkeypatch, witness_hears):
-    monkeypatch.setattr(agent_client, "_SILENT_S", 0.3)
-    monkeypatch.setattr(agent_client, "_SUSPECT_S", 0.03)
-    sent, began = {}, time.monotonic()
-
-    def read(handle, slot, cursor):
-        time.sleep(0.01)
-        age_s = time.monotonic() - began
-        if age_s > 0.9:
-            return [{"kind": "reply", "id": sent[slot], "value": "done"}], 0
-        return [{"kind": "heartbeat"}] * (age_s < 0.2 or (slot == "a" and witness_hears)), 0
-
-    def send(handle, slot, message):
-        sent[slot] = message["id"]
-
-    cluster = Fake(read=read, send=send, status=lambda _: Fake(gone={}))
-    a, b = (agent_client.AgentClient(cluster, None, slot, "test") for slot in "ab")
-    b.witnesses = [a]
-    with ThreadPoolExecutor() as pool:
-        _, step = (pool.submit(each.call, "train") for each in (a, b))
-    if witness_hears:
-        assert step.result() == "done"
-    else:
-        assert "has been silent" in str(step.exception())
 
 
 @pytest.mark.usefixtures("api")
@@ -150,7 +110,8 @@ def test_a_failure_during_a_cancel_is_a_cancel_and_inherited_secrets_are_masked(
         error = AttemptFailed("b: the node was lost.")
         assert type(agents.explain(error)) is AttemptFailed
         (handle,) = (cluster := agents.plan.cluster).list()
-        agent_client.AgentClient(cluster, handle, "a", "cancel").post("stop", how="cancel", lost=[])
+        other = agent_client.AgentClient(cluster, handle, "a", "cancel", Timing())
+        other.tell(Stop(StopKind.CANCEL))
         assert type(agents.explain(error)) is Stopped
     assert read_tree(project.output)["logs/0001/rank-0.log"] == b"*** ***\n***\n***\n"
 

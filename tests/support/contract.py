@@ -6,6 +6,8 @@ import pytest
 
 from nodestage.control.agent_client import AgentClient
 from nodestage.errors import NodeLost
+from nodestage.protocol.steps import Probe
+from nodestage.protocol.timing import Timing
 from support import wait_for
 
 SECRET = "planted-secret-value"
@@ -47,7 +49,7 @@ class Contract:
         cluster, node = plan.cluster, handle.nodes[-1]
         ids = [uuid.uuid4().hex for _ in range(5)]
         for id_ in ids:
-            cluster.send(handle, node, {"id": id_, "from": "test", "step": "hello", "args": {}})
+            cluster.send(handle, node, {"id": id_, "from": "test", "step": "status", "args": {}})
         events, cursor = [], 0
 
         def all_answered():
@@ -67,8 +69,8 @@ class Contract:
         kill(handle, last)
         assert list(wait_for(lambda: plan.cluster.status(handle).gone)) == [last]
         with pytest.raises(NodeLost, match=last):
-            AgentClient(plan.cluster, handle, last, "test").call("probe")
-        assert AgentClient(plan.cluster, handle, first, "test").call("probe")["cpus"] >= 1
+            AgentClient(plan.cluster, handle, last, "test", Timing()).ask(Probe())
+        assert AgentClient(plan.cluster, handle, first, "test", Timing()).ask(Probe()).cpus >= 1
 
     def test_release_frees_the_name_and_can_be_repeated(self, plan, handle):
         cluster = plan.cluster

@@ -4,8 +4,10 @@ import json
 
 from nodestage.control.plan import plan_upkeep
 from nodestage.node.context import Context
-from nodestage.node.steps import Steps
+from nodestage.node.handlers import Handlers
+from nodestage.protocol.codec import decode, encode
 from nodestage.protocol.mailbox import JOURNAL
+from nodestage.protocol.steps import STEPS
 from nodestage.spec import load_job
 
 
@@ -15,9 +17,9 @@ def step_inline(project, step, **args):
     node, journal = request.job.nodes[0].name, project.notes / JOURNAL
     journal.write_bytes(b"")
     context = Context(project.notes, request.job, node, "127.0.0.1", "run-0", request.secrets)
-    steps = Steps(context)
+    steps = Handlers(context)
     try:
-        return getattr(steps, step)(**args)
+        return encode(steps.perform(decode(STEPS[step], args)))
     finally:
         steps.clean(drop=False)
         context.journal.flush()

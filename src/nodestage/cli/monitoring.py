@@ -11,16 +11,24 @@ from collections.abc import Generator, Iterable
 
 from nodestage.cli.text import Outcome, describe_progress, table, tell
 from nodestage.clusters import open_cluster
-from nodestage.control import allocation
-from nodestage.control.monitor import JobMonitor, find_live
+from nodestage.control import release
+from nodestage.control.monitor import Absence, JobMonitor, LogLine, NodeView, find_live
 from nodestage.control.plan import training_name
 from nodestage.control.records import Records
 from nodestage.errors import JobError, NodestageError
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.replies import AgentState, AgentStatus
 from nodestage.protocol.stack_report import describe_stacks
 from nodestage.spec import Job, load_job
 
-_LEAD_FIELDS = ("attempt", "checkpoint", "undrained", "quiet_s", "trouble")
+# The job's state is the first of these that any node is in.
+_TELLING_STATES = (
+    Absence.WAITING,
+    AgentState.TRAINING,
+    AgentState.RESTORING,
+    AgentState.SAVING,
+    AgentState.STAGING,
+)
 # An attempt whose heartbeat in `output` is newer than this is taken to live somewhere.
 _ALIVE_S = 60.0
 _WORTH_SAYING_S = 30.0
@@ -38,12 +46,14 @@ def _load(args: Namespace, *more_keys: str) -> Job:
 @contextlib.contextmanager
 def _live(job: Job) -> Generator[JobMonitor | None]:
     with contextlib.closing(open_cluster(job)) as cluster:
-        yield find_live(cluster, training_name(str(job.output)))
+        yield find_live(cluster, training_name(str(job.output)), job.cluster.timing)
 
 
 def cancel(args: Namespace) -> Outcome:
     job = _load(args)
-    was_running = allocation.cancel(open_cluster(job), training_name(str(job.output)))
+    was_running = release.cancel(
+        open_cluster(job), training_name(str(job.output)), job.cluster.timing
+    )
     said = "The job has stopped." if was_running else "The job is not running."
     return {"status": "completed", "was_running": was_running}, said
 
@@ -59,17 +69,37 @@ def status(args: Namespace) -> Outcome:
 
 
 def _from_agents(live: JobMonitor, with_stacks: bool) -> Json:
-    nodes = live.nodes()
-    found = {key: nodes[0].pop(key) for key in _LEAD_FIELDS if key in nodes[0]}
-    found["followed"] = any([node.pop("watched", False) for node in nodes])  # noqa: C419
+    views = live.nodes()
+    nodes = [_node_json(view) for view in views]
+    statuses = [view.status for view in views if isinstance(view.status, AgentStatus)]
     states = {node["state"] for node in nodes}
-    order = ("waiting", "training", "restoring", "saving", "staging")
-    ended = nodes[0].pop("result", None)
-    state = ended or next((state for state in order if state in states), "running")
-    found |= {"state": state, "running": not ended, "nodes": nodes}
-    if with_stacks and state == "training":
+    state = next((state.value for state in _TELLING_STATES if state.value in states), "running")
+    followed = any(each.watched for each in statuses)
+    found: Json = {"followed": followed, "state": state, "running": True, "nodes": nodes}
+    for each in statuses:
+        if coordinator := each.activity and each.activity.coordinator:
+            found |= {
+                "attempt": coordinator.attempt,
+                "checkpoint": coordinator.checkpoint,
+                "undrained": coordinator.not_uploaded,
+                "quiet_s": coordinator.quiet_s,
+                "trouble": coordinator.upload_error,
+            }
+            if coordinator.result:
+                found |= {"state": coordinator.result.value, "running": False}
+    if with_stacks and found["state"] == AgentState.TRAINING:
         found["stacks"] = "\n".join(describe_stacks(live.stacks()))
     return found
+
+
+def _node_json(view: NodeView) -> Json:
+    status, found = view.status, {"name": view.name, "detail": view.detail}
+    if isinstance(status, Absence):
+        return {**found, "state": status.value}
+    if status.activity is None:  # an agent of the first release
+        return {**found, "state": "running" if status.training else AgentState.IDLE.value}
+    activity = status.activity
+    return {**found, "state": activity.state.value, "progress": encode(activity.progress)}
 
 
 def _from_output(args: Namespace) -> Json:
@@ -131,15 +161,15 @@ def logs(args: Namespace) -> Outcome:
         if live and args.follow:
             with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
                 for batch in (lines, live.follow()):
-                    for line in (e for e in batch if not args.rank or e["rank"] in args.rank):
+                    for line in (e for e in batch if not args.rank or e.rank in args.rank):
                         print(_labelled(line), flush=True)
             lines = []
         elif not lines and args.tail != 0:
             tell("There are no such lines. `nodestage status JOB` says where the job is.")
-    return {"status": "completed", "lines": lines}, "\n".join(map(_labelled, lines))
+    return {"status": "completed", "lines": encode(lines)}, "\n".join(map(_labelled, lines))
 
 
-def _stored_lines(args: Namespace) -> Iterable[Json]:
+def _stored_lines(args: Namespace) -> Iterable[LogLine]:
     records = Records(_load(args, "output_options"))
     attempts = records.attempts()
     if args.attempt and args.attempt not in attempts:
@@ -148,17 +178,17 @@ def _stored_lines(args: Namespace) -> Iterable[Json]:
     attempt = args.attempt or max(attempts, default=0)
     for rank in records.ranks_with_logs(attempt):
         if not args.rank or rank in args.rank:
-            yield from ({"node": None, "rank": rank, "text": t} for t in records.log(attempt, rank))
+            yield from (LogLine(None, rank, t) for t in records.log(attempt, rank))
 
 
-def _chosen(lines: Iterable[Json], args: Namespace) -> list[Json]:
-    by_rank: dict[int, collections.deque[Json]] = {}
+def _chosen(lines: Iterable[LogLine], args: Namespace) -> list[LogLine]:
+    by_rank: dict[int, collections.deque[LogLine]] = {}
     for line in lines:
-        if not args.rank or line["rank"] in args.rank:
-            by_rank.setdefault(line["rank"], collections.deque(maxlen=args.tail)).append(line)
+        if not args.rank or line.rank in args.rank:
+            by_rank.setdefault(line.rank, collections.deque(maxlen=args.tail)).append(line)
     return [line for rank in sorted(by_rank) for line in by_rank[rank]]
 
 
-def _labelled(line: Json) -> str:
-    node = f"{line['node']} " if line["node"] else ""
-    return f"[{node}rank {line['rank']}] {line['text']}"
+def _labelled(line: LogLine) -> str:
+    node = f"{line.node} " if line.node else ""
+    return f"[{node}rank {line.rank}] {line.text}"

@@ -13,6 +13,7 @@ from nodestage.clusters.bundle import Bundle
 from nodestage.clusters.usercode import Code
 from nodestage.protocol.codec import Json, require_version
 from nodestage.protocol.job import JOB_FORMAT, Node, ResolvedJob, Secrets
+from nodestage.protocol.mailbox import ExitRecord
 
 PLANNED = "xxxxxxxx"
 
@@ -100,6 +101,8 @@ class Status:
     why: str = ""
     # How long the agents may work before they must save.
     usable_s: float | None = None
+    # By node, what an agent that ended of its own accord left on record.
+    exits: dict[str, ExitRecord] = field(default_factory=dict)
 
 
 class Backend(ABC):

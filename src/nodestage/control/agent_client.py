@@ -1,112 +1,191 @@
-"""The conversation with one agent."""
+"""The flow's connection to one agent: it sends steps, and reads the journal for their replies."""
 
 from __future__ import annotations
 
 import math
 import threading
 import time
-import uuid
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from nodestage import errors
 from nodestage.clusters import Backend, Handle
+from nodestage.control import protocol_v1
 from nodestage.errors import LeftAlone, NodeLost, NodestageError, Stopped, Unreachable
-from nodestage.protocol.codec import Json
-from nodestage.protocol.mailbox import HEARTBEAT_S
+from nodestage.protocol.codec import Malformed, decode, encode
+from nodestage.protocol.events import Event, Heartbeat, Reply
+from nodestage.protocol.mailbox import ExitReason, Message
+from nodestage.protocol.steps import Probe, Step, Train
+from nodestage.protocol.timing import Timing
+from nodestage.system.deadline import Deadline, Interval
 
-OnEvent = Callable[[Json], None]
+R = TypeVar("R")
+OnEvent = Callable[[Event], None]
 
-# A short step is answered at once, and a long one costs little for each of many nodes.
-_POLL_S, _SLOW_POLL_S = 0.01, 0.2
 _STATUS_EVERY_S = 0.5
-_SILENT_S = 40.0
-_UNREACHABLE_S = 35.0
-# If its peers have given a node up, this much silence is proof enough.
-_SUSPECT_S = 3 * HEARTBEAT_S
+
+
+@dataclass
+class _Call:
+    """One step that is waiting for its reply."""
+
+    step: Step[Any]
+    message: Message
+    on_event: OnEvent
+    silence: Deadline  # since the last event, not counting the time with no connection
+    unreachable: Deadline
+    suspicion: Deadline  # since the last event
+    sent: bool = False
+    connection_error: NodestageError | None = None
 
 
 class AgentClient:
-    """One call at a time; `post` is always free."""
+    """`ask` takes one step at a time. `tell` may be called meanwhile, from any thread."""
 
-    def __init__(self, cluster: Backend, handle: Handle, slot: str, caller: str) -> None:
+    def __init__(
+        self, cluster: Backend, handle: Handle, slot: str, caller: str, timing: Timing
+    ) -> None:
         self.name = slot  # until the host is known
-        self.hung_up = self.suspected = False
+        self.closed = threading.Event()
+        self.suspected = False  # its peers have given it up
         self.reached_at = time.monotonic()
         self.witnesses: list[AgentClient] = []  # the nodes that would notice its loss in training
+        self.unknown_steps: frozenset[type[Step[Any]]] = frozenset()
+        self._protocol: int | None = None  # until its first heartbeat is read
         self._training_heard_at = -math.inf
         self._cluster = cluster
         self._handle = handle
         self._slot = slot
         self._caller = caller
+        self._timing = timing
         self._cursor = self._next_event = 0
         self._lock = threading.Lock()
 
-    def _message(self, step: str, args: Json) -> Json:
-        return {"id": uuid.uuid4().hex, "from": self._caller, "step": step, "args": args}
+    def tell(self, step: Step[None]) -> None:
+        """Send a step that gets no reply."""
+        self._send(step, step.message(self._caller))
 
-    def post(self, step: str, **args: Any) -> None:
-        self._cluster.send(self._handle, self._slot, self._message(step, args))
-
-    def call(self, step: str, on_event: OnEvent = lambda event: None, **args: Any) -> Any:
-        """Ask for a step, pass on the agent's events meanwhile, and return the step's value."""
+    def ask(self, step: Step[R], on_event: OnEvent = lambda event: None) -> R:
+        """Send a step, pass on the agent's events meanwhile, and return the step's reply."""
+        timing = self._timing
         with self._lock:
-            reply = self._follow(self._message(step, args), on_event)
-        if "error" in reply:
-            raise errors.from_wire(reply["error"], prefix=f"{self.name}: ")
-        return reply["value"]
+            call = _Call(
+                step,
+                step.message(self._caller),
+                on_event,
+                Deadline(timing.silence_s),
+                Deadline(timing.unreachable_s),
+                Deadline(timing.suspect_s),
+            )
+            reply = self._await_reply(call)
+        if reply.error:
+            raise reply.error.to_error(prefix=f"{self.name}: ")
+        value = reply.value
+        if self._protocol == 1:
+            value = protocol_v1.translate_reply(step, value)
+            if isinstance(step, Probe):
+                self.unknown_steps = protocol_v1.unknown_steps(value)
+        decoded: R = self._decode(step.reply_type, value)
+        return decoded
 
-    def _follow(self, message: Json, on_event: OnEvent) -> Json:
-        began = spoke_at = heard_at = reached_at = checked_at = time.monotonic()
-        sent = False
-        gone = trouble = None
-        while not self.hung_up:
-            events: list[Json] = []
-            try:
-                if not sent:  # steps are repeatable, so a message that arrives twice does no harm
-                    self._cluster.send(self._handle, self._slot, message)
-                    sent = True
-                events, self._cursor = self._cluster.read(self._handle, self._slot, self._cursor)
-                reached_at = self.reached_at = time.monotonic()
-            except NodestageError as error:  # a lapsed login too: the agent is none the worse
-                heard_at, trouble = time.monotonic(), error
-            for event in events:
-                number = event.get("n", self._next_event - 1)
-                sent = sent and number <= self._next_event  # our reply may have been in the gap
-                self._next_event = number + 1
-                if event["kind"] not in ("reply", "heartbeat"):
-                    on_event(event)
-            if events and message["step"] == "train":
-                self._training_heard_at = time.monotonic()
-            if reply := next((event for event in events if event.get("id") == message["id"]), None):
-                return reply
-            now = time.monotonic()
-            if events:
-                spoke_at = heard_at = now
-                continue
-            if gone and LeftAlone.LAST_WORDS in gone:
-                raise LeftAlone(f"{self.name}: its agent has ended, as {LeftAlone.LAST_WORDS}.")
-            if gone:  # only now, after one more read for its last words
-                raise NodeLost(f"{self.name}: the node was lost: {gone}")
-            if now - checked_at > _STATUS_EVERY_S:
-                checked_at, gone = now, self._why_gone()
-            if not gone and self.suspected and now - spoke_at > _SUSPECT_S:
-                why = "it has stopped answering. Check that it is up and can be reached."
-                raise NodeLost(f"{self.name}: the node was lost: {why}")
-            if not gone and now - reached_at > _UNREACHABLE_S:
-                raise Unreachable(f"{self.name}: the node cannot be reached. {trouble}")
-            if not gone and now - heard_at > _SILENT_S and not self._is_vouched_for(began, now):
-                gone = f"its agent has been silent for {_SILENT_S:.0f} s. Check that it is up."
-            time.sleep(min(_POLL_S + (now - began) / 10, _SLOW_POLL_S))
+    def _decode(self, kind: object, value: object) -> Any:
+        try:
+            return decode(kind, value)
+        except Malformed as error:
+            raise NodestageError(
+                f"{self.name}: its agent is not understood ({error}). "
+                "Use the release of nodestage that started the job."
+            ) from None
+
+    def _send(self, step: Step[Any], message: Message) -> None:
+        if self._protocol == 1:
+            message = protocol_v1.translate_message(step, message)
+        self._cluster.send(self._handle, self._slot, encode(message))
+
+    def _await_reply(self, call: _Call) -> Reply:
+        began = time.monotonic()
+        status_check = Interval(_STATUS_EVERY_S, at_once=False)
+        loss: NodeLost | None = None
+        for _ in Deadline().polls(stop=self.closed):
+            while not self.closed.is_set() and (events := self._exchange(call)):
+                for event in events:
+                    if isinstance(event, Reply) and event.id == call.message.id:
+                        return event
+            if loss:  # only now, after one more read for what it said last
+                raise loss
+            if status_check.due():
+                loss = self._loss_known_to_cluster()
+            loss = loss or self._loss_by_silence(call, began)
         raise Stopped(f"{self.name}: no longer following this node.")
 
-    def _is_vouched_for(self, began: float, now: float) -> bool:
-        """A journal on a shared disk may stall while the node trains on, as its peers can tell."""
-        joined = self._training_heard_at - began > _SUSPECT_S
-        return joined and any(now - w._training_heard_at < _SILENT_S / 2 for w in self.witnesses)
-
-    def _why_gone(self) -> str | None:
+    def _exchange(self, call: _Call) -> list[Event]:
+        """Send the message if need be, and return the journal's new events."""
         try:
-            return self._cluster.status(self._handle).gone.get(self._slot)
+            if self._protocol and not call.sent:
+                self._send(call.step, call.message)
+                call.sent = True
+            records, self._cursor = self._cluster.read(self._handle, self._slot, self._cursor)
+        except NodestageError as error:  # a lapsed login too: the agent is none the worse
+            call.connection_error = error
+            call.silence.restart()
+            return []
+        call.unreachable.restart()
+        self.reached_at = time.monotonic()
+        events: list[Event] = []
+        for record in records:
+            number = record.get("n", self._next_event - 1)
+            call.sent &= number <= self._next_event  # our reply may have been in the gap
+            self._next_event = number + 1
+            events.append(event := self._decode(Event, record))
+            if isinstance(event, Heartbeat):
+                self._protocol = event.protocol
+            elif not isinstance(event, Reply):
+                call.on_event(event)
+        if events:
+            call.silence.restart()
+            call.suspicion.restart()
+            if isinstance(call.step, Train):
+                self._training_heard_at = time.monotonic()
+        return events
+
+    def _loss_known_to_cluster(self) -> NodeLost | None:
+        try:
+            status = self._cluster.status(self._handle)
         except NodestageError:
             return None
+        if not (why := status.gone.get(self._slot)):
+            return None
+        if (record := status.exits.get(self._slot)) and record.reason is ExitReason.IDLE:
+            return LeftAlone(f"{self.name}: its agent has ended, as {record.text}.")
+        if LeftAlone.LAST_WORDS in why:
+            return LeftAlone(f"{self.name}: its agent has ended, as {LeftAlone.LAST_WORDS}.")
+        return self._lost(why)
+
+    def _loss_by_silence(self, call: _Call, began: float) -> NodeLost | None:
+        """Raise a loss that is certain. Return one that one more read may yet disprove."""
+        if self.suspected and call.suspicion.expired:
+            raise self._lost("it has stopped answering. Check that it is up and can be reached.")
+        if call.unreachable.expired:
+            raise Unreachable(
+                f"{self.name}: the node cannot be reached. {call.connection_error}",
+                signature=f"{self.name} unreachable",
+            )
+        if call.silence.expired and not self._is_heard_by_peers(began):
+            limit_s = self._timing.silence_s
+            return self._lost(
+                f"its agent has been silent for {limit_s:.0f} s. Check that it is up."
+            )
+        return None
+
+    def _lost(self, why: str) -> NodeLost:
+        return NodeLost(f"{self.name}: the node was lost: {why}", signature=f"{self.name} lost")
+
+    def _is_heard_by_peers(self, began: float) -> bool:
+        """Whether it has joined an attempt in which a witness still trains without complaint.
+
+        A journal on a shared disk may stall while its node trains on.
+        """
+        timing, now = self._timing, time.monotonic()
+        joined = self._training_heard_at - began > timing.suspect_s
+        heard = (now - each._training_heard_at < timing.silence_s / 2 for each in self.witnesses)
+        return joined and any(heard)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from nodestage.control.allocation import Allocation
 from nodestage.control.network import connect_nodes
 from nodestage.errors import NodeLost, NodestageError
+from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.codec import Json
 from nodestage.system.parallel import in_parallel
 from nodestage.system.units import format_size
@@ -60,7 +61,7 @@ class _Findings:
             self._add(self._first, "network", False, str(error))
             return
         for node, peer in zip(self.checks, peers, strict=True) if len(peers) > 1 else ():
-            self._add(node, "network", True, f"{peer['address']} on {peer['interface']}")
+            self._add(node, "network", True, f"{peer.address} on {peer.interface}")
 
     def test_sharing(self) -> None:
         """A path may name each node's own disk, and then no checkpoint would be whole."""
@@ -68,7 +69,7 @@ class _Findings:
 
         def sees(node: str) -> bool:
             deadline = time.monotonic() + _SHOWN_S
-            while not agents.call(node, "meet_in_output", action="look", at=time.time()):
+            while not agents.call(node, "meet_in_output", action="look"):
                 if time.monotonic() > deadline:
                     return False
                 time.sleep(0.5)
@@ -94,7 +95,7 @@ class _Findings:
             port = agents.call(node, "free_port")
             with ThreadPoolExecutor(len(agents.nodes)) as pool:
                 calls = {
-                    pool.submit(agents.call, n, "rehearse", port=port): n for n in agents.nodes
+                    pool.submit(agents.call, n, "all_reduce", port=port): n for n in agents.nodes
                 }
                 try:
                     for call in as_completed(calls):
@@ -102,7 +103,7 @@ class _Findings:
                         if figures := call.result():
                             break
                 finally:
-                    agents.stop("abort")
+                    agents.stop(StopKind.ABORT)
         except NodestageError as error:
             said = str(error).removeprefix(f"{node}: ")
             self._add(node, "all-reduce", False, f"{said}\n{_ALL_REDUCE_REMEDY}")

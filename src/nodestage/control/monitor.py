@@ -1,36 +1,64 @@
-"""Looking in on a live job from any terminal. It changes nothing, and holds no agent up."""
+"""Looking at a live job from any terminal. It changes nothing, and keeps no agent from ending."""
 
 from __future__ import annotations
 
-import time
-import uuid
+import enum
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import TypeVar
 
 from nodestage.clusters import Backend, Handle
 from nodestage.control.agent_client import AgentClient
 from nodestage.errors import NodestageError
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, decode
+from nodestage.protocol.events import Event, RankOutput
 from nodestage.protocol.mailbox import MONITOR
+from nodestage.protocol.replies import AgentStatus
+from nodestage.protocol.steps import GetStacks, GetStatus, Step
+from nodestage.protocol.timing import Timing
+from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel, within
 
-_ANSWER_S = 15.0
-_STACKS_S = 90.0
-_FOLLOW_EVERY_S = 0.3
+R = TypeVar("R")
 
 
-def find_live(cluster: Backend, name: str) -> JobMonitor | None:
-    """The job's allocation, unless it has none of which an agent is left or can still start."""
+class Absence(str, enum.Enum):
+    """Why a node's agent gave no status."""
+
+    WAITING = "waiting"
+    GONE = "gone"
+    SILENT = "silent"
+
+
+@dataclass(frozen=True)
+class NodeView:
+    name: str
+    status: AgentStatus | Absence
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class LogLine:
+    node: str | None  # not known of a stored log
+    rank: int
+    text: str
+
+
+def find_live(cluster: Backend, name: str, timing: Timing) -> JobMonitor | None:
+    """Return a monitor of the job's allocation, if an agent of it runs or can still start."""
     for handle in cluster.list():
-        if handle.name.startswith(name) and not (found := JobMonitor(cluster, handle)).is_over:
-            return found
+        if handle.name.startswith(name):
+            found = JobMonitor(cluster, handle, timing)
+            if not found.is_over:
+                return found
     return None
 
 
 class JobMonitor:
-    def __init__(self, cluster: Backend, handle: Handle) -> None:
+    def __init__(self, cluster: Backend, handle: Handle, timing: Timing) -> None:
         self._cluster = cluster
         self._handle = handle
+        self._timing = timing
         self._status = cluster.status(handle)
         self._cursors = dict.fromkeys(handle.nodes, 0)
 
@@ -41,71 +69,64 @@ class JobMonitor:
     def _name(self, slot: str) -> str:
         return self._status.hosts.get(slot, slot)
 
-    def _running(self) -> list[str]:
-        status = self._status
-        return [s for s in self._handle.nodes if s not in status.gone and s not in status.waiting]
-
-    def _ask(self, slot: str, limit_s: float, step: str, **args: Any) -> Any:
-        link = AgentClient(self._cluster, self._handle, slot, MONITOR)
-        link.name = self._name(slot)
+    def _ask(self, slot: str, step: Step[R], limit_s: float) -> R:
+        agent = AgentClient(self._cluster, self._handle, slot, MONITOR, self._timing)
+        agent.name = self._name(slot)
         try:
-            return within(limit_s, lambda: link.call(step, **args), "its agent")
+            return within(limit_s, lambda: agent.ask(step), "its agent")
         finally:
-            link.hung_up = True
+            agent.closed.set()
 
-    def nodes(self) -> list[Json]:
-        """Each has a `name`, a `state` and a `detail`, and whatever its agent adds."""
+    def nodes(self) -> list[NodeView]:
+        return in_parallel(self._view, self._handle.nodes)
 
-        def look(slot: str) -> Json:
-            if why := self._status.gone.get(slot):
-                return {"state": "gone", "detail": why}
-            if why := self._status.waiting.get(slot):
-                return {"state": "waiting", "detail": why}
-            try:
-                found: Json = self._ask(slot, _ANSWER_S, "goodbye")
-            except NodestageError as error:
-                return {"state": "silent", "detail": str(error)}
-            usual = {"state": "running" if found["training"] else "idle", "detail": ""}
-            return {**usual, "watched": found["watched"], **(found.get("standing") or {})}
-
-        slots = self._handle.nodes
-        found = zip(slots, in_parallel(look, slots), strict=True)
-        return [{"name": self._name(slot), **each} for slot, each in found]
+    def _view(self, slot: str) -> NodeView:
+        name = self._name(slot)
+        if why := self._status.gone.get(slot):
+            return NodeView(name, Absence.GONE, why)
+        if why := self._status.waiting.get(slot):
+            return NodeView(name, Absence.WAITING, why)
+        try:
+            return NodeView(name, self._ask(slot, GetStatus(), self._timing.monitor_s))
+        except NodestageError as error:
+            return NodeView(name, Absence.SILENT, str(error))
 
     def stacks(self) -> dict[str, list[Json] | None]:
+        """Ask each running node where its ranks are. One that does not answer has None."""
+
         def ask(slot: str) -> list[Json] | None:
             try:
-                return list(self._ask(slot, _STACKS_S, "stacks", request=uuid.uuid4().hex))
+                return self._ask(slot, GetStacks(), 2 * self._timing.call_s)
             except NodestageError:
                 return None
 
-        slots = self._running()
+        absent = {*self._status.gone, *self._status.waiting}
+        slots = [slot for slot in self._handle.nodes if slot not in absent]
         return dict(zip(map(self._name, slots), in_parallel(ask, slots), strict=True))
 
-    def new_lines(self) -> list[Json]:
-        """What the ranks have printed since the last call, as far as the journals hold it."""
-
-        def read(slot: str) -> list[Json]:
-            lines, began = [], time.monotonic()
-            while time.monotonic() - began < _ANSWER_S:
-                try:
-                    events, cursor = self._cluster.read(self._handle, slot, self._cursors[slot])
-                except NodestageError:
-                    break
-                read_bytes, self._cursors[slot] = cursor - self._cursors[slot], cursor
-                for event in (each for each in events if each["kind"] == "log"):
-                    where = {"node": self._name(slot), "rank": event["rank"]}
-                    lines += [{**where, "text": text} for text in event["lines"]]
-                if not read_bytes:
-                    break
-            return lines
-
+    def new_lines(self) -> list[LogLine]:
+        """Return what the ranks have printed since the last call, if the journals hold it."""
         slots = [slot for slot in self._handle.nodes if slot not in self._status.waiting]
-        return [line for lines in in_parallel(read, slots) for line in lines]
+        return [line for lines in in_parallel(self._new_lines_of, slots) for line in lines]
 
-    def follow(self) -> Iterator[Json]:
-        """Until the allocation ends."""
-        while not self.is_over:
-            time.sleep(_FOLLOW_EVERY_S)
+    def _new_lines_of(self, slot: str) -> list[LogLine]:
+        lines: list[LogLine] = []
+        limit, before = Deadline(self._timing.monitor_s), None
+        while self._cursors[slot] != before and not limit.expired:
+            before = self._cursors[slot]
+            try:
+                records, self._cursors[slot] = self._cluster.read(self._handle, slot, before)
+            except NodestageError:
+                break
+            for event in (decode(Event, record) for record in records):
+                if isinstance(event, RankOutput):
+                    lines += [LogLine(self._name(slot), event.rank, text) for text in event.lines]
+        return lines
+
+    def follow(self) -> Iterator[LogLine]:
+        """Yield the ranks' lines as they come, until the allocation ends."""
+        for _ in Deadline().polls(longest_pause_s=0.3):
             self._status = self._cluster.status(self._handle)
             yield from self.new_lines()
+            if self.is_over:
+                return

@@ -2,47 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from nodestage.control.allocation import Allocation
 from nodestage.errors import NodestageError
-from nodestage.protocol.codec import Json
-from nodestage.system.parallel import in_parallel
+from nodestage.protocol.replies import Interface, Peer
+from nodestage.protocol.steps import Listen, Reach, SetPeers
 
 # Every node tests the first node and this many of the next, so the work grows only linearly.
 _NEIGHBOURS = 8
 _VIRTUAL = ("docker", "br-", "virbr", "veth", "cni", "flannel", "cali", "tun", "tailscale", "wg")
 
-Ask = Callable[[str, Callable[[int], Json]], list[Any]]
 
-
-def connect_nodes(allocation: Allocation, strict: bool = True) -> list[Json]:
+def connect_nodes(allocation: Allocation, strict: bool = True) -> list[Peer]:
     """Tell every agent its peers' addresses, and return those.
 
     Unless `strict`, the best network will do even if some nodes cannot talk on it.
     """
-    nodes, job = allocation.nodes, allocation.plan.request.job
-
-    def ask(step: str, args: Callable[[int], Json]) -> list[Any]:
-        return in_parallel(lambda i: allocation.call(nodes[i], step, **args(i)), range(len(nodes)))
-
-    peers = choose_network(nodes, job.network.interfaces, ask, strict)
-    ask("settle", lambda _: {"peers": peers})
+    peers = _choose_network(allocation, strict)
+    allocation.ask_all(lambda _: SetPeers(peers))
     return peers
 
 
-def choose_network(nodes: list[str], wanted: list[str], ask: Ask, strict: bool) -> list[Json]:
-    """`ask` has every node do a step, with arguments made from the node's index."""
-    heard = ask("listen", lambda _: {})
-    offers = [_usable(n, each["interfaces"], wanted) for n, each in zip(nodes, heard, strict=True)]
+def _choose_network(allocation: Allocation, strict: bool) -> list[Peer]:
+    nodes, wanted = allocation.nodes, allocation.plan.request.job.network.interfaces
+    heard = allocation.ask_all(lambda _: Listen())
+    offers = [_usable(n, each.interfaces, wanted) for n, each in zip(nodes, heard, strict=True)]
 
-    def target(index: int, end: Json) -> Json:
-        fields = {"address": end["address"], "interface": end["interface"]}
-        return {**fields, "index": index, "port": heard[index]["port"]}
+    def target(index: int, end: Interface) -> Peer:
+        return Peer(index, end.interface, end.address, heard[index].port)
 
     heads = [target(0, offer) for offer in offers[0]]
-    ends = ask("reach", lambda _: {"targets": heads})
+    ends = allocation.ask_all(lambda _: Reach(heads))
     failures, attempts = [], []
     for n in sorted(range(len(heads)), key=lambda n: _rank(offers[0][n], [e[n] for e in ends])):
         missing = [i for i, found in enumerate(ends) if found[n] is None]
@@ -51,7 +40,7 @@ def choose_network(nodes: list[str], wanted: list[str], ask: Ask, strict: bool) 
         ]
         peers[0] = heads[n]
         failure = (
-            _cannot(nodes, missing[0], heads[n]) if missing else _test_pairs(nodes, peers, ask)
+            _cannot(nodes, missing[0], heads[n]) if missing else _test_pairs(allocation, peers)
         )
         if failure is None:
             return peers
@@ -65,45 +54,43 @@ def choose_network(nodes: list[str], wanted: list[str], ask: Ask, strict: bool) 
     )
 
 
-def _usable(node: str, found: list[Json], wanted: list[str]) -> list[Json]:
-    exact = [each for each in found if each["interface"] in wanted]
-    usable = exact or [
-        each for each in found if each["interface"].startswith(tuple(wanted or [""]))
-    ]
+def _usable(node: str, found: list[Interface], wanted: list[str]) -> list[Interface]:
+    exact = [each for each in found if each.interface in wanted]
+    usable = exact or [each for each in found if each.interface.startswith(tuple(wanted or [""]))]
     if not usable:
         raise NodestageError(
             f"{node}: no interface {' or '.join(wanted)} has an IPv4 address; it has "
-            f"{', '.join(each['interface'] for each in found)}. Correct `cluster.interface`."
+            f"{', '.join(each.interface for each in found)}. Correct `cluster.interface`."
         )
-    return [each for each in usable if each["interface"] != "lo"] or usable
+    return [each for each in usable if each.interface != "lo"] or usable
 
 
-def _own_end(routed: Json, offers: list[Json], wanted: list[str]) -> Json:
+def _own_end(routed: Interface, offers: list[Interface], wanted: list[str]) -> Interface:
     """The interface that the node's routes chose, unless the job names another."""
-    known = any(each["address"] == routed["address"] for each in offers)
-    return routed if known or (routed["interface"] and not wanted) else offers[0]
+    known = any(each.address == routed.address for each in offers)
+    return routed if known or (routed.interface and not wanted) else offers[0]
 
 
-def _rank(offer: Json, ends: list[Json | None]) -> tuple[object, ...]:
+def _rank(offer: Interface, ends: list[Interface | None]) -> tuple[object, ...]:
     """Lowest first: real, InfiniBand, the fastest, and reached by its namesakes and not routed."""
-    name = offer["interface"]
-    namesakes = sum(end is not None and end["interface"] == name for end in ends)
-    infiniband = offer["infiniband"] or name.startswith("ib")
+    name = offer.interface
+    namesakes = sum(end is not None and end.interface == name for end in ends)
+    infiniband = offer.infiniband or name.startswith("ib")
     routed = namesakes < len(ends)
-    return name.startswith(_VIRTUAL), routed, not infiniband, -offer["mbit_s"], name
+    return name.startswith(_VIRTUAL), routed, not infiniband, -offer.mbit_s, name
 
 
-def _test_pairs(nodes: list[str], peers: list[Json], ask: Ask) -> str | None:
-    def targets(index: int) -> list[Json]:
+def _test_pairs(allocation: Allocation, peers: list[Peer]) -> str | None:
+    def targets(index: int) -> list[Peer]:
         others = peers[index + 1 :] + peers[:index]
         return others if index == 0 else others[:_NEIGHBOURS]
 
-    for index, found in enumerate(ask("reach", lambda index: {"targets": targets(index)})):
+    for index, found in enumerate(allocation.ask_all(lambda index: Reach(targets(index)))):
         if None in found:
-            return _cannot(nodes, index, targets(index)[found.index(None)])
+            return _cannot(allocation.nodes, index, targets(index)[found.index(None)])
     return None
 
 
-def _cannot(nodes: list[str], index: int, target: Json) -> str:
-    where = f"{target['address']} ({target['interface']})"
-    return f"{nodes[index]} cannot reach {nodes[target['index']]} at {where}"
+def _cannot(nodes: list[str], index: int, target: Peer) -> str:
+    where = f"{target.address} ({target.interface})"
+    return f"{nodes[index]} cannot reach {nodes[target.index]} at {where}"

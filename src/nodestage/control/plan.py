@@ -119,6 +119,7 @@ def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> 
         code_digest=code.digest if code else None,
         fresh_token=fresh_token,
         scratch_lasts=layout.scratch_lasts,
+        timing=job.cluster.timing,
     )
     forward = job.cluster.forward_credentials
     hidden = Secrets(

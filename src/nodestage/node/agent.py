@@ -1,14 +1,9 @@
-"""The agent's main loop: take messages from the mailbox, run steps, answer in the journal.
-
-Every step can be asked for again. One that is running or has succeeded is not run twice: the
-new asker gets the same answer. That is how a new orchestrator adopts a live job.
-"""
+"""The agent's main loop: it takes steps from the inbox, runs them and journals the replies."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import math
 import os
 import signal
 import sys
@@ -19,228 +14,259 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nodestage import errors
-from nodestage.errors import Interrupted, LeftAlone, NodestageError, Stopped, explain
-from nodestage.node import steps
+from nodestage.errors import Interrupted, NodestageError, Stopped, explain
 from nodestage.node.context import Context
+from nodestage.node.handlers import Handlers
 from nodestage.node.ranks.census import offspring
-from nodestage.node.watchdog import Activity, Watchdog
-from nodestage.protocol.codec import Json, digest
+from nodestage.node.watchdog import Watchdog, Workload
+from nodestage.protocol import mailbox
+from nodestage.protocol.attempt import StopKind
+from nodestage.protocol.codec import Malformed, decode, digest, encode
+from nodestage.protocol.endings import ErrorRecord
+from nodestage.protocol.events import PROTOCOL, Heartbeat, Reply, TrainingProgress
 from nodestage.protocol.job import ResolvedJob, Secrets
-from nodestage.protocol.mailbox import (
-    HEARTBEAT_S,
-    IDLE_EXIT_S,
-    INBOX,
-    JOB_FILE,
-    JOURNAL,
-    MONITOR,
-    PRESENCE_S,
-    SECRETS_FILE,
-    SECRETS_VARIABLE,
-    SPENT_EXIT_S,
+from nodestage.protocol.mailbox import ExitReason, ExitRecord, Message
+from nodestage.protocol.replies import Activity, AgentState, AgentStatus
+from nodestage.protocol.steps import (
+    STEPS,
+    Clean,
+    Configure,
+    GetStatus,
+    KeepAlive,
+    Leave,
+    Stage,
+    Step,
+    Stop,
 )
+from nodestage.protocol.timing import Timing
 from nodestage.stores.variables import usable_here
 from nodestage.system import processes
-from nodestage.system.parallel import within
-from nodestage.system.processes import RUN_VARIABLE
+from nodestage.system.deadline import Deadline, Interval
+from nodestage.system.files import write_json
+from nodestage.system.parallel import in_background, within
 
-# A mailbox may lie on a shared file system, so it is polled fast only while a step is expected.
-_POLL_S, _SLOW_POLL_S, _EXPECTANT_S = 0.03, 0.2, 3.0
-_WIND_DOWN_S = 120.0
-_LAST_WORDS_S = 10.0
-_STATE_IN_PHASE = {
-    **dict.fromkeys(("preparing", "ready"), "restoring"),
-    "running": "training",
-    **dict.fromkeys(("ended", "closed"), "saving"),
-}
+# A mailbox may lie on a shared file system, so it is polled fast only soon after a reply.
+_POLL_S, _SLOW_POLL_S, _POLL_FAST_FOR_S = 0.03, 0.2, 3.0
+_IDLE = ExitRecord(ExitReason.IDLE, "it had no work, and no word from a flow")
 
 
 class Agent:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._timing = timing = context.job.timing
         self._journal = context.journal
-        self._inbox = context.mailbox / INBOX
-        self._steps = steps.Steps(context)
-        self._work: dict[str, Future[Any]] = {}
-        self._present: dict[str, float] = {}  # when each orchestrator last spoke
-        self._spoken_at = self._answered_at = self._busy_at = time.monotonic()
-        self._save_at = math.inf
-        self._leaving = self._placed = self._cancelled = self._ending = False
+        self._handlers = Handlers(context)
+        self._work: dict[tuple[type[Step[Any]], object], Future[Any]] = {}
+        self._followers: dict[str, Deadline] = {}  # by flow, until it counts as gone
+        self._no_flow = Deadline(timing.idle_exit_s)
+        self._polling_fast = Deadline(_POLL_FAST_FOR_S)
+        self._linger = Deadline(timing.linger_s)
+        self._time_limit = Deadline()
+        self._leaving = self._configured = self._cancelled = self._exiting = False
         self._job_digest = context.job.digest  # from before the nodes are named for their hosts
 
     def run(self) -> None:
+        """Serve until told to leave, or idle for too long. Then clean up."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
         threading.Thread(target=self._watch, daemon=True, name="watchdog").start()
-        next_heartbeat = 0.0
+        heartbeat = Interval(self._timing.heartbeat_s)
         while not self._may_exit():
-            if time.monotonic() >= self._save_at:
+            if self._time_limit.expired:
                 self._context.interrupt("the allocation is about to reach its time limit")
-            if time.monotonic() >= next_heartbeat:
-                next_heartbeat = time.monotonic() + HEARTBEAT_S
-                self._journal.emit("heartbeat")
-            self._read_inbox()
-            patience_s = SPENT_EXIT_S if self._steps.spent else IDLE_EXIT_S
-            if not self._busy() and time.monotonic() - self._spoken_at > patience_s:
-                _say_last_words(LeftAlone.LAST_WORDS)
+            if heartbeat.due():
+                self._journal.emit(Heartbeat(PROTOCOL))
+            for message in self._take_messages():
+                self._handle(message)
+            if self._is_idle() and not self._leaving:
+                _record_exit(self._context, _IDLE)
                 self._leave()
-            expectant = time.monotonic() - self._answered_at < _EXPECTANT_S
-            time.sleep(_POLL_S if expectant else _SLOW_POLL_S)
-        self._ending = True
-        self._steps.clean(drop=self._context.job.training is not None)
+            time.sleep(_SLOW_POLL_S if self._polling_fast.expired else _POLL_S)
+        self._exiting = True
+        self._handlers.clean(drop=self._context.job.training is not None)
 
-    def _watch(self) -> None:
-        watchdog = Watchdog()
-        while not (why := watchdog.tick(time.monotonic(), self._activity())):
-            time.sleep(1)
-        with contextlib.suppress(NodestageError):
-            within(_LAST_WORDS_S, lambda: _say_last_words(why), "the log")
-        _exit(self._context, 1)
+    def _is_idle(self) -> bool:
+        timing = self._timing
+        limit_s = timing.finished_exit_s if self._handlers.finished else timing.idle_exit_s
+        return not self._is_busy() and self._no_flow.elapsed_s > limit_s
 
-    def _activity(self) -> Activity:
-        if self._steps.training:
-            pulse = self._steps.pulse()
-            return Activity(signs=pulse, supervising=pulse is not None)
-        return Activity(
-            frozenset(["clean"] if self._ending else self._under_way()),
-            self._journal.progress,
-            leaving=self._leaving,
-            abandoned=self._ending or time.monotonic() - self._spoken_at > IDLE_EXIT_S,
-        )
+    def _is_busy(self) -> bool:
+        return self._handlers.attempt.running or bool(self._steps_under_way())
 
-    def _under_way(self) -> set[str]:
-        return {key.partition(" ")[0] for key, work in self._work.copy().items() if not work.done()}
+    def _steps_under_way(self) -> frozenset[type[Step[Any]]]:
+        return frozenset(kind for (kind, _), work in self._work.copy().items() if not work.done())
+
+    def _may_exit(self) -> bool:
+        """Whether the loop is over. After a preemption, the flow first gets to fetch the result."""
+        if self._is_busy() or not self._leaving:
+            self._linger.restart()
+            return False
+        awaited = self._context.job.training and self._is_followed() and not self._handlers.cleaned
+        lingers = awaited and self._context.stop_request is StopKind.INTERRUPT
+        return not lingers or self._linger.expired
 
     def _on_signal(self, *_: object) -> None:
         self._leaving = True
         self._context.interrupt("the node was taken back, as in a preemption or an eviction")
 
-    def _may_exit(self) -> bool:
-        """An interrupted agent lingers, so that the orchestrator can fetch its result."""
-        if self._busy() or not self._leaving:
-            self._busy_at = time.monotonic()
-            return False
-        awaited = self._context.job.training and self._watched("") and not self._steps.cleaned
-        lingers = awaited and self._context.stop_request == "interrupt"
-        return not lingers or time.monotonic() - self._busy_at > _LAST_WORDS_S
-
     def _leave(self) -> None:
         self._leaving = True
-        self._context.request_stop("cancel")
+        self._context.request_stop(StopKind.CANCEL)
 
-    def _busy(self) -> bool:
-        return self._steps.training or not all(work.done() for work in self._work.values())
+    def _watch(self) -> None:
+        watchdog = Watchdog(self._timing)
+        why = Deadline().wait_for(lambda: watchdog.check(self._workload()), longest_pause_s=1)
+        stuck = ExitRecord(ExitReason.STUCK, str(why))
+        with contextlib.suppress(NodestageError):
+            within(self._timing.quick_call_s, lambda: _record_exit(self._context, stuck), "the log")
+        _exit(self._context, 1)
 
-    def _read_inbox(self) -> None:
+    def _workload(self) -> Workload:
+        if self._handlers.attempt.running:
+            marker = self._handlers.attempt.progress_marker
+            return Workload(progress_marker=marker, supervising=marker is not None)
+        return Workload(
+            frozenset([Clean]) if self._exiting else self._steps_under_way(),
+            self._journal.progress,
+            leaving=self._leaving,
+            abandoned=self._exiting or self._no_flow.expired,
+        )
+
+    def _take_messages(self) -> list[Message]:
+        inbox = self._context.mailbox / mailbox.INBOX
         try:
-            names = sorted(os.listdir(self._inbox))
-            paths = [self._inbox / n for n in names if n.endswith(".json") and n[0] != "."]
-            messages = [json.loads(path.read_text()) for path in paths]
+            names = sorted(os.listdir(inbox))
+            paths = [inbox / name for name in names if name.endswith(".json") and name[0] != "."]
+            messages = [decode(Message, json.loads(path.read_text())) for path in paths]
             for path in paths:
                 path.unlink()
         except OSError:
-            return  # training does not depend on the mailbox
-        for message in messages:
-            if message["from"] != MONITOR:  # or `watch nodestage status` would hold the GPUs
-                self._spoken_at = time.monotonic()
-                if message["step"] != "stay":
-                    self._present[message["from"]] = self._spoken_at
-            self._handle(message["id"], message["from"], message["step"], message["args"])
+            return []  # training does not depend on the mailbox
+        return messages
 
-    def _handle(self, id_: str, sender: str, step: str, args: Json) -> None:
-        if step == "hello" and args and not self._placed:
-            self._placed = True
-            self._context.job = self._context.job.placed_on(args["hosts"])
-            if args["usable_s"] is not None:
-                self._save_at = time.monotonic() + args["usable_s"]
-        if step in ("hello", "goodbye"):
-            self._answered_at = time.monotonic()
-            self._journal.emit("reply", id=id_, value=self._status(sender))
-            if step == "goodbye":
-                self._present.pop(sender, None)
-        elif step == "stop":
-            self._context.lost_nodes.update(args["lost"])
-            self._context.request_stop(args["how"])
-            self._cancelled |= args["how"] == "cancel"
-        elif step == "leave":
-            self._leave()
-        elif step in steps.NAMES:
-            self._start(step, args).add_done_callback(lambda work: self._reply(id_, step, work))
-        elif step not in ("ping", "stay"):
-            error = NodestageError(f"its agent is of an older release, and has no step {step}.")
-            self._journal.emit("reply", id=id_, error=errors.to_wire(error))
+    def _handle(self, message: Message) -> None:
+        try:
+            step = decode(STEPS[message.step], message.args)
+        except (KeyError, Malformed):
+            error = NodestageError(
+                f"its agent is of another release, and does not know this {message.step} step. "
+                "Use the release of nodestage that started the job."
+            )
+            self._reply(Reply(message.id, error=ErrorRecord.of(error)))
+            return
+        self._note_sender(message.from_, step)
+        match step:
+            case Configure() | GetStatus():
+                if isinstance(step, Configure):
+                    self._configure(step)
+                self._reply(Reply(message.id, encode(self._status(message.from_))))
+            case Stop():
+                self._context.lost_nodes.update(step.lost)
+                self._context.request_stop(step.how)
+                self._cancelled |= step.how is StopKind.CANCEL
+            case Leave():
+                self._leave()
+            case KeepAlive():
+                pass
+            case _:
+                work = self._start(step, step.subject if step.once else message.id)
+                work.add_done_callback(lambda done: self._reply_when_done(message, done))
 
-    def _watched(self, asker: str) -> bool:
-        recently = time.monotonic() - PRESENCE_S
-        return any(at > recently for who, at in self._present.items() if who != asker)
+    def _note_sender(self, sender: str, step: Step[Any]) -> None:
+        if sender == mailbox.MONITOR:  # or `watch nodestage status` would hold the GPUs
+            return
+        self._no_flow.restart()
+        if isinstance(step, GetStatus | KeepAlive) and not step.following:
+            self._followers.pop(sender, None)
+        else:
+            self._followers[sender] = Deadline(self._timing.presence_s)
 
-    def _status(self, asker: str) -> Json:
-        return {
-            "job": self._job_digest,
-            "edition": digest(self._context.secrets.token),
-            "hosts": [node.name for node in self._context.job.nodes],
-            "code_digest": self._context.job.code_digest,
-            "fresh_token": self._context.job.fresh_token,
-            "training": self._steps.training,
-            "spent": self._steps.spent,
-            "cancelled": self._cancelled,
-            "watched": self._watched(asker),
-            "standing": self._standing() if asker == MONITOR else None,
-        }
+    def _is_followed(self, apart_from: str = "") -> bool:
+        return any(not left.expired for who, left in self._followers.items() if who != apart_from)
 
-    def _standing(self) -> Json:
-        found, progress = self._steps.standing(), self._journal.progress
-        under_way = self._under_way()
-        doing = "staging" if "stage" in under_way else "checking" if under_way else "idle"
-        phase = found.pop("phase", None)
-        state = _STATE_IN_PHASE[phase] if phase and self._steps.training else doing
-        current = progress and (state == "training") == (progress["phase"] == "train")
-        return {**found, "state": state, "progress": progress if current else None}
+    def _configure(self, step: Configure) -> None:
+        if not self._configured:
+            self._configured = True
+            self._context.job = self._context.job.placed_on(step.hosts)
+            if step.usable_s is not None:
+                self._time_limit = Deadline(step.usable_s)
 
-    def _start(self, step: str, args: Json) -> Future[Any]:
-        key = f"{step} {args.get('dataset', '')} {args.get('cached_only', '')}"
-        if step in steps.QUESTIONS:
-            key += digest(args)
-        earlier = self._work.get(key)
+    def _status(self, asker: str) -> AgentStatus:
+        job = self._context.job
+        return AgentStatus(
+            job=self._job_digest,
+            token_digest=digest(self._context.secrets.token),
+            hosts=[node.name for node in job.nodes],
+            code_digest=job.code_digest,
+            fresh_token=job.fresh_token,
+            training=self._handlers.attempt.running,
+            finished=self._handlers.finished,
+            watched=self._is_followed(apart_from=asker),
+            cancelled=self._cancelled,
+            activity=self._activity() if asker == mailbox.MONITOR else None,
+        )
+
+    def _activity(self) -> Activity:
+        attempt, progress, steps = (
+            self._handlers.attempt,
+            self._journal.progress,
+            self._steps_under_way(),
+        )
+        state = attempt.state or (
+            AgentState.STAGING
+            if Stage in steps
+            else AgentState.CHECKING
+            if steps
+            else AgentState.IDLE
+        )
+        is_current = (state is AgentState.TRAINING) == isinstance(progress, TrainingProgress)
+        return Activity(state, progress if is_current else None, attempt.coordinator_status())
+
+    def _start(self, step: Step[Any], subject: object) -> Future[Any]:
+        """Run the step in a thread, unless it is already running or has succeeded."""
+        earlier = self._work.get((type(step), subject))
         if earlier and not (earlier.done() and earlier.exception()):
             return earlier
-        others = []
-        if step == "clean":
-            self._context.request_stop("abort")
-            others = list(self._work.values())
-        work: Future[Any] = Future()
-        self._work[key] = work
+        before = []
+        if isinstance(step, Clean):
+            self._context.request_stop(StopKind.ABORT)
+            before = list(self._work.values())
 
-        def perform() -> None:
+        def perform() -> Any:
+            for work in before:
+                work.exception(self._timing.save_s)
             try:
-                for other in others:
-                    other.exception(_WIND_DOWN_S)
-                work.set_result(getattr(self._steps, step)(**args))
+                return encode(self._handlers.perform(step))
             except Exception as error:
                 if not isinstance(error, NodestageError | OSError):
                     self._journal.notice(traceback.format_exc(), warning=True)
-                work.set_exception(error)
+                raise
 
-        threading.Thread(target=perform, daemon=True, name=step).start()
-        return work
+        started = self._work[type(step), subject] = in_background(perform, step.name)
+        return started
 
-    def _reply(self, id_: str, step: str, work: Future[Any]) -> None:
-        self._answered_at = time.monotonic()
-        if caught := work.exception():
-            if isinstance(caught, Stopped) and self._context.stop_request == "interrupt":
-                caught = Interrupted(f"{self._context.interruption}.")
-            error = errors.to_wire(explain(caught, f"the {step} step failed"))
-            error["message"] = self._journal.scrubber.text(error["message"])
-            self._journal.emit("reply", id=id_, error=error)
-        else:
-            self._journal.emit("reply", id=id_, value=work.result())
+    def _reply_when_done(self, message: Message, work: Future[Any]) -> None:
+        if (caught := work.exception()) is None:
+            self._reply(Reply(message.id, work.result()))
+            return
+        if isinstance(caught, Stopped) and self._context.stop_request is StopKind.INTERRUPT:
+            caught = Interrupted(f"{self._context.interruption}.")
+        error = explain(caught, f"the {message.step} step failed")
+        self._reply(Reply(message.id, error=ErrorRecord.of(error)))
+
+    def _reply(self, reply: Reply) -> None:
+        self._polling_fast.restart()
+        self._journal.emit(reply)
 
 
-def _say_last_words(text: str) -> None:
+def _record_exit(context: Context, record: ExitRecord) -> None:
+    """Leave the reason for this agent's exit wherever a back end or a person looks for it."""
     with contextlib.suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
+        print(record.text, file=sys.stderr, flush=True)
     with contextlib.suppress(OSError), open("/dev/termination-log", "r+") as kubernetes_message:
-        kubernetes_message.write(text)
+        json.dump(encode(record), kubernetes_message)
+    with contextlib.suppress(OSError):
+        write_json(context.mailbox / mailbox.EXIT_FILE, encode(record))
 
 
 def _exit(context: Context, code: int) -> NoReturn:
@@ -251,26 +277,28 @@ def _exit(context: Context, code: int) -> NoReturn:
         os._exit(code)  # a thread stuck in a dead store must not keep the allocation alive
 
 
-def _take_secrets(mailbox: Path) -> Secrets:
-    """The journal's first appearance tells the orchestrator that they can be handed over."""
-    (mailbox / JOURNAL).touch(0o600)
-    if text := os.environ.pop(SECRETS_VARIABLE, None):
+def _take_secrets(folder: Path, timing: Timing) -> Secrets:
+    """Wait for the flow to hand over the secrets, which it does once the journal has appeared."""
+    (folder / mailbox.JOURNAL).touch(0o600)
+    if text := os.environ.pop(mailbox.SECRETS_VARIABLE, None):
         return Secrets.loads(text)
-    deadline = time.monotonic() + IDLE_EXIT_S
-    while SECRETS_FILE not in os.listdir(mailbox):  # NFS would remember a failed open
-        if time.monotonic() > deadline:
-            sys.exit("No flow was there to give this node its work. Run the job again.")
-        time.sleep(_POLL_S)
-    text = (mailbox / SECRETS_FILE).read_text()
-    (mailbox / SECRETS_FILE).unlink()
+    # By listing the folder, because NFS would remember a failed open.
+    arrived = Deadline(timing.idle_exit_s).wait_for(
+        lambda: mailbox.SECRETS_FILE in os.listdir(folder), _POLL_S
+    )
+    if not arrived:
+        sys.exit("No flow was there to give this node its work. Run the job again.")
+    text = (folder / mailbox.SECRETS_FILE).read_text()
+    (folder / mailbox.SECRETS_FILE).unlink()
     return Secrets.loads(text)
 
 
-def main(mailbox: str, node: str, address: str) -> None:
-    secrets = _take_secrets(Path(mailbox))
+def main(mailbox_path: str, node: str, address: str) -> None:
+    folder = Path(mailbox_path)
+    job = ResolvedJob.from_json(json.loads((folder / mailbox.JOB_FILE).read_text()))
+    secrets = _take_secrets(folder, job.timing)
     os.environ.update(usable_here(secrets.store_env))
-    job = ResolvedJob.from_json(json.loads(Path(mailbox, JOB_FILE).read_text()))
-    context = Context(Path(mailbox), job, node, address, os.environ[RUN_VARIABLE], secrets)
+    context = Context(folder, job, node, address, os.environ[processes.RUN_VARIABLE], secrets)
     code = 1
     try:
         Agent(context).run()

@@ -7,11 +7,12 @@ import os
 import threading
 from pathlib import Path
 
-from nodestage.errors import NodestageError
+from nodestage.errors import NodestageError, Stopped
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.scratch import Scratch
 from nodestage.node.journal import Journal
 from nodestage.node.net.network import Network
+from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.job import Node, ResolvedJob, Secrets
 from nodestage.protocol.mailbox import ECHO_VARIABLE, JOURNAL
 from nodestage.system.files import Lock
@@ -32,8 +33,7 @@ class Context:
         scrubber = Scrubber([*secrets.values(), *secrets_among(os.environ)])  # ranks inherit those
         self.journal = Journal(mailbox / JOURNAL, scrubber, echo)
         self.stop = threading.Event()
-        # `cancel` and `interrupt` ask training for a checkpoint first; `abort` does not.
-        self.stop_request: str | None = None
+        self.stop_request: StopKind | None = None
         self.interruption = ""  # why the scheduler wants the node back
         self.staging: str | None = None  # the dataset that is being staged
         self.lost_nodes: set[str] = set()
@@ -53,14 +53,21 @@ class Context:
             )
         return dataclasses.replace(node, scratch=scratch)
 
-    def request_stop(self, how: str) -> None:
-        if self.stop_request is None or (self.stop_request, how) == ("interrupt", "cancel"):
+    def request_stop(self, how: StopKind) -> None:
+        if self.stop_request is None or (self.stop_request, how) == (
+            StopKind.INTERRUPT,
+            StopKind.CANCEL,
+        ):
             self.stop_request = how
         self.stop.set()
 
     def interrupt(self, why: str) -> None:
         self.interruption = self.interruption or why
-        self.request_stop("interrupt")
+        self.request_stop(StopKind.INTERRUPT)
+
+    def refuse_if_stopping(self) -> None:
+        if self.stop.is_set():
+            raise Stopped("Stopped on request.")
 
     @property
     def touched_scratch(self) -> bool:

@@ -1,4 +1,4 @@
-"""The numbered events through which an agent speaks.
+"""The file of numbered events through which an agent speaks to the flow.
 
 A full file becomes NAME.1, in place of the one before. The next begins with a heartbeat whose
 `base` counts the bytes before it, so that a reader's cursor stays good. A reader that has missed
@@ -13,9 +13,20 @@ import json
 import os
 import shutil
 import threading
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from nodestage.protocol.codec import encode
+from nodestage.protocol.events import (
+    PROTOCOL,
+    Event,
+    Heartbeat,
+    Notice,
+    PeerLost,
+    Progress,
+    RankOutput,
+    Reply,
+)
 from nodestage.system.redaction import Scrubber
 
 FILE_BYTES = 4 << 20
@@ -28,7 +39,7 @@ class Journal:
     def __init__(self, path: Path, scrubber: Scrubber, echo: bool = False) -> None:
         """With `echo`, what is meant for people also goes to stdout, for `kubectl logs`."""
         self.scrubber = scrubber
-        self.progress: dict[str, Any] | None = None  # the last event of that kind
+        self.progress: Progress | None = None  # the latest
         self._path = path
         self._echo = echo
         self._changed = threading.Condition()
@@ -36,26 +47,29 @@ class Journal:
         self._count = self._handled = self._base = self._size_bytes = 0
         threading.Thread(target=self._write, daemon=True, name="journal").start()
 
-    def emit(self, kind: str, **fields: Any) -> None:
+    def emit(self, event: Event) -> None:
+        """Queue the event for the file. An error that it carries has its secrets masked."""
+        if isinstance(event, Reply) and (error := event.error):
+            event = replace(event, error=error.scrubbed(self.scrubber))
+        record = encode(event)
         with self._changed:
-            self.progress = fields if kind == "progress" else self.progress
-            event = {"n": self._count, "kind": kind, **fields}
-            self._waiting.append(json.dumps(event).encode() + b"\n")
+            self.progress = event if isinstance(event, Progress) else self.progress
+            self._waiting.append(json.dumps({"n": self._count, **record}).encode() + b"\n")
             self._count += 1
             self._changed.notify_all()
-        if self._echo and kind in ("log", "notice"):
-            said = [f"[rank {fields['rank']}] {each}" for each in fields.get("lines", [])]
-            with contextlib.suppress(OSError):
-                os.write(1, "\n".join([*(said or [fields["text"]]), ""]).encode(errors="replace"))
+        if self._echo and isinstance(event, Notice):
+            _print([event.text])
+        elif self._echo and isinstance(event, RankOutput):
+            _print([f"[rank {event.rank}] {line}" for line in event.lines])
 
     def notice(self, text: str, *, warning: bool = False) -> None:
-        self.emit("notice", text=self.scrubber.text(text), warning=warning)
+        self.emit(Notice(self.scrubber.text(text), warning))
 
     def lost(self, node: str, silent_s: float) -> None:
         self.notice(
             f"{node} has not answered for {silent_s:.0f} s, and counts as lost", warning=True
         )
-        self.emit("lost", node=node)
+        self.emit(PeerLost(node))
 
     def flush(self, limit_s: float = 5.0) -> None:
         with self._changed:
@@ -88,7 +102,12 @@ class Journal:
         aside, base = self._path.with_suffix(".new"), self._base + self._size_bytes
         shutil.copyfile(self._path, aside)
         aside.replace(f"{self._path}.1")
-        first = json.dumps({"base": base, "kind": "heartbeat"}) + "\n"
+        first = json.dumps({"base": base, **encode(Heartbeat(PROTOCOL))}) + "\n"
         aside.write_text(first)
         aside.replace(self._path)
         self._base, self._size_bytes = base, len(first)
+
+
+def _print(lines: list[str]) -> None:
+    with contextlib.suppress(OSError):
+        os.write(1, "".join(f"{line}\n" for line in lines).encode(errors="replace"))

@@ -1,4 +1,4 @@
-"""Judging when an agent is stuck for good, as in a call to a dead mount. No IO.
+"""Deciding when an agent is stuck for good, as in a call to a dead mount. It does no IO.
 
 Such a call cannot be interrupted, and the agent's heartbeats go on. Only its exit tells the
 others, and frees the node.
@@ -7,57 +7,52 @@ others, and frees the node.
 from __future__ import annotations
 
 import math
+import time
 from dataclasses import dataclass
+from typing import Any
 
+from nodestage.protocol.steps import Clean, Stage, Step
+from nodestage.protocol.timing import Timing
+from nodestage.system.deadline import AwakeClock, Clock, Deadline
 from nodestage.system.units import format_seconds
-
-# How long there may be no sign of work.
-SUPERVISING_S = 5 * 60.0
-LEAVING_S = 2 * 60.0
-ABANDONED_S = 30 * 60.0
-STAGING_S = 6 * 3600.0  # a listing shows no progress, and may have 100 million files
-# Time in which the whole agent stood still, as in a suspended job, does not count.
-_LONGEST_TICK_S = 2.0
 
 
 @dataclass(frozen=True)
-class Activity:
-    """Any change in it is a sign of work."""
+class Workload:
+    """What an agent is doing. Any change in it counts as progress."""
 
-    steps: frozenset[str] = frozenset()  # under way, outside training
-    signs: object = None
+    steps: frozenset[type[Step[Any]]] = frozenset()  # under way, outside training
+    progress_marker: object = None
     supervising: bool = False
     leaving: bool = False
     abandoned: bool = False  # no flow has spoken for a while
 
-    @property
-    def limit_s(self) -> float:
+    def limit_s(self, timing: Timing) -> float:
+        """How long it may stay unchanged."""
         if self.supervising:
-            return SUPERVISING_S
-        if self.steps and self.leaving and "clean" not in self.steps:
-            return LEAVING_S
+            return timing.stuck_s
+        if self.steps and self.leaving and Clean not in self.steps:
+            return timing.save_s
         if self.steps and self.abandoned:
-            return ABANDONED_S
-        return STAGING_S if "stage" in self.steps else math.inf
+            return timing.abandoned_s
+        return timing.listing_s if Stage in self.steps else math.inf
 
 
 class Watchdog:
-    def __init__(self) -> None:
-        self._activity = Activity()
-        self._ticked_at: float | None = None
-        self._still_s = 0.0
+    def __init__(self, timing: Timing, clock: Clock = time.monotonic) -> None:
+        self._timing = timing
+        self._unchanged = Deadline(clock=AwakeClock(clock))
 
-    def tick(self, now: float, activity: Activity) -> str | None:
-        """Returns why the agent must end, once it must."""
-        passed_s = min(now - (self._ticked_at or now), _LONGEST_TICK_S)
-        self._still_s = self._still_s + passed_s if activity == self._activity else 0.0
-        self._ticked_at, self._activity = now, activity
-        if self._still_s <= activity.limit_s:
+    def check(self, workload: Workload) -> str | None:
+        """Return why the agent must exit, once it must. Call it every second or so."""
+        self._unchanged.restart_on_progress(workload)
+        if self._unchanged.elapsed_s <= workload.limit_s(self._timing):
             return None
-        still = format_seconds(self._still_s)
-        if activity.supervising:
+        still = format_seconds(self._unchanged.elapsed_s)
+        if workload.supervising:
             return f"it could not look at its ranks' files for {still}. Check `cluster.scratch`."
+        steps = " and ".join(sorted(step.name for step in workload.steps))
         return (
-            f"its {' and '.join(sorted(activity.steps))} step made no progress for {still}. "
+            f"its {steps} step made no progress for {still}. "
             "Check that the source, `output` and `cluster.scratch` answer on this node."
         )

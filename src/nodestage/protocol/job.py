@@ -7,7 +7,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from nodestage.protocol.codec import Json, digest, require_version
+from nodestage.protocol.codec import Json, decode, digest, encode, require_version
+from nodestage.protocol.timing import Timing
 from nodestage.system.redaction import named_secrets
 
 JOB_FORMAT = 1
@@ -76,29 +77,25 @@ class ResolvedJob:
     code_digest: str | None = None
     fresh_token: str | None = None  # names one request to start over
     scratch_lasts: bool = True  # it outlives the allocation
+    timing: Timing = field(default_factory=Timing)
 
     @property
     def digest(self) -> str:
         """The same for two runs that may share one allocation."""
         record = dataclasses.replace(self, code_digest=None, fresh_token=None).to_json()
         # How patient a live job is must not keep a run from adopting it.
-        del record["scratch_lasts"]
+        del record["scratch_lasts"], record["timing"]
         if self.training:
             del record["training"]["hang_timeout_s"]
         return digest(record)
 
     def to_json(self) -> Json:
-        return {"version": JOB_FORMAT, **dataclasses.asdict(self)}
+        return {"version": JOB_FORMAT, **encode(self)}
 
     @classmethod
     def from_json(cls, record: Json) -> ResolvedJob:
-        fields = dict(record)
-        require_version(fields.pop("version"), JOB_FORMAT, "The job sent to this node")
-        fields["nodes"] = [Node(**node) for node in fields["nodes"]]
-        fields["datasets"] = {name: ResolvedDataset(**d) for name, d in fields["datasets"].items()}
-        fields["network"] = NetworkChoice(**fields["network"])
-        fields["training"] = fields["training"] and Training(**fields["training"])
-        return cls(**fields)
+        require_version(record["version"], JOB_FORMAT, "The job sent to this node")
+        return decode(cls, record)
 
     def placed_on(self, hosts: list[str]) -> ResolvedJob:
         """The job with its nodes named for the hosts that a scheduler chose."""
@@ -129,17 +126,14 @@ class Secrets:
     masked: list[str] = field(default_factory=list, repr=False)  # whatever their names
 
     def dumps(self) -> str:
-        fields = dataclasses.asdict(self)
+        fields = encode(self)
         if not self.masked:  # the agents of an earlier release may be waiting in a queue
             del fields["masked"]
         return json.dumps(fields)
 
     @classmethod
     def loads(cls, text: str) -> Secrets:
-        fields = json.loads(text)
-        fields["sources"] = {name: Location(**at) for name, at in fields["sources"].items()}
-        fields["output"] = fields["output"] and Location(**fields["output"])
-        return cls(**fields)
+        return decode(cls, json.loads(text))
 
     def values(self) -> list[str]:
         """The strings to mask wherever they turn up."""

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from nodestage.protocol.timing import Timing
 from nodestage.spec.values import (
     Arguments,
     Block,
@@ -47,6 +48,8 @@ class EveryKind(Block):
     """Refuse a node whose `scratch` is not on a local NVMe disk."""
     allow_filesystems: Words = []
     """File systems to accept for `scratch` that would be refused, such as `overlay`; or `any`."""
+    time_scale: Annotated[float, Field(ge=0.05, le=100)] = 1
+    """Multiplies nodestage's own [time limits](faults.md#time-limits). Raise it for slow disks."""
     forward_credentials: bool = True
     """Send the stores' standard variables (`AWS_*` and the like) to the nodes."""
     interface: Words = []
@@ -154,6 +157,10 @@ class Kubernetes(Block):
 
 
 class Cluster(Kubernetes, Slurm, Hosts, Scheduled, Remote, EveryKind):
+    @property
+    def timing(self) -> Timing:
+        return Timing().scaled(self.time_scale)
+
     def ranks_by_node(self, default_ranks: int = 1) -> dict[str, int]:
         """Nodes that a scheduler will choose are `slot-N` until it has."""
         ranks = self.ranks_per_node or default_ranks

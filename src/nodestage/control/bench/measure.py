@@ -11,6 +11,7 @@ from nodestage.control.bench.workloads import WORKLOADS, Settings
 from nodestage.control.network import connect_nodes
 from nodestage.control.plan import Plan, plan_upkeep
 from nodestage.errors import NodestageError, Stopped
+from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.codec import Json
 from nodestage.spec import Job
 from nodestage.system.parallel import in_parallel
@@ -72,7 +73,7 @@ class Bench:
                 return {"name": node, **self._agents.call(node, step, **args(index))}
             except NodestageError as error:
                 causes.append(error)
-                self._agents.stop("abort")
+                self._agents.stop(StopKind.ABORT)
                 return {}
 
         found = in_parallel(call, range(len(self._agents.nodes)))
@@ -81,10 +82,10 @@ class Bench:
         return found
 
     def _do(self, action: str, **args: object) -> list[Json]:
-        return self._on_all("bench", lambda _: {"action": action, **args})
+        return self._on_all("bench", lambda _: {"action": action, "args": args})
 
     def _clean(self) -> None:
-        self._agents.stop("abort")
+        self._agents.stop(StopKind.ABORT)
         with contextlib.suppress(NodestageError):  # a lost node's files go with the next sweep
             in_parallel(lambda n: self._agents.call(n, "clean", drop=False), self._agents.reachable)
 
@@ -132,9 +133,13 @@ class Bench:
         settings = self._settings
         threads = settings.read_threads or _DATASET_THREADS
         limits = {"dataset": name, "seconds": settings.seconds, "threads": threads}
-        shares = self._agents.call(self._agents.nodes[0], "bench", action="sample", dataset=name)
-        args = {"action": "read_source", "size": settings.size_bytes, **limits}
-        source = self._on_all("bench", lambda index: {**args, "share": shares[index]})
+        shares = self._agents.call(
+            self._agents.nodes[0], "bench", action="sample", args={"dataset": name}
+        )
+        args = {"size": settings.size_bytes, **limits}
+        source = self._on_all(
+            "bench", lambda i: {"action": "read_source", "args": {**args, "share": shares[i]}}
+        )
         staged = self._do("read_staged", **limits)
         return {
             "name": name,

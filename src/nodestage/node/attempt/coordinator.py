@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Iterable
 
-from nodestage import errors
 from nodestage.errors import AttemptFailed, Interrupted, NodestageError, TransientError, explain
 from nodestage.node.attempt.hangs import HangWatch
 from nodestage.node.attempt.stopping import Stopping
@@ -20,7 +19,8 @@ from nodestage.node.checkpoints.committer import Committer
 from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.node.context import Context
 from nodestage.node.net import rpc
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.endings import ErrorRecord
 
 SILENT_S = 30.0
 _TICK_S = 0.05
@@ -98,9 +98,11 @@ class Coordinator:
             return {
                 "attempt": self._scribe.attempt,
                 "checkpoint": self._scribe.newest_url,
-                "undrained": [w.name for w in (*self._drain.deferred, *self._drain.queue)],
+                "not_uploaded": [w.name for w in (*self._drain.deferred, *self._drain.queue)],
                 "quiet_s": self._hangs.quiet_s,
-                "trouble": next((f"{node}: {t['message']}" for node, t in self._troubles()), None),
+                "upload_error": next(
+                    (f"{node}: {t['message']}" for node, t in self._troubles()), None
+                ),
                 "result": self._result and self._result["status"],
             }
 
@@ -116,7 +118,7 @@ class Coordinator:
             self._stop = "kill"
             summary = self._reports.get(self._names[0], {}).get("summary")
         self._result = self._scribe.finish(
-            status, errors.to_wire(error) if error else None, summary
+            status, encode(ErrorRecord.of(error)) if error else None, summary
         )
         deadline = time.monotonic() + 5
         while set(self._names) - self._lost - self._told_result and time.monotonic() < deadline:

@@ -12,7 +12,8 @@ from nodestage.node.ranks import stacks
 from nodestage.node.ranks.census import census, rank_leaders
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.workspace import Workspace
-from nodestage.protocol.codec import Json, digest
+from nodestage.protocol.codec import Json, decode, digest
+from nodestage.protocol.events import TrainingProgress
 from nodestage.protocol.job import Training
 from nodestage.system import processes
 
@@ -69,7 +70,7 @@ class RankMonitor:
         self.scans += began >= self._doubt_until
         if (progress := self._files.report("progress")) and progress != self._progress:
             self._progress = progress
-            self._journal.emit("progress", phase="train", **progress)
+            self._journal.emit(decode(TrainingProgress, progress))
         saved = sorted(entry["signature"] for entry in entries.values())
         reported = self._files.reports.stat().st_mtime_ns  # each report is renamed into place
         self.signs = digest([self._ranks.printed_bytes, saved, reported])

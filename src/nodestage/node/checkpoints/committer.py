@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Callable
 
-from nodestage import errors
 from nodestage.errors import NodestageError, explain
 from nodestage.node.checkpoints.claim import BEAT_S
 from nodestage.node.checkpoints.queue import PendingCheckpoint, series_of, surplus
 from nodestage.node.journal import Journal
 from nodestage.output.folder import ANSWER_S, Commit, Output
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.endings import ErrorRecord
+from nodestage.protocol.events import CheckpointCommitted
 
 
 class Committer:
@@ -88,7 +89,7 @@ class Committer:
             self._output.write_record(self.attempt, "result", result)
         except NodestageError as failure:
             failure = type(failure)(self._journal.scrubber.text(str(failure)))
-            return {**result, "status": "failed", "error": error or errors.to_wire(failure)}
+            return {**result, "status": "failed", "error": error or encode(ErrorRecord.of(failure))}
         return result
 
     def _url_of_step(self, step: int | None) -> str | None:
@@ -140,7 +141,7 @@ class Committer:
         self._commits.append(commit)
         self._committed.add(commit.id)
         url = self._output.url_of(commit)
-        self._journal.emit("checkpoint", name=commit.name, url=url)
+        self._journal.emit(CheckpointCommitted(commit.name, url))
 
     def _prune(self) -> None:
         for commit in surplus(sorted(self._commits, key=lambda c: c.age_order), self._keep):

@@ -13,28 +13,24 @@ from pathlib import Path
 from nodestage.node.net import rpc
 from nodestage.protocol.codec import Json
 from nodestage.protocol.mailbox import ANY_ADDRESS
+from nodestage.protocol.replies import Interface, Listening, Peer
 
 _SIOCGIFADDR = 0x8915
 _ARPHRD_INFINIBAND = 32
-_LOOPBACK = {"interface": "lo", "address": "127.0.0.1"}
+_LOOPBACK = Interface("lo", "127.0.0.1")
 _TIMEOUT_S = 4.0
 
 
-def interfaces() -> list[Json]:
+def interfaces() -> list[Interface]:
     """Each interface that has an IPv4 address."""
     found = []
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                found.append(
-                    {
-                        "interface": name,
-                        "address": socket.inet_ntoa(reply[20:24]),
-                        "infiniband": _figure(name, "type") == _ARPHRD_INFINIBAND,
-                        "mbit_s": max(_figure(name, "speed"), 0),
-                    }
-                )
+                address = socket.inet_ntoa(reply[20:24])
+                infiniband = _figure(name, "type") == _ARPHRD_INFINIBAND
+                found.append(Interface(name, address, infiniband, max(_figure(name, "speed"), 0)))
     return found
 
 
@@ -47,7 +43,7 @@ def _figure(interface: str, name: str) -> int:
 
 class Network:
     def __init__(self, address: str, index: int, token: str) -> None:
-        self.peers: list[Json] = []  # by node: its interface, address and port
+        self.peers: list[Peer] = []  # by node
         self.services: dict[str, Callable[[Json], Json]] = {}
         self._bind = "" if address == ANY_ADDRESS else address
         self._index = index
@@ -58,16 +54,16 @@ class Network:
         return self.address_of(self._index)
 
     def address_of(self, node: int) -> str:
-        return str((self.peers[node] if self.peers else _LOOPBACK)["address"])
+        return (self.peers[node] if self.peers else _LOOPBACK).address
 
     @property
     def interface(self) -> str:
-        return str((self.peers[self._index] if self.peers else _LOOPBACK)["interface"])
+        return (self.peers[self._index] if self.peers else _LOOPBACK).interface
 
-    def listen(self) -> Json:
+    def listen(self) -> Listening:
         server = rpc.serve(self._bind, self._token, self._answer)
-        usable = [each for each in interfaces() if self._bind in ("", each["address"])]
-        return {"port": server.server_address[1], "interfaces": usable}
+        usable = [each for each in interfaces() if self._bind in ("", each.address)]
+        return Listening(server.server_address[1], usable)
 
     def _answer(self, request: Json) -> Json:
         if service := self.services.get(request.get("service", "")):
@@ -75,19 +71,19 @@ class Network:
         return {"index": self._index}
 
     def dial(self, node: int) -> rpc.Client:
-        return rpc.Client(self.peers[node]["address"], self.peers[node]["port"], self._token)
+        return rpc.Client(self.peers[node].address, self.peers[node].port, self._token)
 
-    def reach(self, targets: list[Json]) -> list[Json | None]:
+    def reach(self, targets: list[Peer]) -> list[Interface | None]:
         """For each target that answers as itself, this node's own end of the connection."""
-        names = {each["address"]: each["interface"] for each in interfaces()}
+        names = {each.address: each.interface for each in interfaces()}
 
-        def try_one(target: Json) -> Json | None:
-            client = rpc.Client(target["address"], target["port"], self._token, _TIMEOUT_S)
+        def try_one(target: Peer) -> Interface | None:
+            client = rpc.Client(target.address, target.port, self._token, _TIMEOUT_S)
             with contextlib.closing(client):
                 # A bridge such as docker0 has the same address on every host.
-                if client.exchange({}) != {"index": target["index"]}:
+                if client.exchange({}) != {"index": target.index}:
                     return None
-            return {"address": client.own_address, "interface": names.get(client.own_address, "")}
+            return Interface(names.get(client.own_address, ""), client.own_address)
 
         with ThreadPoolExecutor(64) as pool:
             return list(pool.map(try_one, targets))

@@ -6,6 +6,7 @@ import collections
 import time
 
 from nodestage.node.journal import Journal
+from nodestage.protocol.events import RankOutput
 
 # For all ranks together. Rank 0, which most scripts have do the talking, gets more than its share.
 _LINES_PER_S, _BURST_LINES = 100.0, 2000
@@ -47,6 +48,6 @@ class LogFeed:
     def _emit(self, lines: list[str]) -> None:
         gap = [f"[{self._left_out:,} lines are only in the log file]"] if self._left_out else []
         cut = [line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}…" for line in lines]
-        self._journal.emit("log", rank=self._rank, lines=gap + cut)
+        self._journal.emit(RankOutput(self._rank, gap + cut))
         self._left_out = 0
         self._last.clear()

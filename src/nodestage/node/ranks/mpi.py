@@ -21,7 +21,7 @@ _SCRIPT_VARIABLE = "NODESTAGE_RANK_SCRIPT"
 def default_env(network: Network, temporary: Path) -> dict[str, str]:
     """Open MPI 4 reads OMPI_MCA_*; the launcher of Open MPI 5 reads PRTE_MCA_*."""
     # The head's settings are sent to all nodes, so they name every node's interface.
-    interfaces = ",".join(sorted({peer["interface"] for peer in network.peers}))
+    interfaces = ",".join(sorted({peer.interface for peer in network.peers}))
     return {
         "OMPI_MCA_plm": "rsh",
         "PRTE_MCA_plm": "ssh",

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from nodestage.node.net import rpc
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, encode
 
 if TYPE_CHECKING:  # the client runs once per command, and has to start fast
     from nodestage.node.context import Context
@@ -35,7 +35,9 @@ def install(context: Context, run: Path, bundle: str) -> Path:
     folder = run / "bin"
     folder.mkdir(0o700)
     # In a private file and not in a variable: launchers repeat variables in their arguments.
-    peers = dict(zip((node.name for node in context.job.nodes), context.network.peers, strict=True))
+    peers = dict(
+        zip((node.name for node in context.job.nodes), encode(context.network.peers), strict=True)
+    )
     (folder / "peers.json").write_text(json.dumps({"token": context.secrets.token, "peers": peers}))
     command = shlex.join([sys.executable, bundle, "ssh", str(folder)])
     (folder / "ssh").write_text(f'#!/bin/sh\nexec {command} "$@"\n')

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
-from nodestage import errors
 from nodestage.errors import Stopped, explain
 from nodestage.node.net import rpc
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, decode, encode
+from nodestage.protocol.endings import ErrorRecord
 
 _UNREACHABLE_S = 5.0
 
@@ -55,7 +55,9 @@ class Slow:
         try:
             job.set_result({"value": work()})
         except Exception as error:
-            job.set_result({"error": errors.to_wire(explain(error, "Cannot list the source"))})
+            job.set_result(
+                {"error": encode(ErrorRecord.of(explain(error, "Cannot list the source")))}
+            )
             time.sleep(0.5)  # for all who are waiting to hear of it
             del self._jobs[key]
 
@@ -68,7 +70,7 @@ def outcome(ask: Callable[[], Json | None], stop: threading.Event, limit_s: floa
             return None
         answer = ask() or {}
         if "error" in answer:
-            raise errors.from_wire(answer["error"])
+            raise decode(ErrorRecord, answer["error"]).to_error()
         if "value" in answer:
             value: Json = answer["value"]
             return value

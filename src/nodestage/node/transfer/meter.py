@@ -7,6 +7,7 @@ import time
 from typing import Literal
 
 from nodestage.node.journal import Journal
+from nodestage.protocol.events import StagingProgress
 
 _REPORT_EVERY_S = 0.25
 
@@ -33,8 +34,8 @@ class Meter:
             self.pulse += 1
             if time.monotonic() - self._reported_at > _REPORT_EVERY_S:
                 self._reported_at = time.monotonic()
-                figures = {"done": min(self._done, self._total or self._done), "total": self._total}
-                self._journal.emit("progress", phase="stage", dataset=self._dataset, **figures)
+                done = min(self._done, self._total or self._done)
+                self._journal.emit(StagingProgress(self._dataset, done, self._total))
 
     def warn(self, text: str) -> None:
         self._journal.notice(text, warning=True)

@@ -1,0 +1,32 @@
+"""Deciding what a run does with the agents that it finds under its job's name. It does no IO."""
+
+from __future__ import annotations
+
+import enum
+
+from nodestage.protocol.job import ResolvedJob
+from nodestage.protocol.replies import AgentStatus
+
+
+class Adoption(enum.Enum):
+    USE = "they run this very job, or are ready to"
+    REPLACE = "they have nothing left to do, or are for other settings, and no one needs them"
+    WAIT = "they are ending, or their flow may have just died"
+    REFUSE = "another run is using them, with other settings"
+
+
+def decide_adoption(job: ResolvedJob, found: AgentStatus, waited_s: float) -> Adoption:
+    """`found` is the first node's status, and `waited_s` how long this run has been told to wait.
+
+    Changed code does not keep a run from following a live job, but does get idle agents replaced.
+    """
+    same = found.job == job.digest and job.fresh_token in (None, found.fresh_token)
+    if same and not found.finished and (found.live or found.code_digest == job.code_digest):
+        return Adoption.USE
+    if not found.live:
+        return Adoption.REPLACE
+    if found.finished:
+        return Adoption.WAIT if waited_s <= job.timing.outage_s else Adoption.REFUSE
+    if found.training:
+        return Adoption.REFUSE
+    return Adoption.WAIT if waited_s <= job.timing.presence_s else Adoption.REFUSE

@@ -1,0 +1,150 @@
+"""What an agent does for each step. `protocol/steps.py` says what the steps mean."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from pathlib import Path
+from typing import Any
+
+from nodestage.errors import NodestageError
+from nodestage.node import reporting
+from nodestage.node.attempt.attempt import Attempt
+from nodestage.node.attempt.coordinator import free_port
+from nodestage.node.bench.actions import Actions
+from nodestage.node.cache import upkeep
+from nodestage.node.checkpoints import undelivered
+from nodestage.node.checks.all_reduce_check import run_all_reduce
+from nodestage.node.checks.examine import examine, meet_in_output, quick_checks
+from nodestage.node.checks.probe import probe
+from nodestage.node.context import Context
+from nodestage.node.staging.datasets import Datasets
+from nodestage.output.folder import Output
+from nodestage.protocol import steps
+from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.replies import Delivery
+
+
+class Handlers:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._datasets = datasets = Datasets(context)
+        self.attempt = Attempt(context, datasets)
+        self.cleaned = False
+        self._bench = Actions(context, lambda name: datasets.stager(name).stage(cached_only=True))
+        self._dead_runs: list[str] = []  # those removed on the way to delivering
+        self._cleaning = threading.Lock()
+
+    @property
+    def finished(self) -> bool:
+        """Whether this agent's work is over or ending, so that a new run needs a new agent."""
+        return self.attempt.over or self._context.stop.is_set()
+
+    def perform(self, step: steps.Step[Any]) -> object:
+        """Do the step, in the calling thread, and return its reply."""
+        context, datasets, attempt = self._context, self._datasets, self.attempt
+        match step:
+            case steps.Listen():
+                return context.network.listen()
+            case steps.Reach():
+                return context.network.reach(step.targets)
+            case steps.SetPeers():
+                context.network.peers = step.peers
+
+            case steps.Probe():
+                return self._probe()
+            case steps.Deliver():
+                return self._deliver()
+            case steps.Stage():
+                return datasets.stage(step.dataset, step.cached_only)
+            case steps.Pin():
+                context.cache.pin(datasets.stager(step.dataset).source_id, step.pinned)
+            case steps.Clean():
+                self.clean(step.drop)
+
+            case steps.InspectOutput():
+                return attempt.inspect_output()
+            case steps.ClaimOutput():
+                return attempt.claim_output(step.place, encode(step.datasets))
+            case steps.Train():
+                return attempt.train(encode(step.rendezvous))
+            case steps.AwaitResult():
+                return attempt.await_result()
+            case steps.GetStacks():
+                return attempt.stacks()
+
+            case _:
+                return self._perform_for_command(step)
+        return None
+
+    def _perform_for_command(self, step: steps.Step[Any]) -> object:
+        """The steps behind the report, `cache`, `sweep`, `doctor` and `bench`."""
+        context, datasets = self._context, self._datasets
+        match step:
+            case steps.ReadHistory(attempt):
+                return reporting.within_patience(lambda: reporting.gather(self._output(), attempt))
+            case steps.WriteReport(attempt, html):
+                output = self._output()
+                return reporting.within_patience(lambda: reporting.publish(output, attempt, html))
+
+            case steps.ListCache():
+                return upkeep.list_entries(context.cache)
+            case steps.VerifyCache():
+                return upkeep.verify(context.cache, datasets.name_of)
+            case steps.EvictCache(names):
+                ids = None if names is None else {datasets.stager(n).source_id for n in names}
+                return upkeep.evict(context.cache, ids)
+            case steps.Sweep():
+                swept = upkeep.sweep(context.cache)
+                return {**swept, "dead_runs": self._dead_runs + swept["dead_runs"]}
+
+            case steps.Examine():
+                return examine(context)
+            case steps.MeetInOutput():
+                return meet_in_output(context, step.action)
+            case steps.FindFreePort():
+                return free_port(context.job.network.port)
+            case steps.AllReduce():
+                return run_all_reduce(context, step.port)
+            case steps.Bench():
+                context.refuse_if_stopping()
+                return getattr(self._bench, step.action)(**step.args)
+        raise AssertionError(f"the step {step.name} has no handler")
+
+    def _output(self) -> Output:
+        assert self._context.secrets.output
+        return Output(self._context.secrets.output)
+
+    def _probe(self) -> Json:
+        report = probe(self._context.job, self._context.node, self._context.mailbox)
+        _ = self._context.cache  # finds out now whether the folder can be written and locked
+        if self._context.job.training:
+            report["checks"] = quick_checks(self._context)
+        with contextlib.suppress(NodestageError):  # the checks tell of an `output` that is amiss
+            report["undelivered"] = self._context.secrets.output and self._may_have_undelivered()
+        return report
+
+    def _undelivered_folder(self, output: Output) -> Path:
+        return self._context.cache.scratch.undelivered / undelivered.job_key(output.store)
+
+    def _may_have_undelivered(self) -> bool:
+        folder = self._undelivered_folder(self._output())
+        return any(folder.glob("*")) or self._context.cache.scratch.has_dead_outbox(folder.name)
+
+    def _deliver(self) -> Delivery:
+        self._dead_runs += self._context.cache.scratch.remove_dead_runs()
+        output, scrub = self._output(), self._context.journal.scrubber.text
+        outcome = undelivered.deliver(self._undelivered_folder(output), output)
+        kept = {path: scrub(why) for path, why in outcome["kept"].items()}
+        return Delivery(outcome["delivered"], kept, scrub(outcome["outage"]))
+
+    def clean(self, drop: bool) -> None:
+        """Remove this run's files and leases. With `drop`, also data that is not to be kept."""
+        context = self._context
+        with self._cleaning:
+            self.attempt.wait()
+            if not self.cleaned and context.touched_scratch:
+                context.let_go_of_run_folder()
+                self._datasets.release(drop=drop)
+                context.cache.scratch.remove_dead_runs()
+            self.cleaned = True

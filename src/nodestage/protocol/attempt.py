@@ -1,0 +1,61 @@
+"""What the flow and the nodes say about an attempt at training."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+
+from nodestage.protocol.codec import Json
+from nodestage.protocol.endings import AttemptStatus, ErrorRecord
+
+
+class StopKind(str, enum.Enum):
+    CANCEL = "cancel"  # by the user; training is asked for a checkpoint first
+    INTERRUPT = "interrupt"  # the same, by the scheduler
+    ABORT = "abort"  # at once, after a failure
+
+
+@dataclass(frozen=True)
+class AttemptResult:
+    """How an attempt ended. The coordinator records it in `output`."""
+
+    status: AttemptStatus
+    error: ErrorRecord | None = None
+    attempt: int | None = None
+    checkpoint: str | None = None
+    training: Json | None = None  # the summary that the ranks left
+    ended_at: float | None = None
+    # What the next run compares with its own job, to tell whether there is more to do.
+    identity: Json = field(default_factory=dict)
+    epochs: int | None = None
+    sources: dict[str, tuple[str, str]] = field(default_factory=dict)  # id and fingerprint
+
+
+@dataclass(frozen=True)
+class NodeResult(AttemptResult):
+    """The result as one node heard it, with the checkpoints that it could not upload."""
+
+    undelivered: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the nodes of an attempt meet, and what they resume from."""
+
+    attempt: int
+    address: str
+    port: int
+    resume: Json | None = None  # a commit record
+    checkpoint: str | None = None  # its URL
+
+
+@dataclass(frozen=True)
+class AlreadyFinished:
+    """`output` holds all that the job asks for, so no attempt was begun."""
+
+    finished: AttemptResult
+
+
+@dataclass(frozen=True)
+class RanksEnded:
+    failures: list[str]

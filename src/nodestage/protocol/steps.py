@@ -1,0 +1,246 @@
+"""Every step that a flow can ask of an agent. Each class names the type of its reply."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar, get_args
+
+from nodestage.protocol.attempt import (
+    AlreadyFinished,
+    AttemptResult,
+    NodeResult,
+    RanksEnded,
+    Rendezvous,
+    StopKind,
+)
+from nodestage.protocol.checks import Check, NodeProbe
+from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.mailbox import Message
+from nodestage.protocol.replies import (
+    AgentStatus,
+    Delivery,
+    Interface,
+    Listening,
+    Peer,
+    StagedDataset,
+)
+
+R = TypeVar("R")
+
+STEPS: dict[str, type[Step[Any]]] = {}
+
+
+class Step(Generic[R]):
+    """A request to an agent, which answers with an `R` or an error.
+
+    A step that is declared `once` is done once in an agent's life. Whoever asks for it while it
+    runs, or after it has succeeded, gets the same reply. That is how a new flow adopts a live job.
+    Any other step is done anew for each message.
+    """
+
+    name: ClassVar[str]
+    once: ClassVar[bool]
+    reply_type: ClassVar[Any]
+
+    def __init_subclass__(cls, name: str, once: bool = False) -> None:
+        cls.name, cls.once = name, once
+        (cls.reply_type,) = get_args(cls.__dict__["__orig_bases__"][0])
+        STEPS[name] = cls
+
+    @property
+    def subject(self) -> object:
+        """What a step that is done once is done once for. By default, its fields do not count."""
+        return None
+
+    def message(self, sender: str) -> Message:
+        return Message(sender, self.name, encode(self))
+
+
+# These are handled at once, in the agent's main loop. The last three get no reply.
+
+
+@dataclass(frozen=True)
+class GetStatus(Step[AgentStatus], name="status"):
+    following: bool = False  # whether the asker wants to count as a flow that follows the job
+
+
+@dataclass(frozen=True)
+class Configure(Step[AgentStatus], name="configure"):
+    """Tell the agent what the scheduler granted. Only the first flow's word counts."""
+
+    hosts: list[str]
+    usable_s: float | None  # until it must save, ahead of the allocation's time limit
+
+
+@dataclass(frozen=True)
+class KeepAlive(Step[None], name="keep_alive"):
+    """The flow's heartbeat."""
+
+    following: bool
+
+
+@dataclass(frozen=True)
+class Stop(Step[None], name="stop"):
+    how: StopKind
+    lost: list[str] = field(default_factory=list)  # nodes that are not worth waiting for
+
+
+@dataclass(frozen=True)
+class Leave(Step[None], name="leave"):
+    """Cancel what is running, clean up and exit."""
+
+
+# Connecting the nodes
+
+
+@dataclass(frozen=True)
+class Listen(Step[Listening], name="listen", once=True):
+    pass
+
+
+@dataclass(frozen=True)
+class Reach(Step[list[Interface | None]], name="reach"):
+    """Call each target. For those that answer, the reply has this node's end of the connection."""
+
+    targets: list[Peer]
+
+
+@dataclass(frozen=True)
+class SetPeers(Step[None], name="set_peers"):
+    peers: list[Peer]
+
+
+# A run, in order
+
+
+@dataclass(frozen=True)
+class Probe(Step[NodeProbe], name="probe", once=True):
+    pass
+
+
+@dataclass(frozen=True)
+class Deliver(Step[Delivery], name="deliver"):
+    """Upload the checkpoints and logs that earlier attempts had to leave on this node."""
+
+
+@dataclass(frozen=True)
+class InspectOutput(Step[AttemptResult | None], name="inspect_output", once=True):
+    """Refuse a changed job before any copying, or return the result of a finished one."""
+
+
+@dataclass(frozen=True)
+class Stage(Step[StagedDataset | None], name="stage", once=True):
+    dataset: str
+    cached_only: bool = False  # copy nothing; the reply is None if the cache lacks it
+
+    @property
+    def subject(self) -> object:
+        return self
+
+
+@dataclass(frozen=True)
+class Pin(Step[None], name="pin"):
+    dataset: str
+    pinned: bool
+
+
+@dataclass(frozen=True)
+class ClaimOutput(Step[AlreadyFinished | Rendezvous], name="claim_output", once=True):
+    """On the first node: take `output` for a new attempt, and start its coordinator."""
+
+    place: str
+    datasets: dict[str, StagedDataset]
+
+
+@dataclass(frozen=True)
+class Train(Step[RanksEnded], name="train", once=True):
+    """Start this node's ranks, and reply when they end. The attempt then finishes by itself."""
+
+    rendezvous: Rendezvous
+
+
+@dataclass(frozen=True)
+class AwaitResult(Step[NodeResult], name="checkpoint", once=True):
+    """Reply once the last checkpoints are uploaded and the attempt's result is recorded."""
+
+
+@dataclass(frozen=True)
+class Clean(Step[None], name="clean", once=True):
+    """Remove this run's files and leases."""
+
+    drop: bool  # also evict the datasets that are not to be kept
+
+
+@dataclass(frozen=True)
+class GetStacks(Step[list[Json]], name="stacks"):
+    pass
+
+
+# The report
+
+
+@dataclass(frozen=True)
+class ReadHistory(Step[Json], name="read_history"):
+    """Read what the report shows of `output`, up to this attempt."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
+class WriteReport(Step[str], name="write_report"):
+    """Store the page in `output`. The reply is its URL."""
+
+    attempt: int
+    html: str
+
+
+# `nodestage cache` and `nodestage sweep`
+
+
+@dataclass(frozen=True)
+class ListCache(Step[Json], name="cache_ls"):
+    pass
+
+
+@dataclass(frozen=True)
+class VerifyCache(Step[Json], name="cache_verify", once=True):
+    pass
+
+
+@dataclass(frozen=True)
+class EvictCache(Step[Json], name="cache_evict", once=True):
+    datasets: list[str] | None  # None for all that is idle
+
+
+@dataclass(frozen=True)
+class Sweep(Step[Json], name="sweep", once=True):
+    pass
+
+
+# `nodestage doctor`
+
+
+@dataclass(frozen=True)
+class Examine(Step[list[Check]], name="examine", once=True):
+    pass
+
+
+@dataclass(frozen=True)
+class MeetInOutput(Step[bool], name="meet_in_output"):
+    action: str
+
+
+@dataclass(frozen=True)
+class FindFreePort(Step[int], name="free_port", once=True):
+    pass
+
+
+@dataclass(frozen=True)
+class AllReduce(Step[Json | None], name="all_reduce", once=True):
+    port: int
+
+
+@dataclass(frozen=True)
+class Bench(Step[Any], name="bench"):
+    action: str
+    args: Json

@@ -1,0 +1,83 @@
+"""Every time limit of a job, in one record that the flow and all of its nodes share.
+
+A limit belongs here if something is given up when it expires. `cluster.time_scale` multiplies
+them all. How often a display is refreshed, or a cache is tidied, is no limit and is not here.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The limits, in seconds. Making one checks that they are in a workable order."""
+
+    # Telling who is alive
+    heartbeat_s: float = 2.0  # between heartbeats, from an agent and from the flow
+    suspect_s: float = 6.0  # silence that confirms what a node's peers say: that it is lost
+    presence_s: float = 7.0  # silence after which a flow no longer counts as following the job
+    peer_silence_s: float = 30.0  # silence after which the nodes of an attempt give one up
+    unreachable_s: float = 35.0  # with no connection from the flow to a node
+    silence_s: float = 40.0  # with a connection, but no event in the node's journal
+    outage_s: float = 600.0  # the scheduler, or every node at once, is out of the flow's reach
+
+    # An agent's life
+    idle_exit_s: float = 60.0  # with no work and no flow, it exits
+    finished_exit_s: float = 20.0  # the same, once its attempt is over
+    linger_s: float = 10.0  # after a preemption, for the flow to fetch its result
+    save_s: float = 120.0  # for work under way to end once it is told to, such as a save
+    exit_s: float = 300.0  # for an agent that is told to leave to save, upload and exit
+    stuck_s: float = 300.0  # a call to the node's own disk that has not returned
+    abandoned_s: float = 1800.0  # a step that makes no progress, with no flow to end it
+    listing_s: float = 6 * 3600.0  # listing a source shows no progress, and may be 100 M files
+
+    # Single calls
+    quick_call_s: float = 10.0  # to a peer, or to a store for something that can be done without
+    monitor_s: float = 15.0  # for an agent to answer `nodestage status` or `logs`
+    call_s: float = 45.0  # a small read or write on a disk or in a store
+    lock_s: float = 120.0  # for a lock that is only ever held briefly
+    stall_s: float = 900.0  # long work, such as a copy, that makes no progress
+
+    # Staging
+
+    # Training
+
+    # Back ends
+
+    # Checks and benchmarks
+
+    def __post_init__(self) -> None:
+        for shorter, longer, why in ORDER:
+            if getattr(self, shorter) >= getattr(self, longer):
+                raise ValueError(f"{shorter} must be less than {longer}: {why}.")
+
+    def scaled(self, factor: float) -> Timing:
+        """Multiply every limit. Heartbeats never get rarer, so any flow can follow any job."""
+        limits = {name: seconds * factor for name, seconds in dataclasses.asdict(self).items()}
+        return Timing(**limits | {"heartbeat_s": self.heartbeat_s * min(factor, 1)})
+
+
+# The first limit of each row must be less than the second.
+ORDER = (
+    # Telling who is alive
+    ("heartbeat_s", "suspect_s", "one late heartbeat is no sign of a fault"),
+    ("heartbeat_s", "presence_s", "a flow that follows a job must not seem to come and go"),
+    ("peer_silence_s", "unreachable_s", "the nodes know best whether one of them is lost"),
+    ("unreachable_s", "silence_s", "a broken connection must not pass for a dead agent"),
+    # An agent's life
+    ("presence_s", "finished_exit_s", "an agent must outlast a pause in its flow's heartbeats"),
+    ("finished_exit_s", "idle_exit_s", "an agent that is done has the least reason to stay"),
+    ("save_s", "exit_s", "an agent that is told to leave has to save first"),
+    ("exit_s", "outage_s", "a new run waits that long for the last one's agents to exit"),
+    ("call_s", "stuck_s", "a call's own limit names the cause better than the watchdog"),
+    ("stall_s", "abandoned_s", "a copy's own limit names the cause better than the watchdog"),
+    # Staging
+    #
+    # Training
+    #
+    # Back ends
+    #
+    # Checks and benchmarks
+)
