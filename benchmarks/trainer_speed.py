@@ -26,8 +26,8 @@ from PIL import Image
 from torchvision import transforms
 
 from nodestage.trainer import state
-from nodestage.trainer.data.dataset import Collective, Wanted, open_data
-from nodestage.trainer.data.local import Source
+from nodestage.trainer.data.dataset import Collective, DataRequest, open_data
+from nodestage.trainer.data.local import DatasetFolder
 from nodestage.trainer.group import Group
 from nodestage.trainer.learner import Learner
 from nodestage.trainer.order import Batch, Order
@@ -149,7 +149,7 @@ def shards(photos, work):
     os.sync()
 
     def ours(dataset):
-        index = open_data(Wanted(Source(dataset)), Collective()).train.index
+        index = open_data(DataRequest(DatasetFolder(dataset)), Collective()).train.index
         reader, fed = Reader(index, Order(len(index), BATCH, 0).training(0, 0, 1, 1)), []
 
         def feed():

@@ -31,7 +31,7 @@ class GlooCollective(Collective):
         self._position, self._group = position, group
         self._advanced, self._between_rounds = advanced, between_rounds
 
-    def pulse(self, activity: str) -> None:
+    def advanced(self, activity: str) -> None:
         self._advanced(activity)
 
     def say(self, text: str) -> None:

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import require_version
 from nodestage.trainer.collective import GlooCollective
-from nodestage.trainer.data.dataset import Collective, Wanted, open_data
-from nodestage.trainer.data.local import Source
-from nodestage.trainer.data.samples import Choices
+from nodestage.trainer.data.dataset import Collective, DataRequest, open_data
+from nodestage.trainer.data.local import DatasetFolder
+from nodestage.trainer.data.samples import DataKeys
 from nodestage.trainer.feed import Feed
 from nodestage.trainer.loader import Loader
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
@@ -87,11 +87,11 @@ class ImageLoader:
                 "The dataset is partitioned, so the ranks must compare their shares. Call "
                 "torch.distributed.init_process_group before creating the ImageLoader."
             )
-        wanted = Wanted(
+        wanted = DataRequest(
             train=sources[0],
             val=sources[1] if val_dataset is not None else None,
             others=[path for path in _staged() if all(path != s.path for s in sources)],
-            choices=Choices(train_path, train_labels, val_path, val_labels, image_key, label_key),
+            choices=DataKeys(train_path, train_labels, val_path, val_labels, image_key, label_key),
             label_offset=label_offset,
             num_classes=num_classes,
             check_images=check_images,
@@ -210,9 +210,11 @@ def _staged() -> dict[Path, bool]:
     }
 
 
-def _source(dataset: str | os.PathLike[str]) -> Source:
+def _source(dataset: str | os.PathLike[str]) -> DatasetFolder:
     path = Path(dataset).resolve()
-    return Source(path, any(on and path.is_relative_to(root) for root, on in _staged().items()))
+    return DatasetFolder(
+        path, any(on and path.is_relative_to(root) for root, on in _staged().items())
+    )
 
 
 def _check_arguments(given: dict[str, Any]) -> None:

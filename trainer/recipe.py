@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nodestage.protocol.launch import data_variable, share_variable
-from nodestage.trainer.data.dataset import Wanted
-from nodestage.trainer.data.local import Source
-from nodestage.trainer.data.samples import Choices
+from nodestage.trainer.data.dataset import DataRequest
+from nodestage.trainer.data.local import DatasetFolder
+from nodestage.trainer.data.samples import DataKeys
 
 
 @dataclass(frozen=True)
-class Recipe(Choices):
+class Recipe(DataKeys):
     """The job file's keys are explained in spec/recipe.py."""
 
     _: dataclasses.KW_ONLY
@@ -55,16 +55,20 @@ class Recipe(Choices):
     def read(cls, path: str) -> Recipe:
         return cls(**json.loads(Path(path).read_text()))
 
-    def wanted(self, threads: int) -> Wanted:
-        def source(name: str) -> Source:
-            return Source(Path(os.environ[data_variable(name)]), share_variable(name) in os.environ)
+    def wanted(self, threads: int) -> DataRequest:
+        def source(name: str) -> DatasetFolder:
+            return DatasetFolder(
+                Path(os.environ[data_variable(name)]), share_variable(name) in os.environ
+            )
 
         apart = self.val_dataset if self.val_dataset != self.dataset else None
-        return Wanted(
+        return DataRequest(
             train=source(self.dataset),
             val=source(apart) if apart else None,
             others=[source(n).path for n in self.datasets if n not in (self.dataset, apart)],
-            choices=Choices(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Choices)}),
+            choices=DataKeys(
+                **{f.name: getattr(self, f.name) for f in dataclasses.fields(DataKeys)}
+            ),
             label_offset=self.label_offset,
             num_classes=self.num_classes,
             check_images=self.check_images,

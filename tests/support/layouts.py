@@ -4,9 +4,9 @@ import io
 import random
 import struct
 
-from nodestage.trainer.data.dataset import Collective, Wanted, open_data
-from nodestage.trainer.data.local import Source
-from nodestage.trainer.data.samples import Choices
+from nodestage.trainer.data.dataset import Collective, DataRequest, open_data
+from nodestage.trainer.data.local import DatasetFolder
+from nodestage.trainer.data.samples import DataKeys
 from support import write_tree
 
 
@@ -81,8 +81,10 @@ class Listener(Collective):
 def opened(root, files=None, *, val=None, company=None, partitioned=False, **keys):
     if files:
         write_tree(root, files)
-    choices = Choices(**{key: keys.pop(key) for key in vars(Choices()) if key in keys})
-    wanted = Wanted(Source(root, partitioned), val and Source(val), choices=choices, **keys)
+    choices = DataKeys(**{key: keys.pop(key) for key in vars(DataKeys()) if key in keys})
+    wanted = DataRequest(
+        DatasetFolder(root, partitioned), val and DatasetFolder(val), choices=choices, **keys
+    )
     return open_data(wanted, company or Listener())
 
 

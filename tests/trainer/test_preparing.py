@@ -45,7 +45,7 @@ class Watcher(Listener):
         super().__init__()
         self.activities = set()
 
-    def pulse(self, activity):
+    def advanced(self, activity):
         self.activities.add(activity)
 
 

@@ -11,8 +11,8 @@ from nodestage.errors import NodestageError
 from nodestage.protocol.codec import Json, digest
 from nodestage.trainer.data.classes import ClassMap
 from nodestage.trainer.data.index import SampleIndex
-from nodestage.trainer.data.local import Copy, Source
-from nodestage.trainer.data.samples import Choices, whole_number
+from nodestage.trainer.data.local import DatasetFolder, LocalDataset
+from nodestage.trainer.data.samples import DataKeys, whole_number
 from nodestage.trainer.data.splits import HELD_OUT, TRAIN
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ _MOST_NAMED = 20  # in an error, of which only the last lines are shown
 class Collective:
     """The nodes that open the data together. This one is a node by itself."""
 
-    def pulse(self, activity: str) -> None:
+    def advanced(self, activity: str) -> None:
         """The work at hand has advanced."""
 
     def work(self, task: Callable[[], T]) -> T:
@@ -38,13 +38,13 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class DataRequest:
     """The fields with the names of the job's keys mean the same."""
 
-    train: Source
-    val: Source | None = None
+    train: DatasetFolder
+    val: DatasetFolder | None = None
     others: list[Path] = field(default_factory=list)  # where else label files may be
-    choices: Choices = field(default_factory=Choices)
+    choices: DataKeys = field(default_factory=DataKeys)
     label_offset: int = 0
     num_classes: int | None = None
     check_images: str = "quick"
@@ -72,21 +72,21 @@ class Data:
     shrink: int | None
 
 
-def open_copies(wanted: Wanted, company: Collective) -> tuple[Copy, Copy]:
+def open_copies(wanted: DataRequest, company: Collective) -> tuple[LocalDataset, LocalDataset]:
     """The copies that hold the training and the validation split, which may be one."""
-    choices, others, pulse = wanted.choices, wanted.others, company.pulse
+    choices, others, pulse = wanted.choices, wanted.others, company.advanced
     if wanted.val is None:
-        both = Copy(wanted.train, choices, others, pulse, training=True)
+        both = LocalDataset(wanted.train, choices, others, pulse, training=True)
         return both, both
-    alone = Choices(**{**vars(choices), "val_path": "none", "val_labels": None})
-    apart = Choices(**{**vars(choices), "train_path": None, "train_labels": None})
+    alone = DataKeys(**{**vars(choices), "val_path": "none", "val_labels": None})
+    apart = DataKeys(**{**vars(choices), "train_path": None, "train_labels": None})
     return (
-        Copy(wanted.train, alone, [*others, wanted.val.path], pulse, training=True),
-        Copy(wanted.val, apart, [*others, wanted.train.path], pulse, training=False),
+        LocalDataset(wanted.train, alone, [*others, wanted.val.path], pulse, training=True),
+        LocalDataset(wanted.val, apart, [*others, wanted.train.path], pulse, training=False),
     )
 
 
-def open_data(wanted: Wanted, company: Collective) -> Data:
+def open_data(wanted: DataRequest, company: Collective) -> Data:
     train_copy, val_copy = company.work(lambda: open_copies(wanted, company))
     for note in dict.fromkeys(train_copy.notes + val_copy.notes):
         company.say(note)
@@ -120,7 +120,7 @@ def open_data(wanted: Wanted, company: Collective) -> Data:
     )
 
 
-def _remark_on_numbers(labels: set[str], wanted: Wanted, company: Collective) -> None:
+def _remark_on_numbers(labels: set[str], wanted: DataRequest, company: Collective) -> None:
     numbers = {whole_number(label) for label in labels}
     words = sorted(label for label in labels if whole_number(label) is None)
     if not words and not wanted.label_offset and 1 in numbers and not numbers & {0, -1}:
@@ -137,7 +137,7 @@ def _remark_on_case(names: list[str], company: Collective) -> None:
             return
 
 
-def _find_bad_images(splits: list[_Shared], wanted: Wanted, company: Collective) -> int:
+def _find_bad_images(splits: list[_Shared], wanted: DataRequest, company: Collective) -> int:
     named = [line for each in splits for line in each.find_bad(wanted)]
     count = len(named)
     if count and wanted.bad_images == "fail":
@@ -157,7 +157,9 @@ def _find_bad_images(splits: list[_Shared], wanted: Wanted, company: Collective)
 class _Shared:
     """One split, as all nodes have it. Every rank must make the same calls in the same order."""
 
-    def __init__(self, copy: Copy, role: str, source: Source, company: Collective) -> None:
+    def __init__(
+        self, copy: LocalDataset, role: str, source: DatasetFolder, company: Collective
+    ) -> None:
         self._copy, self._role, self._company = copy, role, company
         self._partitioned = source.partitioned
         self._own = own = copy.facts.get(role, {})
@@ -222,7 +224,7 @@ class _Shared:
             )
         return True
 
-    def find_bad(self, wanted: Wanted) -> list[str]:
+    def find_bad(self, wanted: DataRequest) -> list[str]:
         """A line for each sample that cannot be used, on any node."""
 
         def check() -> list[str]:

@@ -27,7 +27,7 @@ from nodestage.protocol.codec import digest
 from nodestage.system.files import Lock, remove_tree, sync_path
 from nodestage.system.units import format_size
 
-Pulse = Callable[[str], None]  # called with what is being done, whenever that has advanced
+OnProgress = Callable[[str], None]  # called with what is being done, whenever that has advanced
 
 FORMAT = 1
 _MAKER_SILENT_S = 900
@@ -36,7 +36,7 @@ _CHUNK_BYTES = 1 << 20
 _MARGIN_BYTES = 64 << 20  # for checkpoints' and logs' sake
 
 
-class NoRoom(NodestageError):
+class DerivedDiskFull(NodestageError):
     """It says nothing about the data, so it must not be remembered as a finding."""
 
 
@@ -53,7 +53,7 @@ def _temporary() -> Path:
 
 
 class Derived:
-    def __init__(self, dataset: Path, pulse: Pulse = no_pulse) -> None:
+    def __init__(self, dataset: Path, pulse: OnProgress = no_pulse) -> None:
         """A folder outside any cache may change unnoticed, so nothing is kept for it."""
         self.root = dataset.resolve()
         self._pulse = pulse
@@ -108,8 +108,8 @@ class Derived:
         sync_path(aside)
         return aside.rename(target)
 
-    def _no_room(self, problem: str) -> NoRoom:
-        return NoRoom(
+    def _no_room(self, problem: str) -> DerivedDiskFull:
+        return DerivedDiskFull(
             f"{problem} in {self.folder}. Free some space, as with `nodestage cache evict`, "
             "or point `cluster.scratch` at a larger disk."
         )

@@ -9,12 +9,12 @@ from nodestage.errors import NodestageError
 from nodestage.trainer.data import devkit, sidecars
 from nodestage.trainer.data.lists import Listed, namesake
 from nodestage.trainer.data.records import read_shards
-from nodestage.trainer.data.samples import Choices, NoSamples, Samples, Unlabelled
+from nodestage.trainer.data.samples import DataKeys, NoSamples, Samples, Unlabelled
 from nodestage.trainer.data.splits import (
     HELD_OUT,
     TRAIN,
     File,
-    Place,
+    SplitLocation,
     describe_contents,
     find_lists,
     find_places,
@@ -29,13 +29,13 @@ _SHARD_NAME = re.compile(r"(.*[-_.]|shard|part)\d{2,}|0\d{3,}")
 _PLAIN_WRAPPERS = ("images", "imgs")
 
 
-class Layout:
+class SplitReader:
     """One dataset. `others` are the job's other datasets, where label files may be too."""
 
-    def __init__(self, root: Folder, choices: Choices, others: Sequence[Folder] = ()) -> None:
+    def __init__(self, root: Folder, choices: DataKeys, others: Sequence[Folder] = ()) -> None:
         self.notes: list[str] = []
         self._root, self._choices, self._others = root, choices, others
-        self._level, self._places = root, dict[str, Place]()
+        self._level, self._places = root, dict[str, SplitLocation]()
         try:
             self._level, self._places = find_places(root)
         except NodestageError:
@@ -43,19 +43,19 @@ class Layout:
                 raise
         self._lists = find_lists(self._level, self._places)
 
-    def training(self) -> tuple[Place, Samples]:
+    def training(self) -> tuple[SplitLocation, Samples]:
         choices = self._choices
         if choices.train_path:
             place = self._given("train_path", choices.train_path)
-        elif not (place := self._places.get(TRAIN) or Place()).paths:
+        elif not (place := self._places.get(TRAIN) or SplitLocation()).paths:
             named = {path for each in self._places.values() for path in each.paths}
-            place = Place([self._level.without(named)])
+            place = SplitLocation([self._level.without(named)])
         if choices.val_path not in (None, NO_VALIDATION):
             held_out = place_at(self._root, str(choices.val_path)).paths - place.paths
             place.folders = [folder.without(held_out) for folder in place.folders]
         return place, self._read(TRAIN, place, choices.train_labels)
 
-    def held_out(self, own_dataset: bool) -> Iterator[tuple[str, Place]]:
+    def held_out(self, own_dataset: bool) -> Iterator[tuple[str, SplitLocation]]:
         """Where validation may be, the best first. A dataset of its own is all validation."""
         choices = self._choices
         if choices.val_path:
@@ -70,13 +70,13 @@ class Layout:
                 yield role, self._places[role]
             elif role == "val" and choices.val_labels:
                 if not self._places.keys() & set(HELD_OUT):
-                    yield role, Place([self._level], borrowed=True)
+                    yield role, SplitLocation([self._level], borrowed=True)
             elif (role in listed or self._shared_list(role)) and not whole:
-                yield role, Place([self._level], certain=False, borrowed=True)
+                yield role, SplitLocation([self._level], certain=False, borrowed=True)
         if own_dataset and not self._places.keys() & set(HELD_OUT):
-            yield "all", Place([self._level])
+            yield "all", SplitLocation([self._level])
 
-    def validation(self, role: str, place: Place) -> Samples:
+    def validation(self, role: str, place: SplitLocation) -> Samples:
         if self._choices.val_path:
             place = self._given("val_path", self._choices.val_path)
         return self._read(role, place, self._choices.val_labels)
@@ -94,7 +94,7 @@ class Layout:
             "which flatters the accuracy"
         )
 
-    def _given(self, key: str, path: str, roots: Sequence[Folder] = ()) -> Place:
+    def _given(self, key: str, path: str, roots: Sequence[Folder] = ()) -> SplitLocation:
         for root in (self._root, *roots):
             if (place := place_at(root, path)).paths or place.lists:
                 return place
@@ -103,11 +103,11 @@ class Layout:
             + describe_contents(self._root)
         )
 
-    def _read(self, role: str, place: Place, labels: str | None) -> Samples:
+    def _read(self, role: str, place: SplitLocation, labels: str | None) -> Samples:
         key = "train" if role == TRAIN else "val"
         if place.lists and not place.paths:
             own = self._places.get(role)
-            return self._from_list(role, place.lists, _walk(own or Place([self._root])))
+            return self._from_list(role, place.lists, _walk(own or SplitLocation([self._root])))
         folders = _walk(place)
         shards = place.shards + [(folder, name) for folder in folders for name in folder.records]
         if shards and not place.borrowed and not self._has_class_folders(place, shards):
@@ -136,7 +136,7 @@ class Layout:
             return self._from_list(role, named, folders)
         return self._recognise(role, place, folders)
 
-    def _recognise(self, role: str, place: Place, folders: list[Folder]) -> Samples:
+    def _recognise(self, role: str, place: SplitLocation, folders: list[Folder]) -> Samples:
         key = "train" if role == TRAIN else "val"
         if suffix := sidecars.label_suffix(folders, self._choices):
             return sidecars.read_sidecars(folders, suffix, self._choices)
@@ -171,7 +171,7 @@ class Layout:
             )
         return _from_folders(classes)
 
-    def _has_class_folders(self, place: Place, shards: list[File]) -> bool:
+    def _has_class_folders(self, place: SplitLocation, shards: list[File]) -> bool:
         """Records that were left among a split's class folders do not take their place."""
         if place.shards or len(place.folders) > 1 or not self._is_own(place):
             return False
@@ -188,10 +188,10 @@ class Layout:
         known = _classes(train) if train and len(classes) == 1 else {}
         return len(classes) > 1 or any(c in known or re.fullmatch(r"n\d{8}", c) for c in classes)
 
-    def _is_own(self, place: Place) -> bool:
+    def _is_own(self, place: SplitLocation) -> bool:
         return any(place.paths == each.paths for each in self._places.values())
 
-    def _by_list(self, place: Place) -> bool:
+    def _by_list(self, place: SplitLocation) -> bool:
         return bool(self._choices.train_labels) or (
             bool(self._lists_for(TRAIN)) and len(_classes(place)) < 2
         )
@@ -259,7 +259,7 @@ class Layout:
                     self._refuse_namesakes(listed, rows, self._places[role])
         return listed.samples(rows, hint)
 
-    def _refuse_namesakes(self, listed: Listed, rows: list[Row], place: Place) -> None:
+    def _refuse_namesakes(self, listed: Listed, rows: list[Row], place: SplitLocation) -> None:
         """train/1.png's label says nothing of test/1.png."""
         train = self._places.get(TRAIN)
         if not train or listed.path.startswith(tuple(place.paths)) or not self._by_list(train):
@@ -273,7 +273,7 @@ class Layout:
             )
 
 
-def _walk(place: Place) -> list[Folder]:
+def _walk(place: SplitLocation) -> list[Folder]:
     chosen: dict[Folder, set[str]] = {}
     for folder, name in place.images:
         chosen.setdefault(folder, set()).add(name)
@@ -284,7 +284,7 @@ def _walk(place: Place) -> list[Folder]:
     return [inner for folder in place.folders for inner in folder.walk()] + parts
 
 
-def _classes(place: Place) -> dict[str, list[Folder]]:
+def _classes(place: SplitLocation) -> dict[str, list[Folder]]:
     """By name, the folders that hold each class, at any depth."""
     classes: dict[str, list[Folder]] = {}
     for top in place.folders:
@@ -292,7 +292,7 @@ def _classes(place: Place) -> dict[str, list[Folder]]:
         is_class = len(place.folders) > 1 and top.images and not _is_shard(top)
         for folder in [top] if is_class and not role_of(top.name) else _class_folders(top):
             classes.setdefault(folder.name, []).extend(_within_class(folder))
-    for folder in _walk(Place(images=place.images)):
+    for folder in _walk(SplitLocation(images=place.images)):
         classes.setdefault(folder.name, []).append(folder)
     return classes
 

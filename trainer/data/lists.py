@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 
 from nodestage.errors import NodestageError
-from nodestage.trainer.data.samples import Choices, Samples, Unlabelled, whole_number
+from nodestage.trainer.data.samples import DataKeys, Samples, Unlabelled, whole_number
 from nodestage.trainer.data.splits import role_of
 from nodestage.trainer.data.tables import Row, read_table
 from nodestage.trainer.data.tree import Folder, is_image
@@ -19,7 +19,7 @@ _VOTERS = 200
 class Listed:
     """A label file, and the folders whose images it may name."""
 
-    def __init__(self, home: Folder, name: str, folders: list[Folder], choices: Choices) -> None:
+    def __init__(self, home: Folder, name: str, folders: list[Folder], choices: DataKeys) -> None:
         self.path = home.path + name
         self._home = home
         self._by_stem: dict[str, list[Image]] = {}

@@ -10,12 +10,12 @@ from pathlib import Path
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import Json
 from nodestage.trainer.data.check import bad_images
-from nodestage.trainer.data.derived import Derived, NoRoom, Pulse
+from nodestage.trainer.data.derived import Derived, DerivedDiskFull, OnProgress
 from nodestage.trainer.data.index import SampleIndex, write_index
-from nodestage.trainer.data.layouts import Layout
-from nodestage.trainer.data.samples import Choices, NoSamples, Samples, Unlabelled
+from nodestage.trainer.data.layouts import SplitReader
+from nodestage.trainer.data.samples import DataKeys, NoSamples, Samples, Unlabelled
 from nodestage.trainer.data.shrink import shrunk
-from nodestage.trainer.data.splits import TRAIN, Place
+from nodestage.trainer.data.splits import TRAIN, SplitLocation
 from nodestage.trainer.data.tree import Tree
 
 # Raise it whenever a dataset would be indexed otherwise, so that cached indexes are built again.
@@ -23,20 +23,20 @@ FORMAT = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class DatasetFolder:
     path: Path
     partitioned: bool = False
 
 
-class Copy:
+class LocalDataset:
     """`facts` describes each split by role, or has its `problem`. Nodes decide on them together."""
 
     def __init__(
         self,
-        source: Source,
-        choices: Choices,
+        source: DatasetFolder,
+        choices: DataKeys,
         others: Sequence[Path],
-        pulse: Pulse,
+        pulse: OnProgress,
         *,
         training: bool,
     ) -> None:
@@ -70,10 +70,10 @@ class Copy:
     def _make(self, folder: Path) -> list[Path]:
         tree = Tree(self._derived)
         others = [Tree(self._derived, path).root for path in self._others]
-        layout = Layout(tree.root, self._choices, others)
+        layout = SplitReader(tree.root, self._choices, others)
         splits: dict[str, Json] = {}
 
-        def keep(role: str, place: Place, found: Samples | NodestageError) -> None:
+        def keep(role: str, place: SplitLocation, found: Samples | NodestageError) -> None:
             if isinstance(found, Samples):
                 splits[role] = write_index(found, folder / role)
             else:
@@ -87,13 +87,13 @@ class Copy:
             try:
                 training = layout.training()
             except NoSamples as error:  # a job that only evaluates needs none
-                keep(TRAIN, Place(), error)
+                keep(TRAIN, SplitLocation(), error)
         for role, place in layout.held_out(own_dataset=not self._training):
             try:
                 keep(role, place, samples := layout.validation(role, place))
                 if training:
                     layout.keep_apart(training[1], samples)
-            except NoRoom:
+            except DerivedDiskFull:
                 raise
             except NodestageError as error:
                 keep(role, place, error)

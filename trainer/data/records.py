@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from nodestage.errors import NodestageError
-from nodestage.trainer.data.samples import Choices, Samples, Unlabelled
-from nodestage.trainer.data.tree import Folder, Span, impostor
+from nodestage.trainer.data.samples import DataKeys, Samples, Unlabelled
+from nodestage.trainer.data.tree import FileSlice, Folder, impostor
 
 _IMAGE_KEYS = ("image/encoded", "image", "image_raw", "img", "encoded", "jpeg")
 _LABEL_KEYS = ("image/class/label", "label", "class", "target", "image/label")
@@ -39,7 +39,7 @@ def _is_head(head: bytes) -> bool:
     return len(head) == _HEAD and masked_crc(head[:8]) == head[8:]
 
 
-def read_shards(shards: list[tuple[Folder, str]], choices: Choices) -> Samples:
+def read_shards(shards: list[tuple[Folder, str]], choices: DataKeys) -> Samples:
     samples = Samples("TFRecords")
     for folder, name in shards:
         tree, path, span = folder.tree, folder.path + name, folder.span(name)
@@ -55,13 +55,15 @@ def read_shards(shards: list[tuple[Folder, str]], choices: Choices) -> Samples:
             mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
         ):
             for number, (start, end, label) in enumerate(_examples(data, span, path, choices), 1):
-                image = Span(span.file, start, end - start)
+                image = FileSlice(span.file, start, end - start)
                 samples.add(f"{path}, record ", str(number), image, image.length, label)
                 tree.pulse()
     return samples
 
 
-def _examples(data: Any, span: Span, path: str, choices: Choices) -> Iterator[tuple[int, int, str]]:
+def _examples(
+    data: Any, span: FileSlice, path: str, choices: DataKeys
+) -> Iterator[tuple[int, int, str]]:
     at, end, number = span.offset, span.offset + span.length, 1
     while at < end:
         head, start = data[at : at + _HEAD], at + _HEAD
@@ -82,7 +84,7 @@ def _examples(data: Any, span: Span, path: str, choices: Choices) -> Iterator[tu
 
 
 def _example(
-    data: Any, features: dict[str, tuple[int, int]], choices: Choices
+    data: Any, features: dict[str, tuple[int, int]], choices: DataKeys
 ) -> tuple[int, int, str]:
     def first_value(key: str, usual: tuple[str, ...]) -> tuple[int, int, int]:
         given = getattr(choices, key)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from nodestage.errors import NodestageError
-from nodestage.trainer.data.tree import Folder, Span
+from nodestage.trainer.data.tree import FileSlice, Folder
 
 _NUMBER = re.compile(r"[-+]?\d{1,18}([.,]\d{0,20})?([eE][-+]?\d\d?)?")
 
@@ -21,7 +21,7 @@ class NoSamples(NodestageError):
 
 
 @dataclass(frozen=True)
-class Choices:
+class DataKeys:
     """The job's keys of the same names. None leaves it to be found."""
 
     train_path: str | None = None
@@ -42,7 +42,9 @@ class Samples:
     places: dict[tuple[str, str | None], int] = field(default_factory=dict)
     rows: list[tuple[int, str, int, int, str]] = field(default_factory=list)
 
-    def add(self, prefix: str, name: str, container: Span | None, length: int, label: str) -> None:
+    def add(
+        self, prefix: str, name: str, container: FileSlice | None, length: int, label: str
+    ) -> None:
         key = (prefix, container and container.file)
         place = self.places.setdefault(key, len(self.places))
         self.rows.append((place, name, container.offset if container else 0, length, label))

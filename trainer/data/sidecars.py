@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 
 from nodestage.errors import NodestageError
-from nodestage.trainer.data.samples import Choices, Samples
+from nodestage.trainer.data.samples import DataKeys, Samples
 from nodestage.trainer.data.tree import Folder
 
 _USUAL = ("cls", "class", "label", "cls.txt")
 
 
-def label_suffix(folders: list[Folder], choices: Choices) -> str | None:
+def label_suffix(folders: list[Folder], choices: DataKeys) -> str | None:
     """The suffix of the label files, if that is how these images are labelled."""
     suffixes = [_parts(choices.label_key)[0]] if choices.label_key else _USUAL
     for folder in folders:
@@ -22,7 +22,7 @@ def label_suffix(folders: list[Folder], choices: Choices) -> str | None:
     return None
 
 
-def read_sidecars(folders: list[Folder], suffix: str, choices: Choices) -> Samples:
+def read_sidecars(folders: list[Folder], suffix: str, choices: DataKeys) -> Samples:
     samples = Samples("WebDataset")
     field = _parts(choices.label_key or "")[1]
     ending = f".{choices.image_key.lstrip('.')}".lower() if choices.image_key else ""

@@ -23,7 +23,7 @@ _LIST_DEPTH = 2
 
 
 @dataclass
-class Place:
+class SplitLocation:
     """Where one split is."""
 
     folders: list[Folder] = field(default_factory=list)
@@ -51,7 +51,7 @@ def role_of(name: str) -> str | None:
     return roles.pop() if len(roles) == 1 else None
 
 
-def find_places(root: Folder) -> tuple[Folder, dict[str, Place]]:
+def find_places(root: Folder) -> tuple[Folder, dict[str, SplitLocation]]:
     """The folder inside any wrappers, and the splits that it has, by role."""
     level = root
     while not (places := _named_exactly(level) or _named_loosely(level)):
@@ -70,14 +70,16 @@ def find_places(root: Folder) -> tuple[Folder, dict[str, Place]]:
     return level, places
 
 
-def _named_exactly(level: Folder) -> dict[str, Place]:
+def _named_exactly(level: Folder) -> dict[str, SplitLocation]:
     plain = {f.name.lower(): f for f in level.folders.values() if not f.is_tar}
     if TRAIN not in plain or _is_vehicle(plain[TRAIN], level):
         return {}
     places = _by_role(level)
     for place in places.values():
         place.certain = False
-    return places | {role: Place([plain[role]]) for role in (TRAIN, *HELD_OUT) if role in plain}
+    return places | {
+        role: SplitLocation([plain[role]]) for role in (TRAIN, *HELD_OUT) if role in plain
+    }
 
 
 def _is_vehicle(train: Folder, level: Folder) -> bool:
@@ -89,18 +91,18 @@ def _is_vehicle(train: Folder, level: Folder) -> bool:
     return not listed and sum(bool(folder.images) for folder in others) > _MOST_OTHERS
 
 
-def _by_role(level: Folder) -> dict[str, Place]:
-    places: dict[str, Place] = {}
+def _by_role(level: Folder) -> dict[str, SplitLocation]:
+    places: dict[str, SplitLocation] = {}
     for name in sorted(level.folders):
         if role := role_of(name):
-            places.setdefault(role, Place()).folders.append(level.folders[name])
+            places.setdefault(role, SplitLocation()).folders.append(level.folders[name])
     for name in level.records:
         if role := role_of(name):
-            places.setdefault(role, Place()).shards.append((level, name))
+            places.setdefault(role, SplitLocation()).shards.append((level, name))
     return places
 
 
-def _named_loosely(level: Folder) -> dict[str, Place]:
+def _named_loosely(level: Folder) -> dict[str, SplitLocation]:
     places = _by_role(level)
     others = [f for name, f in level.folders.items() if not role_of(name)]
     if not places or sum(folder.has_samples for folder in others) > _MOST_OTHERS:
@@ -114,7 +116,7 @@ def _named_loosely(level: Folder) -> dict[str, Place]:
     return places
 
 
-def find_lists(level: Folder, places: dict[str, Place]) -> list[File]:
+def find_lists(level: Folder, places: dict[str, SplitLocation]) -> list[File]:
     """The files that may hold labels: near the top, or at the top of a split."""
     tops = [folder for place in places.values() for folder in place.folders if not folder.is_tar]
     start = level
@@ -138,12 +140,12 @@ def _near(folder: Folder, depth: int) -> Iterator[Folder]:
                 yield from _near(folder.folders[name], depth - 1)
 
 
-def place_at(root: Folder, path: str) -> Place:
+def place_at(root: Folder, path: str) -> SplitLocation:
     """What a path or a pattern names. It may leave out wrapper folders and `.tar`."""
     parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]
     level = root
     while True:
-        place = Place()
+        place = SplitLocation()
         for pattern in _expanded("/".join(parts)):
             _collect(level, pattern.split("/") if pattern else [], place)
         if place.paths or place.lists or len(level.folders) != 1:
@@ -159,7 +161,7 @@ def _expanded(pattern: str) -> list[str]:
     return [pattern.replace(match[0], str(n).zfill(len(match[1])), 1) for n in numbers]
 
 
-def _collect(folder: Folder, parts: list[str], place: Place) -> None:
+def _collect(folder: Folder, parts: list[str], place: SplitLocation) -> None:
     if not parts:
         place.folders.append(folder)
         return

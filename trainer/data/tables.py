@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nodestage.errors import NodestageError
-from nodestage.trainer.data.samples import Choices, NoSamples, Unlabelled, whole_number
+from nodestage.trainer.data.samples import DataKeys, NoSamples, Unlabelled, whole_number
 from nodestage.trainer.data.tree import IMAGE_SUFFIXES, is_image
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
@@ -54,7 +54,7 @@ def decode(content: bytes) -> str:
 
 
 def read_table(
-    content: bytes, shown: str, choices: Choices, is_known: Callable[[str], bool]
+    content: bytes, shown: str, choices: DataKeys, is_known: Callable[[str], bool]
 ) -> list[Row]:
     """`is_known` says whether a cell names one of the images, with or without its suffix."""
     text = re.sub(r"\r+\n?", "\n", decode(content))
@@ -162,7 +162,9 @@ def _words(line: str) -> list[str]:
     return [file, " ".join(rest)]
 
 
-def _header(lines: list[Line], first: int, file_at: int, choices: Choices) -> tuple[list[str], int]:
+def _header(
+    lines: list[Line], first: int, file_at: int, choices: DataKeys
+) -> tuple[list[str], int]:
     """The columns' titles, if there are any, and the first line of samples.
 
     `first` is the first line that surely is one. Those before it may name files that are absent.
@@ -184,7 +186,7 @@ def _header(lines: list[Line], first: int, file_at: int, choices: Choices) -> tu
 
 
 def _label_column(
-    body: list[Line], titles: list[str], file_at: int, choices: Choices, shown: str
+    body: list[Line], titles: list[str], file_at: int, choices: DataKeys, shown: str
 ) -> int | None:
     """None if the files stand alone, and so are labelled by their folders."""
     key = choices.label_key

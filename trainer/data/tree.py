@@ -46,7 +46,7 @@ _IMPOSTORS = {
 _CHUNK_BYTES = 4 << 20
 
 
-class Span(NamedTuple):
+class FileSlice(NamedTuple):
     file: str  # from the dataset's root
     offset: int
     length: int
@@ -75,14 +75,14 @@ class Tree:
     def pulse(self) -> None:
         self.derived.pulse("indexing")
 
-    def read(self, span: Span, most: int | None = None) -> bytes:
+    def read(self, span: FileSlice, most: int | None = None) -> bytes:
         fd = os.open(f"{self.path}/{span.file}", os.O_RDONLY)
         try:
             return os.pread(fd, min(span.length, most or span.length), span.offset)
         finally:
             os.close(fd)
 
-    def decompressed(self, name: str, span: Span, bare_zlib: bool = False) -> Span:
+    def decompressed(self, name: str, span: FileSlice, bare_zlib: bool = False) -> FileSlice:
         """The span itself, unless its content turns out to be compressed."""
         head = self.read(span, 8)
         opener = next((o for magic, o in _OPENERS.items() if head.startswith(magic)), None)
@@ -94,12 +94,12 @@ class Tree:
             chunks = _chunks(opener(window)) if opener else _inflate(window)
             path = self.derived.unpacked(f"{self.path}/{name}", _guarded(chunks, name))
         self.unpacked.append(path)
-        return Span(os.path.relpath(path, self.path), 0, path.stat().st_size)
+        return FileSlice(os.path.relpath(path, self.path), 0, path.stat().st_size)
 
 
 class Folder:
     def __init__(
-        self, tree: Tree, path: str, parent: Folder | None, tar: Span | None = None
+        self, tree: Tree, path: str, parent: Folder | None, tar: FileSlice | None = None
     ) -> None:
         """`path` is empty for the root, and else ends with a slash."""
         self.tree, self.path, self.parent = tree, path, parent
@@ -107,13 +107,13 @@ class Folder:
         self._tar = tar
         name = posixpath.basename(path[:-1])
         self.name = TAR_SUFFIX.sub("", name) if tar else name
-        self._content: tuple[dict[str, Span | None], dict[str, Folder]] | None = None
+        self._content: tuple[dict[str, FileSlice | None], dict[str, Folder]] | None = None
 
     def __str__(self) -> str:
         return self.path.removesuffix("/" * self.is_tar) or "the dataset"
 
     @property
-    def files(self) -> dict[str, Span | None]:
+    def files(self) -> dict[str, FileSlice | None]:
         """By name, where a file lies within a tar, or None for a file of its own."""
         return self._listed()[0]
 
@@ -137,9 +137,9 @@ class Folder:
         inner = sorted(self.folders.values(), key=lambda folder: folder.is_tar)
         return bool(self.images or self.records) or any(f.has_samples for f in inner)
 
-    def span(self, name: str) -> Span:
+    def span(self, name: str) -> FileSlice:
         path = self.path + name
-        return self.files[name] or Span(path, 0, os.stat(f"{self.tree.path}/{path}").st_size)
+        return self.files[name] or FileSlice(path, 0, os.stat(f"{self.tree.path}/{path}").st_size)
 
     def read(self, name: str) -> bytes:
         return self.tree.read(self.span(name))
@@ -160,7 +160,7 @@ class Folder:
         )
         return rest
 
-    def _listed(self) -> tuple[dict[str, Span | None], dict[str, Folder]]:
+    def _listed(self) -> tuple[dict[str, FileSlice | None], dict[str, Folder]]:
         if self._content is None:
             self._content = {}, {}
             try:
@@ -187,7 +187,7 @@ class Folder:
             folder = folder.parent
         return folder is not None
 
-    def _list_tar(self, tar: Span) -> None:
+    def _list_tar(self, tar: FileSlice) -> None:
         tar = self.tree.decompressed(str(self), tar)
         if what := impostor(self.tree.read(tar, 64)):
             raise NodestageError(f"{self} is not a tar: it is {what}.")
@@ -204,9 +204,9 @@ class Folder:
                     inner._content = {}, {}
                     folder.folders[parent] = inner
                 folder = folder.folders[parent]
-            folder._add(name, Span(tar.file, offset, length))
+            folder._add(name, FileSlice(tar.file, offset, length))
 
-    def _add(self, name: str, span: Span | None) -> None:
+    def _add(self, name: str, span: FileSlice | None) -> None:
         files, folders = self._listed()
         files[name] = span
         if not is_image(name) and TAR_SUFFIX.search(name):
