@@ -51,8 +51,6 @@ class Interrupted(AttemptFailed):
 class LeftAlone(NodeLost, Interrupted):
     """An idle agent exited because its flow was asleep or out of reach."""
 
-    LAST_WORDS = "it had no work, and no word from a flow"
-
 
 class Stopped(NodestageError):
     """The step was given up because the run is ending."""

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import json
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
 
 from nodestage.clusters.bundle import Bundle
 from nodestage.clusters.usercode import Code
-from nodestage.protocol.codec import Json, require_version
+from nodestage.protocol.codec import Json, decode, require_version
+from nodestage.protocol.endings import Ending
 from nodestage.protocol.job import JOB_FORMAT, Node, ResolvedJob, Secrets
 from nodestage.protocol.mailbox import ExitRecord
 
@@ -97,12 +99,19 @@ class Status:
     # By node, where the scheduler put it.
     hosts: dict[str, str] = field(default_factory=dict)
     # Set if the scheduler, or a user through it, ended the allocation; `why` then says how.
-    ending: Literal["interrupted", "cancelled"] | None = None
+    ending: Ending | None = None
     why: str = ""
     # How long the agents may work before they must save.
     usable_s: float | None = None
     # By node, what an agent that ended of its own accord left on record.
     exits: dict[str, ExitRecord] = field(default_factory=dict)
+
+
+def parse_exit_record(text: str | None) -> ExitRecord | None:
+    """Return the record in an agent's exit message, or None if the text is something else."""
+    with contextlib.suppress(ValueError):
+        return decode(ExitRecord, json.loads(text or ""))
+    return None
 
 
 class Backend(ABC):

@@ -23,12 +23,20 @@ import time
 from collections.abc import Generator, Iterable
 from pathlib import Path
 
-from nodestage.clusters.base import PLANNED, Backend, ClusterLayout, Handle, Request, Status
+from nodestage.clusters.base import (
+    PLANNED,
+    Backend,
+    ClusterLayout,
+    Handle,
+    Request,
+    Status,
+    parse_exit_record,
+)
 from nodestage.clusters.transport import remote_helper
 from nodestage.errors import TransientError, explain
 from nodestage.protocol.codec import Json
 from nodestage.protocol.job import Node
-from nodestage.protocol.mailbox import CODE_FILE, SECRETS_VARIABLE
+from nodestage.protocol.mailbox import CODE_FILE, EXIT_FILE, SECRETS_VARIABLE, ExitRecord
 from nodestage.spec import Job
 from nodestage.stores.variables import is_store_variable
 from nodestage.system import processes
@@ -197,8 +205,17 @@ class LocalCluster(Backend):
             if fresh or status is None or time.monotonic() - at > kept_s:
                 live = self._live_agents(handle)
                 gone = {n: self._last_words(handle, n) for n in handle.nodes if n not in live}
-                self._statuses[handle.run] = time.monotonic(), (status := Status(gone))
+                exits = {n: record for n in gone if (record := self._exit_record(handle, n))}
+                status = Status(gone, exits=exits)
+                self._statuses[handle.run] = time.monotonic(), status
             return status
+
+    def _exit_record(self, handle: Handle, node: str) -> ExitRecord | None:
+        with contextlib.suppress(FileNotFoundError):
+            return parse_exit_record(
+                (self._folder(handle) / "nodes" / node / EXIT_FILE).read_text()
+            )
+        return None
 
     def _last_words(self, handle: Handle, node: str) -> str:
         try:

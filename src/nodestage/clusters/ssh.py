@@ -15,10 +15,16 @@ from nodestage.clusters.base import PLANNED, ClusterLayout, Handle, Request, Sta
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.channel import Channel, Pipe
-from nodestage.clusters.transport.host_state import SUBMITTING_S, HostState, last_words
+from nodestage.clusters.transport.host_state import (
+    SUBMITTING_S,
+    HostState,
+    exit_records,
+    last_words,
+)
 from nodestage.clusters.transport.openssh import ssh_command, ssh_pipe
 from nodestage.errors import NodeLost, NodestageError, TransientError
 from nodestage.protocol.codec import Json
+from nodestage.protocol.endings import Ending
 from nodestage.protocol.job import Node
 from nodestage.spec import Job
 from nodestage.system.parallel import in_parallel
@@ -146,8 +152,9 @@ class SshCluster(RemoteCluster):
                 else:
                     gone[node] = "its agent did not start in time. Raise `cluster.start_timeout`"
         if first is None:
-            return Status(gone, waiting, ending="cancelled", why="The job was cancelled.")
-        return Status(gone, waiting)
+            return Status(gone, waiting, ending=Ending.CANCELLED, why="The job was cancelled.")
+        exits = exit_records({node: found["nodes"][node] for node, found in seen.items() if found})
+        return Status(gone, waiting, exits=exits)
 
     def _release_on(self, handle: Handle, node: str) -> None:
         site = self._site(node)

@@ -157,8 +157,6 @@ class AgentClient:
             return None
         if (record := status.exits.get(self._slot)) and record.reason is ExitReason.IDLE:
             return LeftAlone(f"{self.name}: its agent has ended, as {record.text}.")
-        if LeftAlone.LAST_WORDS in why:
-            return LeftAlone(f"{self.name}: its agent has ended, as {LeftAlone.LAST_WORDS}.")
         return self._lost(why)
 
     def _loss_by_silence(self, call: _Call, began: float) -> NodeLost | None:

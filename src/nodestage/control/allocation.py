@@ -24,6 +24,7 @@ from nodestage.errors import (
 )
 from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.codec import decode, digest, encode
+from nodestage.protocol.endings import Ending
 from nodestage.protocol.events import Event, PeerLost
 from nodestage.protocol.job import ResolvedJob
 from nodestage.protocol.steps import STEPS, Configure, GetStatus, KeepAlive, Step, Stop
@@ -132,7 +133,7 @@ class Allocation:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _refuse_failed_start(self, handle: Handle, status: Status, waited: bool) -> None:
-        if waited and status.ending == "cancelled":
+        if waited and status.ending is Ending.CANCELLED:
             raise Stopped(status.why)
         if len(set(status.gone.values())) == 1 < len(status.gone) == len(handle.nodes):
             why = status.gone[handle.nodes[0]]
@@ -242,7 +243,7 @@ class Allocation:
         except NodestageError:
             return error
         if status.ending:
-            return (Stopped if status.ending == "cancelled" else Interrupted)(status.why)
+            return (Stopped if status.ending is Ending.CANCELLED else Interrupted)(status.why)
         names = dict(zip(self._handle.nodes, self.nodes, strict=False))
         news = [
             f"{names.get(n, n)}: {why}" for n, why in status.gone.items() if why not in str(error)

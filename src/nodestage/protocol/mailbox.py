@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 
 from nodestage.protocol.codec import Json
 
-HEARTBEAT_S = 2.0
-
 JOB_FILE = "job.json"
 CODE_FILE = "code.tar"
 INBOX = "inbox"

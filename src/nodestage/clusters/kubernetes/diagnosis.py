@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from nodestage.clusters.base import parse_exit_record
 from nodestage.clusters.kubernetes.pods import CONTAINER
 from nodestage.protocol.codec import Json
+from nodestage.protocol.mailbox import ExitRecord
 
 # A fault that no other job's end will mend is given this long, for a slow controller or a blip.
 _FAULT_S = 40.0
@@ -28,6 +30,7 @@ class Finding:
     limit_s: float | None = None
     disruption: str = ""  # set when the cluster is taking the pod away
     node_dead: bool = False
+    exit_record: ExitRecord | None = None
 
 
 def timestamp(text: str) -> float:
@@ -52,7 +55,9 @@ def diagnose_pod(pod: Json, events: list[Json], timeout_s: float, may_fit: bool 
         if helper["state"].get("waiting", {}).get("reason") not in (None, "PodInitializing"):
             state = helper["state"]
     if status["phase"] in ("Failed", "Succeeded") or "terminated" in state:
-        return Finding("gone", disruption or _ending(status, state), disruption=disruption)
+        record = parse_exit_record(state.get("terminated", {}).get("message"))
+        text = disruption or _ending(status, state, record)
+        return Finding("gone", text, disruption=disruption, exit_record=record)
     if "running" in state:
         ready = [known.get(name, {}).get("status") for name in ("ContainersReady", "Ready")]
         if ready == ["True", "False"] and not pod["spec"].get("readinessGates"):
@@ -85,13 +90,13 @@ def _disruption(pod: Json) -> str:
     return DELETED if deleted else ""
 
 
-def _ending(status: Json, state: Json) -> str:
+def _ending(status: Json, state: Json, record: ExitRecord | None) -> str:
     ended = state.get("terminated", {})
     if status.get("reason"):
         return f"the pod failed ({status['reason']}): {status.get('message', '')}"
     if ended.get("reason") == "OOMKilled":
         return _OOM
-    said = ended.get("message", "").strip()
+    said = record.text if record else ended.get("message", "").strip()
     if ended.get("reason") == "StartError":
         return f"its container cannot start: {said}. Check `cluster.python` against the image."
     return f"its agent ended with code {ended.get('exitCode')}{': ' if said else ''}{said}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
-from typing import Literal
 
 from nodestage.clusters.base import Handle, Status
 from nodestage.clusters.kubernetes import diagnosis
@@ -13,6 +12,7 @@ from nodestage.clusters.kubernetes.api import Api
 from nodestage.clusters.kubernetes.diagnosis import Finding
 from nodestage.clusters.kubernetes.pods import HANDLE_NOTE, SLOT_NOTE, TIMEOUT_NOTE
 from nodestage.protocol.codec import Json
+from nodestage.protocol.endings import Ending
 
 _PAUSE_S = {"starting": 0.3, "running": 1.5, "queued": 3.0, "gone": 1.5}
 _EVENTS_EVERY_S = 3.0
@@ -65,18 +65,17 @@ class Watch:
         }
         ending, why = self._ending(roots, hosts)
         waiting = by_state["queued"] | by_state["starting"]
-        return Status(by_state["gone"], waiting, hosts, ending, why)
+        exits = {slot: f.exit_record for slot, f in self._findings.items() if f.exit_record}
+        return Status(by_state["gone"], waiting, hosts, ending, why, exits=exits)
 
-    def _ending(
-        self, roots: list[Json], hosts: dict[str, str]
-    ) -> tuple[Literal["interrupted", "cancelled"] | None, str]:
+    def _ending(self, roots: list[Json], hosts: dict[str, str]) -> tuple[Ending | None, str]:
         """Under Kueue the pods are all there is, and it marks them before it deletes them."""
         evicted = any(f.disruption not in ("", diagnosis.DELETED) for f in self._findings.values())
         if not evicted and all(root["metadata"].get("deletionTimestamp") for root in roots):
-            return "cancelled", "The job's objects were deleted."
+            return Ending.CANCELLED, "The job's objects were deleted."
         for slot, finding in self._findings.items():
             if finding.disruption:
-                return "interrupted", f"{hosts.get(slot, slot)}: {finding.disruption}."
+                return Ending.INTERRUPTED, f"{hosts.get(slot, slot)}: {finding.disruption}."
         return None, ""
 
     def _examine(self, slot: str, index: int, pod: Json | None, roots: list[Json]) -> Finding:

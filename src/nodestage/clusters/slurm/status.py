@@ -7,8 +7,14 @@ from __future__ import annotations
 
 from nodestage.clusters.base import Handle, Status
 from nodestage.clusters.slurm.queue import QUEUED, Queued
-from nodestage.clusters.transport.host_state import SUBMITTING_S, is_beating, last_words
+from nodestage.clusters.transport.host_state import (
+    SUBMITTING_S,
+    exit_records,
+    is_beating,
+    last_words,
+)
 from nodestage.protocol.codec import Json
+from nodestage.protocol.endings import Ending
 from nodestage.spec.cluster import Cluster
 
 _LONGEST_SAVE_S = 300.0
@@ -26,7 +32,7 @@ def status_of(
     if seen is None:
         why = "its allocation was released"
         return Status(
-            dict.fromkeys(handle.nodes, why), ending="cancelled", why="The job was cancelled."
+            dict.fromkeys(handle.nodes, why), ending=Ending.CANCELLED, why="The job was cancelled."
         )
     if job is None and not seen["launch"] and seen["age_s"] < SUBMITTING_S:
         return Status({}, dict.fromkeys(handle.nodes, "another run is submitting this job"))
@@ -47,16 +53,17 @@ def status_of(
             gone[name] = f"it did not start in time. Raise `cluster.start_timeout`. {node['log']}"
         elif node["journal_bytes"] is None or (job and job.state in QUEUED):
             waiting[name] = "starting the agents"
+    exits = exit_records(seen["nodes"])
     if job is None:
-        return Status(gone, waiting)
+        return Status(gone, waiting, exits=exits)
     counted = handle.nodes[0].startswith("slot-") and len(job.hosts) == len(handle.nodes)
     hosts = dict(zip(handle.nodes, job.hosts, strict=True)) if counted else {}
     if job.state == "CANCELLED":
-        return Status(gone, waiting, hosts, "cancelled", f"Slurm job {job.id} was cancelled.")
+        return Status(gone, waiting, hosts, Ending.CANCELLED, f"Slurm job {job.id} was cancelled.")
     if job.state in _INTERRUPTED:
         why = f"Slurm job {job.id} {_INTERRUPTED[job.state]}."
-        return Status(gone, waiting, hosts, "interrupted", why)
-    return Status(gone, waiting, hosts, usable_s=_usable_s(spec, job))
+        return Status(gone, waiting, hosts, Ending.INTERRUPTED, why)
+    return Status(gone, waiting, hosts, usable_s=_usable_s(spec, job), exits=exits)
 
 
 def _usable_s(spec: Cluster, job: Queued) -> float | None:

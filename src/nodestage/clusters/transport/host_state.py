@@ -12,12 +12,13 @@ import time
 import uuid
 from collections.abc import Sequence
 
-from nodestage.clusters.base import Handle, Request, known_handles
+from nodestage.clusters.base import Handle, Request, known_handles, parse_exit_record
 from nodestage.clusters.bundle import Bundle
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.channel import Channel
 from nodestage.protocol.codec import Json
-from nodestage.protocol.mailbox import CODE_FILE, HEARTBEAT_S
+from nodestage.protocol.mailbox import CODE_FILE, ExitRecord
+from nodestage.protocol.timing import Timing
 
 # The way from a run's folder to the bundles.
 BUNDLES_FROM_RUN = "../../../bundles"
@@ -25,7 +26,7 @@ BUNDLES_FROM_RUN = "../../../bundles"
 SUBMITTING_S = 60.0
 # An agent that is told to end first asks training for a checkpoint, and drains it.
 _EXIT_WAIT_S = 300.0
-STALLED_S = 3 * HEARTBEAT_S + 1
+STALLED_S = Timing().presence_s
 
 
 class HostState:
@@ -105,6 +106,11 @@ class HostState:
 
 def is_beating(node: Json) -> bool:
     return node["exit"] is None and bool(node["journal_bytes"]) and node["still_s"] < STALLED_S
+
+
+def exit_records(nodes: Json) -> dict[str, ExitRecord]:
+    found = {name: parse_exit_record(node["exit_record"]) for name, node in nodes.items()}
+    return {name: record for name, record in found.items() if record}
 
 
 def last_words(node: Json) -> str:

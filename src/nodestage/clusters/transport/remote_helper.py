@@ -218,6 +218,7 @@ def look(folder: str, nodes: List[str]) -> Optional[Json]:
         code = _text(f"{box}/exit") if "exit" in names else None
         log = _text(f"{box}/agent.log", 2000) if journal is None or code is not None else ""
         found[node] = {"journal_bytes": journal, "still_s": still_s, "exit": code, "log": log or ""}
+        found[node]["exit_record"] = _text(f"{box}/exit.json") if "exit.json" in names else None
     return {
         "nodes": found,
         "launch": launch,
