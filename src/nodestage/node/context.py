@@ -26,7 +26,7 @@ class Context:
         self.mailbox = mailbox
         self.job = job
         self.index = job.nodes.index(job.node(node))
-        self.network = Network(address, self.index, secrets.token)
+        self.network = Network(address, self.index, secrets.token, job.timing)
         self.run = run
         self.secrets = secrets
         echo = bool(os.environ.pop(ECHO_VARIABLE, ""))

@@ -31,7 +31,9 @@ class Handlers:
         self._datasets = datasets = Datasets(context)
         self.attempt = Attempt(context, datasets)
         self.cleaned = False
-        self._bench = Actions(context, lambda name: datasets.stager(name).stage(cached_only=True))
+        self._bench = Actions(
+            context, lambda name: encode(datasets.stager(name).stage(cached_only=True))
+        )
         self._dead_runs: list[str] = []  # those removed on the way to delivering
         self._cleaning = threading.Lock()
 

@@ -41,6 +41,8 @@ class Timing:
     stall_s: float = 900.0  # long work, such as a copy, that makes no progress
 
     # Staging
+    reach_s: float = 4.0  # for a node to answer at one of its addresses, when they are tried
+    idle_connection_s: float = 60.0  # a peer's connection that is silent, as it writes what it got
 
     # Training
 
@@ -74,7 +76,7 @@ ORDER = (
     ("call_s", "stuck_s", "a call's own limit names the cause better than the watchdog"),
     ("stall_s", "abandoned_s", "a copy's own limit names the cause better than the watchdog"),
     # Staging
-    #
+    ("quick_call_s", "idle_connection_s", "the caller is the one to give up on a call"),
     # Training
     #
     # Back ends

@@ -16,7 +16,7 @@ from nodestage.node.checks.dataset_check import require_samples
 from nodestage.node.context import Context
 from nodestage.node.staging.datasets import Datasets
 from nodestage.output.folder import Output
-from nodestage.protocol.codec import Json, decode
+from nodestage.protocol.codec import Json, decode, encode
 from nodestage.protocol.job import Training
 from nodestage.protocol.replies import AgentState, CoordinatorStatus
 
@@ -97,7 +97,7 @@ class Attempt:
         claim.refuse_changes(output, history, identity)
         if result := claim.finished_result(history, training, identity):
             return {"finished": result}
-        require_samples(training.recipe, self._datasets.staged)
+        require_samples(training.recipe, encode(self._datasets.staged))
         owner = {"place": place, "run": context.run, "host": socket.gethostname()}
         attempt = claim.claim_attempt(output, history, owner, context.journal)
         output.remove_uncommitted()
@@ -132,7 +132,7 @@ class Attempt:
         """Returns when this node's ranks have ended. The attempt goes on to its end by itself."""
         if self._member is None:
             self._context.refuse_if_stopping()
-            self._member = NodeSupervisor(self._context, rendezvous, self._datasets.staged)
+            self._member = NodeSupervisor(self._context, rendezvous, encode(self._datasets.staged))
             threading.Thread(target=self._take_part, daemon=True, name="member").start()
         self._member.ranks_ended.wait()
         return {"failures": [failure["message"] for failure in self._member.failures]}

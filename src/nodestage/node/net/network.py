@@ -13,12 +13,13 @@ from pathlib import Path
 from nodestage.node.net import rpc
 from nodestage.protocol.codec import Json
 from nodestage.protocol.mailbox import ANY_ADDRESS
+from nodestage.protocol.peers import GetIndex
 from nodestage.protocol.replies import Interface, Listening, Peer
+from nodestage.protocol.timing import Timing
 
 _SIOCGIFADDR = 0x8915
 _ARPHRD_INFINIBAND = 32
 _LOOPBACK = Interface("lo", "127.0.0.1")
-_TIMEOUT_S = 4.0
 
 
 def interfaces() -> list[Interface]:
@@ -42,12 +43,19 @@ def _figure(interface: str, name: str) -> int:
 
 
 class Network:
-    def __init__(self, address: str, index: int, token: str) -> None:
+    """This agent's server, and its connections to the other nodes."""
+
+    def __init__(self, address: str, index: int, token: str, timing: Timing) -> None:
         self.peers: list[Peer] = []  # by node
         self.services: dict[str, Callable[[Json], Json]] = {}
         self._bind = "" if address == ANY_ADDRESS else address
         self._index = index
         self._token = token
+        self._timing = timing
+        self._services = rpc.Services()
+        self._services.untyped = self._answer
+        self.serve = self._services.add
+        self.serve(GetIndex, lambda request: index)
 
     @property
     def address(self) -> str:
@@ -61,27 +69,28 @@ class Network:
         return (self.peers[self._index] if self.peers else _LOOPBACK).interface
 
     def listen(self) -> Listening:
-        server = rpc.serve(self._bind, self._token, self._answer)
+        server = rpc.listen(self._bind, self._token, self._services, self._timing)
         usable = [each for each in interfaces() if self._bind in ("", each.address)]
         return Listening(server.server_address[1], usable)
 
     def _answer(self, request: Json) -> Json:
         if service := self.services.get(request.get("service", "")):
             return service(request)
-        return {"index": self._index}
+        return {}
 
     def dial(self, node: int) -> rpc.Client:
-        return rpc.Client(self.peers[node].address, self.peers[node].port, self._token)
+        peer = self.peers[node]
+        return rpc.Client(peer.address, peer.port, self._token, self._timing.quick_call_s)
 
     def reach(self, targets: list[Peer]) -> list[Interface | None]:
         """For each target that answers as itself, this node's own end of the connection."""
         names = {each.address: each.interface for each in interfaces()}
 
         def try_one(target: Peer) -> Interface | None:
-            client = rpc.Client(target.address, target.port, self._token, _TIMEOUT_S)
+            client = rpc.Client(target.address, target.port, self._token, self._timing.reach_s)
             with contextlib.closing(client):
                 # A bridge such as docker0 has the same address on every host.
-                if client.exchange({}) != {"index": target.index}:
+                if client.ask(GetIndex()) != target.index:
                     return None
             return Interface(names.get(client.own_address, ""), client.own_address)
 

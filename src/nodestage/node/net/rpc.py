@@ -1,4 +1,4 @@
-"""How agents talk, with no orchestrator between them: a JSON line out, and one back.
+"""Calls between agents: a request as one line of JSON, its reply as another, then any bytes.
 
 A caller must prove that it holds the run's token.
 """
@@ -12,10 +12,17 @@ import os
 import socket
 import socketserver
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, decode, encode
+from nodestage.protocol.requests import Request
+
+if TYPE_CHECKING:  # the remote shell's client has to start fast
+    from nodestage.protocol.timing import Timing
+
+R = TypeVar("R")
+Q = TypeVar("Q", bound=Request[Any])
 
 # In an answer, this key holds chunks of bytes to send after the line.
 BODY = "body"
@@ -29,11 +36,56 @@ def _proof(token: str, nonce: bytes) -> bytes:
     return hmac.digest(token.encode(), nonce, "sha256")
 
 
+class WithBody(Generic[R]):
+    """A reply, and bytes to send after it. The reply must tell the caller how many to read."""
+
+    def __init__(self, reply: R, chunks: Iterable[bytes]) -> None:
+        self.reply = reply
+        self.chunks = chunks
+
+
+class Services:
+    """The requests that a server answers, each with its handler."""
+
+    def __init__(self) -> None:
+        self.untyped: Callable[[Json], Json] = lambda request: {}
+        self._handlers: dict[str, tuple[type[Request[Any]], Callable[[Any], object]]] = {}
+
+    def add(self, kind: type[Q], handler: Callable[[Q], object]) -> None:
+        """Answer with what `handler` returns: the request's reply, a `WithBody` of it, or None.
+
+        It replaces any earlier handler, and is called in one thread for each connection.
+        """
+        self._handlers[kind.name] = kind, handler
+
+    def answer(self, line: bytes) -> tuple[object, Iterable[bytes]]:
+        """Return the encoded reply and its body. A request that has no handler yet gets None."""
+        if isinstance(message := json.loads(line), dict):
+            untyped = dict(self.untyped(message))
+            return untyped, untyped.pop(BODY, ())
+        name, fields = message
+        if name not in self._handlers:
+            return None, ()
+        kind, handler = self._handlers[name]
+        reply = handler(decode(kind, fields))
+        if isinstance(reply, WithBody):
+            return encode(reply.reply), reply.chunks
+        return encode(reply), ()
+
+
 def serve(address: str, token: str, answer: Callable[[Json], Json]) -> socketserver.TCPServer:
-    """Listen on a free port until the process ends."""
+    from nodestage.protocol.timing import Timing
+
+    services = Services()
+    services.untyped = answer
+    return listen(address, token, services, Timing())
+
+
+def listen(address: str, token: str, services: Services, timing: Timing) -> socketserver.TCPServer:
+    """Answer requests on a free port, until the process ends."""
 
     class Handler(socketserver.StreamRequestHandler):
-        timeout = 6 * _TIMEOUT_S  # a caller may be busy writing what it was sent
+        timeout = timing.idle_connection_s
         disable_nagle_algorithm = True
 
         def handle(self) -> None:
@@ -44,8 +96,7 @@ def serve(address: str, token: str, answer: Callable[[Json], Json]) -> socketser
                 if not hmac.compare_digest(self.rfile.read(len(expected)), expected):
                     return
                 while line := self.rfile.readline(_LONGEST_LINE):
-                    reply = dict(answer(json.loads(line)))
-                    body = reply.pop(BODY, ())
+                    reply, body = services.answer(line)
                     self.wfile.write(json.dumps(reply).encode() + b"\n")
                     for chunk in body:
                         self.wfile.write(chunk)
@@ -60,6 +111,8 @@ def serve(address: str, token: str, answer: Callable[[Json], Json]) -> socketser
 
 
 class Client:
+    """One connection to a server, made on first use and again after a failure."""
+
     def __init__(self, address: str, port: int, token: str, timeout_s: float = _TIMEOUT_S) -> None:
         self.own_address = ""  # the one by which this host was last seen to reach the peer
         self._peer = (address, port)
@@ -68,7 +121,13 @@ class Client:
         self._stream: Any = None
         self._socket: socket.socket | None = None
 
-    def exchange(self, request: Json) -> Json | None:
+    def ask(self, request: Request[R]) -> R | None:
+        """Return the reply, or None if the peer is out of reach or does not serve this yet."""
+        answer = self.exchange([request.name, encode(request)])
+        reply: R | None = None if answer is None else decode(request.reply_type, answer)
+        return reply
+
+    def exchange(self, request: object) -> Json | None:
         """The peer's answer, or None if it cannot be reached just now."""
         try:
             if self._stream is None:

@@ -8,12 +8,12 @@ import threading
 from nodestage.errors import NodestageError
 from nodestage.node.context import Context
 from nodestage.node.staging.stager import Stager
-from nodestage.protocol.codec import Json
+from nodestage.protocol.replies import StagedDataset
 
 
 class Datasets:
     def __init__(self, context: Context) -> None:
-        self.staged: dict[str, Json] = {}
+        self.staged: dict[str, StagedDataset] = {}
         self._context = context
         self._stagers: dict[str, Stager] = {}
         self._making_stager = threading.Lock()
@@ -29,7 +29,7 @@ class Datasets:
         names = self._context.job.datasets
         return next((name for name in names if self.stager(name).source_id == source_id), None)
 
-    def stage(self, dataset: str, cached_only: bool) -> Json | None:
+    def stage(self, dataset: str, cached_only: bool) -> StagedDataset | None:
         self._context.refuse_if_stopping()
         self._context.cache.scratch.remove_dead_runs()
         self._context.staging = dataset

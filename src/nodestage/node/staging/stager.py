@@ -22,6 +22,7 @@ from nodestage.node.transfer.relay import Relay
 from nodestage.node.transfer.roles import Roles
 from nodestage.node.transfer.swarm import Swarm
 from nodestage.protocol.codec import Json, digest
+from nodestage.protocol.replies import StagedDataset
 from nodestage.stores import FileInfo, open_store
 from nodestage.system.files import Lock
 
@@ -49,7 +50,7 @@ class Stager:
             context, name, self._store, self.source_id, self._lister, self._meter
         )
 
-    def stage(self, cached_only: bool = False) -> Json | None:
+    def stage(self, cached_only: bool = False) -> StagedDataset | None:
         """With `cached_only`, copy nothing, and return None if there is no copy."""
         self._began = self._began or time.monotonic()
         self._let_go(drop=False)
@@ -206,18 +207,18 @@ class Stager:
                 "End that run, and try again: the copy is then mended."
             )
 
-    def _report(self, entry: Entry) -> Json:
+    def _report(self, entry: Entry) -> StagedDataset:
         assert self._began is not None
         facts = entry.facts()
-        return {
-            "path": str(entry.data),
-            "files": facts.files,
-            "bytes": facts.bytes,
-            "origin_bytes": self._meter.bytes["origin"],
-            "peer_bytes": self._meter.bytes["peer"],
-            "seconds": round(time.monotonic() - self._began, 3),
-            "fingerprint": facts.listing,
+        return StagedDataset(
+            path=str(entry.data),
+            files=facts.files,
+            bytes=facts.bytes,
+            origin_bytes=self._meter.bytes["origin"],
+            peer_bytes=self._meter.bytes["peer"],
+            seconds=round(time.monotonic() - self._began, 3),
+            fingerprint=facts.listing,
             # Shares differ, so a partitioned dataset is known by its listing.
-            "digest": facts.listing if facts.share else facts.digest,
-            "share": facts.share and facts.share["weights"][facts.share["index"]],
-        }
+            digest=facts.listing if facts.share else facts.digest,
+            share=facts.share and facts.share["weights"][facts.share["index"]],
+        )
