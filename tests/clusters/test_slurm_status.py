@@ -9,7 +9,13 @@ from nodestage.clusters.slurm.status import status_of
 
 def test_a_job_that_slurm_has_forgotten_or_whose_id_is_another_s():
     def node(still_s, code=None):
-        return {"exit": code, "exit_record": None, "journal_bytes": 9, "still_s": still_s, "log": ""}
+        return {
+            "exit": code,
+            "exit_record": None,
+            "journal_bytes": 9,
+            "still_s": still_s,
+            "log": "",
+        }
 
     nodes = {"beats": node(1), "silent": node(99), "killed": node(99, "137")}
     seen = {"nodes": nodes, "launch": {"job": "7"}, "log": "", "age_s": 999}
