@@ -35,4 +35,4 @@ def _prestage(job: Job) -> dict[str, Any]:
         run.once(connect)
         run.on_each_node(stage_node, together=False)  # each warm node is a gain by itself
         check_copies_agree(run)
-    return run.report.to_json()
+    return run.result.to_json()

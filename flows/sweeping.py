@@ -6,6 +6,8 @@ from prefect import flow
 
 from nodestage.control.plan import plan_cache_upkeep
 from nodestage.errors import NodestageError
+from nodestage.protocol.cache import Swept
+from nodestage.protocol.codec import encode
 from nodestage.spec import Job
 from nodestage.tasks.allocate import allocated
 from nodestage.tasks.clean import release_dead_allocations, sweep_node
@@ -29,7 +31,7 @@ def sweep(job: str | list[str]) -> dict[str, Any]:
 def _sweep(job: Job) -> dict[str, Any]:
     plans = plan_cache_upkeep(job, "sweep")
     released = release_dead_allocations(plans[0])
-    swept: dict[str, Any] = {}
+    swept: dict[str, Swept] = {}
     delivered: list[str] = []
     for plan in plans:
         try:
@@ -41,5 +43,5 @@ def _sweep(job: Job) -> dict[str, Any]:
             if not swept and plan is plans[-1]:
                 raise
             say(f"passed over: {error}", warning=True)
-    nodes = [{"name": node, **found} for node, found in swept.items()]
+    nodes = [{"name": node, **encode(found)} for node, found in swept.items()]
     return {"status": "completed", "released": released, "delivered": delivered, "nodes": nodes}

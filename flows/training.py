@@ -58,13 +58,13 @@ def _attempt(plan: Plan, restarts: Restarts) -> dict[str, Any]:
     if staging := plan_staging_apart(plan):  # so that no GPU waits for data
         with allocated(staging, restarts) as run:
             if _prepare(run):
-                return run.report.to_json()
-        staged, plan = run.report, plan.preferring(run.allocation.nodes, run.allocation.nodes)
+                return run.result.to_json()
+        staged, plan = run.result, plan.preferring(run.allocation.nodes, run.allocation.nodes)
     with allocated(plan, restarts, staged) as run:
         if not _prepare(run) and (rendezvous := run.once(claim_output)):
             failure = train_nodes(run, rendezvous)
             drain_checkpoints(run, failure)
-    return run.report.to_json()
+    return run.result.to_json()
 
 
 def _prepare(run: Run) -> bool:

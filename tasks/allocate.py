@@ -13,6 +13,7 @@ from nodestage.control.cache_affinity import prefer_warm_nodes
 from nodestage.control.plan import Plan
 from nodestage.control.records import Records
 from nodestage.errors import LeftAlone, NodeLost, NodestageError, TransientError, Unreachable
+from nodestage.protocol import steps
 from nodestage.protocol.attempt import StopKind
 from nodestage.report.observer import WaitingNews, observer
 from nodestage.report.result import RunResult
@@ -45,8 +46,8 @@ def allocate(run: Run) -> None:
     except (TransientError, NodeLost) as error:
         observer().line(str(error), warning=True)  # now, and not after retries and the clean-up
         raise
-    run.report.place_on(run.allocation.nodes)
-    run.leg.grant(run.allocation.adopted)
+    run.result.place_on(run.allocation.nodes)
+    run.allocation_record.grant(run.allocation.adopted)
     if run.allocation.adopted:
         say("this job is already running; following it")
 
@@ -61,8 +62,8 @@ def allocated(
     the agents finish and clean up by themselves, and a rerun adopts them.
     """
     run = Run(plan)
-    run.report.staged_before = staged
-    observer().began(run.report)
+    run.result.staged_before = staged
+    observer().began(run.result)
     drop = plan.request.job.training is not None
     try:
         run.once(allocate)
@@ -102,7 +103,7 @@ def _may_train(run: Run) -> bool:
 
 def _completed_alone(run: Run) -> bool:
     """Once `sweep` has released its allocation, only `output` tells that from a cancel."""
-    job, attempt = run.allocation.plan.job, run.leg.attempt
+    job, attempt = run.allocation.plan.job, run.allocation_record.attempt
     if not attempt:
         return False
     try:
@@ -138,10 +139,10 @@ def _clean_up(run: Run, drop: bool, ending: BaseException | None) -> None:
     try:
         if run.allocation.is_open:
             _clean_nodes(run, drop)
-        run.leg.end(ending)
+        run.allocation_record.end(ending)
         # Only a run that has had `output` for its own may write there.
-        had_output = run.leg.attempt or (ending and run.story.attempt)
-        if had_output and run.allocation.is_open and run.agents_know("publish"):
+        had_output = run.allocation_record.attempt or (ending and run.record.attempt)
+        if had_output and run.allocation.is_open and run.allocation.knows(steps.WriteReport):
             run.once(write_report)
     except BaseException:
         run.allocation.detach()  # a second Ctrl-C: the agents end by themselves

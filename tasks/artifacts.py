@@ -27,8 +27,8 @@ _PATIENCE_S = 5.0
 
 
 class Publisher:
-    def __init__(self, story: RunRecord, run_name: str | None) -> None:
-        self._story = story
+    def __init__(self, record: RunRecord, run_name: str | None) -> None:
+        self._record = record
         self._run_name = run_name
         self._sent: dict[str, tuple[UUID, str, Any]] = {}
         self._error: str | None = None
@@ -60,12 +60,12 @@ class Publisher:
         try:
             publish()
         except Exception as error:
-            get_run_logger().warning("an artifact is missing: %s", self._story.scrub(repr(error)))
+            get_run_logger().warning("an artifact is missing: %s", self._record.scrub(repr(error)))
 
     def _put(self, kind: str, topic: str, description: str, data: Any) -> None:
         """Create or update. Keys let the UI list a job's artifacts over all of its runs."""
         if topic not in self._sent:
-            name = self._story.scrub(self._story.job.name).lower()
+            name = self._record.scrub(self._record.job.name).lower()
             key = re.sub(r"[^a-z0-9]+", "-", f"{name[:80]}-{topic.lower()}").strip("-")
             fields = {"type": kind, "key": key, "description": description, "data": data}
             id_ = self._client.create_artifact(ArtifactCreate(flow_run_id=flow_run.id, **fields)).id
@@ -75,29 +75,29 @@ class Publisher:
 
     def _of_attempt(self, description: str) -> str:
         """A run that is retried has each of its artifacts again."""
-        attempt = self._story.attempt
+        attempt = self._record.attempt
         return f"{description} (attempt {attempt})" if attempt else description
 
     def _progress(self) -> None:
-        for topic, (share, detail) in figures.progress(self._story).items():
+        for topic, (share, detail) in figures.progress(self._record).items():
             self._put("progress", f"{topic} progress", detail, round(100.0 * share, 1))
 
     def _failure(self) -> None:
         if self._error:
-            text = summary.failure(self._story, self._error)
+            text = summary.failure(self._record, self._error)
             self._put("markdown", "failure", self._of_attempt("Why the run failed"), text)
 
     def _results(self) -> None:
-        if self._story.attempt:
-            text = summary.results(self._story)
+        if self._record.attempt:
+            text = summary.results(self._record)
             self._put("markdown", "results", self._of_attempt("Results and checkpoints"), text)
 
     def _curves(self) -> None:
-        if svg := charts.curves(self._story):
+        if svg := charts.curves(self._record):
             url = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
             self._put("image", "curves", self._of_attempt("Metrics by epoch"), url)
 
     def _staging(self) -> None:
-        if rows := figures.staging_rows(self._story):
+        if rows := figures.staging_rows(self._record):
             description = self._of_attempt("What each node staged")
             self._put("table", "staging", description, json.dumps(rows))

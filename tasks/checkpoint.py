@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from nodestage.errors import AttemptFailed, NodestageError, Stopped
-from nodestage.protocol.codec import Json, decode
-from nodestage.protocol.endings import ErrorRecord
+from nodestage.protocol import steps
+from nodestage.protocol.attempt import NodeResult
+from nodestage.protocol.endings import AttemptStatus
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
 
 
 @io_task("checkpoint {node}")
-def checkpoint_node(run: Run, node: str) -> Json:
-    result: Json = run.call(node, "checkpoint")
-    run.report.take_result(result)
-    for path in result["undelivered"]:
+def checkpoint_node(run: Run, node: str) -> NodeResult:
+    result = run.ask(node, steps.AwaitResult())
+    run.result.add_attempt(result)
+    for path in result.undelivered:
         say(f"{node}: a checkpoint that did not reach `output` is kept in {path}", warning=True)
     return result
 
@@ -25,15 +26,17 @@ def drain_checkpoints(run: Run, failure: NodestageError | None) -> None:
     except NodestageError as error:
         raise failure or error from None
     # The lead saw every node, and so knows which rank's failure came first.
-    result = results.get(run.lead, {"status": None})
+    result = results.get(run.lead)
+    status = result.status if result else None
     some_lost = len(results) < len(run.allocation.nodes)
     if failure and not isinstance(failure, AttemptFailed):
         raise failure
-    if failure and some_lost and result["status"] in (None, "failed"):
+    if failure and some_lost and status in (None, AttemptStatus.FAILED):
         raise failure
-    if result["status"] == "cancelled":
+    if status is AttemptStatus.CANCELLED:
         raise Stopped("The job was cancelled.")
-    if result["status"] != "completed":
-        kept = [f"{node}:{path}" for node, each in results.items() for path in each["undelivered"]]
+    if status is not AttemptStatus.COMPLETED:
+        kept = [f"{node}:{path}" for node, each in results.items() for path in each.undelivered]
         note = f" The unsaved checkpoints are kept in {', '.join(kept)}." if kept else ""
-        raise decode(ErrorRecord, result["error"]).to_error(suffix=note)
+        assert result and result.error
+        raise result.error.to_error(suffix=note)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from nodestage.control.plan import Plan
 from nodestage.control.release import release_dead
-from nodestage.protocol.codec import Json
+from nodestage.protocol import steps
+from nodestage.protocol.cache import Swept
 from nodestage.system.units import format_size
 from nodestage.tasks.policy import io_task
 from nodestage.tasks.run import Run, say
@@ -12,7 +13,7 @@ from nodestage.tasks.run import Run, say
 
 @io_task("clean {node}")
 def clean_node(run: Run, node: str, drop: bool) -> None:
-    run.call(node, "clean", drop=drop)
+    run.ask(node, steps.Clean(drop))
 
 
 @io_task("release dead allocations")
@@ -24,13 +25,13 @@ def release_dead_allocations(plan: Plan) -> list[str]:
 
 
 @io_task("sweep {node}")
-def sweep_node(run: Run, node: str) -> Json:
-    swept: Json = run.call(node, "sweep")
-    freed = format_size(sum(entry["disk_bytes"] for entry in swept["evicted"]))
+def sweep_node(run: Run, node: str) -> Swept:
+    swept = run.ask(node, steps.Sweep())
+    freed = format_size(swept.freed_bytes)
     say(
-        f"{node}: removed {len(swept['dead_runs'])} dead run(s); "
-        f"evicted {len(swept['evicted'])} cached dataset(s), {freed}"
+        f"{node}: removed {len(swept.dead_runs)} dead run(s); "
+        f"evicted {len(swept.evicted)} cached dataset(s), {freed}"
     )
-    for path in swept["undelivered"]:
+    for path in swept.undelivered:
         say(f"{node}: {path} may be a checkpoint's only copy, and is kept", warning=True)
     return swept

@@ -65,24 +65,24 @@ def for_each_job(
     work: Callable[[Job], Json],
     then: Callable[[str, Job], None] = lambda location, job: None,
 ) -> Json:
-    """One job's report; or, for a list, all of them under `jobs`. A bad job stops no other."""
+    """One job's result; or, for a list, all of them under `jobs`. A bad job stops no other."""
 
     def one(location: str) -> Json:
-        report = work(checked := read_job(location, training=False))
+        result = work(checked := read_job(location, training=False))
         then(location, checked)
-        return report
+        return result
 
     if isinstance(job, str) and job:
         return one(job)
-    reports, failures = [], []
+    results, failures = [], []
     for location in _listed(job):
         try:
-            reports.append(one(location))
+            results.append(one(location))
         except NodestageError as error:
             failures.append(f"{public_url(location)}: {error}")
             say(failures[-1], warning=True)
     if failures:
         raise NodestageError("\n".join(failures))
-    if not reports:
+    if not results:
         say("no job is set, so there is nothing to do; set this deployment's `job` parameter")
-    return {"status": "completed", "jobs": reports}
+    return {"status": "completed", "jobs": results}

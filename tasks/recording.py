@@ -1,4 +1,4 @@
-"""One story for each job of a flow run, which its artifacts and its report are drawn from."""
+"""One record for each job of a flow run, which its artifacts and its report are drawn from."""
 
 from __future__ import annotations
 
@@ -13,27 +13,28 @@ from nodestage.report.result import RunResult
 from nodestage.spec import Job
 from nodestage.tasks.artifacts import Publisher
 
-_story: ContextVar[RunRecord | None] = ContextVar("story", default=None)
+_record: ContextVar[RunRecord | None] = ContextVar("record", default=None)
 
 
 @contextlib.contextmanager
 def recording(job: Job, run_name: str | None) -> Generator[None]:
-    """Every allocation that is made within this joins one story."""
-    story, error = RunRecord(job), None
-    publisher = Publisher(story, run_name and story.scrub(run_name))
-    token = _story.set(story)
+    """Every allocation that is made within this joins one record."""
+    record, error = RunRecord(job), None
+    publisher = Publisher(record, run_name and record.scrub(run_name))
+    token = _record.set(record)
     try:
         yield
     except Exception as caught:
         error = None if isinstance(caught, Stopped) else str(caught) or repr(caught)
         raise
     finally:
-        _story.reset(token)
+        _record.reset(token)
         publisher.finish(error)
 
 
-def join_story(plan: Plan, report: RunResult) -> tuple[RunRecord, AllocationRecord]:
-    story, request = _story.get() or RunRecord(plan.job), plan.request
-    story.secrets += request.secrets.values()
-    story.legs.append(leg := AllocationRecord(report, request.runs_ranks, request.wants_gpus))
-    return story, leg
+def join_record(plan: Plan, result: RunResult) -> tuple[RunRecord, AllocationRecord]:
+    record, request = _record.get() or RunRecord(plan.job), plan.request
+    record.secrets += request.secrets.values()
+    allocation = AllocationRecord(result, request.runs_ranks, request.wants_gpus)
+    record.allocations.append(allocation)
+    return record, allocation

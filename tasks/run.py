@@ -1,10 +1,10 @@
-"""One attempt as the tasks see it: its allocation, its report and its log."""
+"""One attempt as the tasks see it: its allocation, its result and its log."""
 
 from __future__ import annotations
 
 import logging
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 from prefect import Task, get_run_logger
 from prefect.futures import as_completed
@@ -13,11 +13,21 @@ from nodestage.control.allocation import Allocation
 from nodestage.control.plan import Plan
 from nodestage.errors import Interrupted, NodeLost, Stopped, TransientError, Unreachable
 from nodestage.protocol.attempt import StopKind
-from nodestage.protocol.codec import Json
+from nodestage.protocol.events import (
+    CheckpointCommitted,
+    Event,
+    Notice,
+    RankOutput,
+    StagingProgress,
+    TrainingProgress,
+)
+from nodestage.protocol.steps import Step
 from nodestage.report.observer import observer
 from nodestage.report.result import RunResult
 from nodestage.tasks.policy import interruptible, with_retries
-from nodestage.tasks.recording import join_story
+from nodestage.tasks.recording import join_record
+
+R = TypeVar("R")
 
 _LOG_PROGRESS_EVERY_S = 30.0
 
@@ -34,8 +44,8 @@ def _unlikeliness(error: BaseException) -> tuple[bool, ...]:
 class Run:
     def __init__(self, plan: Plan) -> None:
         self.allocation = Allocation(plan)
-        self.report = RunResult(plan.request.job)
-        self.story, self.leg = join_story(plan, self.report)
+        self.result = RunResult(plan.request.job)
+        self.record, self.allocation_record = join_record(plan, self.result)
         self.training_began = self.ranks_ended = False
         self.committed: str | None = None  # the newest checkpoint that this attempt made
         self._retries = plan.job.io_retries
@@ -44,15 +54,11 @@ class Run:
     @property
     def datasets(self) -> str:
         """For the names of tasks."""
-        return ", ".join(self.report.job.datasets) or "nothing"
+        return ", ".join(self.result.job.datasets) or "nothing"
 
     @property
     def lead(self) -> str:
         return self.allocation.nodes[0]
-
-    def agents_know(self, step: str) -> bool:
-        """Adopted agents may be an earlier release's, and would never answer a newer step."""
-        return True
 
     def once(self, io: Task[..., Any], *args: Any) -> Any:
         """Run a task in the flow's own thread."""
@@ -77,29 +83,30 @@ class Run:
             raise min(failures, key=_unlikeliness)
         return {node: future.result() for node, future in futures.items()}
 
-    def call(self, node: str, step: str, **args: Any) -> Any:
+    def ask(self, node: str, step: Step[R]) -> R:
         """From within a task: have the agent do a step, and log what it says meanwhile."""
         try:
-            with self.leg.timing(node, step, args.get("dataset", "")):
-                return self.allocation.call(node, step, lambda e: self._hear(node, e), **args)
+            with self.allocation_record.timed(node, step):
+                return self.allocation.ask(node, step, lambda event: self._hear(node, event))
         except (TransientError, NodeLost) as error:
             observer().line(str(error), warning=True)  # Prefect logs it by itself
             raise
 
-    def _hear(self, node: str, event: Json) -> None:
-        self.leg.hear(node, event)
-        if event["kind"] == "log":
-            say("\n".join(f"[{node} rank {event['rank']}] {line}" for line in event["lines"]))
-        elif event["kind"] == "notice":
-            say(f"{node}: {event['text']}", event["warning"])
-        elif event["kind"] == "checkpoint":
-            self.report.checkpoint = self.committed = event["url"]
-            say(f"checkpoint committed: {event['url']}")
-        elif event["kind"] == "progress":
-            observer().progress(node, event)
-            now = time.monotonic()
-            if now - self._progress_logged_at.setdefault(node, now) > _LOG_PROGRESS_EVERY_S:
-                self._progress_logged_at[node] = now
-                what = event.get("dataset", "training")
-                share = event["done"] / max(event["total"], 1)
-                get_run_logger().info("%s: %s is %.0f%% done", node, what, 100 * share)
+    def _hear(self, node: str, event: Event) -> None:
+        self.allocation_record.add_event(node, event)
+        match event:
+            case RankOutput():
+                say("\n".join(f"[{node} rank {event.rank}] {line}" for line in event.lines))
+            case Notice():
+                say(f"{node}: {event.text}", event.warning)
+            case CheckpointCommitted():
+                self.result.checkpoint = self.committed = event.url
+                say(f"checkpoint committed: {event.url}")
+            case StagingProgress() | TrainingProgress():
+                observer().progress(node, event)
+                now = time.monotonic()
+                if now - self._progress_logged_at.setdefault(node, now) > _LOG_PROGRESS_EVERY_S:
+                    self._progress_logged_at[node] = now
+                    what = event.dataset if isinstance(event, StagingProgress) else "training"
+                    done = event.done / max(event.total, 1)
+                    get_run_logger().info("%s: %s is %.0f%% done", node, what, 100 * done)

@@ -12,6 +12,7 @@ from nodestage.cli import main
 from nodestage.cli.display import Pace
 from nodestage.cli.init import KINDS, starter_job
 from nodestage.cli.text import describe_progress
+from nodestage.protocol.events import StagingProgress, TrainingProgress
 from nodestage.spec import load_job
 from nodestage.spec.schema import job_schema
 from support import ROOT
@@ -90,9 +91,9 @@ def test_progress_has_the_recent_rate_and_the_time_left():
     pace = Pace()
     rates = [pace.after(done, now) for now, done in ((0, 0), (50, 1), (60, 101), (200, 241))]
     assert rates == [None, None, 10, 1]
-    staging = {"phase": "stage", "done": 1 << 20, "total": 91 << 20}
+    staging = StagingProgress("data", done=1 << 20, total=91 << 20)
     assert describe_progress(staging, 1 << 20) == "1.0 MiB of 91.0 MiB, 1.0 MiB/s, 1 min 30 s left"
-    early = {"phase": "train", "done": 0, "total": 0, "loss": None, "activity": "indexing"}
+    early = TrainingProgress(activity="indexing")
     assert describe_progress(early, None) == "indexing"
 
 

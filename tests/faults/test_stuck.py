@@ -88,7 +88,7 @@ def test_a_second_run_that_fails_before_it_follows_leaves_training_alone(project
 
     with training(project.script(WAITS).set(io_retries=0)) as (agents, (step,)):
         project.wait_for_note("a")
-        monkeypatch.setattr("nodestage.tasks.run.Run.call", fail)
+        monkeypatch.setattr("nodestage.tasks.run.Run.ask", fail)
         with pytest.raises(TransientError):
             project.train()
         (project.notes / "go").touch()

@@ -1,8 +1,9 @@
-"""The report and the artifacts' text, from stories whose figures are known."""
+"""The report and the artifacts' text, from records whose figures are known."""
 
 import dataclasses
 import html.parser
 import xml.etree.ElementTree as ElementTree
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -11,32 +12,44 @@ from markdown_it import MarkdownIt
 
 from nodestage.control.plan import plan_training
 from nodestage.errors import AttemptFailed
+from nodestage.protocol.endings import AttemptStatus
+from nodestage.protocol.events import StagingProgress
+from nodestage.protocol.history import EpochMetrics, OutputHistory, StoredCheckpoint, Straggler
+from nodestage.protocol.replies import StagedDataset
 from nodestage.report import charts, figures, page, summary
 from nodestage.report.advice import advise
-from nodestage.report.record import AllocationRecord, Phase, RunRecord
+from nodestage.report.record import AllocationRecord, Phase, RunRecord, Span
 from nodestage.report.result import RunResult
 from nodestage.spec import load_job
 
 MARKUP = '<img src=x onerror="alert(1)"> ``` [a](b) {{ 7 * 7 }} &amp;'
 
 
-def story_of(project, stage_s=2, **copy):
+def record_of(project, stage_s=2, **copy):
     """Nodes a:2,b:1 are held from second 10 to 110. They stage, start for 5 s, and train."""
     project.set(cluster={"nodes": "a:2,b:1"}, output="out").dataset("source")
     job = load_job(str(project.set(train={"dataset": "data"}).file), training=True)
     request = plan_training(job).request
-    leg = AllocationRecord(RunResult(request.job), True, True, asked_at=0, granted_at=10, attempt=1)
-    leg.first_step_at, leg.ended_at, leg.status = 15 + stage_s, 110, "completed"
+    allocation = AllocationRecord(
+        RunResult(request.job), True, True, asked_at=0, granted_at=10, attempt=1
+    )
+    allocation.first_step_at, allocation.ended_at, allocation.status = (
+        15 + stage_s,
+        110,
+        AttemptStatus.COMPLETED,
+    )
     for node in "ab":
-        leg.spans += [
-            Phase(node, "stage", 10, 10 + stage_s),
-            Phase(node, "train", 10 + stage_s, 108),
+        allocation.spans += [
+            Span(node, Phase.STAGE, 10, 10 + stage_s),
+            Span(node, Phase.TRAIN, 10 + stage_s, 108),
         ]
-        leg.report.probes[node] = {"nvme": node == "a"}
+        allocation.result.probes[node] = SimpleNamespace(nvme=node == "a")
         sizes = {"files": 10, "bytes": 10**9, "origin_bytes": 5 * 10**8, "peer_bytes": 5 * 10**8}
-        leg.report.datasets[node]["data"] = {**sizes, "seconds": stage_s, **copy}
-    metrics = [{"epoch": n, "loss": 2 / n, "val_top1": n / 4, "data_wait": 0.01} for n in (1, 2)]
-    return RunRecord(job, [leg], request.secrets.values(), {"metrics": metrics})
+        allocation.result.datasets[node]["data"] = StagedDataset(
+            "path", **sizes | copy, seconds=stage_s, fingerprint="", digest="", share=None
+        )
+    metrics = [EpochMetrics(n, loss=2 / n, val_top1=n / 4, data_wait=0.01) for n in (1, 2)]
+    return RunRecord(job, [allocation], request.secrets.values(), OutputHistory(metrics))
 
 
 class Parsed(html.parser.HTMLParser):
@@ -54,38 +67,43 @@ class Parsed(html.parser.HTMLParser):
 
 
 def test_every_second_of_every_rank_is_accounted_for(project):
-    story = story_of(project)
-    assert figures.rank_seconds(story) == {"stage": 6, "start": 15, "train": 273, "idle": 6}
-    assert figures.headlines(story)["GPU time not training"] == "9%"
-    assert advise(story) == []
+    record = record_of(project)
+    assert figures.rank_seconds(record) == {
+        Phase.STAGE: 6,
+        Phase.START: 15,
+        Phase.TRAIN: 273,
+        Phase.IDLE: 6,
+    }
+    assert figures.headlines(record)["GPU time not training"] == "9%"
+    assert advise(record) == []
 
 
 def test_advice_follows_the_figures_with_the_greatest_gain_first(project):
-    story = story_of(project, stage_s=60, files=10**6, origin_bytes=10**9, peer_bytes=0)
-    straggler = {"rank": 2, "node": "b", "cause": "data", "slower_by": 0.25}
-    story.stored["metrics"][-1] |= {"data_wait": 0.4, "straggler": straggler}
-    staging, waiting, straggling, small, reread = advise(story)
+    record = record_of(project, stage_s=60, files=10**6, origin_bytes=10**9, peer_bytes=0)
+    straggler = Straggler(2, "b", "data", slower_by=0.25)
+    record.history.metrics[-1] = EpochMetrics(2, data_wait=0.4, straggler=straggler)
+    staging, waiting, straggling, small, reread = advise(record)
     assert staging.startswith("Staging took 1 min 0 s, 60% of the ranks' time")
     assert "40% of each step" in waiting and "not NVMe on b:" in waiting
     assert straggling.startswith("Rank 2 on b was 25% slower")
     assert "1,000,000 files" in small and "2.0 times over" in reread
-    (warm,) = advise(story_of(project, stage_s=60, origin_bytes=0, peer_bytes=0))
+    (warm,) = advise(record_of(project, stage_s=60, origin_bytes=0, peer_bytes=0))
     assert "`immutable: true`" in warm
 
 
 def test_no_cache_is_promised_where_scratch_does_not_last(project):
-    story = story_of(project, stage_s=60)
-    assert "finds the data cached" in advise(story)[0]
-    report = story.legs[0].report
-    report.job = dataclasses.replace(report.job, scratch_lasts=False)
-    assert "Scratch ends with each allocation" in advise(story)[0]
+    record = record_of(project, stage_s=60)
+    assert "finds the data cached" in advise(record)[0]
+    result = record.allocations[0].result
+    result.job = dataclasses.replace(result.job, scratch_lasts=False)
+    assert "Scratch ends with each allocation" in advise(record)[0]
 
 
 def test_work_after_the_last_checkpoint_counts_as_lost(project):
-    story, broken = story_of(project), story_of(project).legs[0]
+    record, broken = record_of(project), record_of(project).allocations[0]
     broken.checkpoints.append((68, "url"))
-    story.legs.insert(0, broken)
-    assert advise(story)[0].startswith("Restarts threw away 40.0 s of training")
+    record.allocations.insert(0, broken)
+    assert advise(record)[0].startswith("Restarts threw away 40.0 s of training")
 
 
 def test_users_text_stays_text_and_secrets_stay_out(project):
@@ -93,26 +111,28 @@ def test_users_text_stays_text_and_secrets_stay_out(project):
     project.set(name=MARKUP, train={"env": {"HF_TOKEN": secrets[0], "PLAIN": secrets[1]}})
     source = f"https://user:{secrets[2]}@127.0.0.1/x.tar"
     project.dataset(source, "env", storage_options={"headers": {"X-Plain": secrets[3]}})
-    story = story_of(project)
-    story.legs[0].end(AttemptFailed(f"{MARKUP} {secrets[0]} \udcff"))
-    story.legs[0].checkpoints.append((50, MARKUP))
-    story.stored["checkpoints"] = [{"name": MARKUP, "attempt": 1, "bytes": 1, "url": MARKUP}]
-    story.stored["metrics"][0]["loss"] = float("nan")
-    artifacts = summary.results(story) + "\n\n" + summary.failure(story, story.legs[0].error)
-    for text in (page.render(story), MarkdownIt().render(artifacts)):
+    record = record_of(project)
+    record.allocations[0].end(AttemptFailed(f"{MARKUP} {secrets[0]} \udcff"))
+    record.allocations[0].checkpoints.append((50, MARKUP))
+    record.history.checkpoints.append(StoredCheckpoint(MARKUP, attempt=1, bytes=1, url=MARKUP))
+    record.history.metrics[0] = EpochMetrics(1, loss=float("nan"))
+    artifacts = (
+        summary.results(record) + "\n\n" + summary.failure(record, record.allocations[0].error)
+    )
+    for text in (page.render(record), MarkdownIt().render(artifacts)):
         parsed = Parsed(text.encode().decode())
         assert MARKUP in parsed.text and not any(secret in text for secret in secrets)
         assert not parsed.tags & {"img", "a", "script", "link"}
         assert not parsed.attributes & {"src", "href", "onerror"}
-    assert "source: https://127.0.0.1/x.tar" in page.render(story)
-    assert "nan" not in ElementTree.tostring(ElementTree.fromstring(charts.curves(story))).decode()
+    assert "source: https://127.0.0.1/x.tar" in page.render(record)
+    assert "nan" not in ElementTree.tostring(ElementTree.fromstring(charts.curves(record))).decode()
 
 
 def test_progress_is_the_mean_over_the_nodes(project):
-    leg = (story := story_of(project)).legs[0]
-    del leg.report.datasets["b"]["data"]
-    leg.hear("b", {"kind": "progress", "phase": "stage", "dataset": "data", "done": 1, "total": 2})
-    assert figures.progress(story) == {"staging data": (0.75, "`data` is ready on 1 of 2 nodes")}
+    allocation = (record := record_of(project)).allocations[0]
+    del allocation.result.datasets["b"]["data"]
+    allocation.add_event("b", StagingProgress("data", done=1, total=2))
+    assert figures.progress(record) == {"staging data": (0.75, "`data` is ready on 1 of 2 nodes")}
 
 
 @given(st.floats(1e-6, 1e12))

@@ -8,13 +8,17 @@ import threading
 import time
 from collections.abc import Generator
 
+import rich.progress
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn
 
 from nodestage.cli.text import describe_progress
 from nodestage.protocol.codec import Json
+from nodestage.protocol.endings import AttemptStatus
+from nodestage.protocol.events import Progress, TrainingProgress
 from nodestage.report.observer import Observer
 from nodestage.report.result import RunResult
+from nodestage.system.deadline import Interval
 
 _PLAIN_EVERY_S = 10.0
 _PACE_OVER_S = 30.0
@@ -40,7 +44,7 @@ class Pace:
 class Display(Observer):
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-        self._bars = Progress(
+        self._bars = rich.progress.Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=20),
             TaskProgressColumn(),
@@ -51,9 +55,11 @@ class Display(Observer):
         )
         self._ids: dict[str, TaskID] = {}
         self._paces: dict[str, Pace] = collections.defaultdict(Pace)
-        self._printed_at: dict[str, float] = {}
+        self._plain_lines: dict[str, Interval] = collections.defaultdict(
+            lambda: Interval(_PLAIN_EVERY_S, at_once=False)
+        )
         self._lock = threading.Lock()
-        self._report: RunResult | None = None
+        self._result: RunResult | None = None
 
     def __enter__(self) -> Display:
         return self
@@ -67,36 +73,37 @@ class Display(Observer):
         with self._console.status(what):
             yield
 
-    def began(self, report: RunResult) -> None:
-        self._report = report
+    def began(self, result: RunResult) -> None:
+        self._result = result
 
-    def result(self, status: str) -> Json:
-        if self._report:
-            return self._report.to_json(status)
-        return {"status": status, "nodes": [], "training": None, "checkpoint": None, "report": None}
+    def result(self, status: AttemptStatus) -> Json:
+        if self._result:
+            return self._result.to_json(status)
+        empty: Json = {"nodes": [], "training": None, "checkpoint": None, "report": None}
+        return {"status": status.value, **empty}
 
     def line(self, text: str, warning: bool = False) -> None:
         text = text.encode(errors="backslashreplace").decode()
         self._console.print(text, style="yellow" if warning else None, soft_wrap=True)
 
-    def progress(self, node: str, event: Json) -> None:
-        label = "training" if event["phase"] == "train" else f"{node}: {event['dataset']}"
+    def progress(self, node: str, event: Progress) -> None:
+        label = "training" if isinstance(event, TrainingProgress) else f"{node}: {event.dataset}"
         with self._lock:
-            if event["phase"] == "staged":
-                if label in self._ids:
-                    self._bars.update(self._ids[label], visible=False)
-                return
-            now = time.monotonic()
-            detail = describe_progress(event, self._paces[label].after(event["done"], now))
+            rate = self._paces[label].after(event.done, time.monotonic())
+            detail = describe_progress(event, rate)
             if self._console.is_terminal:
                 self._draw(label, event, detail)
-            elif now - self._printed_at.setdefault(label, now) > _PLAIN_EVERY_S:
-                self._printed_at[label] = now
+            elif self._plain_lines[label].due():
                 self.line(f"{label}: {detail}")
 
-    def _draw(self, label: str, event: Json, detail: str) -> None:
+    def staged(self, node: str, dataset: str) -> None:
+        with self._lock:
+            if (bar := self._ids.get(f"{node}: {dataset}")) is not None:
+                self._bars.update(bar, visible=False)
+
+    def _draw(self, label: str, event: Progress, detail: str) -> None:
         if label not in self._ids:
             self._bars.start()
             self._ids[label] = self._bars.add_task(label, total=None, detail=detail)
-        figures = {"completed": event["done"], "total": event["total"] or None}
-        self._bars.update(self._ids[label], detail=detail, visible=True, **figures)
+        bar, total = self._ids[label], event.total or None
+        self._bars.update(bar, completed=event.done, total=total, detail=detail, visible=True)

@@ -16,7 +16,8 @@ from nodestage.control.monitor import Absence, JobMonitor, LogLine, NodeView, fi
 from nodestage.control.plan import training_name
 from nodestage.control.records import Records
 from nodestage.errors import JobError, NodestageError
-from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.codec import Json, decode, encode
+from nodestage.protocol.events import Progress, TrainingProgress
 from nodestage.protocol.replies import AgentState, AgentStatus
 from nodestage.protocol.stack_report import describe_stacks
 from nodestage.spec import Job, load_job
@@ -144,10 +145,10 @@ def _status_text(found: Json) -> str:
 
 
 def _progress(node: Json) -> str:
-    if not (event := node.get("progress")):
+    if not (event := decode(Progress | None, node.get("progress"))):
         return ""
     said = describe_progress(event)
-    return said if event["phase"] == "train" else f"{event['dataset']}: {said}"
+    return said if isinstance(event, TrainingProgress) else f"{event.dataset}: {said}"
 
 
 def logs(args: Namespace) -> Outcome:

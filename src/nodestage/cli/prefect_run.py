@@ -19,6 +19,7 @@ from nodestage.cli.exiting import server_lost
 from nodestage.cli.proxies import exempt_loopback
 from nodestage.errors import JobError, NodestageError, Stopped
 from nodestage.protocol.codec import Json
+from nodestage.protocol.endings import AttemptStatus
 from nodestage.report.observer import observed_by
 from nodestage.spec import Job, public_location
 from nodestage.system.processes import die_with_parent
@@ -65,11 +66,11 @@ def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> 
             with already_checked(job):
                 result = _despite_the_server(getattr(flows, name), shown, parameters, display)
         except (KeyboardInterrupt, Stopped):
-            return display.result("cancelled")
+            return display.result(AttemptStatus.CANCELLED)
         except JobError:
             raise
         except NodestageError as error:
-            return {**display.result("failed"), "error": str(error)}
+            return {**display.result(AttemptStatus.FAILED), "error": str(error)}
     return result
 
 

@@ -6,7 +6,8 @@ import sys
 import time
 
 from nodestage.protocol.codec import Json
-from nodestage.report.result import describe_step
+from nodestage.protocol.events import Progress, TrainingProgress
+from nodestage.report.result import describe_training
 from nodestage.system.units import format_duration, format_size
 
 Outcome = tuple[Json, str]  # a command's result, and the same as text
@@ -22,10 +23,10 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
-def describe_progress(event: Json, rate: float | None = None) -> str:
-    done, total = event["done"], event["total"]
-    if event["phase"] == "train":
-        parts = [describe_step(event)]
+def describe_progress(event: Progress, rate: float | None = None) -> str:
+    done, total = event.done, event.total
+    if isinstance(event, TrainingProgress):
+        parts = [describe_training(event)]
     else:
         parts = [format_size(done) + (f" of {format_size(total)}" if total else "")]
         parts += [f"{format_size(rate)}/s"] if rate else []

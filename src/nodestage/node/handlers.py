@@ -84,10 +84,13 @@ class Handlers:
         context, datasets = self._context, self._datasets
         match step:
             case steps.ReadHistory(attempt):
-                return reporting.within_patience(lambda: reporting.gather(self._output(), attempt))
+                output = self._output()
+                return reporting.within_patience(lambda: reporting.read_history(output, attempt))
             case steps.WriteReport(attempt, html):
                 output = self._output()
-                return reporting.within_patience(lambda: reporting.publish(output, attempt, html))
+                return reporting.within_patience(
+                    lambda: reporting.write_report(output, attempt, html)
+                )
 
             case steps.ListCache():
                 return upkeep.list_entries(context.cache)
@@ -97,8 +100,7 @@ class Handlers:
                 ids = None if names is None else {datasets.stager(n).source_id for n in names}
                 return upkeep.evict(context.cache, ids)
             case steps.Sweep():
-                swept = upkeep.sweep(context.cache)
-                return {**swept, "dead_runs": self._dead_runs + swept["dead_runs"]}
+                return upkeep.sweep(context.cache, self._dead_runs)
 
             case steps.Examine():
                 return examine(context)

@@ -1,4 +1,4 @@
-"""The report's two errands to `output`, which only the nodes can open. Both are bounded."""
+"""Reading the report's figures from `output`, and storing the page there, on the flow's behalf."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ import importlib.metadata
 import json
 import platform
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from nodestage.errors import NotFound
 from nodestage.node.checkpoints import claim
 from nodestage.output.folder import METRICS, Output
-from nodestage.protocol.codec import Json
+from nodestage.protocol.attempt import AttemptResult
+from nodestage.protocol.codec import decode
+from nodestage.protocol.history import EpochMetrics, OutputHistory, PastAttempt, StoredCheckpoint
 from nodestage.system.parallel import within
 
 T = TypeVar("T")
@@ -28,48 +31,48 @@ def within_patience(work: Callable[[], T]) -> T:
     return within(_PATIENCE_S, work, "`output`")
 
 
-def gather(output: Output, attempt: int) -> Json:
-    """What `output` holds of the job, up to this attempt."""
+def read_history(output: Output, attempt: int) -> OutputHistory:
+    """Read what `output` holds of the job, up to this attempt."""
     history = claim.read_history(output, None)
     numbers = [n for n in output.attempts() if history.first_attempt <= n <= attempt][-_MOST_ROWS:]
-    results = {number: output.record(number, "result") or {} for number in numbers}
-    return {
-        "metrics": _metrics(output),
-        "checkpoints": [
-            {
-                "name": commit.name,
-                "attempt": commit.age_order[0],
-                "bytes": sum(file["size"] for file in commit.files),
-                "url": output.url_of(commit),
-            }
+    return OutputHistory(
+        metrics=_metrics(output),
+        checkpoints=[
+            StoredCheckpoint(
+                commit.name,
+                commit.age_order[0],
+                sum(file["size"] for file in commit.files),
+                output.url_of(commit),
+            )
             for commit in history.commits[-_MOST_ROWS:]
         ],
-        "more_checkpoints": max(len(history.commits) - _MOST_ROWS, 0),
-        "attempts": [
-            {
-                "attempt": number,
-                "status": result.get("status", "not recorded"),
-                "error": (result.get("error") or {}).get("message", ""),
-            }
-            for number, result in results.items()
-        ],
-        "versions": _versions(),
-        "report": output.store.url_of(REPORT) if REPORT in _beside_logs(output, attempt) else None,
-    }
+        more_checkpoints=max(len(history.commits) - _MOST_ROWS, 0),
+        attempts=[_past_attempt(output, number) for number in numbers],
+        versions=_versions(),
+        report=output.store.url_of(REPORT) if REPORT in _beside_logs(output, attempt) else None,
+    )
+
+
+def _past_attempt(output: Output, number: int) -> PastAttempt:
+    if not (stored := output.record(number, "result")):
+        return PastAttempt(number, "not recorded", "")
+    result = decode(AttemptResult, stored)
+    return PastAttempt(number, result.status, result.error.message if result.error else "")
 
 
 def _beside_logs(output: Output, attempt: int) -> list[str]:
     return output.store.names(f"logs/{attempt:04d}")
 
 
-def _metrics(output: Output) -> list[Json]:
-    """Thinned to what a chart can show. Only the last epoch keeps its figures for each rank."""
+def _metrics(output: Output) -> list[EpochMetrics]:
+    """Read as many epochs as a chart can show. Only the last keeps each rank's figures."""
     try:
         lines = output.store.get(METRICS).splitlines()
     except NotFound:
         return []
-    epochs = [json.loads(line) for line in lines[:: -(len(lines) // _MOST_EPOCHS + 1)][::-1]]
-    return [{**epoch, "ranks": []} for epoch in epochs[:-1]] + epochs[-1:]
+    kept = lines[:: -(len(lines) // _MOST_EPOCHS + 1)][::-1]
+    epochs = [decode(EpochMetrics, json.loads(line)) for line in kept]
+    return [replace(epoch, ranks=[]) for epoch in epochs[:-1]] + epochs[-1:]
 
 
 def _versions() -> dict[str, str]:
@@ -80,8 +83,8 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def publish(output: Output, attempt: int, html: str) -> str:
-    """Each run's stays beside its logs. The one at the top is the newest attempt's."""
+def write_report(output: Output, attempt: int, html: str) -> str:
+    """Store the page beside the attempt's logs, and at the top if the attempt is the newest."""
     paths = [f"logs/{attempt:04d}/{REPORT}"]
     if max(output.attempts(), default=0) == attempt:
         paths.append(REPORT)

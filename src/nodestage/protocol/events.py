@@ -83,6 +83,10 @@ class TrainingProgress:
     phase: Literal["train"] = "train"
     kind: Literal["progress"] = "progress"
 
+    @property
+    def stepping(self) -> bool:
+        return self.activity == "training"
+
 
 Progress = StagingProgress | TrainingProgress
 Event = Heartbeat | Reply | Notice | RankOutput | CheckpointCommitted | PeerLost | Progress

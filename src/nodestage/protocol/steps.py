@@ -13,8 +13,10 @@ from nodestage.protocol.attempt import (
     Rendezvous,
     StopKind,
 )
+from nodestage.protocol.cache import Swept
 from nodestage.protocol.checks import Check, NodeProbe
 from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.history import OutputHistory
 from nodestage.protocol.mailbox import Message
 from nodestage.protocol.replies import (
     AgentStatus,
@@ -180,7 +182,7 @@ class GetStacks(Step[list[Json]], name="stacks"):
 
 
 @dataclass(frozen=True)
-class ReadHistory(Step[Json], name="read_history"):
+class ReadHistory(Step[OutputHistory], name="read_history"):
     """Read what the report shows of `output`, up to this attempt."""
 
     attempt: int
@@ -213,7 +215,7 @@ class EvictCache(Step[Json], name="cache_evict", once=True):
 
 
 @dataclass(frozen=True)
-class Sweep(Step[Json], name="sweep", once=True):
+class Sweep(Step[Swept], name="sweep", once=True):
     pass
 
 

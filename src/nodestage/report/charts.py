@@ -7,20 +7,20 @@ from collections.abc import Callable
 from html import escape
 
 from nodestage.report import figures
-from nodestage.report.record import RunRecord
+from nodestage.report.record import Phase, RunRecord
 from nodestage.system.units import format_duration
 
 Points = list[tuple[float, float]]
 
 COLOURS = {
-    "allocate": "#b8bec7",
-    "probe": "#8d6fc4",
-    "stage": "#e69f00",
-    "start": "#8fcbec",
-    "train": "#0072b2",
-    "checkpoint": "#009e73",
-    "clean": "#cc79a7",
-    "idle": "#b8bec7",
+    Phase.ALLOCATE: "#b8bec7",
+    Phase.PROBE: "#8d6fc4",
+    Phase.STAGE: "#e69f00",
+    Phase.START: "#8fcbec",
+    Phase.TRAIN: "#0072b2",
+    Phase.CHECKPOINT: "#009e73",
+    Phase.CLEAN: "#cc79a7",
+    Phase.IDLE: "#b8bec7",
 }
 _FAILED, _INK, _GRID = "#d33f2f", "#7b8490", "#8884"
 _WIDTH, _HEIGHT = 440, 220
@@ -34,7 +34,7 @@ _CURVES: list[tuple[str, Callable[[float], str], dict[str, str]]] = [
 
 
 def ticks(most: float, least_step: float = 0.0) -> list[float]:
-    """Round numbers from 0 that reach `most`, in at most five steps."""
+    """Return round numbers from 0 that reach `most`, in at most five steps."""
     most = max(most, 1e-9)
     unit = 10 ** math.floor(math.log10(most / 5))
     step = max(next(n * unit for n in (1, 2, 5, 10, 20) if n * unit * 5 >= most), least_step)
@@ -57,11 +57,11 @@ def _rule(x1: float, y1: float, x2: float, y2: float) -> str:
     return f'<path d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}" stroke="{_GRID}"/>'
 
 
-def curves(story: RunRecord) -> str | None:
-    """All that the metrics allow, two abreast."""
+def curves(record: RunRecord) -> str | None:
+    """Draw a chart for each metric that has values, two to a row."""
     panels: list[str] = []
     for title, write, labels in _CURVES:
-        lines = {label: figures.series(story, key) for key, label in labels.items()}
+        lines = {label: figures.series(record, key) for key, label in labels.items()}
         if lines := {label: points for label, points in lines.items() if points}:
             left, top = len(panels) % 2 * _WIDTH, len(panels) // 2 * _HEIGHT
             panel = "".join(_panel(title, write, lines))
@@ -85,7 +85,7 @@ def _panel(title: str, write: Callable[[float], str], lines: dict[str, Points]) 
         height = at(0, y)[1]
         parts += [_rule(left, height, right, height), _text(left - 6, height + 4, write(y), "end")]
     for number, (label, points) in enumerate(lines.items()):
-        colour = (COLOURS["train"], COLOURS["stage"])[number]
+        colour = (COLOURS[Phase.TRAIN], COLOURS[Phase.STAGE])[number]
         spots = [at(*point) for point in points]
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in spots)
         parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
@@ -96,11 +96,11 @@ def _panel(title: str, write: Callable[[float], str], lines: dict[str, Points]) 
     return parts
 
 
-def timeline(story: RunRecord) -> str:
-    """A row for each node, with a mark above them for each checkpoint."""
-    spans = [span for leg in story.legs for span in leg.phases()]
+def timeline(record: RunRecord) -> str:
+    """Draw each node's phases in a row, with a mark above the rows for each checkpoint."""
+    spans = [span for allocation in record.allocations for span in allocation.timeline()]
     rows = {node: row for row, node in enumerate(dict.fromkeys(span.node for span in spans))}
-    began = story.legs[0].asked_at
+    began = record.allocations[0].asked_at
     whole_s = max(max(span.ended for span in spans) - began, 0.001)
     unit, unit_s = ("h", 3600) if whole_s > 18000 else ("min", 60) if whole_s > 300 else ("s", 1)
     left, right = 16 + 7 * min(max(map(len, rows)), 24), 2 * _WIDTH - 20
@@ -119,17 +119,18 @@ def timeline(story: RunRecord) -> str:
         parts.append(_text(left - 8, 18 + pitch * (row + 0.5), name, "end"))
     for span in spans:
         x, y = x_of(span.began), 16 + pitch * rows[span.node]
-        what = f"{span.node}: {span.phase} {span.detail}".rstrip() + ", cut short" * span.failed
+        what = f"{span.node}: {span.phase.value} {span.detail}".rstrip()
+        what += ", cut short" * span.failed
         edge = f' stroke="{_FAILED}" stroke-width="2"' * span.failed
         parts.append(
             f'<rect x="{x:.1f}" y="{y}" width="{max(x_of(span.ended) - x, 1):.1f}" '
             f'height="{pitch - 4}" fill="{COLOURS[span.phase]}"{edge}><title>{escape(what)}: '
             f"{format_duration(span.ended - span.began)}</title></rect>"
         )
-    marks = {round(x_of(at)): url for leg in story.legs for at, url in leg.checkpoints}
+    marks = {round(x_of(at)): url for each in record.allocations for at, url in each.checkpoints}
     for mark, url in marks.items():
         parts.append(
-            f'<path d="M{mark - 4} 3h8l-4 9z" fill="{COLOURS["checkpoint"]}">'
-            f"<title>{escape(story.scrub(url))}</title></path>"
+            f'<path d="M{mark - 4} 3h8l-4 9z" fill="{COLOURS[Phase.CHECKPOINT]}">'
+            f"<title>{escape(record.scrub(url))}</title></path>"
         )
     return _svg(2 * _WIDTH, bottom + 20, "Each node's phases", parts)

@@ -1,38 +1,42 @@
-"""Who is told of a run as it goes."""
+"""The hook through which the command line's display follows a run."""
 
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
 
-from nodestage.protocol.codec import Json
+from nodestage.protocol.events import Progress
 from nodestage.report.result import RunResult
+from nodestage.system.deadline import Deadline
 
 
 class WaitingNews:
-    """Says what the nodes wait for: not at once, then when it changes, and now and again."""
+    """Says what the nodes wait for: after 3 s, when the reason changes, and every 5 minutes."""
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
         self._said = ""
-        self._said_at = time.monotonic()
+        self._quiet = Deadline()
 
     def __call__(self, reason: str) -> None:
-        if time.monotonic() - self._said_at > (300 if reason == self._said else 3):
-            self._said, self._said_at = reason, time.monotonic()
+        if self._quiet.elapsed_s > (300 if reason == self._said else 3):
+            self._said = reason
+            self._quiet.restart()
             self._say(f"waiting: {reason}")
 
 
 class Observer:
-    """Hears of a run as it goes. The command line puts its display here."""
+    """Receives what happens in a run. This base class ignores it all."""
 
-    def began(self, report: RunResult) -> None:
-        """An attempt has begun, and will fill in this report."""
+    def began(self, result: RunResult) -> None:
+        """An allocation has been asked for, and its tasks will fill in this result."""
 
-    def progress(self, node: str, event: Json) -> None:
+    def progress(self, node: str, event: Progress) -> None:
         """Staging or training has come this far."""
+
+    def staged(self, node: str, dataset: str) -> None:
+        """The node has published its copy of the dataset."""
 
     def line(self, text: str, warning: bool = False) -> None:
         """Something that also goes to the run's log."""

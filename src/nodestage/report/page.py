@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import importlib.metadata
 import platform
 import time
@@ -16,7 +17,7 @@ import nodestage
 from nodestage.protocol.codec import Json
 from nodestage.report import charts, figures
 from nodestage.report.advice import advise
-from nodestage.report.record import RunRecord
+from nodestage.report.record import Phase, RunRecord
 from nodestage.spec import Job
 from nodestage.spec.cluster import KINDS_READING
 from nodestage.spec.recipe import RecipeKeys
@@ -24,11 +25,11 @@ from nodestage.system.redaction import MASK, public_url
 from nodestage.system.units import format_duration
 
 _PHASE_NAMES = {
-    "train": "Training",
-    "stage": "Staging",
-    "start": "Starting the trainer",
-    "checkpoint": "Draining the last checkpoint",
-    "idle": "Probing, waiting for other nodes, cleaning",
+    Phase.TRAIN: "Training",
+    Phase.STAGE: "Staging",
+    Phase.START: "Starting the trainer",
+    Phase.CHECKPOINT: "Uploading the last checkpoint",
+    Phase.IDLE: "Probing, waiting for other nodes, cleaning",
 }
 # Anything may stand in these, so they are masked whatever it looks like.
 _FREE_FORM = (
@@ -37,44 +38,47 @@ _FREE_FORM = (
 )
 
 
-def render(story: RunRecord) -> str:
+def render(record: RunRecord) -> str:
     def shown(value: Any) -> Any:
-        return value if isinstance(value, Markup) else story.scrub(str(value))
+        if isinstance(value, Markup):
+            return value
+        return record.scrub(str(value.value if isinstance(value, enum.Enum) else value))
 
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, finalize=shown)
     template = pages.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    first, last = story.legs[0], story.legs[-1]
-    curves = charts.curves(story)
-    spans = [span for leg in story.legs for span in leg.phases()]
+    first, last = record.allocations[0], record.allocations[-1]
+    curves = charts.curves(record)
+    spans = [span for allocation in record.allocations for span in allocation.timeline()]
     phases = {span.phase for span in spans}
     return template.render(
-        name=story.job.name,
-        last=last,
+        name=record.job.name,
+        status=last.status or "running",
+        error=last.error,
         began=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(first.asked_at)),
-        adopted=any(leg.adopted for leg in story.legs),
-        headlines=figures.headlines(story),
-        notes=(last.report.training or {}).get("notes", []),
-        timeline=Markup(charts.timeline(story)),
+        adopted=any(allocation.adopted for allocation in record.allocations),
+        headlines=figures.headlines(record),
+        notes=(last.result.training or {}).get("notes", []),
+        timeline=Markup(charts.timeline(record)),
         colours={phase: colour for phase, colour in charts.COLOURS.items() if phase in phases},
-        any_committed=any(leg.checkpoints for leg in story.legs),
+        any_committed=any(allocation.checkpoints for allocation in record.allocations),
         any_cut_short=any(span.failed for span in spans),
-        staging=figures.staging_rows(story),
+        staging=figures.staging_rows(record),
         curves=curves and Markup(curves),
-        ranks=figures.rank_rows(story),
-        committed_colour=charts.COLOURS["checkpoint"],
-        time_title=figures.time_title(story),
-        time_spent=_time_spent(story),
-        checkpoints=figures.checkpoint_rows(story),
-        more_checkpoints=story.stored.get("more_checkpoints", 0),
-        attempts=_attempt_rows(story),
-        job=yaml.safe_dump(_resolved(story.job), sort_keys=False, allow_unicode=True),
-        versions=_versions(story),
-        advice=advise(story),
+        ranks=figures.rank_rows(record),
+        committed_colour=charts.COLOURS[Phase.CHECKPOINT],
+        time_title=figures.time_title(record),
+        time_spent=_time_spent(record),
+        checkpoints=figures.checkpoint_rows(record),
+        more_checkpoints=record.history.more_checkpoints,
+        attempts=_attempt_rows(record),
+        job=yaml.safe_dump(_resolved(record.job), sort_keys=False, allow_unicode=True),
+        versions=_versions(record),
+        advice=advise(record),
     )
 
 
-def _time_spent(story: RunRecord) -> list[Json]:
-    spent = figures.rank_seconds(story)
+def _time_spent(record: RunRecord) -> list[figures.Row]:
+    spent = figures.rank_seconds(record)
     return [
         {
             "name": name,
@@ -87,12 +91,14 @@ def _time_spent(story: RunRecord) -> list[Json]:
     ]
 
 
-def _attempt_rows(story: RunRecord) -> list[figures.Row]:
-    """This run's as the flow saw them, and earlier runs' as `output` has them."""
-    ends = {each["attempt"]: each for each in story.stored.get("attempts", [])}
-    rows = {n: (end["status"], end["error"]) for n, end in ends.items()}
-    ours = {leg.attempt: (leg.status, leg.error) for leg in story.legs if leg.trained}
-    rows |= ours
+def _attempt_rows(record: RunRecord) -> list[figures.Row]:
+    """List this run's attempts as the flow saw them, and earlier ones as `output` has them."""
+    stored = {each.attempt: (each.status, each.error) for each in record.history.attempts}
+    ours = {
+        each.attempt: (each.status or "running", each.error)
+        for each in record.allocations
+        if each.attempt and each.trained
+    }
     return [
         {
             "Attempt": str(number),
@@ -100,12 +106,12 @@ def _attempt_rows(story: RunRecord) -> list[figures.Row]:
             "End": status,
             "Cause": error,
         }
-        for number, (status, error) in sorted(rows.items())
+        for number, (status, error) in sorted((stored | ours).items())
     ]
 
 
 def _resolved(job: Job) -> Json:
-    """With the defaults filled in, and without the keys that this job has no use for."""
+    """Return the job with its defaults, and without the keys that do not apply to it."""
     unread = [block for block, kinds in KINDS_READING.items() if job.cluster.kind not in kinds]
     unused = {"cluster": {key for block in unread for key in block.model_fields}}
     if job.train and job.train.command:
@@ -127,13 +133,13 @@ def _masked(value: Any, key: str = "") -> Any:
     return public_url(value) if isinstance(value, str) else value
 
 
-def _versions(story: RunRecord) -> list[figures.Row]:
+def _versions(record: RunRecord) -> list[figures.Row]:
     here = {
         "nodestage": nodestage.__version__,
         "prefect": importlib.metadata.version("prefect"),
         "python": platform.python_version(),
     }
-    places = {"The flow": here, "The nodes": story.stored.get("versions", {})}
+    places = {"The flow": here, "The nodes": record.history.versions}
     return [
         {"Where": place, "Versions": ", ".join(f"{n} {v}" for n, v in versions.items())}
         for place, versions in places.items()

@@ -1,25 +1,52 @@
-"""What the flow sees of a run as it goes, over all of its allocations. Times are the flow's own."""
+"""The record of a run, over all of its allocations, that the report and the artifacts show.
+
+Its times are from the flow's clock, and not the nodes'.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import time
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from nodestage.errors import Interrupted, Stopped
-from nodestage.protocol.codec import Json
+from nodestage.protocol import steps
+from nodestage.protocol.endings import AttemptStatus, Ending
+from nodestage.protocol.events import CheckpointCommitted, Event, StagingProgress, TrainingProgress
+from nodestage.protocol.history import EpochMetrics, OutputHistory
 from nodestage.report.result import RunResult
 from nodestage.spec import Job
 from nodestage.system.redaction import Scrubber
 
-_PHASES = ("probe", "stage", "train", "checkpoint", "clean")
+
+class Phase(enum.Enum):
+    ALLOCATE = "allocate"
+    PROBE = "probe"
+    STAGE = "stage"
+    START = "start"  # from the ranks' launch to the built-in trainer's first step
+    TRAIN = "train"
+    CHECKPOINT = "checkpoint"
+    CLEAN = "clean"
+    IDLE = "idle"  # only in sums: whatever is not counted under another phase
+
+
+_PHASE_OF_STEP: dict[type[steps.Step[Any]], Phase] = {
+    steps.Probe: Phase.PROBE,
+    steps.Stage: Phase.STAGE,
+    steps.Train: Phase.TRAIN,
+    steps.AwaitResult: Phase.CHECKPOINT,
+    steps.Clean: Phase.CLEAN,
+}
 
 
 @dataclass(frozen=True)
-class Phase:
+class Span:
+    """The time that one node spent in one phase."""
+
     node: str
-    phase: str
+    phase: Phase
     began: float
     ended: float
     detail: str = ""
@@ -28,9 +55,9 @@ class Phase:
 
 @dataclass
 class AllocationRecord:
-    """One allocation: an attempt, or the staging before one."""
+    """What happened in one allocation: an attempt, or the staging before one."""
 
-    report: RunResult
+    result: RunResult
     runs_ranks: bool
     holds_gpus: bool
     asked_at: float = field(default_factory=time.time)
@@ -39,79 +66,80 @@ class AllocationRecord:
     ended_at: float | None = None
     adopted: bool = False
     attempt: int | None = None  # its number in `output`, once that is claimed
-    status: str = "running"
+    status: AttemptStatus | None = None  # None while it runs
     error: str = ""
-    spans: list[Phase] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
     checkpoints: list[tuple[float, str]] = field(default_factory=list)  # when, and the URL
-    progress: dict[tuple[str, str | None], Json] = field(default_factory=dict)
+    staging: dict[tuple[str, str], StagingProgress] = field(default_factory=dict)  # node, dataset
+    training: TrainingProgress | None = None
 
     @contextlib.contextmanager
-    def timing(self, node: str, step: str, dataset: str = "") -> Generator[None]:
+    def timed(self, node: str, step: steps.Step[Any]) -> Generator[None]:
+        """Record the block as a span, if the step is one that the timeline shows."""
         began, failed = time.time(), True
         try:
             yield
             failed = False
         finally:
-            if step in _PHASES:
-                self.spans.append(Phase(node, step, began, time.time(), dataset, failed))
+            if phase := _PHASE_OF_STEP.get(type(step)):
+                dataset = step.dataset if isinstance(step, steps.Stage) else ""
+                self.spans.append(Span(node, phase, began, time.time(), dataset, failed))
 
-    def hear(self, node: str, event: Json) -> None:
-        if event["kind"] == "checkpoint":
-            self.checkpoints.append((time.time(), event["url"]))
-        elif event["kind"] == "progress":
-            self.progress[node, event.get("dataset")] = event
-            stepping = event["phase"] == "train" and event.get("activity") in (None, "training")
-            if stepping and self.first_step_at is None:
-                self.first_step_at = time.time()
+    def add_event(self, node: str, event: Event) -> None:
+        match event:
+            case CheckpointCommitted():
+                self.checkpoints.append((time.time(), event.url))
+            case StagingProgress():
+                self.staging[node, event.dataset] = event
+            case TrainingProgress():
+                self.training = event
+                if event.stepping and self.first_step_at is None:
+                    self.first_step_at = time.time()
 
     def grant(self, adopted: bool) -> None:
         self.granted_at, self.adopted = time.time(), adopted
 
     def end(self, error: BaseException | None) -> None:
-        self.ended_at = time.time()
-        if error is None:
-            self.status = "completed"
-        elif isinstance(error, Stopped) or not isinstance(error, Exception):
-            self.status = "cancelled"
-        else:
-            self.status = "interrupted" if isinstance(error, Interrupted) else "failed"
+        self.ended_at, self.status = time.time(), Ending.of(error).status
+        if self.status in (AttemptStatus.FAILED, AttemptStatus.INTERRUPTED):
             self.error = str(error) or repr(error)
 
     @property
     def trained(self) -> bool:
-        return any(span.phase == "train" for span in self.spans)
+        return any(span.phase is Phase.TRAIN for span in self.spans)
 
-    def phases(self) -> list[Phase]:
-        """The spans, with the wait for the nodes, and the trainer's start apart from its steps."""
+    def timeline(self) -> list[Span]:
+        """Return the spans, with the wait for the nodes added and the trainer's start split off."""
         granted_at = self.granted_at or self.ended_at or time.time()
-        found = [
-            Phase(n.name, "allocate", self.asked_at, granted_at) for n in self.report.job.nodes
-        ]
+        nodes = self.result.job.nodes
+        found = [Span(node.name, Phase.ALLOCATE, self.asked_at, granted_at) for node in nodes]
+        first = None if self.adopted else self.first_step_at
         for span in self.spans:
-            began, first = span.began, self.first_step_at
-            if span.phase == "train" and first and began < first < span.ended and not self.adopted:
-                found.append(Phase(span.node, "start", began, began := first))
-            found.append(Phase(span.node, span.phase, began, span.ended, span.detail, span.failed))
+            if span.phase is Phase.TRAIN and first and span.began < first < span.ended:
+                found.append(Span(span.node, Phase.START, span.began, first))
+                found.append(replace(span, began=first))
+            else:
+                found.append(span)
         return found
 
 
 @dataclass
 class RunRecord:
     job: Job
-    legs: list[AllocationRecord] = field(default_factory=list)
+    allocations: list[AllocationRecord] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list, repr=False)
-    stored: Json = field(default_factory=dict)  # what `output` held at the last look
+    history: OutputHistory = field(default_factory=OutputHistory)  # as last read
     report_url: str | None = None
 
     @property
     def attempt(self) -> int | None:
-        """The newest that this run made, or followed."""
-        return max((leg.attempt for leg in self.legs if leg.attempt), default=None)
+        """The newest attempt that this run made or followed."""
+        return max((each.attempt for each in self.allocations if each.attempt), default=None)
 
     @property
-    def metrics(self) -> list[Json]:
-        return list(self.stored.get("metrics", []))
+    def last_epoch(self) -> EpochMetrics:
+        return self.history.metrics[-1] if self.history.metrics else EpochMetrics()
 
     def scrub(self, text: str) -> str:
-        """Fit to show: with no secret, and no byte that is not text."""
+        """Mask the secrets in the text, and escape what cannot be encoded."""
         return Scrubber(self.secrets).text(text).encode(errors="backslashreplace").decode()

@@ -1,9 +1,16 @@
-"""What a run has to show for itself."""
+"""A run's result: the JSON that flows and commands return, and log lines about its parts."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from nodestage.protocol.attempt import AttemptResult
+from nodestage.protocol.checks import NodeProbe, ScratchDisk
 from nodestage.protocol.codec import Json
+from nodestage.protocol.endings import AttemptStatus
+from nodestage.protocol.events import TrainingProgress
 from nodestage.protocol.job import Node, ResolvedJob
+from nodestage.protocol.replies import StagedDataset
 from nodestage.system.units import format_size
 
 _DATASET_FIELDS = ("path", "files", "bytes", "origin_bytes", "peer_bytes", "seconds")
@@ -11,33 +18,34 @@ _PROBE_FIELDS = ("device", "filesystem", "mount", "backing", "nvme", "free_bytes
 
 
 class RunResult:
-    """Filled in by the tasks, so that a run that fails still reports how far it got."""
+    """One allocation's result. Tasks fill it in as they go, so a failed run has one too."""
 
     def __init__(self, job: ResolvedJob) -> None:
         self.job = job
-        self.probes: dict[str, Json] = {}
-        self.datasets: dict[str, dict[str, Json]] = {node.name: {} for node in job.nodes}
+        self.probes: dict[str, NodeProbe] = {}
+        self.datasets: dict[str, dict[str, StagedDataset]] = {node.name: {} for node in job.nodes}
         self.checkpoint: str | None = None
-        self.training: Json | None = None
-        self.page: str | None = None  # the HTML report's URL
+        self.training: Json | None = None  # the summary that the ranks left
+        self.report_url: str | None = None
         self.staged_before: RunResult | None = None  # by an allocation that only staged
 
     def place_on(self, hosts: list[str]) -> None:
+        """Name the nodes after the hosts that the scheduler granted."""
         self.job = self.job.placed_on(hosts)
         self.datasets = {host: {} for host in hosts}
 
-    def take_result(self, result: Json) -> None:
-        self.checkpoint = result.get("checkpoint") or self.checkpoint
-        self.training = result.get("training") or self.training
+    def add_attempt(self, attempt: AttemptResult) -> None:
+        self.checkpoint = attempt.checkpoint or self.checkpoint
+        self.training = attempt.training or self.training
 
-    def to_json(self, status: str = "completed") -> Json:
+    def to_json(self, status: AttemptStatus = AttemptStatus.COMPLETED) -> Json:
         return {
-            "status": status,
+            "status": status.value,
             "name": self.job.name,
             "nodes": [self._node(node) for node in self.job.nodes],
             "training": self.training,
             "checkpoint": self.checkpoint,
-            "report": self.page,
+            "report": self.report_url,
         }
 
     def _node(self, node: Node) -> Json:
@@ -45,42 +53,49 @@ class RunResult:
         return {
             "name": node.name,
             "ranks": node.ranks,
-            "probe": probe and {key: probe[key] for key in _PROBE_FIELDS},
+            "probe": probe and {key: getattr(probe, key) for key in _PROBE_FIELDS},
             "datasets": {name: self._copy(node.name, name) for name in self.datasets[node.name]},
         }
 
     def _copy(self, node: str, name: str) -> Json:
-        copy = {key: self.datasets[node][name][key] for key in _DATASET_FIELDS}
+        copy = self.datasets[node][name]
         if before := self.staged_before and self.staged_before.datasets.get(node, {}).get(name):
-            copy |= {k: copy[k] + before[k] for k in ("origin_bytes", "peer_bytes", "seconds")}
-        return copy
+            copy = with_earlier_work(copy, before)
+        return {key: getattr(copy, key) for key in _DATASET_FIELDS}
 
 
-def describe_disk(probe: Json) -> str:
-    kind = "NVMe" if probe["nvme"] else "memory" if probe["filesystem"] == "tmpfs" else "not NVMe"
-    return (
-        f"{probe['scratch']} is on {probe['device']} ({probe['filesystem']}, {kind}), "
-        f"{format_size(probe['free_bytes'])} free"
+def with_earlier_work(copy: StagedDataset, earlier: StagedDataset) -> StagedDataset:
+    """Add the bytes and seconds that an earlier allocation spent on the same copy."""
+    return replace(
+        copy,
+        origin_bytes=copy.origin_bytes + earlier.origin_bytes,
+        peer_bytes=copy.peer_bytes + earlier.peer_bytes,
+        seconds=copy.seconds + earlier.seconds,
     )
 
 
-def describe_copy(name: str, staged: Json) -> str:
-    read = staged["origin_bytes"]
+def describe_disk(disk: ScratchDisk) -> str:
+    kind = "NVMe" if disk.nvme else "memory" if disk.filesystem == "tmpfs" else "not NVMe"
+    return (
+        f"{disk.scratch} is on {disk.device} ({disk.filesystem}, {kind}), "
+        f"{format_size(disk.free_bytes)} free"
+    )
+
+
+def describe_copy(name: str, staged: StagedDataset) -> str:
+    read = staged.origin_bytes
     how = f"read {format_size(read)} from the source" if read else "nothing read from the source"
-    how += f", {format_size(staged['peer_bytes'])} from peers" if staged["peer_bytes"] else ""
-    files = "1 file" if staged["files"] == 1 else f"{staged['files']:,} files"
-    size = format_size(staged["bytes"])
-    return f"{name} is ready: {files}, {size}; {how}, {staged['seconds']:.1f} s"
+    how += f", {format_size(staged.peer_bytes)} from peers" if staged.peer_bytes else ""
+    files = "1 file" if staged.files == 1 else f"{staged.files:,} files"
+    return f"{name} is ready: {files}, {format_size(staged.bytes)}; {how}, {staged.seconds:.1f} s"
 
 
-def describe_step(event: Json) -> str:
-    """The trainer's progress event, in words."""
-    activity = event.get("activity", "training")
-    parts = [] if activity == "training" else [activity]
-    if event["total"]:
-        parts += [f"step {event['done']}/{event['total']}", f"epoch {event['epoch']}"]
-    if event["loss"] is not None:
-        parts.append(f"loss {event['loss']:.3f}")
-    if activity == "training" and event["images_per_s"]:
-        parts.append(f"{event['images_per_s']:,.0f} images/s")
+def describe_training(progress: TrainingProgress) -> str:
+    parts = [] if progress.stepping else [progress.activity]
+    if progress.total:
+        parts += [f"step {progress.done}/{progress.total}", f"epoch {progress.epoch}"]
+    if progress.loss is not None:
+        parts.append(f"loss {progress.loss:.3f}")
+    if progress.stepping and progress.images_per_s:
+        parts.append(f"{progress.images_per_s:,.0f} images/s")
     return ", ".join(parts)

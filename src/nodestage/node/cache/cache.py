@@ -13,6 +13,7 @@ from nodestage.node.cache import eviction
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.eviction import Space, Tenant
 from nodestage.node.cache.scratch import LEASE, Scratch
+from nodestage.protocol.cache import CacheEntry
 from nodestage.system.files import Lock, private_folder, sync_path
 
 # Left free for ledgers and logs: this much, or a hundredth of a small disk.
@@ -130,7 +131,7 @@ class Cache:
         inodes = usage.f_favail - _MARGIN_INODES if usage.f_files else math.inf
         return Space(usage.f_bavail * usage.f_frsize - margin_bytes, inodes)
 
-    def evict(self, wanted: Callable[[Entry], bool]) -> list[dict[str, object]]:
+    def evict(self, wanted: Callable[[Entry], bool]) -> list[CacheEntry]:
         """Remove the idle entries that are `wanted`, and describe them."""
         with self.scratch.locked():
             victims = [e for e in self.entries() if not e.in_use and wanted(e)]
@@ -140,13 +141,13 @@ class Cache:
         self.scratch.empty_trash()
         return described
 
-    def trim(self) -> list[dict[str, object]]:
+    def trim(self) -> list[CacheEntry]:
         """Evict the least recently used entries until the cache is within its limit."""
         with self.scratch.locked():
             keys = eviction.over_limit(self._limit_bytes, self._tenants())
         return self.evict(lambda entry: entry.key in keys)
 
-    def evict_superseded(self) -> list[dict[str, object]]:
+    def evict_superseded(self) -> list[CacheEntry]:
         """Evict versions that a source no longer has, once a newer one is published."""
         newest: dict[str, float] = {}
         for entry in self.entries():

@@ -22,6 +22,7 @@ from pathlib import Path
 from nodestage.node.cache.eviction import NOTHING, Space, Tenant
 from nodestage.node.cache.ledger import Ledger
 from nodestage.node.cache.scratch import LEASE
+from nodestage.protocol.cache import CacheEntry, EntryState
 from nodestage.protocol.codec import Json, require_version
 from nodestage.system.files import (
     is_locked,
@@ -125,16 +126,16 @@ class Entry:
             )
         return Tenant(self.key, taken, promised, in_use, self.last_used)
 
-    def describe(self) -> Json:
-        facts = self.facts()
-        return {
-            "key": self.key,
-            "source": facts.source,
-            "state": "ready" if self.published else "partial",
-            "path": str(self.data) if self.published else None,
-            "files": facts.files,
-            "bytes": facts.bytes,
-            "disk_bytes": int(facts.disk_bytes + self.derived_space().bytes),
-            "in_use": self.in_use,
-            "last_used": self.last_used,
-        }
+    def describe(self) -> CacheEntry:
+        facts, published = self.facts(), self.published
+        return CacheEntry(
+            key=self.key,
+            source=facts.source,
+            state=EntryState.READY if published else EntryState.PARTIAL,
+            path=str(self.data) if published else None,
+            files=facts.files,
+            bytes=facts.bytes,
+            disk_bytes=int(facts.disk_bytes + self.derived_space().bytes),
+            in_use=self.in_use,
+            last_used=self.last_used,
+        )

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection
 
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.entry import Entry
-from nodestage.protocol.codec import Json
+from nodestage.protocol.cache import Swept
+from nodestage.protocol.codec import Json, encode
 from nodestage.system.files import walk
 
 # A half-filled entry is kept this long, for the next try to finish.
@@ -18,7 +19,7 @@ _CHECKSUMS = "(its checksums)"
 
 def list_entries(cache: Cache) -> Json:
     with cache.scratch.locked():
-        entries = [{**e.describe(), "pinned": cache.is_pinned(e)} for e in cache.entries()]
+        entries = [{**encode(e.describe()), "pinned": cache.is_pinned(e)} for e in cache.entries()]
     return {"entries": entries, "undelivered": cache.scratch.list_undelivered()}
 
 
@@ -34,7 +35,7 @@ def verify(cache: Cache, dataset_of: Callable[[str], str | None]) -> Json:
                 damaged = _damaged(entry)
                 if damaged and cache.unpublish(entry, lock) and _CHECKSUMS in damaged:
                     entry.ledger.path.unlink(missing_ok=True)
-            checked.append({**entry.describe(), "damaged": damaged})
+            checked.append({**encode(entry.describe()), "damaged": damaged})
             if damaged:
                 checked[-1] |= {
                     "dataset": dataset_of(entry.source_id),
@@ -66,18 +67,15 @@ def evict(cache: Cache, source_ids: Collection[str] | None) -> Json:
     """Evict these sources' idle entries, or with None all idle entries, pinned or not."""
     evicted = cache.evict(lambda entry: source_ids is None or entry.source_id in source_ids)
     for entry in evicted:
-        cache.pin(str(entry["key"]).partition("-")[0], False)
+        cache.pin(entry.source_id, False)
     left = [e for e in cache.entries() if source_ids is None or e.source_id in source_ids]
     return {"evicted": evicted, "in_use": [entry.describe() for entry in left]}
 
 
-def sweep(cache: Cache) -> Json:
-    dead_runs = cache.scratch.remove_dead_runs()
+def sweep(cache: Cache, removed_earlier: list[str]) -> Swept:
+    """Remove dead runs' files, and evict what is stale, superseded or over the cache's limit."""
+    dead_runs = removed_earlier + cache.scratch.remove_dead_runs()
     stale_before = time.time() - PARTIAL_KEPT_S
     evicted = cache.evict(lambda entry: not entry.published and entry.last_used < stale_before)
     evicted += cache.evict_superseded() + cache.trim()
-    return {
-        "dead_runs": dead_runs,
-        "evicted": evicted,
-        "undelivered": cache.scratch.list_undelivered(),
-    }
+    return Swept(dead_runs, evicted, cache.scratch.list_undelivered())
