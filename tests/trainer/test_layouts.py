@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodestage import NodestageError
-from nodestage.trainer.data import tars
+from nodestage.node.archives.tar_index import index_tar
 from nodestage.trainer.data.devkit import read_matlab
 from support import write_tree
 from support.data import tar_bytes
@@ -399,7 +399,7 @@ def test_tar_members_are_where_tarfile_finds_them(tmp_path_factory, files, form)
             tar.addfile(link)
     path = tmp_path_factory.getbasetemp() / "members.tar"
     path.write_bytes(whole := packed.getvalue() + tar_bytes({"second": b"2"}))
-    found = tars.members(str(path), 0, len(whole), "it", lambda: None)
+    found = index_tar(str(path), 0, len(whole), "it", lambda: None)
     expected = {**files, **under("link", files), "second": b"2"}
     assert {name: whole[at : at + size] for name, (at, size) in found.items()} == expected
 

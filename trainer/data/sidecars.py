@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from nodestage.errors import NodestageError
+from nodestage.system.text import decode_unicode
 from nodestage.trainer.data.samples import DataKeys, Samples
 from nodestage.trainer.data.tree import Folder
 
@@ -71,7 +72,7 @@ def _the_image(folder: Folder, names: list[str], key: str) -> str:
 def _label(folder: Folder, name: str, field: str) -> str:
     content = folder.read(name)
     try:
-        text = content.decode(json.detect_encoding(content)).strip()
+        text = decode_unicode(content).strip()
         label = json.loads(text)[field] if field else text
     except (ValueError, KeyError, TypeError):
         label = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import io
-import json
 import posixpath
 import re
 import unicodedata
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nodestage.errors import NodestageError
+from nodestage.system.text import decode_text
 from nodestage.trainer.data.samples import DataKeys, NoSamples, Unlabelled, whole_number
 from nodestage.trainer.data.tree import IMAGE_SUFFIXES, is_image
 
@@ -45,11 +45,7 @@ class Row(NamedTuple):
 
 
 def decode(content: bytes) -> str:
-    encoding = json.detect_encoding(content)  # by the mark, or by where the zero bytes are
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    text = decode_text(content)
     return unicodedata.normalize("NFC", text.replace("\ufeff", "").rstrip("\x1a\0"))
 
 

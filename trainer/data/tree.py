@@ -5,20 +5,19 @@ A folder is listed only when it is asked for, so what a job does not use costs n
 
 from __future__ import annotations
 
-import bz2
 import functools
-import gzip
 import lzma
 import os
 import posixpath
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from nodestage.errors import NodestageError
-from nodestage.trainer.data import tars
+from nodestage.node.archives.sniffing import HEAD_BYTES, decompressor_for, describe_mistake
+from nodestage.node.archives.tar_index import index_tar
 from nodestage.trainer.data.derived import Derived
 
 IMAGE_SUFFIXES = (
@@ -32,18 +31,7 @@ _RECORDS = re.compile(
 )
 # DALI's index files carry their shards' names. They hold no labels, so ours is built anew.
 _INDEX_FOLDER = re.compile(r"(.*[-_])?(idx|index|indexes|indices)([-_]files)?/\Z", re.IGNORECASE)
-_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b\x08": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-}
-_IMPOSTORS = {
-    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the real file",
-    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page. Download the real file",
-    rb"\Z": "empty. Download it again",
-    rb"PK\x03\x04|\x28\xb5\x2f\xfd": "a zip or zstd archive. Set `unpack: nested` for the dataset",
-}
-_CHUNK_BYTES = 4 << 20
+_ZIP_OR_ZSTD = (b"PK\x03\x04", b"\x28\xb5\x2f\xfd")
 
 
 class FileSlice(NamedTuple):
@@ -62,7 +50,9 @@ def is_litter(name: str) -> bool:
 
 def impostor(head: bytes) -> str | None:
     """What a file that begins so really is, with the remedy, if that is a common mistake."""
-    return next((what for pattern, what in _IMPOSTORS.items() if re.match(pattern, head)), None)
+    if head.startswith(_ZIP_OR_ZSTD):
+        return "a zip or zstd archive. Set `unpack: nested` for the dataset"
+    return describe_mistake(head)
 
 
 class Tree:
@@ -84,14 +74,12 @@ class Tree:
 
     def decompressed(self, name: str, span: FileSlice, bare_zlib: bool = False) -> FileSlice:
         """The span itself, unless its content turns out to be compressed."""
-        head = self.read(span, 8)
-        opener = next((o for magic, o in _OPENERS.items() if head.startswith(magic)), None)
-        if opener is None and not (bare_zlib and head.startswith(b"\x78")):
+        if not (decompress := decompressor_for(self.read(span, HEAD_BYTES), bare_zlib)):
             return span
         with open(f"{self.path}/{span.file}", "rb") as file:
             file.seek(span.offset)
             window: Any = _Window(file, span.length)
-            chunks = _chunks(opener(window)) if opener else _inflate(window)
+            chunks = decompress(window)
             path = self.derived.unpacked(f"{self.path}/{name}", _guarded(chunks, name))
         self.unpacked.append(path)
         return FileSlice(os.path.relpath(path, self.path), 0, path.stat().st_size)
@@ -192,7 +180,7 @@ class Folder:
         if what := impostor(self.tree.read(tar, 64)):
             raise NodestageError(f"{self} is not a tar: it is {what}.")
         file = f"{self.tree.path}/{tar.file}"
-        found = tars.members(file, tar.offset, tar.length, str(self), self.tree.pulse)
+        found = index_tar(file, tar.offset, tar.length, str(self), self.tree.pulse)
         for path, (offset, length) in found.items():
             *parents, name = parts = path.split("/")
             if any(map(is_litter, parts)):
@@ -226,25 +214,10 @@ class _Window:
         return data
 
 
-def _chunks(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: file.read(_CHUNK_BYTES), b"")
-
-
-def _inflate(file: IO[bytes]) -> Iterator[bytes]:
-    inflater = zlib.decompressobj()
-    for chunk in _chunks(file):
-        while chunk:
-            yield inflater.decompress(chunk, _CHUNK_BYTES)
-            chunk = b"" if inflater.eof else inflater.unconsumed_tail
-    yield inflater.flush()
-    if not inflater.eof:
-        raise EOFError("it ends too soon")
-
-
 def _guarded(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     try:
         yield from chunks
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
         raise NodestageError(
             f"{name} is damaged or cut short ({error}). Download it again."
         ) from None

@@ -6,7 +6,6 @@ Every scalar stays text, and the models decide what it means. Left to YAML 1.1, 
 
 from __future__ import annotations
 
-import codecs
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import yaml
 
 from nodestage.errors import JobError
+from nodestage.system.text import decode_text
 
 LARGEST_FILE_BYTES = 1 << 20
 MOST_VALUES = 100_000
@@ -23,12 +23,6 @@ _TOO_DEEP = f"this nests more than {_DEEPEST} levels deep"
 _TOO_MANY = f"this holds or repeats too much: over {MOST_VALUES:,} values, or 8 MiB of text"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _LINE_BREAK = re.compile("\r\n|[\r\n\x85\u2028\u2029]")  # as YAML counts lines
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 KeyPath = tuple[str | int, ...]
 
@@ -78,14 +72,7 @@ def dotted(path: KeyPath) -> str:
 
 
 def decode(data: bytes) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return re.sub(r"(?<!\r)\r+\n|\r", "\n", text).rstrip("\x1a")
+    return re.sub(r"(?<!\r)\r+\n|\r", "\n", decode_text(data)).rstrip("\x1a")
 
 
 def _plain_spaces(text: str, tabs: bool) -> str:

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodestage.errors import NodestageError
-from nodestage.node.archives.tar_fast import small_files
+from nodestage.node.archives.tar_headers import small_files
 from nodestage.node.staging.repartition import own_files, repartition
 from nodestage.node.staging.selection import Partitioner, Selection, _matcher, weigh
 from nodestage.protocol.job import ResolvedDataset

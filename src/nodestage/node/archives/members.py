@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
 from nodestage.errors import NodestageError
-from nodestage.node.archives.tar_fast import SmallFile
+from nodestage.node.archives.tar_headers import SmallFile
 
 # Not all that Python's readers raise on a bad header is of their own types.
 _DAMAGE = (

@@ -11,21 +11,13 @@ from nodestage.errors import NodestageError
 from nodestage.node.archives.limits import LARGEST_HEADER_BYTES, Expansion
 from nodestage.node.archives.members import Member, damage_explained
 from nodestage.node.archives.streams import chunks_of
-from nodestage.node.archives.tar_fast import small_files
+from nodestage.node.archives.tar_headers import small_files
 from nodestage.system.units import format_size
 
 _MOST_PADDING_BYTES = 2 * tarfile.RECORDSIZE
 _KINDS = {tarfile.SYMTYPE: "link", tarfile.LNKTYPE: "hard link", b"D": "folder"}
 _NO_FILE = (b"V", b"A")  # a volume's label, and Solaris's access rights
 _CONTINUED = b"M"
-
-
-def starts_a_tar(head: bytes) -> bool:
-    try:
-        tarfile.TarInfo.frombuf(head, "utf-8", "surrogateescape")
-    except tarfile.HeaderError:
-        return not any(head)
-    return True
 
 
 class _Headers:

@@ -220,5 +220,5 @@ class Stager:
             fingerprint=facts.listing,
             # Shares differ, so a partitioned dataset is known by its listing.
             digest=facts.listing if facts.share else facts.digest,
-            share=facts.share and facts.share["weights"][facts.share["index"]],
+            share=facts.share["weights"][facts.share["index"]] if facts.share else None,
         )
