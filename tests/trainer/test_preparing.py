@@ -98,7 +98,7 @@ def test_it_is_done_once_per_copy_and_counted_and_evicted_with_it(entry):
         assert work_done(entry) == {"indexing"}
         assert opened(entry.data).train.index.read(0) == JPEG
 
-    assert entry.as_tenant().taken.bytes == entry.describe()["disk_bytes"] > len(JPEG) + 1000
+    assert entry.as_tenant().taken.bytes == entry.describe().disk_bytes > len(JPEG) + 1000
     entry.lease.release()
     entry.cache.evict(lambda _: True)
     assert not entry.derived.exists()
