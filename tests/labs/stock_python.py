@@ -11,8 +11,11 @@ from pathlib import Path
 
 OURS = re.compile(r"nodestage|prefect|pydantic|obstore|fsspec|kubernetes|__editable__|.*\.pth$")
 
-folder, packages = Path(sys.argv[1]), Path(sysconfig.get_path("purelib"))
+folder = Path(sys.argv[1])
 venv.create(folder, clear=True, symlinks=True)
-for package in packages.iterdir():
-    if not OURS.match(package.name):
-        (folder / packages.relative_to(sys.prefix) / package.name).symlink_to(package)
+links = folder / Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
+package_folders = [Path(entry) for entry in sys.path if entry.endswith("site-packages")]
+packages = {path.name: path for each in reversed(package_folders) for path in each.iterdir()}
+for name, package in packages.items():
+    if not OURS.match(name):
+        (links / name).symlink_to(package)

@@ -112,7 +112,9 @@ class KubernetesLab:
         return sorted(ours, key=lambda pod: pod["spec"].get("nodeName", ""))
 
     def kill(self, node, text):
-        self.on(node, "pkill", "-KILL", "-U", "1000", "-f", text.decode().replace("\0", " "))
+        listed = self.on(node, "ps", "-ww", "-U", "1000", "-o", "pid=,args=").splitlines()
+        word = text.decode().replace("\0", " ")
+        self.on(node, "kill", "-KILL", *(line.split()[0] for line in listed if word in line))
 
     def break_connections(self):
         """Shut this process's connections to the API server, websockets and all."""

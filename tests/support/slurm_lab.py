@@ -66,7 +66,7 @@ class SlurmLab:
         return clients
 
     def leftovers(self):
-        """Jobs, processes, mailboxes and run folders. An idle courier ends with its connection."""
+        """Jobs, processes, mailboxes and run folders. An idle remote helper ends with its connection."""
         found = self.user("squeue", "-h").splitlines()
         for node in self.nodes:
             found += [
@@ -81,7 +81,9 @@ class SlurmLab:
     def wipe(self):
         self.user("scancel", "-u", "lab")
         for node in self.nodes:
-            self.control("root", node, "sh", "-c", "pkill -KILL -u lab; rm -rf /mnt/nvme/*")
+            if pids := self._processes(node):
+                self.control("root", node, "kill", "-KILL", *pids, check=False)
+            self.control("root", node, "sh", "-c", "rm -rf /mnt/nvme/*")
         self.user("sh", "-c", "rm -rf /mnt/shared/*/slurm ~/.local/state/nodestage/*/s*")
 
 

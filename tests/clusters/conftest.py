@@ -1,3 +1,5 @@
+"""The lab that `slurm/` and `ssh/` share. `kubernetes/` has fixtures of its own."""
+
 import pytest
 
 from support.lab import LabProject, leaving_nothing, setting
