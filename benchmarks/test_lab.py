@@ -61,9 +61,9 @@ def test_capped_origin(job, lab, figures, sources, kind, count):
 
     def ours():
         before, reports = sent_bytes(), job.stage_together()
-        assert len({(report["digest"], report["files"] - COUNT) for report in reports}) == 1
+        assert len({(report.digest, report.files - COUNT) for report in reports}) == 1
         figures.note("copies", (sent_bytes() - before) / (COUNT * SIZE))
-        return max(report["seconds"] for report in reports)
+        return max(report.seconds for report in reports)
 
     s5cmd = f"{shutil.which('s5cmd')} --endpoint-url {job.s3.endpoint} --log error"
     copy = {

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from nodestage.protocol.steps import Stage
 from nodestage.system.files import remove_tree
 from support.lab import call
 
@@ -58,12 +59,12 @@ class Bench:
     def ours(self):
         with self.project.agents() as agents:
             began = time.perf_counter()
-            self.report = agents.call("a", "stage", dataset="data", cached_only=False)
+            self.report = agents.ask("a", Stage("data"))
             self.wall_s = time.perf_counter() - began
             (pid,) = [pid for pid, argv in self.project.processes().items() if "agent" in argv]
             peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
             self.peak_mb = int(peak[1]) * 1024 / 1e6
-        return self.report["seconds"] or 0.001
+        return self.report.seconds or 0.001
 
     def tool(self, *command, **options):
         def run():
@@ -106,7 +107,7 @@ def test_small_objects_from_s3(bench, figures, s3):
         "rclone": bench.tool(*rclone, bench.target, env=env),
     }
     figures.race(runners, bench.clear)
-    assert bench.report["files"] == len(list(bench.target.glob("*/*"))) == 8000
+    assert bench.report.files == len(list(bench.target.glob("*/*"))) == 8000
 
 
 def test_small_files(bench, figures):
@@ -118,7 +119,7 @@ def test_small_files(bench, figures):
         "rclone": bench.tool("rclone", "copy", "--transfers=8", source, bench.target),
     }
     figures.race(runners, bench.clear_and_warm(source))
-    assert bench.report["files"] == 50_000
+    assert bench.report.files == 50_000
 
 
 def test_a_tar_of_small_files(bench, figures):
@@ -130,7 +131,7 @@ def test_a_tar_of_small_files(bench, figures):
     bench.project.dataset(packed)
     untar = bench.tool("tar", "-C", bench.target, "--no-same-owner", "-xf", packed)
     figures.race({"nodestage": bench.ours, "tar -x": untar}, bench.clear_and_warm(packed))
-    assert bench.report["files"] == 50_000
+    assert bench.report.files == 50_000
 
 
 def test_large_files(bench, figures):
@@ -148,7 +149,7 @@ def test_large_files(bench, figures):
         figures.note(f"MB with files of {name}", bench.peak_mb)
     runners = {"nodestage": bench.ours, "cp": bench.tool("cp", "-r", source, bench.target)}
     figures.race(runners, bench.clear_and_warm(source))
-    assert bench.report["bytes"] == 2 << 30
+    assert bench.report.bytes == 2 << 30
 
 
 def test_five_ms_per_open(bench, figures, monkeypatch):
@@ -165,11 +166,11 @@ def test_five_ms_per_open(bench, figures, monkeypatch):
 def test_warm_and_changed(bench, figures):
     source = make_files(bench.project.folder / "source", 20_000, 2048)
     bench.project.dataset(source).stage()
-    figures.note("warm bytes", bench.project.stage()["origin_bytes"])
+    figures.note("warm bytes", bench.project.stage().origin_bytes)
     for file in sorted(source.glob("*/*"))[::100]:
         file.write_bytes(os.urandom(2048))
     report = bench.project.stage()
-    figures.note("share read after 1% changed", report["origin_bytes"] / report["bytes"])
+    figures.note("share read after 1% changed", report.origin_bytes / report.bytes)
 
 
 def test_millions_of_files(bench, figures):
@@ -178,17 +179,17 @@ def test_millions_of_files(bench, figures):
         bench.project.dataset(source, immutable=True)
         figures.race({f"cold {count}": bench.ours}, functools.partial(warm, source), repeats=1)
         figures.note(f"MB {count}", bench.peak_mb)
-        assert bench.report["files"] == count
+        assert bench.report.files == count
         for _ in range(7):
             bench.ours()
             figures.note(f"warm {count}", bench.wall_s)
-        assert bench.report["origin_bytes"] == 0
+        assert bench.report.origin_bytes == 0
 
 
 def test_64_local_nodes(project, figures, web):
     rng = random.Random(0)
     web.files.update({f"set/{n}": rng.randbytes(110_000) for n in range(300)})
     reports = project.set(cluster={"nodes": 64}).dataset(f"{web.url}/set/").stage_together()
-    assert len({report["digest"] for report in reports}) == 1
-    figures.note("copies", web.sent_bytes / reports[0]["bytes"])
-    figures.note("seconds", max(report["seconds"] for report in reports))
+    assert len({report.digest for report in reports}) == 1
+    figures.note("copies", web.sent_bytes / reports[0].bytes)
+    figures.note("seconds", max(report.seconds for report in reports))

@@ -6,6 +6,7 @@ import pytest
 
 from nodestage.control.plan import plan_training, plan_upkeep
 from nodestage.errors import NodeLost
+from nodestage.protocol.steps import ListCache
 from nodestage.spec import load_job
 from support import read_tree, write_tree
 from support.contract import SECRET, Contract
@@ -29,14 +30,14 @@ def test_a_node_needs_nothing_installed(project):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", bare], check=True)
     source = write_tree(project.folder / "source", {"f": b"content"})
     project.set(cluster={"python": "bare/bin/python"}).dataset(f"local://{source}")
-    assert read_tree(project.stage()["path"]) == {"f": b"content"}
+    assert read_tree(project.stage().path) == {"f": b"content"}
 
 
 def test_an_agent_that_cannot_start_is_quoted(project):
     python = write_tree(project.folder, {"python": "#!/bin/sh\necho no libpython >&2"}) / "python"
     python.chmod(0o755)
     with pytest.raises(NodeLost, match=r"a did not start: .*no libpython"):
-        project.set(cluster={"python": "./python"}).step("cache_ls")
+        project.set(cluster={"python": "./python"}).step(ListCache())
     assert project.leftovers() == []
 
 

@@ -13,6 +13,7 @@ from nodestage.node.checkpoints import undelivered
 from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.output.folder import Commit, Output, crc32_of
 from nodestage.protocol.job import Location
+from nodestage.protocol.steps import EvictCache
 from nodestage.system.parallel import within
 from support import read_tree, write_tree
 from support.native import compile_library
@@ -124,6 +125,6 @@ def test_a_file_system_without_flock_is_refused_unless_allowed(project):
         project.stage()
     with project.set(cluster={"allow_filesystems": "any"}).agents() as agents:
         path = agents.call("a", "stage", dataset="data", cached_only=False)["path"]
-        assert len(project.step("cache_evict", datasets=None)["in_use"]) == 1
-    assert len(project.step("cache_evict", datasets=None)["evicted"]) == 1
+        assert len(project.step(EvictCache(None))["in_use"]) == 1
+    assert len(project.step(EvictCache(None))["evicted"]) == 1
     assert f"/on-{os.uname().nodename}/" in path and not os.path.exists(path)

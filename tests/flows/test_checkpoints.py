@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from nodestage import NodestageError
+from nodestage.protocol.steps import EvictCache, Sweep
 from support import read_tree, write_tree
 
 pytestmark = pytest.mark.usefixtures("api")
@@ -96,7 +97,7 @@ def test_when_the_upload_fails_the_error_surfaces_and_the_local_copy_stays(proje
     with pytest.raises(NodestageError, match=r"could not be saved.*are kept in") as caught:
         project.train()
     assert [commit["name"] for commit in project.commits()] == ["c-1"]
-    (kept,) = project.step("sweep")["undelivered"]
+    (kept,) = project.step(Sweep()).undelivered
     assert kept in str(caught.value)
     assert read_tree(kept) == {"c-2": b"two"}
 
@@ -106,7 +107,7 @@ def test_a_finished_job_is_not_trained_or_copied_again(project):
     again = project.train()
     assert again["checkpoint"] == first["checkpoint"]
     assert again["nodes"][0]["datasets"]["data"]["origin_bytes"] == 0
-    project.step("cache_evict", datasets=None)
+    project.step(EvictCache(None))
     assert project.train()["status"] == "completed"
     assert (len(project.commits()), project.cache_entries()) == (1, [])
 

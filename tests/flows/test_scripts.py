@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from nodestage import NodestageError
+from nodestage.protocol.steps import ListCache
 from support import ROOT, read_tree, wait_for, write_tree
 
 pytestmark = pytest.mark.usefixtures("api")
@@ -78,7 +79,7 @@ def test_a_failure_shows_the_first_traceback_and_leaves_no_process(project):
     with pytest.raises(NodestageError, match=r"b: rank 2 exited with code 3(.|\n)*the real cause"):
         project.train()
     assert project.leftovers() == []
-    assert [e["source"] for e in project.step("cache_ls")["entries"]] == [
+    assert [e["source"] for e in project.step(ListCache())["entries"]] == [
         f"{project.folder}/images"
     ]
 

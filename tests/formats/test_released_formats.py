@@ -16,6 +16,7 @@ from nodestage.node.cache.entry import Entry
 from nodestage.node.transfer.manifest import Manifest
 from nodestage.output.folder import Output
 from nodestage.protocol.job import Location, ResolvedJob
+from nodestage.protocol.steps import VerifyCache
 
 SAMPLE = Path(__file__).with_name("0.1.0")
 
@@ -40,7 +41,7 @@ def test_the_job_resumes_from_its_checkpoint_on_its_cached_data(released, api):
 
 def test_the_cache_s_checksums_still_hold(released):
     (released.cache_entries()[1] / "data/classes.txt").write_text("dogs\n")
-    found = released.step("cache_verify")["entries"]
+    found = released.step(VerifyCache())["entries"]
     assert [entry["damaged"] for entry in found] == [[], ["classes.txt"]]
 
 

@@ -27,10 +27,9 @@ def test_gcs(project, s3):
         s3.bucket("public").put(f"set/{path}", content)
     options = {"token": "anon", "endpoint_url": s3.endpoint}
     assert (
-        read_tree(project.dataset("gs://public/set", storage_options=options).stage()["path"])
-        == TREE
+        read_tree(project.dataset("gs://public/set", storage_options=options).stage().path) == TREE
     )
-    assert project.stage()["origin_bytes"] == 0
+    assert project.stage().origin_bytes == 0
 
 
 @pytest.fixture
@@ -60,9 +59,7 @@ def test_azure(project, azurite, api):
     store = open_store(Location("az://data/set", options))
     for path, content in TREE.items():
         store.put(path, content)
-    assert (
-        read_tree(project.dataset("az://data/set", storage_options=options).stage()["path"]) == TREE
-    )
+    assert read_tree(project.dataset("az://data/set", storage_options=options).stage().path) == TREE
     project.script('(checkpoints / "c").write_text("x")')
     result = project.set(output="az://data/out", output_options=options).train()
     assert result["checkpoint"] == "az://data/out/checkpoints/0001-000001/c"

@@ -35,7 +35,7 @@ def test_a_container_s_layer_is_refused_untouched_unless_allowed(project, mount)
     with pytest.raises(NodestageError, match=r"container's own layer \(overlay\)"):
         project.set(cluster={"allow_filesystems": []}).stage()
     assert list(project.scratch.iterdir()) == []
-    assert project.set(cluster={"allow_filesystems": ["overlay"]}).stage()["files"] == 1
+    assert project.set(cluster={"allow_filesystems": ["overlay"]}).stage().files == 1
     with pytest.raises(NodestageError, match="not a local NVMe disk"):
         project.set(cluster={"require_nvme": True}).stage()
 
@@ -81,7 +81,7 @@ import os, sys
 from pathlib import Path
 from nodestage.node.context import Context
 from nodestage.node.staging.stager import Stager
-from nodestage.plan import plan_upkeep
+from nodestage.control.plan import plan_upkeep
 from nodestage.spec import load_job
 import concurrent.futures.thread
 
@@ -92,12 +92,12 @@ for other in os.listdir(f"{folder}/a") if os.path.exists(f"{folder}/a") else []:
     assert not os.access(f"{folder}/a/{other}", os.R_OK | os.X_OK)
 context = Context(Path("/nowhere"), request.job, "a", "127.0.0.1", "run-0", request.secrets)
 cache, stager = context.cache, Stager(context, "data")
-path = stager.stage()["path"]
+path = stager.stage().path
 assert not os.access(f"{path}/d", os.W_OK)
 os.chmod(f"{path}/d", 0o755), os.unlink(f"{path}/d/f")
 stager.release(drop=False)
 stager = Stager(context, "data")
-assert stager.stage()["origin_bytes"] == 1
+assert stager.stage().origin_bytes == 1
 stager.release(drop=True)
 assert cache.entries() == [] and os.listdir(cache.scratch.trash) == []
 """

@@ -18,11 +18,11 @@ def test_a_folder_with_markers_is_one_tree_and_one_copy(project, s3):
     s3.upload("folder-too", {"not ours": b"x"})
     assert all(s3.put_raw(f"{s3.BUCKET}/folder/{marker}") for marker in ("", "deep/", "bare/"))
     first = project.dataset(url, storage_options=s3.options).stage()
-    assert read_tree(first["path"]) == FILES
+    assert read_tree(first.path) == FILES
     again = project.dataset(f"{url}/", storage_options=s3.options).stage()
-    assert (again["path"], again["origin_bytes"]) == (first["path"], 0)
+    assert (again.path, again.origin_bytes) == (first.path, 0)
     s3.upload("folder", {"a.txt": b"other"})
-    assert read_tree(project.stage()["path"]) == {**FILES, "a.txt": b"other"}
+    assert read_tree(project.stage().path) == {**FILES, "a.txt": b"other"}
 
 
 @pytest.mark.parametrize("suffix", [".zip", ".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst"])
@@ -30,7 +30,7 @@ def test_archives_with_the_standard_variables(project, s3, monkeypatch, suffix):
     for name, value in s3.env.items():
         monkeypatch.setenv(name, value)
     url = s3.upload("archives", {f"x{suffix}": archive_bytes(FILES, suffix)})
-    assert read_tree(project.dataset(f"{url}/x{suffix}").stage()["path"]) == FILES
+    assert read_tree(project.dataset(f"{url}/x{suffix}").stage().path) == FILES
 
 
 def test_a_large_object_with_keys_from_a_profile(project, s3, monkeypatch):
@@ -40,7 +40,7 @@ def test_a_large_object_with_keys_from_a_profile(project, s3, monkeypatch):
     files = {"big.bin": b"".join(random_files(70, 1_000_003).values())}
     options = {"profile": "lab", "client_kwargs": {"endpoint_url": s3.endpoint}}
     project.dataset(s3.upload("big", files) + "/big.bin", storage_options=options)
-    assert read_tree(project.stage()["path"]) == files
+    assert read_tree(project.stage().path) == files
 
 
 @pytest.mark.parametrize(

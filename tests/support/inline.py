@@ -7,11 +7,11 @@ from nodestage.node.context import Context
 from nodestage.node.handlers import Handlers
 from nodestage.protocol.codec import decode, encode
 from nodestage.protocol.mailbox import JOURNAL
-from nodestage.protocol.steps import STEPS
+from nodestage.protocol.steps import Stage
 from nodestage.spec import load_job
 
 
-def step_inline(project, step, **args):
+def step_inline(project, step):
     """One step of the first node. What it said is left in `project.notices`."""
     request = plan_upkeep(load_job(str(project.file), training=False), "stage").request
     node, journal = request.job.nodes[0].name, project.notes / JOURNAL
@@ -19,7 +19,7 @@ def step_inline(project, step, **args):
     context = Context(project.notes, request.job, node, "127.0.0.1", "run-0", request.secrets)
     steps = Handlers(context)
     try:
-        return encode(steps.perform(decode(STEPS[step], args)))
+        return decode(step.reply_type, encode(steps.perform(step)))
     finally:
         steps.clean(drop=False)
         context.journal.flush()
@@ -28,7 +28,7 @@ def step_inline(project, step, **args):
 
 
 def stage_inline(project, name="data"):
-    return step_inline(project, "stage", dataset=name, cached_only=False)
+    return step_inline(project, Stage(name))
 
 
 def stage_file(project, name, content, **keys):

@@ -16,6 +16,8 @@ from nodestage.control.allocation import Allocation
 from nodestage.control.network import connect_nodes
 from nodestage.control.plan import plan_upkeep
 from nodestage.errors import NodestageError
+from nodestage.protocol.events import Notice
+from nodestage.protocol.steps import Probe, Stage
 from nodestage.spec import load_job
 from support import processes_under, wait_for
 
@@ -82,32 +84,33 @@ class Project:
         finally:
             agents.release()
 
-    def step(self, step, **args):
+    def step(self, step):
+        """Have a new agent on node `a` do one step, and return its reply."""
         with self.agents() as agents:
-            agents.call("a", "probe")
-            return agents.call("a", step, **args)
+            agents.ask("a", Probe())
+            return agents.ask("a", step)
 
     def stage(self, name="data"):
-        return self.step("stage", dataset=name, cached_only=False)
+        return self.step(Stage(name))
 
     def stage_together(self, name="data", meanwhile=None):
-        """Each node's report, or its error."""
+        """Return each node's StagedDataset, or its error."""
 
         def stage(node):
             try:
-                return agents.call(node, "stage", heard.append, dataset=name, cached_only=False)
+                return agents.ask(node, Stage(name), heard.append)
             except NodestageError as error:
                 return error
 
         heard = []
         with self.agents() as agents, ThreadPoolExecutor(len(agents.nodes)) as pool:
             connect_nodes(agents)
-            reports = pool.map(stage, agents.nodes)
+            copies = pool.map(stage, agents.nodes)
             if meanwhile:
                 meanwhile()
-            reports = list(reports)
-        self.notices = [event["text"] for event in heard if event["kind"] == "notice"]
-        return reports
+            copies = list(copies)
+        self.notices = [event.text for event in heard if isinstance(event, Notice)]
+        return copies
 
     def train(self, **parameters):
         from nodestage.flows import train

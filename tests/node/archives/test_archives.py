@@ -67,7 +67,7 @@ def test_any_legal_name_stages_unchanged(project, web, kind):
     elif kind != "folder":
         packed = zip_bytes(files) if kind == ".zip" else gnu_tar(source, f"--format={kind}")
         (source := source.with_suffix(".ZIP" if kind == ".zip" else ".tar")).write_bytes(packed)
-    assert read_tree(stage_inline(project.dataset(source))["path"]) == files
+    assert read_tree(stage_inline(project.dataset(source)).path) == files
 
 
 _RUSSIAN = "Привет".encode("cp866")
@@ -95,7 +95,7 @@ AS_THEY_COME = {
 
 @pytest.mark.parametrize(("packed", "files"), AS_THEY_COME.values(), ids=AS_THEY_COME)
 def test_archives_as_they_come(project, packed, files):
-    assert read_tree(stage_file(project, "x.zip", packed)["path"]) == files
+    assert read_tree(stage_file(project, "x.zip", packed).path) == files
 
 
 @pytest.mark.parametrize("options", ["--format=gnu", "--sparse-version=0.1", "--format=pax"])
@@ -108,7 +108,7 @@ def test_holes_and_hard_links_from_gnu_tar(project, options):
     os.link(source / "holes", source / "twin")
     packed = gnu_tar(source, "--sparse", options, *["--format=pax"] * ("version" in options))
     assert len(packed) < 1 << 20
-    assert read_tree(stage_file(project, "x.tar", packed)["path"]) == read_tree(source)
+    assert read_tree(stage_file(project, "x.tar", packed).path) == read_tree(source)
 
 
 def nested(depth):
@@ -144,9 +144,9 @@ def test_a_refusal_says_why_and_leaves_nothing(project, said):
 
 
 def test_what_is_just_within_the_limits_is_staged(project):
-    assert stage_file(project, "x.tar", nested(4), unpack="nested")["files"] == 1
+    assert stage_file(project, "x.tar", nested(4), unpack="nested").files == 1
     deep = {"d/" * 199 + "f": b"x"}
-    assert read_tree(stage_file(project, "y.tar", tar_bytes(deep))["path"]) == deep
+    assert read_tree(stage_file(project, "y.tar", tar_bytes(deep)).path) == deep
 
 
 def test_the_count_of_files_is_limited(project, monkeypatch):
@@ -194,7 +194,7 @@ def test_bombs_are_refused_in_256_mib_and_evict_nothing(project):
         (zstd_bytes(header("f", 1 << 30)) + zeros * 32, "Raise `cluster.cache_limit`"),
     ]
     project.set(cluster={"cache_limit": "300MB"})
-    kept = stage_file(project, "kept", b"idle")["path"]
+    kept = stage_file(project, "kept", b"idle").path
     for number, (packed, _) in enumerate(bombs):
         (project.folder / f"{number}.tar").write_bytes(packed)
         project.dataset(f"{number}.tar", f"b{number}", unpack="nested")

@@ -9,6 +9,7 @@ from nodestage.errors import NodestageError
 from nodestage.node.cache.eviction import NOTHING, NoRoom, Space, Tenant, make_room
 from nodestage.node.cache.ledger import PIECE_BYTES
 from nodestage.node.transfer.manifest import cut_units
+from nodestage.protocol.steps import EvictCache, ListCache, Stage, Sweep, VerifyCache
 from nodestage.stores import FileInfo
 from support import read_tree, write_tree
 from support.data import random_files, tar_bytes
@@ -23,7 +24,7 @@ def three(project):
 
 
 def cached(project):
-    return "".join(sorted(e["source"][-1] for e in project.step("cache_ls")["entries"]))
+    return "".join(sorted(e["source"][-1] for e in project.step(ListCache())["entries"]))
 
 
 def test_the_least_recently_used_goes_first(three):
@@ -34,13 +35,11 @@ def test_the_least_recently_used_goes_first(three):
 
 def test_data_in_use_is_never_evicted(three):
     with three.agents() as user:
-        path = user.call("a", "stage", dataset="x", cached_only=False)["path"]
+        path = user.ask("a", Stage("x")).path
         three.stage("y")
         three.stage("z")
         assert cached(three) == "xz"
-        assert [e["source"][-1] for e in three.step("cache_evict", datasets=None)["in_use"]] == [
-            "x"
-        ]
+        assert [e["source"][-1] for e in three.step(EvictCache(None))["in_use"]] == ["x"]
         three.set(cluster={"cache_limit": "1.5MB"})
         with pytest.raises(NodestageError, match=r"needs at least 980.0 KiB.*Running jobs hold"):
             three.stage("y")
@@ -49,9 +48,9 @@ def test_data_in_use_is_never_evicted(three):
 
 def test_a_killed_run_s_lease_ends_with_it(three):
     with three.agents() as user:
-        user.call("a", "stage", dataset="x", cached_only=False)
+        user.ask("a", Stage("x"))
         three.kill_agent("a")
-    assert len(three.step("cache_evict", datasets=["x"])["evicted"]) == 1
+    assert len(three.step(EvictCache(["x"]))["evicted"]) == 1
     assert three.cache_entries() == []
 
 
@@ -73,26 +72,26 @@ def test_an_archive_whose_contents_do_not_fit_leaves_nothing(three):
 def test_sweep_trims_to_the_limit(three):
     three.stage("x")
     three.stage("y")
-    swept = three.set(cluster={"cache_limit": "1.5MB"}).step("sweep")
-    assert ([e["source"][-1] for e in swept["evicted"]], cached(three)) == (["x"], "y")
+    swept = three.set(cluster={"cache_limit": "1.5MB"}).step(Sweep())
+    assert ([e.source[-1] for e in swept.evicted], cached(three)) == (["x"], "y")
 
 
 @pytest.mark.parametrize("harm", ["flip", "purge", "add"])
 def test_a_damaged_copy_is_mended_by_reading_only_what_is_wrong(project, harm):
     files = random_files(20, 1000)
-    copy = Path(project.dataset(write_tree(project.folder / "s", files)).stage()["path"])
+    copy = Path(project.dataset(write_tree(project.folder / "s", files)).stage().path)
     victim = copy / min(files)
     for path in (victim, victim.parent):
         path.chmod(0o755)
     if harm == "flip":
         victim.write_bytes(files[min(files)][::-1])
-        assert project.step("cache_verify")["entries"][0]["damaged"] == [min(files)]
+        assert project.step(VerifyCache())["entries"][0]["damaged"] == [min(files)]
     elif harm == "purge":
         victim.unlink()
     else:
         victim.with_name("labels.cache").write_text("a script that ran as root")
     mended = project.stage()
-    assert (read_tree(mended["path"]), mended["origin_bytes"]) == (files, 1000 * (harm != "add"))
+    assert (read_tree(mended.path), mended.origin_bytes) == (files, 1000 * (harm != "add"))
 
 
 spaces = st.builds(Space, st.integers(0, 100), st.integers(0, 100))

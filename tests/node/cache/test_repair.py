@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from nodestage.cli import main
+from nodestage.protocol.steps import Stage, VerifyCache
 from support import read_tree, write_tree
 from support.data import random_files, tar_bytes
 from support.inline import stage_file, stage_inline, step_inline
@@ -37,7 +38,7 @@ def verify(project, capsys):
 def test_a_flipped_byte_is_found_and_only_its_file_fetched(project, verify, placement, fetched):
     source = write_tree(project.folder / "source", FILES)
     project.set(cluster={"nodes": "a,b"}).dataset(source, placement=placement)
-    copy = Path(project.stage_together()[1]["path"])
+    copy = Path(project.stage_together()[1].path)
     before = read_tree(copy)
     flip(copy / min(before))
     code, (a, b) = verify()
@@ -49,11 +50,11 @@ def test_a_flipped_byte_is_found_and_only_its_file_fetched(project, verify, plac
 def test_what_cannot_be_repaired_is_withdrawn_unless_it_is_in_use(project, verify):
     for name in ("busy", "gone", "other"):
         project.dataset(write_tree(project.folder / name, {"f": name}), name)
-        flip(Path(stage_inline(project, name)["path"], "f"))
+        flip(Path(stage_inline(project, name).path, "f"))
     del project.job["datasets"]["other"]
     os.rename(project.folder / "gone", project.folder / "moved")
     with project.set().agents() as user:
-        user.call("a", "stage", dataset="busy", cached_only=True)
+        user.ask("a", Stage("busy", cached_only=True))
         code, entries = verify()
     busy, gone, other = sorted(entries, key=lambda entry: entry["source"])
     assert code == 1 and not any(entry["repaired"] for entry in entries)
@@ -65,7 +66,7 @@ def test_what_cannot_be_repaired_is_withdrawn_unless_it_is_in_use(project, verif
 @pytest.mark.parametrize("harm", ["link", "stranger", "ledger's syntax", "ledger's sum"])
 def test_other_damage_is_found_and_mended(project, harm):
     link = {"type": b"2", "linkname": "f"}
-    copy = Path(stage_file(project, "x.tar", tar_bytes({"f": b"1", "g": b"2", "l": link}))["path"])
+    copy = Path(stage_file(project, "x.tar", tar_bytes({"f": b"1", "g": b"2", "l": link})).path)
     copy.chmod(0o755)
     ledger = copy.with_name("ledger")
     if harm == "link":
@@ -75,6 +76,6 @@ def test_other_damage_is_found_and_mended(project, harm):
     else:
         flip(ledger, 0 if harm.endswith("syntax") else ledger.read_bytes().index(b"]]\n") - 1)
     found = [harm[0]] if harm in ("link", "stranger") else ["(its checksums)"]
-    assert step_inline(project, "cache_verify")["entries"][0]["damaged"] == found
-    assert read_tree(stage_inline(project)["path"]) == {"f": b"1", "g": b"2", "l": b"1"}
-    assert step_inline(project, "cache_verify")["entries"][0]["damaged"] == []
+    assert step_inline(project, VerifyCache())["entries"][0]["damaged"] == found
+    assert read_tree(stage_inline(project).path) == {"f": b"1", "g": b"2", "l": b"1"}
+    assert step_inline(project, VerifyCache())["entries"][0]["damaged"] == []

@@ -8,6 +8,7 @@ import pytest
 
 from nodestage.errors import SourceChanged
 from nodestage.node.transfer.origin import OriginReader
+from nodestage.protocol.steps import ListCache
 from support import ROOT, read_tree, write_tree
 from support.data import random_files, tar_bytes
 from support.inline import stage_inline, step_inline
@@ -16,8 +17,8 @@ from support.inline import stage_inline, step_inline
 TWENTY_RUNS = """
 import fcntl, itertools, os, sys, types
 from pathlib import Path
-from nodestage.bundle import build_bundle
-from nodestage.node.scratch import Scratch
+from nodestage.clusters.bundle import build_bundle
+from nodestage.node.cache.scratch import Scratch
 from support.inline import stage_inline
 folder = Path(sys.argv[1])
 build_bundle()
@@ -51,8 +52,8 @@ def test_after_twenty_runs_of_which_some_are_killed_only_the_cache_is_left(proje
     codes = subprocess.check_output(command, env={**os.environ, "PYTHONPATH": str(ROOT / "tests")})
     assert codes.split() == [b"0", b"-9"] * 10
     for number, files in enumerate(sets):
-        assert read_tree(stage_inline(project, f"d{number}")["path"]) == files
-    cached = sum(entry["bytes"] for entry in step_inline(project, "cache_ls")["entries"])
+        assert read_tree(stage_inline(project, f"d{number}").path) == files
+    cached = sum(entry["bytes"] for entry in step_inline(project, ListCache())["entries"])
     assert cached == 2 * 60 * 8192
     assert sum(map(len, read_tree(project.scratch).values())) < cached + 20_000
 

@@ -41,7 +41,7 @@ def test_patterns_narrow_a_dataset(project, suffix):
         source(project, suffix), include=["train/[wx]", "*.csv"], exclude="*.cls, 1?.jpg"
     )
     wanted = {f"train/{label}/{n}.jpg" for label in "wx" for n in range(30) if not 10 <= n < 20}
-    assert read_tree(project.stage()["path"]).keys() == wanted | {"labels.csv"}
+    assert read_tree(project.stage().path).keys() == wanted | {"labels.csv"}
     with pytest.raises(NodestageError, match="Check the patterns"):
         project.dataset(source(project, suffix), include="*.jpeg").stage()
 
@@ -51,18 +51,18 @@ def test_shares_follow_the_ranks_mix_the_classes_and_keep_samples_whole(project,
     project.set(cluster={"nodes": "a:2,b:1"}).dataset(
         source(project, suffix), placement="partition"
     )
-    reports = project.stage_together()
-    a, b = (set(read_tree(report["path"])) for report in reports)
+    copies = project.stage_together()
+    a, b = (set(read_tree(copy.path)) for copy in copies)
     assert (a | b, a & b) == (set(FILES), {"labels.csv"})
     for share, per_class in ((a, 20), (b, 10)):
         classes = collections.Counter(path.split("/")[1] for path in share if path.endswith(".jpg"))
         assert len(classes) == 4 and all(abs(n - per_class) <= 1 for n in classes.values())
         assert all(path.replace(".jpg", ".cls") in share for path in share)
         assert all(f"idx_files/{path[7:]}.idx" in share for path in share & SHARDS.keys())
-    assert [round(report["share"], 2) for report in reports] == [0.67, 0.33]
-    assert [report["origin_bytes"] for report in project.stage_together()] == [0, 0]
-    reports = project.set(cluster={"nodes": "b:1,a:1"}).stage_together()
-    b, a = (set(read_tree(report["path"])) for report in reports)
+    assert [round(copy.share, 2) for copy in copies] == [0.67, 0.33]
+    assert [copy.origin_bytes for copy in project.stage_together()] == [0, 0]
+    copies = project.set(cluster={"nodes": "b:1,a:1"}).stage_together()
+    b, a = (set(read_tree(copy.path)) for copy in copies)
     assert (a | b, a & b) == (set(FILES), {"labels.csv"}) and abs(len(a) - len(b)) < 5
 
 
@@ -74,7 +74,7 @@ def test_an_archive_that_is_shared_out_is_still_read_once(project, web, suffix):
     )
     web.etags = False
     project.set(cluster={"nodes": 4}).dataset(f"{web.url}/x{suffix}", placement="partition")
-    shares = [read_tree(report["path"]) for report in project.stage_together()]
+    shares = [read_tree(copy.path) for copy in project.stage_together()]
     assert [len(share) for share in shares] == [100] * 4 and collections.ChainMap(*shares) == files
     assert web.sent_bytes < 1.05 * len(packed)
 
@@ -102,13 +102,13 @@ def test_names_as_datasets_have_them():
 def test_a_changed_source_leaves_samples_where_they_are(project):
     folder = write_tree(project.folder / "source", SAMPLES)
     project.set(cluster={"nodes": "a:2,b:1,c:1"}).dataset(folder, placement="partition")
-    before = [read_tree(report["path"]) for report in project.stage_together()]
+    before = [read_tree(copy.path) for copy in project.stage_together()]
     changes = {"train/w/!new.jpg": bytes(4000), "train/w/0.jpg": bytes(9000)}
     write_tree(folder, changes)
     (folder / "train/x/3.jpg").unlink()
-    reports = project.stage_together()
-    after = [read_tree(report["path"]) for report in reports]
-    assert sum(report["origin_bytes"] for report in reports) == 13_000
+    copies = project.stage_together()
+    after = [read_tree(copy.path) for copy in copies]
+    assert sum(copy.origin_bytes for copy in copies) == 13_000
     assert sorted(item for tree in after for item in tree.items()) == sorted(
         read_tree(folder).items()
     )
@@ -117,9 +117,9 @@ def test_a_changed_source_leaves_samples_where_they_are(project):
     )
 
     remove_tree(project.scratch / "b")  # a new disk gets the very share that the old one had
-    reports = project.stage_together()
-    assert [read_tree(report["path"]) for report in reports] == after
-    assert [bool(report["origin_bytes"]) for report in reports] == [False, True, False]
+    copies = project.stage_together()
+    assert [read_tree(copy.path) for copy in copies] == after
+    assert [bool(copy.origin_bytes) for copy in copies] == [False, True, False]
 
 
 @given(
@@ -148,7 +148,7 @@ def test_dealing_again_gives_each_file_one_node_and_keeps_the_shares(ranks, old,
 def test_room_caps_a_share_and_too_little_in_all_is_named(project):
     project.dataset(source(project, ""), placement="partition")
     a, b = project.set(cluster={"nodes": "a:9,b:1", "cache_limit": "700KB"}).stage_together()
-    assert a["files"] + b["files"] == len(FILES) + 1 and 0.5 < a["share"] < 0.7
+    assert a.files + b.files == len(FILES) + 1 and 0.5 < a.share < 0.7
     a, _ = project.set(cluster={"nodes": "c,d", "cache_limit": "400KB"}).stage_together()
     assert "the nodes have room for less (c " in str(a)
 

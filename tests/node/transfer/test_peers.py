@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from nodestage.node.cache.ledger import PIECE_BYTES
 from nodestage.node.transfer.roles import Roles, choose_readers, upstreams
+from nodestage.protocol.steps import Stage, VerifyCache
 from support import read_tree, wait_for, write_tree
 from support.data import FILES, archive_bytes, random_files, tar_bytes
 
@@ -26,32 +27,32 @@ def serve(project, web, files, source="set/", nodes="a,b,c"):
     return project.set(cluster={"nodes": nodes}).dataset(f"{web.url}/{source}")
 
 
-def total(reports, key):
-    return sum(report[key] for report in reports)
+def total(copies, key):
+    return sum(getattr(copy, key) for copy in copies)
 
 
-def all_hold(reports, files):
-    return all(read_tree(report["path"]) == files for report in reports)
+def all_hold(copies, files):
+    return all(read_tree(copy.path) == files for copy in copies)
 
 
 def test_a_folder_is_listed_once_and_read_once(project, web):
     files = {**FILES, **MANY, "big": random.Random(0).randbytes(PIECE_BYTES + 5)}
-    reports = serve(project, web, files, nodes=5).stage_together()
+    copies = serve(project, web, files, nodes=5).stage_together()
     size = sum(map(len, files.values()))
-    assert all_hold(reports, files) and len({report["digest"] for report in reports}) == 1
-    assert (web.sent_bytes, total(reports, "peer_bytes")) == (size, 4 * size)
+    assert all_hold(copies, files) and len({copy.digest for copy in copies}) == 1
+    assert (web.sent_bytes, total(copies, "peer_bytes")) == (size, 4 * size)
     assert web.requests.count(("HEAD", "set/big")) == 1 and project.notices == []
-    assert all(report["origin_bytes"] for report in reports)
-    assert not any(path.stat().st_mode & 0o222 for path in Path(reports[1]["path"]).rglob("*"))
+    assert all(copy.origin_bytes for copy in copies)
+    assert not any(path.stat().st_mode & 0o222 for path in Path(copies[1].path).rglob("*"))
 
 
 @pytest.mark.parametrize("suffix", [".tar", ".tgz", ".zip"])
 def test_one_archive_is_read_once(project, web, suffix):
     files = {**MANY, **FILES, "big": bytes(PIECE_BYTES + 5)}
     packed = archive_bytes(files, suffix)
-    reports = serve(project, web, {f"x{suffix}": packed}, f"set/x{suffix}").stage_together()
-    assert all_hold(reports, files) and web.sent_bytes < 1.05 * len(packed)
-    assert len({report["digest"] for report in reports}) == 1 and project.notices == []
+    copies = serve(project, web, {f"x{suffix}": packed}, f"set/x{suffix}").stage_together()
+    assert all_hold(copies, files) and web.sent_bytes < 1.05 * len(packed)
+    assert len({copy.digest for copy in copies}) == 1 and project.notices == []
 
 
 def test_links_and_replaced_members_come_out_alike_everywhere(project, web):
@@ -62,18 +63,18 @@ def test_links_and_replaced_members_come_out_alike_everywhere(project, web):
         ("hard", {"type": tarfile.LNKTYPE, "linkname": "d/first"}),
         ("empty", {"type": tarfile.DIRTYPE}),
     ]
-    reports = serve(project, web, {"x.tar": tar_bytes(members)}, "set/x.tar").stage_together()
-    assert all_hold(reports, dict.fromkeys(("d/first", "link", "hard"), b"newer"))
-    assert len({(report["digest"], report["files"]) for report in reports}) == 1
-    assert all(os.path.isdir(f"{report['path']}/empty") for report in reports)
+    copies = serve(project, web, {"x.tar": tar_bytes(members)}, "set/x.tar").stage_together()
+    assert all_hold(copies, dict.fromkeys(("d/first", "link", "hard"), b"newer"))
+    assert len({(copy.digest, copy.files) for copy in copies}) == 1
+    assert all(os.path.isdir(f"{copy.path}/empty") for copy in copies)
 
 
 def test_a_warm_node_seeds_new_ones_and_a_corrupt_one_costs_only_time(project, web):
     (warm,) = serve(project, web, MANY, nodes="b").stage_together()
-    reports = project.set(cluster={"nodes": "a,b,c"}).stage_together()
-    assert all_hold(reports, MANY) and web.sent_bytes == SIZE
+    copies = project.set(cluster={"nodes": "a,b,c"}).stage_together()
+    assert all_hold(copies, MANY) and web.sent_bytes == SIZE
 
-    damaged = Path(warm["path"], "d3/f00003")
+    damaged = Path(warm.path, "d3/f00003")
     damaged.chmod(0o644)
     damaged.write_bytes(bytes(40_000))
     _, *new = project.set(cluster={"nodes": "b,d,e"}).stage_together()
@@ -98,16 +99,16 @@ def test_a_peer_that_dies_in_mid_transfer(project, web, source, victim, number):
         if number != signal.SIGKILL:
             os.kill(pid, signal.SIGKILL)
 
-    reports = dict(zip("abc", project.stage_together(meanwhile=kill), strict=True))
-    assert "the node was lost" in str(reports.pop(victim))
-    assert all_hold(reports.values(), MANY) and web.sent_bytes < 1.8 * SIZE
+    copies = dict(zip("abc", project.stage_together(meanwhile=kill), strict=True))
+    assert "the node was lost" in str(copies.pop(victim))
+    assert all_hold(copies.values(), MANY) and web.sent_bytes < 1.8 * SIZE
 
 
 def test_a_node_with_no_room_fails_alone(project, web):
     serve(project, web, MANY).set(cluster={"cache_limit": "30MB"})
     other = write_tree(project.folder / "other", {"f": bytes(20_000_000)})
     with project.set(cluster={"nodes": "b"}).dataset(other, "other").agents() as holder:
-        holder.call("b", "stage", dataset="other", cached_only=False)
+        holder.ask("b", Stage("other"))
         a, b, c = project.set(cluster={"nodes": "a,b,c"}).stage_together()
     assert all_hold([a, c], MANY) and "`placement: partition`" in str(b)
 
@@ -125,29 +126,29 @@ def test_only_what_changed_is_read_and_the_old_version_stays_whole(project, web)
     old = serve(project, web, before).stage_together()
     after = {**before, "d0/f00000": b"changed", "a new one": b"new"}
     with project.agents() as running:
-        running.call("a", "stage", dataset="data", cached_only=False)
+        running.ask("a", Stage("data"))
         del after["d1/f00001"], web.files["set/d1/f00001"]
         web.sent_bytes = 0
         new = serve(project, web, after, nodes="a,b,c,d").stage_together()
         assert all_hold(new, after) and all_hold(old[:1], before)
     assert web.sent_bytes == len(b"changednew") and total(new[:3], "peer_bytes") == 20
-    assert len({report["digest"] for report in new}) == 1
-    assert not any(entry["damaged"] for entry in project.step("cache_verify")["entries"])
+    assert len({copy.digest for copy in new}) == 1
+    assert not any(entry["damaged"] for entry in project.step(VerifyCache())["entries"])
 
 
 def test_a_resume_never_writes_to_a_file_that_an_older_copy_shares(project):
     big = random.Random(0).randbytes(PIECE_BYTES + 5)
     source = write_tree(project.folder / "source", {"big": big, "small": "1"})
     with project.dataset(source).agents() as running:
-        old = Path(running.call("a", "stage", dataset="data", cached_only=False)["path"], "big")
+        old = Path(running.ask("a", Stage("data")).path, "big")
         write_tree(source, {"small": "2"})
-        new = Path(project.stage()["path"])
+        new = Path(project.stage().path)
         # As a kill between the links of the file's two pieces would leave it.
         ledger = new.with_name("ledger")
         ledger.write_bytes(ledger.read_bytes().splitlines(keepends=True)[0])
         new.rename(new.with_name("partial"))
         written_ns = old.stat().st_mtime_ns
-        assert read_tree(project.stage()["path"]) == {"big": big, "small": b"2"}
+        assert read_tree(project.stage().path) == {"big": big, "small": b"2"}
         assert (old.stat().st_mtime_ns, old.read_bytes() == big) == (written_ns, True)
 
 
@@ -156,9 +157,9 @@ def test_an_unchanged_archive_in_a_folder_is_not_read_again(project):
     source = write_tree(project.folder / "source", shards)
     project.dataset(source, unpack="nested").stage()
     write_tree(source, {"1.tar": tar_bytes({"y": b"new"})})
-    report = project.stage()
-    assert read_tree(report["path"]) == {"0/x": bytes(100), "1/y": b"new", "2/x": b"\2" * 100}
-    assert report["origin_bytes"] == len(shards["1.tar"])
+    copy = project.stage()
+    assert read_tree(copy.path) == {"0/x": bytes(100), "1/y": b"new", "2/x": b"\2" * 100}
+    assert copy.origin_bytes == len(shards["1.tar"])
 
 
 def test_the_limits_hold_for_all_nodes_together(project, web):
