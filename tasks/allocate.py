@@ -11,7 +11,7 @@ from prefect.runtime import flow_run
 
 from nodestage.control.cache_affinity import prefer_warm_nodes
 from nodestage.control.plan import Plan
-from nodestage.control.records import Records
+from nodestage.control.records import open_output
 from nodestage.errors import LeftAlone, NodeLost, NodestageError, TransientError, Unreachable
 from nodestage.protocol import steps
 from nodestage.protocol.attempt import StopKind
@@ -107,10 +107,10 @@ def _completed_alone(run: Run) -> bool:
     if not attempt:
         return False
     try:
-        result = within(_ANSWER_S, lambda: Records(job).record(attempt, "result"), "`output`")
+        result = within(_ANSWER_S, lambda: open_output(job).result(attempt), "`output`")
     except NodestageError:
         return False
-    return result is not None and result["status"] == "completed"
+    return result is not None and result.status == "completed"
 
 
 def _being_cancelled() -> bool:

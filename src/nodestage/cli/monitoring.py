@@ -14,7 +14,7 @@ from nodestage.clusters import open_cluster
 from nodestage.control import release
 from nodestage.control.monitor import Absence, JobMonitor, LogLine, NodeView, find_live
 from nodestage.control.plan import training_name
-from nodestage.control.records import Records
+from nodestage.control.records import open_output
 from nodestage.errors import JobError, NodestageError
 from nodestage.protocol.codec import Json, decode, encode
 from nodestage.protocol.events import Progress, TrainingProgress
@@ -105,26 +105,33 @@ def _node_json(view: NodeView) -> Json:
 
 def _from_output(args: Namespace) -> Json:
     try:
-        records = Records(_load(args, "output_options"))
-        attempt = max(records.attempts(), default=None)
+        output = open_output(_load(args, "output_options"))
+        attempt = max(output.attempts(), default=None)
     except NodestageError as error:
         return {"state": "not running", "reason": f"How it ended is not known. {error}"}
     if attempt is None:
         return {"state": "not started"}
-    if result := records.record(attempt, "result"):
-        found = {key: result[key] for key in ("attempt", "checkpoint", "training", "ended_at")}
-        reason = result["error"] and result["error"]["message"]
-        return {**found, "state": result["status"], "reason": reason}
-    claim, beat = records.record(attempt, "claim") or {}, records.record(attempt, "alive")
-    silent_s = time.time() - (beat["at"] if beat else claim.get("started_at", 0))
+    if result := output.result(attempt):
+        return {
+            "attempt": result.attempt,
+            "checkpoint": result.checkpoint,
+            "training": result.training,
+            "ended_at": result.ended_at,
+            "state": result.status.value,
+            "reason": result.error and result.error.message,
+        }
+    if not (claim := output.claim(attempt)):  # removed since it was listed
+        return {"state": "not started"}
+    heartbeat = output.heartbeat(attempt)
+    silent_s = time.time() - (heartbeat.at if heartbeat else claim.started_at)
     reason = "It ended without recording a result. Run the job again to resume it."
     if silent_s < _ALIVE_S:
         reason = (
-            f"It has no agents that can be seen from here, and {claim.get('host')} wrote its "
+            f"It has no agents that can be seen from here, and {claim.host} wrote its "
             f"heartbeat {silent_s:.0f} s ago: it has just died, or was started from elsewhere."
         )
     state = "unknown" if silent_s < _ALIVE_S else "lost"
-    found = {"attempt": attempt, "checkpoint": records.last_checkpoint()}
+    found = {"attempt": attempt, "checkpoint": output.resume_url(claim.first_attempt)}
     return {**found, "state": state, "reason": reason}
 
 
@@ -171,15 +178,15 @@ def logs(args: Namespace) -> Outcome:
 
 
 def _stored_lines(args: Namespace) -> Iterable[LogLine]:
-    records = Records(_load(args, "output_options"))
-    attempts = records.attempts()
+    output = open_output(_load(args, "output_options"))
+    attempts = output.attempts()
     if args.attempt and args.attempt not in attempts:
         known = f"The last is {attempts[-1]}." if attempts else "It has not run."
         raise NodestageError(f"The job has no attempt {args.attempt}. {known}")
     attempt = args.attempt or max(attempts, default=0)
-    for rank in records.ranks_with_logs(attempt):
+    for rank in output.ranks_with_logs(attempt):
         if not args.rank or rank in args.rank:
-            yield from (LogLine(None, rank, t) for t in records.log(attempt, rank))
+            yield from (LogLine(None, rank, t) for t in output.log(attempt, rank))
 
 
 def _chosen(lines: Iterable[LogLine], args: Namespace) -> list[LogLine]:

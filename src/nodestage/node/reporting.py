@@ -13,7 +13,6 @@ from typing import TypeVar
 from nodestage.errors import NotFound
 from nodestage.node.checkpoints import claim
 from nodestage.output.folder import METRICS, Output
-from nodestage.protocol.attempt import AttemptResult
 from nodestage.protocol.codec import decode
 from nodestage.protocol.history import EpochMetrics, OutputHistory, PastAttempt, StoredCheckpoint
 from nodestage.system.parallel import within
@@ -40,8 +39,8 @@ def read_history(output: Output, attempt: int) -> OutputHistory:
         checkpoints=[
             StoredCheckpoint(
                 commit.name,
-                commit.age_order[0],
-                sum(file["size"] for file in commit.files),
+                commit.attempt,
+                commit.size_bytes,
                 output.url_of(commit),
             )
             for commit in history.commits[-_MOST_ROWS:]
@@ -54,9 +53,8 @@ def read_history(output: Output, attempt: int) -> OutputHistory:
 
 
 def _past_attempt(output: Output, number: int) -> PastAttempt:
-    if not (stored := output.record(number, "result")):
+    if not (result := output.result(number)):
         return PastAttempt(number, "not recorded", "")
-    result = decode(AttemptResult, stored)
     return PastAttempt(number, result.status, result.error.message if result.error else "")
 
 

@@ -1,4 +1,4 @@
-"""A job's durable folder.
+"""Reading and writing `output`, a job's durable folder, for the nodes and the flow alike.
 
 checkpoints/ATTEMPT-NUMBER/NAME   a checkpoint's plain files
 checkpoints/ATTEMPT-NUMBER.json   its commit record, written last and removed first
@@ -12,20 +12,23 @@ earlier/before-ATTEMPT/           what a fresh start set aside
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
 import re
 import zlib
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from nodestage.errors import NodestageError, NotFound
-from nodestage.protocol.codec import Json, require_version
+from nodestage.output.logs import newest_checkpoint
+from nodestage.output.records import Claim, HeartbeatRecord
+from nodestage.protocol.attempt import AttemptResult
+from nodestage.protocol.checkpoints import Commit
+from nodestage.protocol.codec import Json, decode, encode, require_version
 from nodestage.protocol.job import Location
+from nodestage.protocol.timing import Timing
 from nodestage.stores import WritableStore, open_store
 from nodestage.stores.base import CHUNK_BYTES, retrying
 from nodestage.stores.local import SCRAP
@@ -34,37 +37,14 @@ from nodestage.system.parallel import within
 T = TypeVar("T")
 
 FORMAT = 1
-METRICS = "metrics.jsonl"
-# A small read or write that takes longer than this is not slow, but stuck.
 ANSWER_S = 45.0
-_SLOWEST_BYTES_PER_S = 250_000
-_REMOVAL_S = 300.0
+METRICS = "metrics.jsonl"
+# An upload gets `upload_s`, and as long again for each so many bytes: 250 kB/s by default.
+_BYTES_PER_UPLOAD_LIMIT = 15_000_000
 _CHECKPOINT = re.compile(r"((\d{4,})-\d{6,})(\.json)?")
-_LOG = re.compile(r".*\.(log|csv|jsonl)|(.*[/_-])?log\.txt|.*\.tfevents\..*")
 _CLAIM = re.compile(r"(\d{4,})\.claim\.json")
-
-
-@dataclass(frozen=True)
-class Commit:
-    id: str
-    name: str
-    files: list[Json]  # path (starting with the name), size, crc32
-    nodes: list[str]  # those that wrote a part of it
-    written_ns: int
-    identity: Json  # what must stay the same for it to be resumed from
-
-    @property
-    def attempt(self) -> int:
-        return int(self.id.partition("-")[0])
-
-    @property
-    def age_order(self) -> tuple[int, int, str]:
-        return self.attempt, self.written_ns, self.id
-
-    @property
-    def is_only_logs(self) -> bool:
-        """Scripts keep those beside their checkpoints, and write to them last."""
-        return all(_LOG.fullmatch(file["path"]) for file in self.files)
+_RANK_LOG = re.compile(r"rank-(\d+)\.log")
+_DEFAULT_TIMING = Timing()
 
 
 class Damaged(NodestageError):
@@ -79,9 +59,25 @@ def checkpoint_path(commit_id: str, path: str) -> str:
     return f"checkpoints/{commit_id}/{path}"
 
 
+def logs_path(attempt: int) -> str:
+    return f"logs/{attempt:04d}"
+
+
+def rank_log_name(rank: int) -> str:
+    return f"rank-{rank}.log"
+
+
+def earlier_path(first_attempt: int) -> str:
+    """Return the folder to which the fresh start at this attempt moved all before it."""
+    return f"earlier/before-{first_attempt:04d}"
+
+
+def _record_path(attempt: int, kind: str) -> str:
+    return f"records/{attempt:04d}.{kind}.json"
+
+
 def upload_limit_s(size_bytes: int) -> float:
-    """A store does not say how far an upload has come. One that takes longer is taken for stuck."""
-    return 60 + size_bytes / _SLOWEST_BYTES_PER_S
+    return 60 + size_bytes / 250_000
 
 
 def crc32_of(path: Path) -> int:
@@ -93,64 +89,105 @@ def crc32_of(path: Path) -> int:
 
 
 class Output:
-    """Each call tries a few times before it raises a transient error."""
+    """One job's `output`. Each call tries a few times before it raises a transient error."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, timing: Timing = _DEFAULT_TIMING) -> None:
         store = open_store(location)
         if not isinstance(store, WritableStore):
             raise NodestageError(f"{store.url} cannot be written to. Choose another `output`.")
         self.store = store
+        self.timing = timing
         self.damaged: list[Damaged] = []  # commit records that were passed over
 
     def ask(self, small_call: Callable[[], T]) -> T:
-        return within(ANSWER_S, lambda: retrying(small_call), self.store.url)
+        """Make a small call to the store, with retries and under a time limit."""
+        return within(self.timing.call_s, lambda: retrying(small_call), self.store.url)
 
-    def _read(self, path: str) -> Json | None:
-        try:
-            record: Json = json.loads(self.ask(lambda: self.store.get(path)))
-        except NotFound:
-            return None
-        except ValueError:
-            raise self._damaged(path) from None
-        if not isinstance(record, dict) or "version" not in record:
-            raise self._damaged(path)
-        require_version(record.pop("version"), FORMAT, self.store.url_of(path))
-        return record
-
-    def _damaged(self, path: str) -> Damaged:
-        return Damaged(f"{self.store.url_of(path)} is damaged. Remove it to go on without it.")
+    def transfer_limit_s(self, size_bytes: int) -> float:
+        """Return when a transfer counts as stuck. A store does not say how far one has come."""
+        return self.timing.upload_s * (1 + size_bytes / _BYTES_PER_UPLOAD_LIMIT)
 
     def names(self, folder: str) -> list[str]:
         return self.ask(lambda: self.store.names(folder))
 
-    def attempts(self) -> list[int]:
-        return sorted(int(m[1]) for m in map(_CLAIM.fullmatch, self.names("records")) if m)
+    def _numbers(self, folder: str, pattern: re.Pattern[str]) -> list[int]:
+        return sorted(
+            int(found[1]) for found in map(pattern.fullmatch, self.names(folder)) if found
+        )
 
-    def next_attempt(self) -> int:
-        """Counts checkpoints too, so that a copied `checkpoints/` is never written over."""
-        return max([0, *self.attempts(), *(attempt for attempt, _ in self._checkpoints())]) + 1
+    def _read(self, kind: type[T], path: str) -> T | None:
+        try:
+            record = json.loads(self.ask(lambda: self.store.get(path)))
+            if not isinstance(record, dict) or "version" not in record:
+                raise self._damaged(path)
+            require_version(record["version"], FORMAT, self.store.url_of(path))
+            return decode(kind, record)
+        except NotFound:
+            return None
+        except ValueError:
+            raise self._damaged(path) from None
+
+    def _damaged(self, path: str) -> Damaged:
+        return Damaged(f"{self.store.url_of(path)} is damaged. Remove it to go on without it.")
+
+    def _write(self, path: str, record: object) -> None:
+        self.ask(lambda: self.store.put(path, _dump(record)))
 
     def record(self, attempt: int, kind: str) -> Json | None:
-        return self._read(f"records/{attempt:04d}.{kind}.json")
+        record = self._read(Json, _record_path(attempt, kind))
+        return record and {key: value for key, value in record.items() if key != "version"}
 
     def write_record(self, attempt: int, kind: str, record: Json) -> None:
-        self.ask(lambda: self.store.put(f"records/{attempt:04d}.{kind}.json", _encode(record)))
+        self._write(_record_path(attempt, kind), record)
 
-    def create_claim(self, attempt: int, claim: Json) -> bool:
-        path = f"records/{attempt:04d}.claim.json"
-        # A create whose answer was lost is refused the second time, though it was ours.
-        created = self.ask(lambda: self.store.create(path, _encode(claim)))
+    # Attempts
+
+    def attempts(self) -> list[int]:
+        return self._numbers("records", _CLAIM)
+
+    def next_attempt(self) -> int:
+        """Return the first free number. Checkpoints count too, as they may have been copied in."""
+        return max([0, *self.attempts(), *(attempt for attempt, _ in self._checkpoints())]) + 1
+
+    def is_superseded(self, attempt: int) -> bool:
+        return max(self.attempts(), default=0) > attempt
+
+    def claim(self, attempt: int) -> Claim | None:
+        return self._read(Claim, _record_path(attempt, "claim"))
+
+    def heartbeat(self, attempt: int) -> HeartbeatRecord | None:
+        return self._read(HeartbeatRecord, _record_path(attempt, "alive"))
+
+    def result(self, attempt: int) -> AttemptResult | None:
+        return self._read(AttemptResult, _record_path(attempt, "result"))
+
+    def create_claim(self, attempt: int, claim: Claim) -> bool:
+        """Store the claim unless the attempt has another, and return whether it is this one."""
+        path, content = _record_path(attempt, "claim"), _dump(claim)
+        created = self.ask(lambda: self.store.create(path, content))
         # Some S3 servers take the condition, and ignore it.
-        if created and self.ask(lambda: self.store.create(path, _encode(claim))):
+        if created and self.ask(lambda: self.store.create(path, content)):
             self.store.exclusive = False
-        return created or self._read(path) == claim
+        # A create whose answer was lost is refused the second time, though it was ours.
+        return created or self.claim(attempt) == claim
+
+    def write_heartbeat(self, attempt: int, heartbeat: HeartbeatRecord) -> None:
+        self._write(_record_path(attempt, "alive"), heartbeat)
+
+    def write_result(self, attempt: int, result: AttemptResult) -> None:
+        record = encode(result)
+        if result.error:
+            del record["error"]["signature"]  # only for the run that decides on a restart
+        self._write(_record_path(attempt, "result"), record)
+
+    # Checkpoints
 
     def _checkpoints(self) -> list[tuple[int, str]]:
         matches = map(_CHECKPOINT.fullmatch, self.names("checkpoints"))
         return [(int(match[2]), match[0]) for match in matches if match]
 
     def commits(self, since_attempt: int) -> list[Commit]:
-        """Oldest first."""
+        """Return the sound commit records, oldest first. Raises if all are damaged."""
         paths = [
             f"checkpoints/{name}"
             for attempt, name in self._checkpoints()
@@ -165,31 +202,44 @@ class Output:
 
     def _read_commit(self, path: str) -> Commit | None:
         try:
-            if (record := self._read(path)) is None:
-                return None
-            commit = Commit(**record)
-            complete = all(file.keys() >= {"path", "size", "crc32"} for file in commit.files)
-            if complete and path == f"checkpoints/{commit.id}.json":
-                return commit
-        except (Damaged, TypeError):
-            pass
-        self.damaged.append(self._damaged(path))
-        return None
+            commit = self._read(Commit, path)
+            if commit and path != f"checkpoints/{commit.id}.json":
+                raise self._damaged(path)
+        except Damaged as damage:
+            self.damaged.append(damage)
+            return None
+        return commit
 
-    def commit(self, commit: Commit, place: str = "") -> None:
-        content = _encode(dataclasses.asdict(commit))
-        self.ask(lambda: self.store.put(f"{place}checkpoints/{commit.id}.json", content))
+    def resume_url(self, since_attempt: int) -> str | None:
+        """Return the URL of the checkpoint that a new attempt would resume from."""
+        newest = newest_checkpoint(self.commits(since_attempt))
+        return self.url_of(newest) if newest else None
 
-    def is_superseded(self, attempt: int) -> bool:
-        return max(self.attempts(), default=0) > attempt
+    def url_of(self, commit: Commit) -> str:
+        return self.store.url_of(checkpoint_path(commit.id, commit.name))
+
+    def commit(self, commit: Commit, prefix: str = "") -> None:
+        self._write(f"{prefix}checkpoints/{commit.id}.json", commit)
 
     def remove_checkpoint(self, commit_id: str) -> None:
         folder = f"checkpoints/{commit_id}"
         self.ask(lambda: self.store.remove(f"{folder}.json"))
-        within(_REMOVAL_S, lambda: retrying(lambda: self.store.remove(folder)), self.store.url)
+        remove = functools.partial(self.store.remove, folder)
+        within(self.timing.stuck_s, lambda: retrying(remove), self.store.url)
+
+    # Logs
+
+    def ranks_with_logs(self, attempt: int) -> list[int]:
+        return self._numbers(logs_path(attempt), _RANK_LOG)
+
+    def log(self, attempt: int, rank: int) -> list[str]:
+        content = retrying(lambda: self.store.get(f"{logs_path(attempt)}/{rank_log_name(rank)}"))
+        return content.decode(errors="replace").split("\n")[:-1]
+
+    # Tidying
 
     def remove_scraps(self, folder: str, spared: Collection[str] = ()) -> None:
-        """Remove what a writer that was killed had written aside."""
+        """Remove the temporary files of a writer that was killed."""
         for name in filter(SCRAP.fullmatch, self.names(folder) if self.store.is_local else ()):
             if (path := f"{folder}/{name}") not in spared:
                 self.ask(functools.partial(self.store.remove, path))
@@ -207,16 +257,13 @@ class Output:
         paths = [f"checkpoints/{n}" for a, n in self._checkpoints() if a < before_attempt]
         logs = self.names("logs")
         paths += [f"logs/{n}" for n in logs if n.isdigit() and int(n) < before_attempt]
-        place = f"earlier/before-{before_attempt:04d}"
+        place = earlier_path(before_attempt)
         # Metrics carry no attempt, so they go first. A cut-off node may bring the rest at any time.
         if paths and METRICS not in self.names(place):
             paths.insert(0, METRICS)
         for path in paths:
             retrying(functools.partial(self.store.move, path, f"{place}/{path}"))
 
-    def url_of(self, commit: Commit) -> str:
-        return self.store.url_of(checkpoint_path(commit.id, commit.name))
 
-
-def _encode(record: Json) -> bytes:
-    return json.dumps({"version": FORMAT, **record}, indent=1).encode()
+def _dump(record: object) -> bytes:
+    return json.dumps({"version": FORMAT, **encode(record)}, indent=1).encode()

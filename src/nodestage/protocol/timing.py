@@ -45,6 +45,18 @@ class Timing:
     idle_connection_s: float = 60.0  # a peer's connection that is silent, as it writes what it got
 
     # Training
+    join_s: float = 120.0  # for a node to join an attempt
+    straggler_s: float = 3.0  # for a node to join one that is ending, or to tell the real failure
+    term_s: float = 5.0  # between SIGTERM and SIGKILL, at the least
+    frozen_s: float = 40.0  # a rank that is stopped by a signal, before the job counts as hung
+    stacks_s: float = 20.0  # for the nodes to say where hung ranks are
+    left_open_s: float = 60.0  # an open file that has not changed, before a cancel ignores it
+    behind_s: float = 20.0  # a checkpoint that waits this long means that `output` is behind
+    upload_s: float = 60.0  # for a small upload, and for `output` to return once the ranks end
+    last_upload_s: float = 900.0  # the latter, where scratch ends with the allocation
+    tell_result_s: float = 5.0  # for the nodes to fetch the result from the coordinator
+    command_s: float = 60.0  # for a short program that is run before the ranks
+    all_reduce_s: float = 180.0  # for `doctor`'s ranks to import torch, meet and finish
 
     # Back ends
 
@@ -78,7 +90,15 @@ ORDER = (
     # Staging
     ("quick_call_s", "idle_connection_s", "the caller is the one to give up on a call"),
     # Training
-    #
+    ("heartbeat_s", "quick_call_s", "a remote shell's request is held that long for output"),
+    ("quick_call_s", "peer_silence_s", "a node must get a second try at its coordinator"),
+    ("straggler_s", "peer_silence_s", "an attempt that is ending does not wait out a silence"),
+    ("peer_silence_s", "join_s", "a node that has yet to join also has to hear from the flow"),
+    ("peer_silence_s", "frozen_s", "a node that is frozen whole is lost, and has not hung"),
+    ("term_s", "save_s", "a save under way gets longer than a rank that ignores SIGTERM"),
+    ("left_open_s", "save_s", "a file that is only left open must not use up a cancel's time"),
+    ("behind_s", "upload_s", "snapshots must stop piling up before an upload is given up"),
+    ("upload_s", "last_upload_s", "a checkpoint that would be lost is worth the longer wait"),
     # Back ends
     #
     # Checks and benchmarks

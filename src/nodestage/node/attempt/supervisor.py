@@ -18,8 +18,9 @@ from nodestage.node.net import rpc
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.starter import Starter
 from nodestage.node.ranks.workspace import Workspace
-from nodestage.output.folder import Commit, Output, upload_limit_s
-from nodestage.protocol.codec import Json
+from nodestage.output.folder import Output, upload_limit_s
+from nodestage.protocol.checkpoints import Commit
+from nodestage.protocol.codec import Json, decode
 from nodestage.protocol.mailbox import CODE_FILE
 from nodestage.system.files import remove_tree
 from nodestage.system.parallel import within
@@ -191,10 +192,10 @@ class NodeSupervisor:
     def _restore(self) -> None:
         if not (record := self._rendezvous["resume"]):
             return
-        commit, store, folder = Commit(**record), self._output.store, self._files.checkpoints
+        commit, store, folder = decode(Commit, record), self._output.store, self._files.checkpoints
         remove_tree(folder)
         folder.mkdir()
-        limit_s = upload_limit_s(sum(file["size"] for file in commit.files)) + len(commit.files)
+        limit_s = upload_limit_s(sum(file.size for file in commit.files)) + len(commit.files)
         self._damaged = within(
             limit_s, lambda: restore(store, commit, folder, self._context.stop), store.url
         )

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 from nodestage.errors import NodestageError, Stopped
 from nodestage.node.journal import Journal
-from nodestage.output.folder import Commit, Output
-from nodestage.protocol.codec import Json
+from nodestage.output.folder import Output
+from nodestage.output.records import Claim
+from nodestage.protocol.checkpoints import Commit
+from nodestage.protocol.codec import Json, decode
 from nodestage.protocol.job import Training
 
 BEAT_S = 5.0
@@ -93,7 +95,7 @@ def claim_attempt(output: Output, history: History, owner: Json, journal: Journa
         "fresh_token": history.fresh_token,
         "started_at": time.time(),
     }
-    if not output.create_claim(history.next_attempt, claim):
+    if not output.create_claim(history.next_attempt, decode(Claim, claim)):
         raise _taken(output, "that has just started")
     if not output.store.exclusive:
         journal.notice(

@@ -11,7 +11,9 @@ from nodestage.errors import NodestageError, explain
 from nodestage.node.checkpoints.claim import BEAT_S
 from nodestage.node.checkpoints.queue import PendingCheckpoint, series_of, surplus
 from nodestage.node.journal import Journal
-from nodestage.output.folder import ANSWER_S, Commit, Output
+from nodestage.output.folder import ANSWER_S, Output
+from nodestage.output.logs import is_only_logs
+from nodestage.protocol.checkpoints import Commit
 from nodestage.protocol.codec import Json, encode
 from nodestage.protocol.endings import ErrorRecord
 from nodestage.protocol.events import CheckpointCommitted
@@ -45,7 +47,7 @@ class Committer:
 
     @property
     def newest(self) -> Commit | None:
-        return max(self._commits, key=lambda c: (not c.is_only_logs, c.age_order), default=None)
+        return max(self._commits, key=lambda c: (not is_only_logs(c), c.age_order), default=None)
 
     @property
     def trouble(self) -> NodestageError | None:
@@ -60,7 +62,7 @@ class Committer:
         """The one to resume from instead. The damaged one stays, for whoever can mend it."""
         self._commits.remove(damaged)
         series = series_of(damaged.name)
-        others = (commit for commit in self._commits if not commit.is_only_logs)
+        others = (commit for commit in self._commits if not is_only_logs(commit))
         return max(others, key=lambda c: (series_of(c.name) == series, c.age_order), default=None)
 
     def commit(self, wanted: PendingCheckpoint) -> bool:

@@ -15,7 +15,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Protocol, TypeVar
 
-from nodestage.output.folder import Commit, checkpoint_id
+from nodestage.output.folder import checkpoint_id
+from nodestage.protocol.checkpoints import Commit, CommitFile
 from nodestage.protocol.codec import Json
 
 # How many times longer an entry must stand still when it looks unfinished.
@@ -65,7 +66,7 @@ class PendingCheckpoint:
 
     def as_commit(self, identity: Json) -> Commit:
         assert self.owners is not None
-        files = [file for owned in self.owners.values() for file in owned]
+        files = [CommitFile(**file) for owned in self.owners.values() for file in owned]
         return Commit(self.id, self.name, files, self.writers, self.written_ns, identity)
 
 

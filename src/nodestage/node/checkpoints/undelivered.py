@@ -20,13 +20,13 @@ from nodestage.node.checkpoints.queue import surplus
 from nodestage.node.transfer.tree import inside_path
 from nodestage.output.folder import (
     ANSWER_S,
-    Commit,
     Output,
     checkpoint_path,
     crc32_of,
     upload_limit_s,
 )
-from nodestage.protocol.codec import Json, digest, require_version
+from nodestage.protocol.checkpoints import Commit
+from nodestage.protocol.codec import Json, decode, digest, require_version
 from nodestage.stores import WritableStore
 from nodestage.stores.base import retrying
 from nodestage.system.files import remove_tree, write_json
@@ -99,9 +99,9 @@ class _Parcel:
         self._snapshot = snapshot
         self._note = note
         self._output = output
-        self._commit = Commit(**note["commit"])
+        self._commit = decode(Commit, note["commit"])
         self._place = _place(output, self._commit.attempt)
-        self._files = {self._path(file["path"]): file["path"] for file in self._commit.files}
+        self._files = {self._path(file.path): file.path for file in self._commit.files}
         self._folders = set(map(posixpath.dirname, self._files))
 
     def _path(self, path: str) -> str:
@@ -120,11 +120,11 @@ class _Parcel:
         if self._output.store.atomic:  # elsewhere, a file that is there may be half of one
             unsent &= self._missing()
         for file in self._commit.files:
-            local = self._snapshot / inside_path(file["path"])
-            if file["path"] in unsent:
-                if not local.is_file() or crc32_of(local) != file["crc32"]:
-                    raise NodestageError(f"{file['path']} is damaged on this disk.")
-                _put(self._output.store, self._path(file["path"]), local)
+            local = self._snapshot / inside_path(file.path)
+            if file.path in unsent:
+                if not local.is_file() or crc32_of(local) != file.crc32:
+                    raise NodestageError(f"{file.path} is damaged on this disk.")
+                _put(self._output.store, self._path(file.path), local)
         if not self._missing():
             self._output.commit(self._commit, self._place)
         # Asked again, because an attempt that starts now removes what is not committed.
