@@ -6,6 +6,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
@@ -37,7 +38,7 @@ def test_text_stays_text_in_a_shell_word(text):
     assert done.stdout.decode() == f"/h/{text}/1 *$(B)`C`"
 
 
-def test_the_courier_is_written_for_old_pythons():
+def test_the_remote_helper_is_written_for_old_pythons():
     tree = ast.parse(Path(remote_helper.__file__).read_text(), feature_version=(3, 6))
     imported = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     assert imported == {"typing"}
@@ -81,6 +82,30 @@ def test_a_plan_is_valid_yaml_with_no_cluster_to_ask(project):
         "one",
         "two",
     ] * 2
+
+
+@pytest.mark.parametrize(("scale", "connect_s", "alive_s"), [(0.25, 15, 5), (10, 150, 50)])
+def test_ssh_s_limits_grow_with_the_time_scale_and_never_shrink(project, scale, connect_s, alive_s):
+    plan = plan_of(project, kind="ssh", time_scale=scale)
+    options = f"-oConnectTimeout={connect_s} -oServerAliveInterval={alive_s} "
+    assert options in plan.cluster.render(plan.request)
+
+
+@pytest.mark.parametrize(
+    ("scale", "grace_s", "polls", "warm_up", "after_failure"),
+    [(0.25, 55, 6000, "1h", "2m"), (1, 190, 6000, "1h", "5m"), (10, 1810, 60000, "10h", "50m")],
+)
+def test_a_manifest_s_limits_follow_the_time_scale(
+    project, scale, grace_s, polls, warm_up, after_failure
+):
+    plan = plan_of(project, kind="kubernetes", image="x", admission="appwrapper", time_scale=scale)
+    (wrapper,) = yaml.safe_load_all(plan.cluster.render(plan.request))
+    pod = wrapper["spec"]["components"][0]["template"]["spec"]
+    assert pod["terminationGracePeriodSeconds"] == grace_s
+    assert f"range({polls})" in pod["containers"][0]["command"][2]
+    notes = {key.partition("/")[2]: v for key, v in wrapper["metadata"]["annotations"].items()}
+    assert notes["warmupGracePeriodDuration"] == warm_up
+    assert notes["failureGracePeriodDuration"] == after_failure
 
 
 def test_an_overlay_merges_by_name():

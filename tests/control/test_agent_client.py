@@ -40,7 +40,7 @@ def test_a_journal_stays_small_and_a_reader_that_keeps_up_misses_nothing(tmp_pat
 
 def test_a_step_is_asked_again_if_its_reply_has_left_the_journal(tmp_path, small_journal):
     def send(handle, slot, message):
-        small_journal.emit(Reply(message["id"], len(asked)))
+        small_journal.emit(Reply(message.id, len(asked)))
         for _ in range(0 if asked else 200):
             small_journal.emit(Heartbeat(PROTOCOL))
             small_journal.flush()
@@ -64,7 +64,7 @@ def test_a_stalled_journal_is_no_loss_while_a_peer_would_know(witness_hears):
         return [HEARTBEAT] * (age_s < 0.4 or (slot == "a" and witness_hears)), 0
 
     def send(handle, slot, message):
-        sent[slot] = message["id"]
+        sent[slot] = message.id
 
     cluster = Fake(read=read, send=send, status=lambda _: Status({}))
     a, b = (AgentClient(cluster, None, slot, "test", Timing().scaled(0.015)) for slot in "ab")

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from nodestage import JobError
-from nodestage.clusters.slurm.queue import read_grants, read_squeue
+from nodestage.clusters.slurm.queue import JobState, read_grants, read_squeue
 from nodestage.control.plan import plan_training
 from nodestage.spec import load_job
 from nodestage.spec.hostlists import read_hostfile
@@ -86,7 +86,7 @@ def test_other_people_s_text_in_slurm_s_answers_changes_nothing():
     grant = "\n   Nodes=n1 CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0-1)"
     for name in mutations("my job", 500, [p for p in PIECES if p.isprintable()] + ["|"]):
         job = read_squeue(f"7|{name}|RUNNING|9:00|n[1-2]|None", None)
-        assert (job.state, job.hosts, job.left_s) == ("RUNNING", ["n1", "n2"], 540)
+        assert (job.state, job.hosts, job.left_s) == (JobState.RUNNING, ["n1", "n2"], 540)
         assert [g.gpus for g in read_grants(f"JobId=7 JobName={name}{grant}")] == [2]
 
 

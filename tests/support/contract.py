@@ -1,16 +1,31 @@
 """What every back end must do. Subclass `Contract`, and supply the fixture `plan`."""
 
-import uuid
+import contextlib
+import dataclasses
 
 import pytest
 
 from nodestage.control.agent_client import AgentClient
-from nodestage.errors import NodeLost
-from nodestage.protocol.steps import Probe
+from nodestage.errors import LeftAlone, NodeLost
+from nodestage.protocol.mailbox import ExitReason
+from nodestage.protocol.steps import GetStatus, Probe
 from nodestage.protocol.timing import Timing
 from support import wait_for
 
 SECRET = "planted-secret-value"
+
+
+@contextlib.contextmanager
+def started(cluster, request):
+    handle = cluster.submit(request)
+    try:
+        wait_for(lambda: not cluster.status(handle).waiting, 120)
+        for node in handle.nodes * 2:
+            cluster.provision(handle, node, request)
+        yield handle
+    finally:
+        cluster.release(handle)
+        cluster.close()
 
 
 class Contract:
@@ -21,16 +36,9 @@ class Contract:
 
     @pytest.fixture
     def handle(self, plan):
-        handle = plan.cluster.submit(plan.request)
-        try:
-            wait_for(lambda: not plan.cluster.status(handle).waiting, 120)
-            for node in handle.nodes * 2:
-                plan.cluster.provision(handle, node, plan.request)
+        with started(plan.cluster, plan.request) as handle:
             wait_for(lambda: all(plan.cluster.read(handle, n, 0)[0] for n in handle.nodes))
             yield handle
-        finally:
-            plan.cluster.release(handle)
-            plan.cluster.close()
 
     def test_render_changes_nothing_and_shows_no_secret(self, plan):
         before = plan.cluster.list()
@@ -47,9 +55,10 @@ class Contract:
 
     def test_messages_arrive_in_order_and_events_can_be_read_again(self, plan, handle):
         cluster, node = plan.cluster, handle.nodes[-1]
-        ids = [uuid.uuid4().hex for _ in range(5)]
-        for id_ in ids:
-            cluster.send(handle, node, {"id": id_, "from": "test", "step": "status", "args": {}})
+        messages = [GetStatus().message("test") for _ in range(5)]
+        ids = [message.id for message in messages]
+        for message in messages:
+            cluster.send(handle, node, message)
         events, cursor = [], 0
 
         def all_answered():
@@ -68,9 +77,22 @@ class Contract:
         first, last = handle.nodes[0], handle.nodes[-1]
         kill(handle, last)
         assert list(wait_for(lambda: plan.cluster.status(handle).gone)) == [last]
+        assert plan.cluster.status(handle).exits == {}
         with pytest.raises(NodeLost, match=last):
             AgentClient(plan.cluster, handle, last, "test", Timing()).ask(Probe())
         assert AgentClient(plan.cluster, handle, first, "test", Timing()).ask(Probe()).cpus >= 1
+
+    def test_an_agent_that_exits_for_lack_of_work_says_so(self, plan):
+        cluster, job = plan.cluster, plan.request.job
+        job = dataclasses.replace(job, nodes=job.nodes[:1], timing=Timing().scaled(0.125))
+        with started(cluster, dataclasses.replace(plan.request, job=job)) as handle:
+            (node,) = handle.nodes
+            status = wait_for(lambda: (found := cluster.status(handle)).gone and found)
+            record = status.exits[node]
+            assert record.reason is ExitReason.IDLE
+            assert record.text in status.gone[node] and "{" not in status.gone[node]
+            with pytest.raises(LeftAlone, match=record.text):
+                AgentClient(cluster, handle, node, "test", Timing()).ask(Probe())
 
     def test_release_frees_the_name_and_can_be_repeated(self, plan, handle):
         cluster = plan.cluster

@@ -1,4 +1,4 @@
-"""Jobs on the labs that bin/test-lab starts. Scripts and tests leave word through a web server."""
+"""Jobs on the labs that bin/test-lab starts. A web server carries signals to and from scripts."""
 
 import contextvars
 import json
@@ -9,9 +9,13 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from nodestage.protocol.timing import Timing
 from support import ROOT, wait_for
 from support.project import Project
 
+# For the `cluster` block of a test that waits for one of the job's time limits.
+QUICK = {"time_scale": 0.25}
+QUICK_TIMING = Timing().scaled(QUICK["time_scale"])
 SAMPLE = ROOT / "src/nodestage/demo/fashion-mnist-sample.tar.xz"
 _PRELUDE = """\
 import json, os, socket, subprocess, sys, time, urllib.request

@@ -13,13 +13,13 @@ from chaos.sites import SITES
 from nodestage.errors import NodestageError
 from nodestage.report.observer import Observer, observed_by
 from support import wait_for
-from support.lab import STEADY
+from support.lab import QUICK, STEADY
 
 LIMIT_S = 60
 
 
 class Stopwatch(Observer):
-    """Times, from `start`, the first word of the victim to the user, and the end of the run."""
+    """Times, from `start`, the first mention of the victim to the user, and the end of the run."""
 
     def __init__(self, victim):
         self._victim = victim
@@ -58,8 +58,6 @@ def agent_of(job, node):
     raise AssertionError(f"{node} has no agent")
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
 @pytest.mark.usefixtures("api")
 class Losses:
     @pytest.fixture
@@ -69,11 +67,12 @@ class Losses:
     @pytest.fixture
     def watch(self, job, lab):
         job.tidy = False
-        job.set(cluster={"nodes": ",".join(lab.nodes[:2]), "gpus": False}).script(STEADY)
+        job.set(cluster={"nodes": ",".join(lab.nodes[:2]), "gpus": False, **QUICK}).script(STEADY)
         with observed_by(watch := Stopwatch(lab.nodes[1])):
             yield watch
 
     def test_a_node_that_never_starts(self, job, lab, kind, site, watch):
+        job.set(cluster={"start_timeout": 10})
         site.crash(lab.nodes[1])
         try:
             watch.start()

@@ -66,7 +66,7 @@ class SlurmLab:
         return clients
 
     def leftovers(self):
-        """Jobs, processes, mailboxes and run folders. An idle remote helper ends with its connection."""
+        """Jobs, processes, mailboxes and run folders. Remote helpers end with their connections."""
         found = self.user("squeue", "-h").splitlines()
         for node in self.nodes:
             found += [

@@ -1,4 +1,8 @@
-"""Back ends. Each only places agents and carries messages; nothing else asks which it is."""
+"""The back ends. Each starts agents on nodes, and carries messages to and from them.
+
+Code outside this package goes by what a back end declares, and not by its name: `ClusterLayout`
+here, and `spec.cluster.KindTraits` for what must be known while the job file is read.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,7 @@ _BACK_ENDS = {
 
 
 def open_cluster(job: Job) -> Backend:
+    """Make the back end that the job names."""
     module, name = _BACK_ENDS[job.cluster.kind]
     cluster: Backend = getattr(importlib.import_module(f"{__name__}.{module}"), name)(job)
     return cluster

@@ -15,9 +15,9 @@ from nodestage.clusters.usercode import Code
 from nodestage.protocol.codec import Json, decode, require_version
 from nodestage.protocol.endings import Ending
 from nodestage.protocol.job import JOB_FORMAT, Node, ResolvedJob, Secrets
-from nodestage.protocol.mailbox import ExitRecord
+from nodestage.protocol.mailbox import ExitRecord, Message
 
-PLANNED = "xxxxxxxx"
+PLANNED = "xxxxxxxx"  # stands for the run id in a dry run
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ class Request:
         return tuple(node.name for node in self.job.nodes)
 
     def handle(self, run_id: str | None = None) -> Handle:
-        """A new allocation's handle. A dry run gives `PLANNED` as its id."""
+        """Make the handle of a new allocation. A dry run gives `PLANNED` as its id."""
         run = f"{self.name}-{run_id or uuid.uuid4().hex[:8]}"
         return Handle(self.name, run, self.slots, self.job.digest)
 
 
 @dataclass(frozen=True)
 class Handle:
-    """One allocation. Its name can be used again after it; its run id cannot."""
+    """Identifies one allocation. A later one may have the same name, but never the same run id."""
 
     name: str
     run: str
@@ -69,7 +69,10 @@ class Handle:
     job: str  # the digest of the job that it was made for
 
     def run_on(self, node: str) -> str:
-        """An id per node, so that one's clean-up never takes its neighbours for strays."""
+        """The id that marks one node's processes.
+
+        Nodes may share a machine, and one's clean-up must not end the others' processes.
+        """
         return f"{self.run}-{self.nodes.index(node)}"
 
     @property
@@ -86,12 +89,14 @@ class Handle:
 
 
 def known_handles(records: Iterable[Json]) -> list[Handle]:
-    """Another release's allocations in a shared place are its own business."""
+    """Decode stored handles, and leave out those of a format that this release does not know."""
     return [Handle.from_json(record) for record in records if record["version"] == JOB_FORMAT]
 
 
 @dataclass(frozen=True)
 class Status:
+    """What a back end knows of an allocation. Its texts are for people, and decide nothing."""
+
     # By node, why its agent is gone. A node that is not here runs, or may yet.
     gone: dict[str, str]
     # By node, what its agent is waiting for. Only a queue may keep it waiting without a bound.
@@ -115,16 +120,18 @@ def parse_exit_record(text: str | None) -> ExitRecord | None:
 
 
 class Backend(ABC):
+    """One kind of cluster, set up for one job."""
+
     layout: ClusterLayout
 
     @property
     @abstractmethod
     def place(self) -> str:
-        """Within one place, an allocation's name is held by at most one live allocation."""
+        """A name for this cluster. Within it, no two live allocations have the same name."""
 
     @abstractmethod
     def render(self, request: Request) -> str:
-        """What `submit` would start, with secrets masked. Changes nothing."""
+        """Return what `submit` would start, with secrets masked. Changes nothing."""
 
     @abstractmethod
     def submit(self, request: Request) -> Handle:
@@ -139,18 +146,18 @@ class Backend(ABC):
 
     @abstractmethod
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
-        """Cheap to call often, and so a little out of date unless `fresh`.
+        """Return the allocation's status. Unless `fresh`, it is cheap and may be a little old.
 
         Raises TransientError when it cannot tell: unreachable never means absent.
         """
 
     @abstractmethod
-    def send(self, handle: Handle, node: str, message: Json) -> None:
-        """Deliver in order. A message for an agent that is gone is dropped."""
+    def send(self, handle: Handle, node: str, message: Message) -> None:
+        """Put a message in an agent's inbox, in order. It is dropped if the agent is gone."""
 
     @abstractmethod
     def read(self, handle: Handle, node: str, cursor: int) -> tuple[list[Json], int]:
-        """The whole events from `cursor` on (0 at first), and the cursor for the next call.
+        """Return the journal's events from `cursor` on (0 at first), and the next cursor.
 
         It may wait a moment for one. It and `send` raise TransientError with no connection.
         """
@@ -160,10 +167,10 @@ class Backend(ABC):
         """End the agents and all that they started, and remove every trace. Safe to repeat."""
 
     def mark_lost(self, handle: Handle, nodes: Iterable[str]) -> None:  # noqa: B027
-        """These nodes are lost, so `release` need not give their agents the time to save."""
+        """Note that these nodes are lost, so that `release` does not wait for them to save."""
 
     def candidates(self) -> list[str]:
-        """For a count of nodes, all the hosts that could be chosen, where those are known."""
+        """List the hosts that a count of nodes could be chosen from, where those are known."""
         return []
 
     def close(self) -> None:  # noqa: B027
@@ -171,4 +178,4 @@ class Backend(ABC):
 
     @abstractmethod
     def list(self) -> list[Handle]:
-        """This user's allocations here, live or dead."""
+        """List this user's allocations on the cluster, live or dead."""

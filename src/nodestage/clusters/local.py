@@ -21,6 +21,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Generator, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from nodestage.clusters.base import (
@@ -34,12 +35,13 @@ from nodestage.clusters.base import (
 )
 from nodestage.clusters.transport import remote_helper
 from nodestage.errors import TransientError, explain
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, decode, encode
 from nodestage.protocol.job import Node
-from nodestage.protocol.mailbox import CODE_FILE, EXIT_FILE, SECRETS_VARIABLE, ExitRecord
+from nodestage.protocol.mailbox import CODE_FILE, EXIT_FILE, SECRETS_VARIABLE, ExitRecord, Message
 from nodestage.spec import Job
 from nodestage.stores.variables import is_store_variable
 from nodestage.system import processes
+from nodestage.system.deadline import Deadline
 from nodestage.system.files import Lock, private_folder, remove_tree, write_json
 from nodestage.system.gpus import visible_gpus
 from nodestage.system.processes import RUN_VARIABLE
@@ -47,15 +49,20 @@ from nodestage.system.redaction import MASK
 
 _ADDRESS = "127.0.0.1"
 _RECORD = "allocation.json"
-_LOCK_WAIT_S = 120
 _STATUS_KEPT_S = 0.004  # for each node: all their tasks ask, and one answer covers them all
-# An agent that is told to end first asks training for a checkpoint, and drains it.
-_EXIT_WAIT_S = 300
 _BUNDLE_KEPT_S = 24 * 3600
+_POLL_S = 0.05
+
+
+@dataclass(frozen=True)
+class _Processes:
+    """What an allocation's record holds beside its handle."""
+
+    agents: dict[str, tuple[int, int | None]]  # by node: the process id and its start time
 
 
 def state_folder() -> Path:
-    """The same for all of this user's shells and workers on this machine."""
+    """The folder of this user's local allocations, the same in every shell and worker."""
     if given := os.environ.get("NODESTAGE_STATE_DIR"):
         return Path(given).absolute()
     home = os.path.expanduser("~")
@@ -68,8 +75,9 @@ class LocalCluster(Backend):
     def __init__(self, job: Job) -> None:
         spec = job.cluster
         self._state = state_folder()
-        self._statuses: dict[str, tuple[float, Status]] = {}
-        self._looking = threading.Lock()
+        self._timing = spec.timing
+        self._statuses: dict[str, tuple[Deadline, Status]] = {}  # by run
+        self._status_lock = threading.Lock()
         gpus = 0 if spec.gpus is False else visible_gpus()
         ranks = spec.ranks_by_node(max(1, gpus // len(spec.ranks_by_node())))
         scratch = spec.scratch or f"/var/tmp/nodestage-{os.geteuid()}"
@@ -87,9 +95,12 @@ class LocalCluster(Backend):
     def _folder(self, handle: Handle) -> Path:
         return self._state / "allocations" / handle.name / handle.run
 
+    def _mailbox(self, handle: Handle, node: str) -> Path:
+        return self._folder(handle) / "nodes" / node
+
     def _command(self, request: Request, handle: Handle, node: str) -> builtins.list[str]:
         bundle = self._state / "bundles" / request.bundle.digest
-        box = self._folder(handle) / "nodes" / node
+        box = self._mailbox(handle, node)
         return [self.layout.python, str(bundle), "agent", str(box), node, _ADDRESS]
 
     def _env(self, request: Request, handle: Handle, node: str) -> dict[str, str]:
@@ -126,12 +137,9 @@ class LocalCluster(Backend):
     @contextlib.contextmanager
     def _locked(self) -> Generator[None]:
         self._state.parent.mkdir(parents=True, exist_ok=True)
-        deadline = time.monotonic() + _LOCK_WAIT_S
         with Lock(private_folder(self._state) / "lock") as lock:
-            while not lock.acquire():
-                if time.monotonic() > deadline:
-                    raise TransientError(f"Another nodestage holds {self._state}/lock. End it.")
-                time.sleep(0.02)
+            if not Deadline(self._timing.lock_s).wait_for(lock.acquire, _POLL_S):
+                raise TransientError(f"Another nodestage holds {self._state}/lock. End it.")
             yield
 
     def _install_bundle(self, request: Request) -> None:
@@ -155,12 +163,12 @@ class LocalCluster(Backend):
         folder = self._folder(handle)
         remove_tree(folder.parent)  # left by a submit that was killed before it wrote its record
         code = str(folder / CODE_FILE) if request.code else None
-        boxes = [str(folder / "nodes" / node) for node in names]
+        boxes = [str(self._mailbox(handle, node)) for node in names]
         remote_helper.make_mailboxes(boxes, request.job.to_json(), code)
         if request.code:
             (folder / CODE_FILE).write_bytes(request.code.packed)
         agents = {node: self._spawn(request, handle, node) for node in names}
-        write_json(folder / _RECORD, {**handle.to_json(), "agents": agents})
+        write_json(folder / _RECORD, handle.to_json() | encode(_Processes(agents)))
         return handle
 
     def _spawn(self, request: Request, handle: Handle, node: str) -> tuple[int, int | None]:
@@ -170,7 +178,7 @@ class LocalCluster(Backend):
             if not name.startswith("PREFECT_") and not is_store_variable(name)
         }
         secrets = {SECRETS_VARIABLE: request.secrets.dumps()}
-        with (self._folder(handle) / "nodes" / node / "agent.log").open("wb") as log:
+        with (self._mailbox(handle, node) / "agent.log").open("wb") as log:
             agent = subprocess.Popen(
                 self._command(request, handle, node),
                 env=inherited | self._env(request, handle, node) | secrets,
@@ -186,53 +194,51 @@ class LocalCluster(Backend):
 
     def _live_agents(self, handle: Handle) -> dict[str, int]:
         try:
-            agents = json.loads((self._folder(handle) / _RECORD).read_text())["agents"]
+            record = decode(_Processes, json.loads((self._folder(handle) / _RECORD).read_text()))
         except FileNotFoundError:
             return {}
         return {
             node: pid
-            for node, (pid, started_at) in agents.items()
+            for node, (pid, started_at) in record.agents.items()
             if started_at is not None and processes.started_at(pid) == started_at
         }
 
     def provision(self, handle: Handle, node: str, request: Request) -> None:
-        """The agents start with all that they need."""
+        """Do nothing: local agents start with all that they need."""
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
-        kept_s = _STATUS_KEPT_S * (len(handle.nodes) - 1)
-        with self._looking:
-            at, status = self._statuses.get(handle.run, (0.0, None))
-            if fresh or status is None or time.monotonic() - at > kept_s:
+        with self._status_lock:
+            kept, status = self._statuses.get(handle.run, (Deadline(), None))
+            if fresh or status is None or kept.expired:
                 live = self._live_agents(handle)
-                gone = {n: self._last_words(handle, n) for n in handle.nodes if n not in live}
+                gone = {n: self._exit_message(handle, n) for n in handle.nodes if n not in live}
                 exits = {n: record for n in gone if (record := self._exit_record(handle, n))}
                 status = Status(gone, exits=exits)
-                self._statuses[handle.run] = time.monotonic(), status
+                kept = Deadline(_STATUS_KEPT_S * (len(handle.nodes) - 1))
+                self._statuses[handle.run] = kept, status
             return status
 
     def _exit_record(self, handle: Handle, node: str) -> ExitRecord | None:
         with contextlib.suppress(FileNotFoundError):
-            return parse_exit_record(
-                (self._folder(handle) / "nodes" / node / EXIT_FILE).read_text()
-            )
+            return parse_exit_record((self._mailbox(handle, node) / EXIT_FILE).read_text())
         return None
 
-    def _last_words(self, handle: Handle, node: str) -> str:
+    def _exit_message(self, handle: Handle, node: str) -> str:
         try:
-            log = (self._folder(handle) / "nodes" / node / "agent.log").read_text(errors="replace")
+            log = (self._mailbox(handle, node) / "agent.log").read_text(errors="replace")
         except FileNotFoundError:
             return "its allocation was released"
         said = log.strip()[-2000:]
         return f"its agent ended: {said}" if said else "its agent was killed or told to end"
 
-    def send(self, handle: Handle, node: str, message: Json) -> None:
+    def send(self, handle: Handle, node: str, message: Message) -> None:
         try:
-            remote_helper.post(str(self._folder(handle) / "nodes" / node), message)
+            remote_helper.post(str(self._mailbox(handle, node)), encode(message))
         except OSError as error:
             raise TransientError(f"Cannot write to {self._state}: {error}") from error
 
     def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[Json], int]:
-        return remote_helper.read(str(self._folder(handle) / "nodes" / node), cursor, 0)
+        return remote_helper.read(str(self._mailbox(handle, node)), cursor, 0)
 
     def mark_lost(self, handle: Handle, nodes: Iterable[str]) -> None:
         live = self._live_agents(handle)
@@ -241,9 +247,7 @@ class LocalCluster(Backend):
     def release(self, handle: Handle) -> None:
         for number in (signal.SIGTERM, signal.SIGCONT):  # a frozen agent would never see the first
             processes.send_signal(self._live_agents(handle).values(), number)
-        deadline = time.monotonic() + _EXIT_WAIT_S
-        while self._live_agents(handle) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        Deadline(self._timing.exit_s).wait_for(lambda: not self._live_agents(handle), _POLL_S)
         processes.end_all(lambda: processes.of_runs(handle.all_runs))
         self._statuses.pop(handle.run, None)
         with self._locked():

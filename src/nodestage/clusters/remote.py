@@ -1,4 +1,4 @@
-"""What the back ends share whose mailboxes are reached through a courier."""
+"""The base of the back ends that reach their agents' mailboxes through a remote helper."""
 
 from __future__ import annotations
 
@@ -9,43 +9,44 @@ from abc import abstractmethod
 from nodestage.clusters.base import Backend, Handle, Request
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.channel import Channel, Pipe
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.mailbox import Message
+from nodestage.protocol.timing import Timing
 
 _READ_WAIT_S = 0.5
 
 
 class RemoteCluster(Backend):
-    def __init__(self) -> None:
+    def __init__(self, timing: Timing) -> None:
+        self._timing = timing
         self._channels: dict[str, Channel] = {}
         self._channels_lock = threading.Lock()
 
     @abstractmethod
     def _connect(self, host: str) -> Pipe:
-        """Start a Python there that runs `channel.BOOTSTRAP`."""
+        """Start a Python on the host that runs `channel.BOOTSTRAP`."""
 
     @abstractmethod
     def _mailbox(self, handle: Handle, node: str) -> tuple[Channel, str]:
-        """The way to a node's mailbox, and its path at the far end."""
+        """Return the channel to a node's mailbox, and the mailbox's path at the far end."""
 
     def _channel(self, host: str) -> Channel:
         with self._channels_lock:
             if host not in self._channels:
-                self._channels[host] = Channel(host, lambda: self._connect(host))
+                self._channels[host] = Channel(host, lambda: self._connect(host), self._timing)
             return self._channels[host]
 
     def provision(self, handle: Handle, node: str, request: Request) -> None:
         channel, box = self._mailbox(handle, node)
-        channel.call(remote_helper.hand_over, request.secrets.dumps().encode(), box=box)
+        channel.call(remote_helper.put_secrets, box, request.secrets.dumps().encode())
 
-    def send(self, handle: Handle, node: str, message: Json) -> None:
+    def send(self, handle: Handle, node: str, message: Message) -> None:
         channel, box = self._mailbox(handle, node)
-        channel.call(remote_helper.post, box=box, message=message)
+        channel.call(remote_helper.post, box, encode(message))
 
     def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[Json], int]:
         channel, box = self._mailbox(handle, node)
-        events, cursor = channel.call(
-            remote_helper.read, box=box, cursor=cursor, wait_s=_READ_WAIT_S
-        )
+        events, cursor = channel.call(remote_helper.read, box, cursor, _READ_WAIT_S)
         return events, cursor
 
     def close(self) -> None:

@@ -20,14 +20,17 @@ DEFAULT_SCRATCH = "/tmp"
 
 
 def word(text: str) -> str:
-    """One word in which only a leading `~` and `$NAME` or `${NAME}` are expanded."""
-    pieces = re.split(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.sub(r"^~(?=/|$)", "$HOME", text))
-    quoted = (f'"{p}"' if n % 2 else shlex.quote(p) for n, p in enumerate(pieces) if p)
+    """Quote text as one word, in which only a leading `~`, `$NAME` and `${NAME}` are expanded."""
+    parts = re.split(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.sub(r"^~(?=/|$)", "$HOME", text))
+    quoted = (f'"{p}"' if n % 2 else shlex.quote(p) for n, p in enumerate(parts) if p)
     return "".join(quoted) or "''"
 
 
 def preamble(spec: Cluster, request: Request) -> list[str]:
-    """For a script that is `start.sh` in the run's folder, and is started there."""
+    """The first lines of `start.sh`: they run `cluster.setup`, and set `$run` and `$bundle`.
+
+    The script must be started in the run's folder, where it lies.
+    """
     bundle = f'bundle=$(cd "$run/{BUNDLES_FROM_RUN}/{request.bundle.digest}" && pwd) || exit'
     if not spec.setup:
         return ["run=$PWD", bundle, "cd || cd /"]
@@ -51,7 +54,10 @@ def preamble(spec: Cluster, request: Request) -> list[str]:
 
 
 def agent_command(spec: Cluster) -> str:
-    """Expects `$node` and `$id` too. Only the agent gets the id, so its parents are no strays."""
+    """The command that runs an agent. It expects `$node` and `$id` too.
+
+    Only the agent gets the id, so that clean-up does not end the shells that started it.
+    """
     python = word(spec.python or "python3")
     return (
         f'env "{RUN_VARIABLE}=$id" {python} "$bundle" '
@@ -60,13 +66,13 @@ def agent_command(spec: Cluster) -> str:
 
 
 def start_agent(spec: Cluster, request: Request) -> list[str]:
-    """Lines to run on the node. The last one becomes the agent."""
+    """The lines that start the agent on its node. The last one replaces the shell with it."""
     if not spec.image:
         return [f"exec {agent_command(spec)}"]
     runtime = spec.container_runtime
     options = ["--nv"] if request.wants_gpus else []
     options += map(shlex.quote, spec.container_args)
-    # An image's own variables would beat the host's.
+    # An image's own variables would override the host's.
     devices = f"{runtime.upper()}ENV_CUDA_VISIBLE_DEVICES"
     return [
         *prepare_mounts(spec, request),
@@ -77,7 +83,7 @@ def start_agent(spec: Cluster, request: Request) -> list[str]:
 
 
 def prepare_mounts(spec: Cluster, request: Request) -> list[str]:
-    """Lines to run on the node, outside the container. They leave its mounts in `$mounts`.
+    """The lines that put the container's mounts in `$mounts`. They run on the node, outside it.
 
     A folder that is yet to be made is reached through the nearest one that exists.
     """

@@ -27,6 +27,8 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 @dataclass(frozen=True)
 class Code:
+    """The files of `train.code` that are sent to the nodes."""
+
     store: Store
     files: list[tuple[str, int, int, str]]  # path, size, mode, version
 
@@ -40,7 +42,7 @@ class Code:
 
     @functools.cached_property
     def packed(self) -> bytes:
-        """As a tar. Read once, so that all nodes and all attempts get the same code."""
+        """The files as a tar. They are read once, so all nodes and attempts get the same code."""
         buffer = io.BytesIO()
         with tarfile.open(fileobj=buffer, mode="w") as tar:
             for path, _, mode, _ in self.files:
@@ -52,7 +54,10 @@ class Code:
 
 
 def choose_code(folder: str, patterns: list[str], leave_out: list[str]) -> Code:
-    """`leave_out` are paths that may lie inside the folder and are no code, such as `output`."""
+    """List the folder's files, without those that match `patterns` or lie under `leave_out`.
+
+    `leave_out` is for paths that may be inside the folder and are not code, such as `output`.
+    """
     store = open_store(Location(folder))
     patterns = [p.removeprefix("./").strip("/") for p in (*patterns, *_NEVER_SHIPPED)]
 
@@ -89,7 +94,7 @@ def choose_code(folder: str, patterns: list[str], leave_out: list[str]) -> Code:
 def _walk(
     root: Path, folder: str, excluded: Callable[[str], bool]
 ) -> Iterator[tuple[str, int, int, str]]:
-    """Follows links, but not round in a circle. Broken links and sockets are no code."""
+    """Yield the regular files below `folder`. Links are followed unless they form a loop."""
     here = root / folder
     for name in os.listdir(here):
         path, full = f"{folder}/{name}" if folder else name, here / name

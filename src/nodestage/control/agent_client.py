@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from nodestage.clusters import Backend, Handle
 from nodestage.control import protocol_v1
 from nodestage.errors import LeftAlone, NodeLost, NodestageError, Stopped, Unreachable
-from nodestage.protocol.codec import Malformed, decode, encode
+from nodestage.protocol.codec import Malformed, decode
 from nodestage.protocol.events import Event, Heartbeat, Reply
 from nodestage.protocol.mailbox import ExitReason, Message
 from nodestage.protocol.steps import Probe, Step, Train
@@ -100,7 +100,7 @@ class AgentClient:
     def _send(self, step: Step[Any], message: Message) -> None:
         if self._protocol == 1:
             message = protocol_v1.translate_message(step, message)
-        self._cluster.send(self._handle, self._slot, encode(message))
+        self._cluster.send(self._handle, self._slot, message)
 
     def _await_reply(self, call: _Call) -> Reply:
         began = time.monotonic()

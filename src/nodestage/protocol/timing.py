@@ -59,6 +59,17 @@ class Timing:
     all_reduce_s: float = 180.0  # for `doctor`'s ranks to import torch, meet and finish
 
     # Back ends
+    connect_s: float = 30.0  # to log in to a host, or exec into a pod, and start the remote helper
+    answer_s: float = 15.0  # with nothing moving on that connection while a call waits
+    host_down_s: float = 25.0  # of failed logins, after which a host is not tried again
+    command_s: float = 120.0  # for a Slurm command; a remote helper left unused that long exits
+    api_call_s: float = 20.0  # for Kubernetes's API server to answer
+    submit_s: float = 60.0  # for a run that has taken an allocation's name to launch its agents
+    provision_s: float = 300.0  # for a started pod to be sent the bundle
+    journal_stall_s: float = 7.0  # without growth, after which a journal's agent counts as dead
+    pod_fault_s: float = 40.0  # for a fault to pass that waiting is unlikely to mend
+    image_pull_s: float = 3600.0  # to pull an image, or for an autoscaler to add a node
+    teardown_s: float = 60.0  # for a scheduler to finish with a job or a pod that has ended
 
     # Checks and benchmarks
 
@@ -70,8 +81,16 @@ class Timing:
     def scaled(self, factor: float) -> Timing:
         """Multiply every limit. Heartbeats never get rarer, so any flow can follow any job."""
         limits = {name: seconds * factor for name, seconds in dataclasses.asdict(self).items()}
+        limits |= {name: getattr(self, name) * max(factor, 1) for name in NEVER_SHORTER}
         return Timing(**limits | {"heartbeat_s": self.heartbeat_s * min(factor, 1)})
 
+
+# A scale below 1 leaves these as they are. They wait for TCP, sshd, Slurm, Kubernetes or another
+# job's agents, and none of those gets faster with it.
+NEVER_SHORTER = (
+    *("connect_s", "answer_s", "host_down_s", "command_s", "api_call_s", "submit_s"),
+    *("provision_s", "journal_stall_s", "pod_fault_s", "image_pull_s", "teardown_s"),
+)
 
 # The first limit of each row must be less than the second.
 ORDER = (
@@ -100,6 +119,11 @@ ORDER = (
     ("behind_s", "upload_s", "snapshots must stop piling up before an upload is given up"),
     ("upload_s", "last_upload_s", "a checkpoint that would be lost is worth the longer wait"),
     # Back ends
-    #
+    ("heartbeat_s", "journal_stall_s", "an agent that is still saving must not be killed"),
+    ("answer_s", "host_down_s", "one broken connection does not show that a host is down"),
+    ("answer_s", "command_s", "a remote helper must outlast the call that it is answering"),
+    ("connect_s", "submit_s", "a submit may have to log in to its hosts again"),
+    ("connect_s", "provision_s", "a pod must wait while the flow connects to it"),
+    ("pod_fault_s", "image_pull_s", "a pull that is under way deserves more time than a fault"),
     # Checks and benchmarks
 )

@@ -19,6 +19,7 @@ _values_read: set[str] = set()
 
 @contextlib.contextmanager
 def reading_blocks(reader: Reader) -> Generator[None]:
+    """Let the job files that are loaded meanwhile read blocks through `reader`."""
     token = _reader.set(reader)
     try:
         yield
@@ -27,6 +28,7 @@ def reading_blocks(reader: Reader) -> Generator[None]:
 
 
 def block_value(reference: str) -> str:
+    """Read the field of a block that a reference names, as text."""
     parts = reference.removeprefix(PREFIX).split(".")
     if len(parts) < 2 or not all(parts):
         raise ValueError(f"write a block like ${{{PREFIX}secret.NAME}}, or TYPE.NAME.FIELD")
@@ -44,6 +46,6 @@ def block_value(reference: str) -> str:
 
 
 def block_values_in(job: dict[str, Any]) -> list[str]:
-    """Whatever came from a block is a secret, under whichever key it stands."""
+    """List the values in the job that came from blocks. All are secrets, under whatever key."""
     text = json.dumps(job, default=str)
     return sorted(value for value in _values_read.copy() if json.dumps(value)[1:-1] in text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -26,6 +27,25 @@ from nodestage.spec.values import (
 )
 
 Kind = Literal["local", "ssh", "slurm", "kubernetes"]
+# With a count of nodes, each is named this and a number until a scheduler has chosen its host.
+SLOT_PREFIX = "slot-"
+
+
+@dataclass(frozen=True)
+class KindTraits:
+    """What a back end declares that must be known without opening it."""
+
+    on_this_machine: bool = False  # the nodes have the flow's own files, home and variables
+    host_paths: bool = True  # the block's paths are on hosts, and not inside a pod
+    node_prefix: str = SLOT_PREFIX  # for the names of a count of nodes
+
+
+_TRAITS: dict[Kind, KindTraits] = {
+    "local": KindTraits(on_this_machine=True, node_prefix="node"),
+    "ssh": KindTraits(),
+    "slurm": KindTraits(),
+    "kubernetes": KindTraits(host_paths=False),
+}
 
 
 class EveryKind(Block):
@@ -161,11 +181,15 @@ class Cluster(Kubernetes, Slurm, Hosts, Scheduled, Remote, EveryKind):
     def timing(self) -> Timing:
         return Timing().scaled(self.time_scale)
 
+    @property
+    def traits(self) -> KindTraits:
+        return _TRAITS[self.kind]
+
     def ranks_by_node(self, default_ranks: int = 1) -> dict[str, int]:
-        """Nodes that a scheduler will choose are `slot-N` until it has."""
+        """Return each node's name and its number of ranks."""
         ranks = self.ranks_per_node or default_ranks
         if isinstance(self.nodes, int):
-            stem = "node" if self.kind == "local" else "slot-"
+            stem = self.traits.node_prefix
             return {f"{stem}{number}": ranks for number in range(1, self.nodes + 1)}
         return {name: given or ranks for name, given in self.nodes.items()}
 

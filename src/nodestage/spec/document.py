@@ -85,7 +85,7 @@ def _plain_spaces(text: str, tabs: bool) -> str:
 
 
 class _Loader(yaml.BaseLoader):
-    """Gives up early: the parser's time grows with the square of the depth."""
+    """Refuses deep nesting early: the parser's time grows with the square of the depth."""
 
     def fetch_flow_collection_start(self, token_class: Any) -> None:
         if self.flow_level >= _DEEPEST:

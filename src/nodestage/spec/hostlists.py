@@ -11,13 +11,13 @@ _RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
 
 
 def split_list(text: str) -> list[str]:
-    """At commas, semicolons and white space, except within brackets."""
+    """Split at commas, semicolons and white space, except within brackets."""
     items = re.findall(r"(?:\[[^\[\]]*\]|[^,;\s])+", text)
     return [re.sub(r"\s", "", item) for item in items]
 
 
 def expand(pattern: str) -> list[str]:
-    """`r[1-2]n[08,10]` as `scontrol show hostnames` gives it."""
+    """List the hosts in a pattern like `r[1-2]n[08,10]`, as `scontrol show hostnames` does."""
     pieces = re.split(r"\[([^\[\]]*)\]", pattern)
     choices, count = [], 1
     for n, piece in enumerate(pieces):
@@ -40,8 +40,9 @@ def _numbers(ranges: str) -> list[str]:
 
 
 def read_hostfile(text: str) -> str:
-    """Open MPI's `a slots=5`, MPICH's `a:5`, `a 5` or a line per rank, as `a:5,b`.
+    """Turn a host file into a list of nodes like `a:5,b`.
 
+    It takes Open MPI's `a slots=5`, MPICH's `a:5`, `a 5`, or a line per rank.
     A host that stands once with no number is left to `ranks_per_node`.
     """
     slots: dict[str, list[int | None]] = {}

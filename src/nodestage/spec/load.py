@@ -34,7 +34,9 @@ def load_job(
     overrides_folder: str = "",
     only: Container[str] | None = None,
 ) -> Job:
-    """Overrides are `key.path=value`. Their relative paths start from `overrides_folder`, or else
+    """Read a job file, apply the overrides, and check the result. Raises JobError.
+
+    Overrides are `key.path=value`. Their relative paths start from `overrides_folder`, or else
     from the job file's. With `training`, the job must have all that it takes to be run.
     With `only`, other top-level keys are passed over.
     """
@@ -95,6 +97,7 @@ def _read(location: str, needs: str = "`datasets` or `train`") -> Document:
 
 
 def _include_cluster(document: Document) -> None:
+    """If `cluster` is the path of a file, put that file's block in its place."""
     path = document.value.get("cluster")
     if not isinstance(path, str):
         return
@@ -127,7 +130,7 @@ def _apply(document: Document, override: str, folder: str) -> None:
 
 
 def _expand_shorthand(document: Document) -> None:
-    """`images: s3://...` stands for `images: {source: s3://...}`."""
+    """Rewrite `images: s3://...` as `images: {source: s3://...}`."""
     datasets = document.value.get("datasets")
     for name, dataset in datasets.items() if isinstance(datasets, dict) else ():
         if isinstance(dataset, str):
@@ -135,7 +138,7 @@ def _expand_shorthand(document: Document) -> None:
 
 
 def _find_nodes(document: Document) -> None:
-    """A host file names the nodes, and so do the claims if nothing else does."""
+    """Fill in `nodes` from the host file or, if nothing else names them, from `claims`."""
     block = document.value.get("cluster")
     if not isinstance(block, dict):
         return
@@ -156,12 +159,12 @@ def _find_nodes(document: Document) -> None:
 
 def _cluster_paths(spec: Cluster) -> list[str]:
     """The keys that hold paths to resolve here. `~` and `$VAR` are for the nodes to expand."""
-    keys = [] if spec.kind == "kubernetes" else ["scratch", "shared"]
+    keys = ["scratch", "shared"] if spec.traits.host_paths else []
     if keys and "/" in (spec.python or ""):  # a bare `python3` is looked up on PATH
         keys.append("python")
     if keys and spec.image and (spec.container_runtime != "pyxis" or spec.image[0] == "."):
         keys.append("image")
-    for_nodes = () if spec.kind == "local" else ("~", "$")
+    for_nodes = () if spec.traits.on_this_machine else ("~", "$")
     given = (key for key in keys if key in spec.model_fields_set)
     return [key for key in given if not getattr(spec, key).startswith(for_nodes)]
 

@@ -43,6 +43,7 @@ _PLAIN = {
 
 
 def refusal(document: Document, problems: Iterable[Problem]) -> JobError:
+    """Make one error that lists the problems, each with its file, line and key."""
     lines = [
         f"{document.origin_of(path).where}: {_cut(dotted(path))}: {_cut(text)}"
         for path, text in itertools.islice(problems, _MOST_SHOWN)
@@ -61,6 +62,7 @@ def from_validation(error: ValidationError) -> Iterator[Problem]:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """Return the choice that `word` is probably a misspelling of."""
     close = difflib.get_close_matches(word.lower().replace("-", "_"), list(choices), 1, 0.6)
     return close[0] if close else None
 

@@ -13,7 +13,7 @@ _TEXT = {"type": "string"}
 
 class _AsWritten(GenerateJsonSchema):
     def function_before_schema(self, schema: Any) -> dict[str, Any]:
-        """Every value with a reader of its own, such as `500GiB` or `a:2,b:1`, may be text."""
+        """Allow text for each value that has a parser of its own, such as `500GiB`."""
         return {"anyOf": [super().function_before_schema(schema), _TEXT]}
 
     def field_title_should_be_set(self, schema: Any) -> bool:

@@ -42,7 +42,7 @@ def expand_variables(text: str) -> str:
 
 
 def _typed(value: Any, text: Callable[[str], str] = str) -> Any:
-    """For options that no model describes: unquoted truth values and numbers are just that."""
+    """Turn unquoted truth values and numbers into such, in options that no model describes."""
     if isinstance(value, dict):
         return {str(key): _typed(item, text) for key, item in value.items()}
     if isinstance(value, list):
@@ -56,7 +56,7 @@ def _typed(value: Any, text: Callable[[str], str] = str) -> Any:
 
 
 def parse_nodes(value: Any) -> int | dict[str, int | None]:
-    """A count, or names with their ranks: `a:2,b:1`, `{a: 2, b: 1}`, `[a:2, b]`."""
+    """Parse a count, or names with their ranks: `a:2,b:1`, `{a: 2, b: 1}`, `[a:2, b]`."""
     if isinstance(value, str | int) and re.fullmatch(r"\s*\d+\s*", str(value)):
         if not 1 <= int(value) <= MOST_NODES:
             raise ValueError(f"the count must be from 1 to {MOST_NODES}")
@@ -100,7 +100,7 @@ def _listed(value: Any) -> Any:
 
 
 def _arguments(value: Any) -> Any:
-    """One string of arguments, or a list in which `-J bastion` may stand as one item."""
+    """Split a string of arguments, or a list in which `-J bastion` may stand as one item."""
     if isinstance(value, str):
         return shlex.split(value)
     if not isinstance(value, list):

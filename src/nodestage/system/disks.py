@@ -34,7 +34,7 @@ def disk_of(path: Path) -> Disk:
 
 
 def find_disk(path: Path, mountinfo: str, sys_root: Path = Path("/sys")) -> Disk:
-    """`path` must have its links resolved; `mountinfo` is the text of /proc/self/mountinfo."""
+    """Find the disk under `path`, whose links are resolved, in the text of a mountinfo file."""
     best: tuple[str, str, str, str, str] | None = None
     for line in mountinfo.split("\n"):
         head, separator, tail = line.partition(" - ")

@@ -58,7 +58,7 @@ def remove_tree(path: str | Path) -> None:
 
 
 def walk(root: Path, folder: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Every path under `root`, with a folder after its contents. Links are not followed."""
+    """Yield every path under `root`, with a folder after its contents. Links are not followed."""
     with os.scandir(root / folder) as found:
         entries = list(found)
     for entry in entries:
@@ -116,7 +116,7 @@ class Lock:
         return True
 
     def _acquire_stand_in(self, path: Path, found: os.stat_result, shared: bool) -> bool:
-        """An open-file-description lock, which belongs to its holder just as an flock does."""
+        """Lock the stand-in's byte for this file, with a lock that ends as an flock does."""
         if self._stand_in_fd is None:
             self._stand_in_fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         byte = int(hashlib.sha256(f"{found.st_dev} {found.st_ino}".encode()).hexdigest()[:15], 16)

@@ -6,7 +6,10 @@ import ctypes
 
 
 def visible_gpus() -> int:
-    """Asks the driver, so CUDA_VISIBLE_DEVICES, cgroups and MIG all count. Opens no context."""
+    """Count the GPUs that this process may use.
+
+    It asks the driver, so CUDA_VISIBLE_DEVICES, cgroups and MIG all apply. It opens no context.
+    """
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

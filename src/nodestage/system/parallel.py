@@ -14,7 +14,10 @@ R = TypeVar("R")
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], most: int = 256) -> list[R]:
-    """The results in order. After a failure, the work under way is finished before it is raised."""
+    """Do the work for each item, `most` at once, and return the results in order.
+
+    After a failure, the work under way is finished before the failure is raised.
+    """
     items = list(items)
     pool = ThreadPoolExecutor(min(len(items), most) or 1)
     try:
@@ -27,7 +30,7 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], most: int = 256) -> 
 
 
 def in_background(work: Callable[[], R], name: str) -> Future[R]:
-    """In a thread that, unlike a pool's, does not hold up the process's exit."""
+    """Start the work in a thread that, unlike a pool's, does not hold up the process's exit."""
     outcome: Future[R] = Future()
 
     def run() -> None:
@@ -41,7 +44,10 @@ def in_background(work: Callable[[], R], name: str) -> Future[R]:
 
 
 def within(limit_s: float, work: Callable[[], R], what: str) -> R:
-    """For a call that may never return, as on a dead mount. After the limit it is abandoned."""
+    """Do the work, or abandon it and raise TransientError after `limit_s`.
+
+    It is for a call that may never return, as on a dead mount.
+    """
     outcome = in_background(work, "within")
     if not wait([outcome], limit_s).done:
         raise TransientError(f"{what} has not answered for {limit_s:.0f} s. Check that it is up.")

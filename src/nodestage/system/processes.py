@@ -7,30 +7,35 @@ import ctypes
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+
+from nodestage.system.deadline import Deadline
 
 # Every process of a run carries `RUN-INDEX` for its node, so that strays can be found after a kill.
 RUN_VARIABLE = "NODESTAGE_RUN"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_KILL_WAIT_S = 10.0  # a process that outlasts SIGKILL for this long is stuck in the kernel
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)  # a flow may run on a Mac
 
 
 def search_path() -> str:
-    """Tools installed beside `cluster.python`, such as torchrun, are found without activation."""
+    """A PATH that starts with this Python's folder, so torchrun is found with no activation."""
     return os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
 
 
 def die_with_parent() -> None:
-    """For `preexec_fn`. The parent is in fact the thread that starts the process."""
+    """Have this process killed when its parent ends. It is meant for `preexec_fn`.
+
+    The parent is in fact the thread that starts the process.
+    """
     if _prctl:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def adopt_orphans() -> None:
-    """So that a descendant that daemonises is still this process's to find and end."""
+    """Become the parent of orphaned descendants, so that a daemon can still be found and ended."""
     if _prctl:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
@@ -97,11 +102,11 @@ def send_signal(pids: Iterable[int], number: int) -> None:
 
 
 def end_all(find: Callable[[], list[int]], grace_s: float = 0.0) -> None:
-    """Ask what `find` returns to end, then kill until it returns nothing, or 10 s pass."""
-    deadline = time.monotonic() + grace_s
+    """End the processes that `find` returns: by SIGTERM for `grace_s`, and then by SIGKILL."""
     if grace_s:
         send_signal(find(), signal.SIGTERM)
-    while (pids := find()) and time.monotonic() < deadline + 10:
-        if time.monotonic() >= deadline:
-            send_signal(pids, signal.SIGKILL)
-        time.sleep(0.05)
+        Deadline(grace_s).wait_for(lambda: not find())
+    for _ in Deadline(_KILL_WAIT_S).polls():
+        if not (pids := find()):
+            return
+        send_signal(pids, signal.SIGKILL)

@@ -49,6 +49,7 @@ def public_url(url: str) -> str:
 
 
 def url_secrets(url: str) -> list[str]:
+    """List the URL's password or token, and the fields of its query that sign it."""
     found = [field for field in _split_query(url)[1] if _signs(field)]
     if match := _USERINFO.search(url):
         password = match[2] or match[1]
@@ -72,6 +73,7 @@ def named_secrets(options: Any, secret: bool = False) -> Iterator[str]:
 
 
 def secrets_among(variables: Mapping[str, str]) -> list[str]:
+    """List the values of the variables that are named like secrets, unless they are paths."""
     return [v for name, v in variables.items() if _SECRET_VARIABLE.search(name) and v[:1] != "/"]
 
 

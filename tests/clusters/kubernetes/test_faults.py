@@ -7,7 +7,7 @@ from nodestage.errors import NodestageError
 from nodestage.spec import load_job
 from support import wait_for
 from support.kubernetes_lab import IMAGE, NAMESPACE, OPEN_NAMESPACE
-from support.lab import STEADY
+from support.lab import QUICK, STEADY
 from support.losses import Losses
 
 pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
@@ -81,10 +81,9 @@ def test_sweep_removes_a_dead_flow_s_pods_that_will_never_start(job, lab):
     assert sweep(str(job.file))["released"] == [handle.run]
 
 
-@pytest.mark.slow
 def test_after_a_node_dies_the_job_restarts_on_another(job, lab, api):
     job.tidy = False
-    job.set(cluster={"nodes": 2, "gpus": False}).script(STEADY, restarts=1)
+    job.set(cluster={"nodes": 2, "gpus": False, **QUICK}).script(STEADY, restarts=1)
     running = job.begin()
     lab.control("exec", "ip", "link", "set", "v2", "down")
     lab.control("kill", "2")

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from nodestage.protocol.steps import Stage
 from support import wait_for
 from support.deployed import deploy, run_deployment
 from support.kubernetes_lab import DEPLOYMENTS, IMAGE, OPEN_NAMESPACE
@@ -126,7 +127,7 @@ def test_a_count_prefers_the_warm_node(job, storage):
     without(job, "claims").set(cluster={**storage, "nodes": "node3", "gpus": False})
     job.data({"f": b"content"}).script("")
     with job.agents() as agents:
-        agents.call("node3", "stage", dataset="data", cached_only=False)
+        agents.ask("node3", Stage("data"))
     (node,) = job.set(cluster={"nodes": 1}).train()["nodes"]
     assert (node["name"], node["datasets"]["data"]["origin_bytes"]) == ("node3", 0)
     cached = job.cli("cache", "ls", "job.yaml")[1]["nodes"]

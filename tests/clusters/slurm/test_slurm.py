@@ -6,7 +6,7 @@ import pytest
 
 from nodestage.errors import NodestageError, Stopped
 from support import wait_for, write_tree
-from support.lab import STEADY, call
+from support.lab import QUICK, STEADY, call
 from support.losses import Losses
 from support.scenarios import RemoteContract, Scenarios
 from support.slurm_lab import SCRIPT
@@ -212,10 +212,9 @@ def test_plan_prints_a_script_that_sbatch_accepts(job, lab):
     assert b"to start at" in subprocess.run(test, input=text, capture_output=True).stderr
 
 
-@pytest.mark.slow
 def test_after_a_node_dies_the_job_restarts_on_another(job, lab):
     job.tidy = False
-    running = job.set(cluster={"nodes": 2}).script(STEADY, restarts=1).begin()
+    running = job.set(cluster={"nodes": 2, **QUICK}).script(STEADY, restarts=1).begin()
     lab.control("crash", "n2")
     try:
         wait_for(lambda: ("GET", "ready-n3") in job.web.requests or running.done(), 240)

@@ -4,8 +4,9 @@ import time
 import pytest
 
 from nodestage.errors import NodestageError
+from nodestage.protocol.steps import Probe
 from support import wait_for
-from support.lab import STEADY
+from support.lab import QUICK, QUICK_TIMING, STEADY
 from support.losses import Losses
 from support.scenarios import RemoteContract, Scenarios
 
@@ -89,7 +90,7 @@ def test_mistakes_are_named(job, lab, keys, said):
     options = [*keys.get("ssh_options", []), *lab.ssh_options]
     job.set(cluster={"nodes": "n1", **keys, "ssh_options": options})
     with pytest.raises(NodestageError, match=f"(?s){said}"), job.agents() as agents:
-        agents.call("n1", "probe")
+        agents.ask("n1", Probe())
 
 
 def test_in_apptainer_with_a_path_as_source_and_output(job, lab, container, api):
@@ -108,23 +109,21 @@ def test_in_apptainer_with_a_path_as_source_and_output(job, lab, container, api)
     assert saved == {"n1": "0 content\n", "n2": "1 content\n"}
 
 
-@pytest.mark.slow
 def test_training_outlasts_a_silent_loss_of_the_flow_s_own_network(job, lab, api):
-    running = job.script(STEADY).begin()
+    running = job.set(cluster=QUICK).script(STEADY).begin()
     lab.control("cut", "login")
     try:
-        time.sleep(75)
+        time.sleep(QUICK_TIMING.idle_exit_s + 5)  # past every limit for a silent flow or node
     finally:
         lab.control("heal")
     job.go()
     assert running.result()["checkpoint"].endswith("0001-000001/final")
 
 
-@pytest.mark.slow
 def test_a_host_that_is_cut_off_is_named_and_ends_its_own_ranks(job, lab, api):
     from nodestage.flows import sweep
 
-    running = job.script(STEADY).begin()
+    running = job.set(cluster=QUICK).script(STEADY).begin()
     lab.control("cut", "n2")
     try:
         with pytest.raises(NodestageError, match=r"^n2: the node "):

@@ -18,8 +18,8 @@ from kubernetes.client.exceptions import ApiException
 
 from nodestage.errors import NodestageError, NotFound, TransientError
 from nodestage.protocol.codec import Json, digest
+from nodestage.protocol.timing import Timing
 
-_TIMEOUT_S = (5, 20)  # to connect, and to read
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _GROUPS = {"Job": "batch/v1", "Pod": "v1", "Event": "v1", "PersistentVolumeClaim": "v1"}
 _STDIN, _STDOUT, _STDERR, _STATUS = range(4)
@@ -34,9 +34,10 @@ class Conflict(NodestageError):
 
 
 class Api:
-    """Loads its configuration on first use, so that a dry run can do without one."""
+    """Makes requests in one namespace. It loads the kubeconfig late, so a dry run needs none."""
 
-    def __init__(self, context: str | None, namespace: str | None) -> None:
+    def __init__(self, context: str | None, namespace: str | None, timing: Timing) -> None:
+        self._timeouts_s = (timing.api_call_s / 4, timing.api_call_s)  # to connect, and to read
         self._context = context
         self._namespace = namespace
         self._clock_offset_s = 0.0
@@ -83,11 +84,11 @@ class Api:
         return dynamic.DynamicClient(client.ApiClient(self._loaded[0]), discoverer=lambda *_: None)
 
     def now(self) -> float:
-        """By the server's clock, which its timestamps follow."""
+        """The time by the server's clock, which its timestamps follow."""
         return time.time() + self._clock_offset_s
 
     def request(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
-        asked = {"query_params": list(query.items()), "_request_timeout": _TIMEOUT_S}
+        asked = {"query_params": list(query.items()), "_request_timeout": self._timeouts_s}
         try:
             response = self._send(method, path, body, asked)
             answer: Json = json.loads(response.data)
@@ -100,7 +101,7 @@ class Api:
         return answer
 
     def _send(self, method: str, path: str, body: Json | None, asked: Json) -> Any:
-        """A long run outlasts a login, and the kubeconfig may hold a newer one by now."""
+        """Send a request. If the login has lapsed, read the kubeconfig again and try once more."""
         try:
             return self._client.request(method, path, body, serialize=False, **copy.deepcopy(asked))
         except Exception as error:
@@ -111,6 +112,7 @@ class Api:
         return self._client.request(method, path, body, serialize=False, **asked)
 
     def _explain(self, error: Exception) -> NodestageError:
+        """Turn the client's exception into the one of our errors that fits it."""
         status, said = getattr(error, "status", None), str(error)
         with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
             said = json.loads(error.body)["message"]  # type: ignore[attr-defined]
@@ -134,12 +136,12 @@ class Api:
         ]
 
     def create(self, item: Json) -> None:
-        """A misspelt field, as in an overlay, is refused and not dropped."""
+        """Create an object. A misspelt field, as in an overlay, is refused and not dropped."""
         path = self.path(item["kind"], item["apiVersion"])
         self.request("post", path, item, fieldValidation="Strict")
 
     def delete(self, item: Json, force: bool = False) -> None:
-        """Only this very object, and never a later one of its name."""
+        """Delete this very object, and never a later one of its name."""
         options: Json = {"preconditions": {"uid": item["metadata"]["uid"]}}
         options |= {
             "propagationPolicy": "Background",
@@ -150,7 +152,8 @@ class Api:
             self.request("delete", path, options)
 
     def execute(self, pod: str, container: str, command: list[str]) -> Any:
-        """A websocket to a new process. `stream` patches its client, so each gets its own."""
+        """Start a process in a pod, and return the websocket to it."""
+        # `stream` patches its client, so each call gets its own.
         connect = client.CoreV1Api(
             client.ApiClient(self._loaded[0])
         ).connect_get_namespaced_pod_exec
@@ -161,17 +164,21 @@ class Api:
 
 
 class ExecPipe:
-    """Connects on the first read: the client's handshake has no time-out, and the channel has."""
+    """A pipe to a process in a pod.
+
+    It connects on the first read, because the channel's reads have a time limit and the client's
+    handshake has none.
+    """
 
     def __init__(self, api: Api, pod: str, container: str, command: list[str]) -> None:
         self._pod = pod
         self._open = lambda: api.execute(pod, container, command)
         self._socket: Any = None
-        self._settled = threading.Event()
+        self._opened_or_closed = threading.Event()
         self._said = b""
 
     def write(self, data: bytes) -> None:
-        self._settled.wait()
+        self._opened_or_closed.wait()
         try:
             self._socket.send_binary(bytes([_STDIN]) + data)
         except Exception as error:
@@ -179,12 +186,12 @@ class ExecPipe:
 
     def read(self) -> bytes:
         try:
-            if not self._settled.is_set():
+            if not self._opened_or_closed.is_set():
                 opened = self._open().sock
-                if self._settled.is_set():  # closed meanwhile
+                if self._opened_or_closed.is_set():  # closed meanwhile
                     opened.shutdown()
                 self._socket = opened
-                self._settled.set()
+                self._opened_or_closed.set()
             while frame := self._socket.recv():
                 if frame[0] == _STDOUT and frame[1:]:
                     return bytes(frame[1:])
@@ -195,7 +202,7 @@ class ExecPipe:
         return b""
 
     def close(self) -> None:
-        self._settled.set()
+        self._opened_or_closed.set()
         if self._socket:
             with contextlib.suppress(Exception):
                 self._socket.abort()

@@ -24,37 +24,39 @@ from nodestage.protocol.codec import Json
 from nodestage.protocol.job import Node
 from nodestage.protocol.mailbox import CODE_FILE
 from nodestage.spec import Job
+from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel
 
 _CALLS_AT_ONCE = 8
 _KUEUE_GROUPS = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
-_REMOVAL_S = 60.0  # past a pod's own grace period
 
 
 class KubernetesCluster(RemoteCluster):
     def __init__(self, job: Job) -> None:
-        super().__init__()
+        super().__init__(job.cluster.timing)
         self._spec = spec = job.cluster
-        self._api = Api(spec.context, spec.namespace)
+        self._api = Api(spec.context, spec.namespace, self._timing)
         self._placement = Placement(spec, self._api)
         self._watches: dict[str, Watch] = {}
-        self._written_off: dict[str, set[str]] = {}  # by run
-        self._shunned: set[str] = set()  # Kubernetes takes a minute to notice a dead node
+        self._lost: dict[str, set[str]] = {}  # by run
+        self._avoided: set[str] = set()  # Kubernetes takes a minute to notice a dead node
         scratch = spec.scratch or pods.DEFAULT_SCRATCH
         counted = isinstance(spec.nodes, int)
-        lasts = self._placement.has_claims or bool(spec.host_path) or _overlays_scratch(spec.pod)
+        lasts = (
+            self._placement.has_volume_claims or bool(spec.host_path) or _overlays_scratch(spec.pod)
+        )
         self.layout = ClusterLayout(
             [Node(name, n, scratch, n) for name, n in spec.ranks_by_node().items()],
             spec.python or "python3",
             gpus=spec.gpus is not False,
             scratch_lasts=lasts,
-            stage_apart=lasts and (self._placement.has_claims or not counted),
+            stage_apart=lasts and (self._placement.has_volume_claims or not counted),
             has_choice=lasts and counted,
         )
 
     @property
     def place(self) -> str:
-        """Every cluster's own address looks the same from within, but not its certificate."""
+        """Name the cluster for its certificate: from within, all clusters have one address."""
         return f"kubernetes:{self._api.identity}:{self._api.namespace}"
 
     @functools.cached_property
@@ -65,10 +67,10 @@ class KubernetesCluster(RemoteCluster):
             return False
 
     def _objects(
-        self, request: Request, handle: Handle, seats: Sequence[pods.PodPlacement], online: bool
+        self, request: Request, handle: Handle, places: Sequence[pods.PodPlacement], online: bool
     ) -> builtins.list[Json]:
         openshift = online and self._is_openshift
-        made = [pods.make_pod(self._spec, request, handle, seat, openshift) for seat in seats]
+        made = [pods.make_pod(self._spec, request, handle, place, openshift) for place in places]
         namespace = self._api.namespace if online else self._spec.namespace
         return make_objects(self._spec, handle, namespace, made)
 
@@ -78,17 +80,17 @@ class KubernetesCluster(RemoteCluster):
             _ = self._is_openshift
         except NodestageError as error:
             note = f"# Made without asking the cluster. {' '.join(str(error).split())}\n"
-        seats = self._placement.seats(request, ask=not note)
-        return note + as_yaml(self._objects(request, request.handle(PLANNED), seats, not note))
+        places = self._placement.place_pods(request, ask=not note)
+        return note + as_yaml(self._objects(request, request.handle(PLANNED), places, not note))
 
     def submit(self, request: Request) -> Handle:
         if holder := self._holder_of(request.name):
             return holder
         handle = request.handle()
-        seats = self._placement.seats(request, ask=True, shunned=self._shunned)
-        self._placement.check(seats)
+        places = self._placement.place_pods(request, ask=True, avoided=self._avoided)
+        self._placement.check(places)
         self._check_queue()
-        first, *others = self._objects(request, handle, seats, online=True)
+        first, *others = self._objects(request, handle, places, online=True)
         try:
             self._create(first)
             in_parallel(self._create, others, _CALLS_AT_ONCE)
@@ -103,7 +105,7 @@ class KubernetesCluster(RemoteCluster):
         return handle
 
     def _check_queue(self) -> None:
-        """Kueue takes work for a queue that does not exist, and leaves it waiting for ever."""
+        """Refuse a queue that does not exist. Kueue would leave the job waiting for ever."""
         queue = self._spec.queue
         for group in _KUEUE_GROUPS if queue else ():
             with contextlib.suppress(NotFound, Forbidden):
@@ -125,7 +127,8 @@ class KubernetesCluster(RemoteCluster):
         return next(iter(self._handles(f"{pods.NAME_LABEL}={name}")), None)
 
     def _find(self, selector: str) -> builtins.list[Json]:
-        """Owners before pods, so that an owner that has ended is never seen without its pod."""
+        """List our Jobs, AppWrappers and pods that match the selector."""
+        # Owners come first, so that an owner that has ended is never seen without its pod.
         found = self._api.find("Job", labelSelector=selector)
         if group := APPWRAPPER_GROUPS.get(self._spec.admission):
             try:
@@ -152,7 +155,7 @@ class KubernetesCluster(RemoteCluster):
         def find() -> builtins.list[Json]:
             return self._find(f"{pods.RUN_LABEL}={handle.run}")
 
-        made = Watch(self._api, handle, find, self._placement.may_fit)
+        made = Watch(self._api, handle, self._timing, find, self._placement.may_fit)
         return self._watches.setdefault(handle.run, made)
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
@@ -172,39 +175,42 @@ class KubernetesCluster(RemoteCluster):
 
     def provision(self, handle: Handle, node: str, request: Request) -> None:
         channel, box = self._mailbox(handle, node)
-        if channel.call(remote_helper.exists, path=f"{box}/equipped"):
+        if channel.call(remote_helper.exists, path=f"{box}/{remote_helper.PROVISIONED}"):
             return
         channel.call(
             remote_helper.make_mailboxes, boxes=[box], job=request.job.to_json(), code=None
         )
         if request.code:
-            channel.call(remote_helper.put, request.code.packed, path=f"{box}/{CODE_FILE}")
-        channel.call(remote_helper.put_bundle, request.bundle.packed, path=pods.BUNDLE)
+            channel.call(remote_helper.put, f"{box}/{CODE_FILE}", request.code.packed)
+        channel.call(remote_helper.put_bundle, pods.BUNDLE, request.bundle.packed)
         super().provision(handle, node, request)
 
     def mark_lost(self, handle: Handle, nodes: Iterable[str]) -> None:
         slots = set(nodes)
-        self._written_off.setdefault(handle.run, set()).update(slots)
+        self._lost.setdefault(handle.run, set()).update(slots)
         hosts = self._watch(handle).last.hosts if slots else {}
-        self._shunned |= {hosts[slot] for slot in slots if slot in hosts}
+        self._avoided |= {hosts[slot] for slot in slots if slot in hosts}
 
     def release(self, handle: Handle) -> None:
-        """A deleted pod's agent saves and cleans up first. One on a dead node never goes."""
+        """Delete the run's objects, and wait while their agents save and clean up.
+
+        A pod on a dead node would never go, so it is deleted by force.
+        """
         self._watches.pop(handle.run, None)
-        began, asked = time.monotonic(), set()
-        lost = self._written_off.pop(handle.run, set())
+        waiting, asked, teardown_s = Deadline(), set(), self._timing.teardown_s
+        lost = self._lost.pop(handle.run, set())
         while found := self._find(f"{pods.RUN_LABEL}={handle.run}"):
-            waited_s = time.monotonic() - began
+            waited_s = waiting.elapsed_s
             grace_s = max(item["spec"].get("terminationGracePeriodSeconds", 0) for item in found)
-            if waited_s > grace_s + _REMOVAL_S:
+            if waited_s > grace_s + teardown_s:
                 names = ", ".join(item["metadata"]["name"] for item in found)
                 raise TransientError(f"{names} cannot be removed. Look at their finalizers.")
             for item in found:
                 force = item["kind"] == "Pod" and (
-                    waited_s > grace_s + 5
+                    waited_s > grace_s + teardown_s / 12  # a live kubelet has killed it by now
                     or item["metadata"]["annotations"].get(pods.SLOT_NOTE) in lost
                     or not item["status"].get("startTime")
-                    or diagnose_pod(item, [], 0).node_dead
+                    or diagnose_pod(item, []).node_dead
                 )
                 if (item["metadata"]["uid"], force) not in asked:
                     asked.add((item["metadata"]["uid"], force))

@@ -2,33 +2,56 @@
 
 from __future__ import annotations
 
+import enum
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
 
 from nodestage.clusters.base import parse_exit_record
 from nodestage.clusters.kubernetes.pods import CONTAINER
 from nodestage.protocol.codec import Json
 from nodestage.protocol.mailbox import ExitRecord
 
-# A fault that no other job's end will mend is given this long, for a slow controller or a blip.
-_FAULT_S = 40.0
-DELETED = "the pod was deleted"
-_PULL_S = 3600.0
 _HOPELESS = ("InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
 _IMAGE_REMEDY = "Check `cluster.image` and `cluster.pull_secrets`."
 _OOM = "it was killed for lack of memory (OOMKilled). Raise `cluster.memory_per_rank`."
 
 
+class PodState(enum.Enum):
+    QUEUED = enum.auto()  # may last for ever
+    STARTING = enum.auto()  # may last as long as its `Patience` allows
+    RUNNING = enum.auto()
+    GONE = enum.auto()
+
+
+class Patience(enum.Enum):
+    """How long a pod may take to start, given what it is waiting for."""
+
+    SHORT = enum.auto()  # a fault that no other job's end will mend: `pod_fault_s`
+    USUAL = enum.auto()  # `cluster.start_timeout`
+    LONG = enum.auto()  # an image or a new node is on its way: `image_pull_s`
+
+
+@dataclass(frozen=True)
+class Disruption:
+    """The cluster is taking a pod away."""
+
+    text: str
+    evicted: bool  # or else it was only deleted, as a user would do
+
+
+DELETED = Disruption("the pod was deleted", evicted=False)
+
+
 @dataclass(frozen=True)
 class Finding:
-    """`queued` has no bound. `starting` has the job's, or `limit_s` if that is set."""
+    """The state of one node's pod, and the words that explain it."""
 
-    state: Literal["running", "queued", "starting", "gone"]
+    state: PodState
     text: str = ""
-    limit_s: float | None = None
-    disruption: str = ""  # set when the cluster is taking the pod away
+    patience: Patience = Patience.USUAL
+    disruption: Disruption | None = None
     node_dead: bool = False
     exit_record: ExitRecord | None = None
 
@@ -41,56 +64,59 @@ def conditions(item: Json) -> dict[str, Json]:
     return {each["type"]: each for each in item.get("status", {}).get("conditions") or []}
 
 
-def diagnose_pod(pod: Json, events: list[Json], timeout_s: float, may_fit: bool = True) -> Finding:
-    """`may_fit` is false when no allowed node has the GPUs, even if it were idle."""
+def diagnose_pod(
+    pod: Json, events: list[Json], may_fit: Callable[[], bool] = lambda: True
+) -> Finding:
+    """Find a pod's state. `may_fit` tells whether any allowed node, if idle, has its GPUs."""
     status, known = pod["status"], conditions(pod)
     disruption = _disruption(pod)
     states = {each["name"]: each["state"] for each in status.get("containerStatuses", [])}
     state = states.get(CONTAINER, {})
-    for helper in status.get("initContainerStatuses", []) if "waiting" in state else ():
-        ended = helper["state"].get("terminated", {})
+    for init in status.get("initContainerStatuses", []) if "waiting" in state else ():
+        ended = init["state"].get("terminated", {})
         if ended.get("exitCode") and not disruption:
             said = f"code {ended['exitCode']} ({ended.get('reason')}) {ended.get('message', '')}"
-            return Finding("gone", f"its init container {helper['name']} ended with {said}".strip())
-        if helper["state"].get("waiting", {}).get("reason") not in (None, "PodInitializing"):
-            state = helper["state"]
+            return Finding(
+                PodState.GONE, f"its init container {init['name']} ended with {said}".strip()
+            )
+        if init["state"].get("waiting", {}).get("reason") not in (None, "PodInitializing"):
+            state = init["state"]
     if status["phase"] in ("Failed", "Succeeded") or "terminated" in state:
         record = parse_exit_record(state.get("terminated", {}).get("message"))
-        text = disruption or _ending(status, state, record)
-        return Finding("gone", text, disruption=disruption, exit_record=record)
+        text = disruption.text if disruption else _describe_end(status, state, record)
+        return Finding(PodState.GONE, text, disruption=disruption, exit_record=record)
     if "running" in state:
         ready = [known.get(name, {}).get("status") for name in ("ContainersReady", "Ready")]
         if ready == ["True", "False"] and not pod["spec"].get("readinessGates"):
             text = f"the node {pod['spec']['nodeName']} has stopped reporting. Check that it is up."
-            return Finding("gone", text, node_dead=True)
-        return Finding("running", disruption=disruption)
+            return Finding(PodState.GONE, text, node_dead=True)
+        return Finding(PodState.RUNNING, disruption=disruption)
     if disruption:
-        return Finding("gone", disruption, disruption=disruption)
+        return Finding(PodState.GONE, disruption.text, disruption=disruption)
     if gates := pod["spec"].get("schedulingGates"):
         names = ", ".join(gate["name"] for gate in gates)
         return Finding(
-            "queued", f"in the queue, held by {names}; `kubectl describe workloads` says why"
+            PodState.QUEUED, f"in the queue, held by {names}; `kubectl describe workloads` says why"
         )
     if not pod["spec"].get("nodeName"):
-        return _unscheduled(known.get("PodScheduled", {}), events, timeout_s, may_fit)
+        return _unscheduled(known.get("PodScheduled", {}), events, may_fit)
     if not status.get("startTime"):  # the first thing that a kubelet writes
         text = f"the node {pod['spec']['nodeName']} has not taken up its pod. Check that it is up."
-        return Finding("starting", text, min(timeout_s, _FAULT_S))
-    return _starting(state.get("waiting", {}), events, timeout_s)
+        return Finding(PodState.STARTING, text, Patience.SHORT)
+    return _starting(state.get("waiting", {}), events)
 
 
-def _disruption(pod: Json) -> str:
+def _disruption(pod: Json) -> Disruption | None:
     known = conditions(pod)
     for name in ("TerminationTarget", "DisruptionTarget"):  # Kueue's, and Kubernetes's own
         if (found := known.get(name)) and found["status"] == "True":
-            return f"the pod was evicted ({found.get('reason')}): {found.get('message', '')}".strip(
-                ": "
-            )
+            text = f"the pod was evicted ({found.get('reason')}): {found.get('message', '')}"
+            return Disruption(text.strip(": "), evicted=True)
     deleted = pod["metadata"].get("deletionTimestamp") and pod["spec"].get("nodeName")
-    return DELETED if deleted else ""
+    return DELETED if deleted else None
 
 
-def _ending(status: Json, state: Json, record: ExitRecord | None) -> str:
+def _describe_end(status: Json, state: Json, record: ExitRecord | None) -> str:
     ended = state.get("terminated", {})
     if status.get("reason"):
         return f"the pod failed ({status['reason']}): {status.get('message', '')}"
@@ -103,50 +129,54 @@ def _ending(status: Json, state: Json, record: ExitRecord | None) -> str:
 
 
 def _latest(events: list[Json], *reasons: str) -> str:
+    """Return the message of the newest event that has one of these reasons."""
     found = [event for event in events if event.get("reason") in reasons]
     found.sort(key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
     return str(found[-1].get("message", "")) if found else ""
 
 
-def _unscheduled(condition: Json, events: list[Json], timeout_s: float, may_fit: bool) -> Finding:
+def _unscheduled(condition: Json, events: list[Json], may_fit: Callable[[], bool]) -> Finding:
     said = re.sub(
         r" ?(no new claims to deallocate, )?preemption: .*", "", condition.get("message", "")
     )
     if not said:
-        return Finding("starting", "the pod is not scheduled yet")
+        return Finding(PodState.STARTING, "the pod is not scheduled yet")
     text = f"the pod cannot be scheduled: {said}"
     if _latest(events, "TriggeredScaleUp", "Nominated"):
-        return Finding("starting", f"{text} A node is being added.", max(timeout_s, _PULL_S))
+        return Finding(PodState.STARTING, f"{text} A node is being added.", Patience.LONG)
     if re.search("unbound immediate|ephemeral volume", said):
         return Finding(
-            "starting", f"{text} Check `cluster.volume_class`, or that the claim is bound."
+            PodState.STARTING, f"{text} Check `cluster.volume_class`, or that the claim is bound."
         )
-    if may_fit and re.search("Insufficient|Too many pods", said):
-        return Finding("starting", f"{text} To wait longer, raise `cluster.start_timeout`.")
+    nodes_are_busy = may_fit() if "Insufficient" in said else "Too many pods" in said
+    if nodes_are_busy:
+        return Finding(PodState.STARTING, f"{text} To wait longer, raise `cluster.start_timeout`.")
     remedy = "Check the job's nodes, ranks, claims, selector and tolerations."
-    return Finding("starting", f"{text} {remedy}", min(timeout_s, _FAULT_S))
+    return Finding(PodState.STARTING, f"{text} {remedy}", Patience.SHORT)
 
 
-def _starting(waiting: Json, events: list[Json], timeout_s: float) -> Finding:
+def _starting(waiting: Json, events: list[Json]) -> Finding:
     reason, said = waiting.get("reason", ""), waiting.get("message", "")
     if reason in _HOPELESS:
         remedy = _IMAGE_REMEDY if "Image" in reason else "Check `cluster.pod` and `.run_as_user`."
-        return Finding("gone", f"its container cannot be made ({reason}): {said}. {remedy}")
+        return Finding(PodState.GONE, f"its container cannot be made ({reason}): {said}. {remedy}")
     if reason in ("ErrImagePull", "ImagePullBackOff"):
         text = f"the image cannot be pulled ({reason}): {said}. {_IMAGE_REMEDY}"
-        return Finding("starting", text, min(timeout_s, _FAULT_S))
+        return Finding(PodState.STARTING, text, Patience.SHORT)
     if (pulling := _latest(events, "Pulling", "Pulled", "Failed")).startswith("Pulling"):
-        return Finding("starting", pulling, max(timeout_s, _PULL_S))
+        return Finding(PodState.STARTING, pulling, Patience.LONG)
     if mount := _latest(events, "FailedMount"):
         text = f"a volume cannot be mounted: {mount}. Check that its folder exists on the node."
         missing = re.search("does not exist|not a directory|not found", mount)
-        return Finding("starting", text, min(timeout_s, _FAULT_S) if missing else None)
-    trouble = _latest(events, "FailedCreatePodSandBox", "FailedAttachVolume", "Failed")
-    return Finding("starting", f"the pod is starting{': ' if trouble else ''}{trouble or said}")
+        return Finding(PodState.STARTING, text, Patience.SHORT if missing else Patience.USUAL)
+    failure = _latest(events, "FailedCreatePodSandBox", "FailedAttachVolume", "Failed")
+    return Finding(
+        PodState.STARTING, f"the pod is starting{': ' if failure else ''}{failure or said}"
+    )
 
 
-def diagnose_owner(owner: Json, events: list[Json], timeout_s: float) -> Finding:
-    """For a Job or an AppWrapper that has no pod for this node yet."""
+def diagnose_owner(owner: Json, events: list[Json]) -> Finding:
+    """Find the state of a node whose Job or AppWrapper has made no pod for it yet."""
     status = owner.get("status", {})
     last = (status.get("conditions") or [{}])[-1]
     said = last.get("message") or last.get("reason") or ""
@@ -154,16 +184,15 @@ def diagnose_owner(owner: Json, events: list[Json], timeout_s: float) -> Finding
         phase = status.get("phase") or status.get("state") or "not yet seen by its controller"
         text = f"the AppWrapper is {phase}{': ' if said else ''}{said}"
         if phase in ("Failed", "Succeeded", "Completed", "Terminating"):
-            return Finding("gone", text)
+            return Finding(PodState.GONE, text)
         waits = phase in ("Suspended", "Suspending", "Pending") or owner["spec"].get("suspend")
-        return Finding("queued" if waits else "starting", text)
+        return Finding(PodState.QUEUED if waits else PodState.STARTING, text)
     if owner["spec"].get("suspend"):
-        return Finding("queued", "the Job is suspended")
+        return Finding(PodState.QUEUED, "the Job is suspended")
     if status.get("failed") or status.get("succeeded"):
-        return Finding("gone", f"its Job has ended. {said}".strip())
+        return Finding(PodState.GONE, f"its Job has ended. {said}".strip())
     if not (refusal := _latest(events, "FailedCreate")):
-        return Finding("starting", "the pod is being created")
+        return Finding(PodState.STARTING, "the pod is being created")
     text = f"the pod is refused: {refusal}"
-    return Finding(
-        "starting" if re.search("exceeded quota|calling webhook", refusal) else "gone", text
-    )
+    may_pass = re.search("exceeded quota|calling webhook", refusal)
+    return Finding(PodState.STARTING if may_pass else PodState.GONE, text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 
 import yaml
 
@@ -30,7 +31,10 @@ _KEPT_S = 120
 def make_objects(
     spec: Cluster, handle: Handle, namespace: str | None, pods: list[Json]
 ) -> list[Json]:
-    """Named for the allocation and not for the run: creating the first one takes the name."""
+    """Wrap the pods in the objects that `cluster.admission` calls for.
+
+    They are named for the allocation and not for the run, so creating the first takes the name.
+    """
     name = f"nodestage-{handle.name}"
     where = {"namespace": namespace} if namespace else {}
     root = {
@@ -67,7 +71,7 @@ def make_objects(
 
 
 def _job(metadata: Json, pod: Json) -> Json:
-    """A Job each, since one Job gives all its pods the same claim."""
+    """Wrap one pod in a Job. A Job for them all would give each pod the same volume claim."""
     spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": _KEPT_S, "template": pod}
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
@@ -76,8 +80,8 @@ def _appwrapper(spec: Cluster, pods: list[Json]) -> Json:
     # The flow restarts the job itself, and bounds the start itself.
     notes = {
         "retryLimit": "0",
-        "warmupGracePeriodDuration": "1h",
-        "failureGracePeriodDuration": "5m",
+        "warmupGracePeriodDuration": f"{math.ceil(spec.timing.image_pull_s / 3600)}h",
+        "failureGracePeriodDuration": f"{math.ceil(spec.timing.exit_s / 60)}m",
         "successTTLDuration": f"{_KEPT_S}s",
     }
     return {

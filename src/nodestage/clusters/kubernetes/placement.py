@@ -1,4 +1,7 @@
-"""Which hosts and claims a job's pods get. Rights beyond the namespace help, and are not needed."""
+"""Choosing the hosts and volume claims of a job's pods.
+
+Rights beyond the namespace improve the choice, and are not needed.
+"""
 
 from __future__ import annotations
 
@@ -24,13 +27,13 @@ _HOST_LABEL = "kubernetes.io/hostname"
 
 class Placement:
     def __init__(self, spec: Cluster, api: Api) -> None:
-        self.has_claims = bool(spec.claims or spec.claim_class or spec.claim_selector)
+        self.has_volume_claims = bool(spec.claims or spec.claim_class or spec.claim_selector)
         self._spec = spec
         self._api = api
 
     @functools.cached_property
     def _claims(self) -> dict[str, str | None]:
-        """Each claim's host, where that can be told."""
+        """Each volume claim's host, where that can be told."""
         spec = self._spec
         if spec.claims:
             return {claim: host for host, claim in spec.claims.items()}
@@ -74,13 +77,13 @@ class Placement:
         return None if nodes is None else [name for name, n in nodes.items() if self._is_fit(n)]
 
     def _is_fit(self, node: Json) -> bool:
-        """Cordoned and dead nodes are tainted too."""
+        """Whether the pods tolerate the node's taints. Cordoned and dead nodes have taints too."""
         tolerated = {self._spec.gpu_resource, *(t.get("key") for t in self._spec.tolerations)}
         taints = [t for t in node["spec"].get("taints", []) if t["effect"] != "PreferNoSchedule"]
         return None in tolerated or all(taint["key"] in tolerated for taint in taints)
 
     def may_fit(self, pod: Json) -> bool:
-        """False if it is plain that no node that the pod may use has so many GPUs."""
+        """Whether a node that the pod may use has enough GPUs. True if that cannot be told."""
         resource = self._spec.gpu_resource
         wanted = gpus_of(pod, resource)
         pinned = pinned_to(pod)
@@ -92,38 +95,40 @@ class Placement:
 
     def candidates(self) -> list[str]:
         fit = self._fit_hosts()
-        if not self.has_claims:
+        if not self.has_volume_claims:
             return fit or []
         hosts = dict.fromkeys(self._claims.values())
         return [host for host in hosts if host and (fit is None or host in fit)]
 
-    def seats(
-        self, request: Request, *, ask: bool, shunned: Collection[str] = ()
+    def place_pods(
+        self, request: Request, *, ask: bool, avoided: Collection[str] = ()
     ) -> list[PodPlacement]:
-        """Without `ask`, a choice is made from the job file alone where it can be.
+        """Choose where each pod may go. `avoided` hosts are taken only if no others will do.
 
-        `shunned` hosts are taken only if no others will do.
+        Without `ask`, the choice is made from the job file alone where it can be.
         """
         nodes = request.job.nodes
         if not isinstance(self._spec.nodes, int):
-            seats = [PodPlacement(node, (node.name,), self._claim_on(node.name)) for node in nodes]
-        elif self.has_claims:
-            chosen = zip(nodes, self._choose(request, ask, shunned), strict=False)
-            seats = [PodPlacement(n, (host,) if host else (), claim) for n, (claim, host) in chosen]
+            places = [PodPlacement(node, (node.name,), self._claim_on(node.name)) for node in nodes]
+        elif self.has_volume_claims:
+            chosen = zip(nodes, self._choose(request, ask, avoided), strict=False)
+            places = [
+                PodPlacement(n, (host,) if host else (), claim) for n, (claim, host) in chosen
+            ]
         else:
-            seats = [PodPlacement(node, (), None, tuple(sorted(shunned))) for node in nodes]
-        if self._spec.admission != "kueue" or not all(seat.hosts for seat in seats):
-            return seats
+            places = [PodPlacement(node, (), None, tuple(sorted(avoided))) for node in nodes]
+        if self._spec.admission != "kueue" or not all(place.hosts for place in places):
+            return places
         # Kueue counts each different affinity as a pod set, so like nodes share one.
         return [
             PodPlacement(
-                s.node, tuple(o.hosts[0] for o in seats if o.node.ranks == s.node.ranks), s.claim
+                s.node, tuple(o.hosts[0] for o in places if o.node.ranks == s.node.ranks), s.claim
             )
-            for s in seats
+            for s in places
         ]
 
     def _claim_on(self, host: str) -> str | None:
-        if not self.has_claims:
+        if not self.has_volume_claims:
             return None
         if claim := next((name for name, at in self._claims.items() if at == host), None):
             return claim
@@ -133,15 +138,15 @@ class Placement:
         )
 
     def _choose(
-        self, request: Request, ask: bool, shunned: Collection[str]
+        self, request: Request, ask: bool, avoided: Collection[str]
     ) -> list[tuple[str, str | None]]:
-        """Claims that no run of ours is training on come first, and of those the warm."""
+        """Rank the volume claims, with their hosts: idle ones first, then those with the data."""
         fit, busy = (self._fit_hosts(), self._busy_claims()) if ask else (None, set())
-        order = {host: place for place, host in enumerate(request.prefer)}
+        order = {host: rank for rank, host in enumerate(request.prefer)}
         ranked = sorted(
             self._claims.items(),
             key=lambda pair: (
-                pair[1] in shunned,
+                pair[1] in avoided,
                 bool(order) and pair[1] not in order,  # it did not answer
                 pair[0] in busy,
                 order.get(pair[1] or "", 0),
@@ -168,19 +173,19 @@ class Placement:
             if "persistentVolumeClaim" in volume
         }
 
-    def check(self, seats: list[PodPlacement]) -> None:
+    def check(self, places: list[PodPlacement]) -> None:
         """Refuse now what would leave a pod pending, or training on the wrong disk."""
-        if not self.has_claims:
+        if not self.has_volume_claims:
             return
         found = {c["metadata"]["name"]: c for c in self._api.find("PersistentVolumeClaim")}
-        for seat in seats:
-            if seat.claim not in found:
+        for place in places:
+            if place.claim not in found:
                 raise NodestageError(
-                    f"{seat.node.name}: the claim {seat.claim} does not exist in the namespace "
+                    f"{place.node.name}: the claim {place.claim} does not exist in the namespace "
                     f"{self._api.namespace}. Correct `cluster.claims`, or see `nodestage volumes`."
                 )
-            if found[seat.claim]["spec"].get("volumeMode") == "Block":
+            if found[place.claim]["spec"].get("volumeMode") == "Block":
                 raise NodestageError(
-                    f"{seat.node.name}: the claim {seat.claim} is a raw block device, and scratch "
-                    "needs a file system. Make it again with `volumeMode: Filesystem`."
+                    f"{place.node.name}: the claim {place.claim} is a raw block device, and "
+                    "scratch needs a file system. Make it again with `volumeMode: Filesystem`."
                 )

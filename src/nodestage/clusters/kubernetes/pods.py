@@ -8,8 +8,9 @@ from typing import Any
 
 from nodestage.clusters.base import Handle, Request
 from nodestage.protocol.codec import Json
-from nodestage.protocol.job import Node
+from nodestage.protocol.job import Node, Training
 from nodestage.protocol.mailbox import ANY_ADDRESS, ECHO_VARIABLE
+from nodestage.protocol.timing import Timing
 from nodestage.spec.cluster import Cluster
 from nodestage.system.processes import RUN_VARIABLE
 
@@ -20,23 +21,23 @@ BUNDLE, MAILBOX = f"{HOME}/bundle", f"{HOME}/mailbox"
 
 NAME_LABEL = "nodestage/allocation"
 RUN_LABEL = "nodestage/run"
-NODE_LABEL = "nodestage/node"  # on a claim: where its volume is
+NODE_LABEL = "nodestage/node"  # on a volume claim: where its volume is
 SLOT_NOTE = "nodestage/slot"
 HANDLE_NOTE = "nodestage/handle"
 TIMEOUT_NOTE = "nodestage/start-timeout"
 
 _NO_MESH = {"sidecar.istio.io/inject": "false"}
 _DEFAULT_UID = 1000
-_DRAIN_S = 180
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_BUNDLE_POLL_S = 0.05
 # The image has nothing of ours. The flow sends the bundle through exec once this is running.
 _WAIT_FOR_BUNDLE = f"""\
 import os, signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-for _ in range(6000):
+for _ in range({{polls}}):
     if os.path.isdir("{BUNDLE}"):
         os.execv(sys.executable, [sys.executable, "{BUNDLE}"] + sys.argv[1:])
-    time.sleep(0.05)
+    time.sleep({_BUNDLE_POLL_S})
 sys.exit("No flow was there to give this pod its work. Run the job again.")
 """
 _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
@@ -49,32 +50,30 @@ class PodPlacement:
     node: Node
     hosts: tuple[str, ...]  # any of these; none for anywhere
     claim: str | None
-    shunned: tuple[str, ...] = ()  # hosts to keep off, if there are others
+    avoided: tuple[str, ...] = ()  # hosts to keep off, if there are others
 
 
 def make_pod(
-    spec: Cluster, request: Request, handle: Handle, seat: PodPlacement, openshift: bool
+    spec: Cluster, request: Request, handle: Handle, place: PodPlacement, openshift: bool
 ) -> Json:
-    training = request.job.training
+    """Build the pod, with `cluster.pod` merged into it."""
     run_labels = {NAME_LABEL: handle.name, RUN_LABEL: handle.run}
     uid = spec.run_as_user
     if uid == "auto":
         uid = "none" if openshift else _DEFAULT_UID  # OpenShift assigns one, and refuses others
     ids = {} if uid == "none" else {"runAsUser": uid, "runAsGroup": uid, "fsGroup": uid}
-    ranks = seat.node.ranks if request.runs_ranks else 1
+    ranks = place.node.ranks if request.runs_ranks else 1
     taint = {"key": spec.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
     pod_spec = {
         "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": math.ceil(training.stop_grace_s + _DRAIN_S)
-        if training
-        else 30,
+        "terminationGracePeriodSeconds": _grace_period_s(request.job.training, spec.timing),
         "enableServiceLinks": False,
         "serviceAccountName": spec.service_account,
         "automountServiceAccountToken": None if spec.service_account else False,
         "priorityClassName": spec.priority_class,
         "imagePullSecrets": [{"name": name} for name in spec.pull_secrets],
         "nodeSelector": dict(spec.node_selector),
-        "affinity": _affinity(request, handle, seat),
+        "affinity": _affinity(request, handle, place),
         # Staging asks for no GPU, and has to reach the same nodes.
         "tolerations": [*([] if spec.gpus is False else [taint]), *spec.tolerations],
         "securityContext": {
@@ -84,9 +83,9 @@ def make_pod(
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "containers": [_container(spec, request, handle, seat.node, ranks)],
+        "containers": [_container(spec, request, handle, place.node, ranks)],
         "volumes": [
-            {"name": "scratch", **_scratch_volume(spec, seat)},
+            {"name": "scratch", **_scratch_volume(spec, place)},
             {
                 "name": "shm",
                 "emptyDir": {"medium": "Memory", "sizeLimit": quantity(spec.shm_per_rank * ranks)},
@@ -97,7 +96,7 @@ def make_pod(
     pod = {
         "metadata": {
             "labels": {"app.kubernetes.io/managed-by": "nodestage", **run_labels, **_NO_MESH},
-            "annotations": {SLOT_NOTE: seat.node.name, TIMEOUT_NOTE: f"{spec.start_timeout:g}"},
+            "annotations": {SLOT_NOTE: place.node.name, TIMEOUT_NOTE: f"{spec.start_timeout:g}"},
         },
         "spec": {key: value for key, value in pod_spec.items() if value not in (None, [], {})},
     }
@@ -109,6 +108,14 @@ def make_pod(
         first = merged["spec"].get("initContainers", [])
         merged["spec"] |= {"containers": [ours], "initContainers": [*first, *sidecars]}
     return merged
+
+
+def _grace_period_s(training: Training | None, timing: Timing) -> int:
+    """How long a deleted pod gets before it is killed."""
+    if training is None:
+        return math.ceil(timing.teardown_s / 2)
+    upload_s = timing.exit_s - timing.save_s
+    return math.ceil(training.stop_grace_s + upload_s)
 
 
 def gpus_of(pod: Json, resource: str) -> int:
@@ -145,11 +152,12 @@ def _container(spec: Cluster, request: Request, handle: Handle, node: Node, rank
     env = {RUN_VARIABLE: handle.run_on(node.name), ECHO_VARIABLE: "1"}
     if not request.wants_gpus:
         env["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA images otherwise get every GPU unasked
+    program = _WAIT_FOR_BUNDLE.format(polls=round(spec.timing.provision_s / _BUNDLE_POLL_S))
     arguments = ["agent", MAILBOX, node.name, ANY_ADDRESS]
     return {
         "name": CONTAINER,
         "image": spec.image,
-        "command": [spec.python or "python3", "-c", _WAIT_FOR_BUNDLE, *arguments],
+        "command": [spec.python or "python3", "-c", program, *arguments],
         "env": [{"name": name, "value": value} for name, value in env.items()],
         **({"resources": {"requests": amounts, "limits": dict(amounts)}} if amounts else {}),
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
@@ -162,9 +170,9 @@ def _container(spec: Cluster, request: Request, handle: Handle, node: Node, rank
     }
 
 
-def _scratch_volume(spec: Cluster, seat: PodPlacement) -> Json:
-    if seat.claim:
-        return {"persistentVolumeClaim": {"claimName": seat.claim}}
+def _scratch_volume(spec: Cluster, place: PodPlacement) -> Json:
+    if place.claim:
+        return {"persistentVolumeClaim": {"claimName": place.claim}}
     if spec.host_path:  # never created, or an unmounted disk would pass for one
         return {"hostPath": {"path": spec.host_path, "type": "Directory"}}
     size = spec.volume_size and quantity(spec.volume_size)
@@ -178,21 +186,21 @@ def _scratch_volume(spec: Cluster, seat: PodPlacement) -> Json:
     return {"ephemeral": {"volumeClaimTemplate": {"spec": claim}}}
 
 
-def _affinity(request: Request, handle: Handle, seat: PodPlacement) -> Json:
-    """Through the scheduler and not `nodeName`, so that claims bind and queues are respected."""
+def _affinity(request: Request, handle: Handle, place: PodPlacement) -> Json:
+    """Build the pod's affinity. With `nodeName`, volumes would not bind, nor queues apply."""
 
     def named(host: str, operator: str = "In") -> Json:
         return {"matchFields": [{"key": "metadata.name", "operator": operator, "values": [host]}]}
 
     affinity: Json = {}
-    if seat.hosts:
-        affinity["nodeAffinity"] = {_REQUIRED: {"nodeSelectorTerms": list(map(named, seat.hosts))}}
-    elif request.warm or seat.shunned:
-        warm = (host for host in request.warm if host not in seat.shunned)
-        liked = [{"weight": 50 if seat.shunned else 100, "preference": named(h)} for h in warm]
-        liked += [{"weight": 100, "preference": named(h, "NotIn")} for h in seat.shunned]
+    if place.hosts:
+        affinity["nodeAffinity"] = {_REQUIRED: {"nodeSelectorTerms": list(map(named, place.hosts))}}
+    elif request.warm or place.avoided:
+        warm = (host for host in request.warm if host not in place.avoided)
+        liked = [{"weight": 50 if place.avoided else 100, "preference": named(h)} for h in warm]
+        liked += [{"weight": 100, "preference": named(h, "NotIn")} for h in place.avoided]
         affinity["nodeAffinity"] = {"preferredDuringSchedulingIgnoredDuringExecution": liked}
-    if len(handle.nodes) > 1 and len(seat.hosts) != 1:
+    if len(handle.nodes) > 1 and len(place.hosts) != 1:
         peers = {"matchLabels": {RUN_LABEL: handle.run}}
         apart = {"labelSelector": peers, "topologyKey": "kubernetes.io/hostname"}
         affinity["podAntiAffinity"] = {_REQUIRED: [apart]}
@@ -200,7 +208,7 @@ def _affinity(request: Request, handle: Handle, seat: PodPlacement) -> Json:
 
 
 def overlay(base: Any, extra: Any, field: str = "") -> Any:
-    """Blocks are merged, and so are list items of one name; other items are added."""
+    """Merge `extra` into `base`. List items of one name are merged, and others are added."""
     if isinstance(base, dict) and isinstance(extra, dict):
         return base | {key: overlay(base.get(key), value, key) for key, value in extra.items()}
     if not (isinstance(base, list) and isinstance(extra, list)) or field in ("command", "args"):

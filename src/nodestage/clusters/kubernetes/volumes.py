@@ -1,4 +1,4 @@
-"""`nodestage volumes`: the objects that offer each node's disk as a claim of its own. Pure."""
+"""`nodestage volumes`: the objects that offer each node's disk as a volume claim. Pure."""
 
 from __future__ import annotations
 

@@ -4,64 +4,47 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import dataclasses
+import functools
 import json
 import os
 import re
 import sys
 import threading
 import time
-from collections.abc import Sequence
 
 from nodestage.clusters import shell
 from nodestage.clusters.base import PLANNED, ClusterLayout, Handle, Request, Status
 from nodestage.clusters.remote import RemoteCluster
-from nodestage.clusters.slurm import queue, script
-from nodestage.clusters.slurm.status import status_of
+from nodestage.clusters.slurm import script
+from nodestage.clusters.slurm.commands import SlurmCommands
+from nodestage.clusters.slurm.queue import JobState, SlurmJob
+from nodestage.clusters.slurm.watch import Watch
 from nodestage.clusters.transport import remote_helper
+from nodestage.clusters.transport.answers import Launch, RunFolder
 from nodestage.clusters.transport.channel import BOOTSTRAP, Channel, Pipe, ProcessPipe
-from nodestage.clusters.transport.host_state import HostState, is_beating
+from nodestage.clusters.transport.host_state import HostState
 from nodestage.clusters.transport.openssh import ssh_pipe
 from nodestage.errors import JobError, NodestageError, TransientError
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import encode
 from nodestage.protocol.job import Node
 from nodestage.spec import Job
 from nodestage.stores.variables import is_store_variable
 from nodestage.system.redaction import is_secret_name, named_secrets
 
-_LOOK_EVERY_S = 0.3
-_SQUEUE_LEAST_S, _SQUEUE_MOST_S = 2.0, 30.0
-_COMPLETING_S = 60.0
-_BUSY = re.compile(
-    r"Socket timed out|Unable to contact|temporarily|Zero Bytes|standby"
-    r"|[Cc]onnect(ion)? (failure|refused)"
-)
 _SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-_FILTERS = ("PARTITION", "ACCOUNT", "QOS", "USERS", "NAMES", "LICENSES")
-
-
-@dataclasses.dataclass
-class _QueuePoller:
-    """What was last learnt of one allocation. Its folder is cheap to ask; the controller is not."""
-
-    began: float = dataclasses.field(default_factory=time.monotonic)
-    status: Status | None = None
-    looked_at: float = 0.0
-    job: queue.Queued | None = None
-    asked_at: float = 0.0
-    answered_at: float = 0.0
-    queued_at: float = dataclasses.field(default_factory=time.monotonic)
-    signs: object = None
+# The pauses before each `squeue`, while a job whose agents have exited ends by itself.
+_ENDING_PAUSES_S = (0.3, 1.0, 2.0)
 
 
 def _present_job() -> str | None:
-    """An array's last task has the whole array's id."""
+    """The id of the Slurm job that this process runs in, if any."""
+    # SLURM_JOB_ID of an array's last task is the whole array's.
     task = [os.environ.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]
     return "_".join(task) if all(task) else os.environ.get("SLURM_JOB_ID")
 
 
 def _secret_variables(job: Job) -> set[str]:
-    """The stores' own, and those from which the job file took a secret."""
+    """Name the variables to keep from Slurm: the stores', and those that gave the job a secret."""
     keys = job.model_dump(include={"datasets", "train", "output", "output_options"})
     text, secrets = json.dumps(keys), set(named_secrets(keys))
     return {
@@ -75,15 +58,17 @@ def _secret_variables(job: Job) -> set[str]:
 
 class SlurmCluster(RemoteCluster):
     def __init__(self, job: Job) -> None:
-        super().__init__()
+        super().__init__(job.cluster.timing)
         self._spec = spec = job.cluster
         self._secret_variables = _secret_variables(job)
-        self._watches: dict[str, _QueuePoller] = {}
+        self._watches: dict[str, Watch] = {}
         self._watching = threading.Lock()
-        self._site = HostState(self._channel(spec.login or "this host"), spec.shared, "slurm")
+        channel = self._channel(spec.login or "this host")
+        self._state = HostState(channel, spec.shared, "slurm", self._timing)
+        self._slurm = SlurmCommands(spec, channel)
         inside = spec.use_allocation and not spec.login
         self._present_job = _present_job() if inside else None
-        self._grants = self._read_grants(self._present_job) if self._present_job else []
+        self._grants = self._slurm.grants(self._present_job) if self._present_job else []
         ranks = self._present_ranks() if self._present_job else spec.ranks_by_node()
         scratch = spec.scratch or shell.DEFAULT_SCRATCH
         self.layout = ClusterLayout(
@@ -97,11 +82,11 @@ class SlurmCluster(RemoteCluster):
 
     @property
     def place(self) -> str:
-        return f"slurm:{self._site.identity}"
+        return f"slurm:{self._state.identity}"
 
     def _connect(self, host: str) -> Pipe:
         if self._spec.login:
-            return ssh_pipe(host, self._spec.ssh_options, None)
+            return ssh_pipe(host, self._spec.ssh_options, None, self._timing)
         # sbatch hands its environment to the job, and Slurm stores that.
         dropped = ("PREFECT_",) if self._present_job else ("PREFECT_", "SLURM_", "SRUN_")
         env = {
@@ -117,36 +102,10 @@ class SlurmCluster(RemoteCluster):
         )
 
     def _mailbox(self, handle: Handle, node: str) -> tuple[Channel, str]:
-        return self._site.mailbox(handle, node)
-
-    def _slurm(self, command: Sequence[str], unset: Sequence[str] = (), cwd: str = "/") -> str:
-        cleared = ["env", *(word for name in unset for word in ("-u", name)), *command]
-        done = self._site.channel.call(remote_helper.run, command=cleared, timeout_s=120, cwd=cwd)
-        said = done["err"].strip()
-        if done["code"] == 0 or "Invalid job id" in said:
-            return str(done["out"])
-        if done["code"] == 127:
-            raise NodestageError(
-                f"{self._spec.login or 'This host'} has no {command[0]} on its PATH. "
-                "Run this on a login host, or name one in `cluster.login`."
-            )
-        if _BUSY.search(said) or command[0] == "squeue":  # a question cannot be wrong
-            raise TransientError(f"Slurm's controller does not answer: {said}")
-        remedy = "`nodestage plan` shows what was asked for."
-        if re.search("gres|generic resource|configuration is not available", said, re.IGNORECASE):
-            remedy += " Where Slurm does not manage the GPUs, set `cluster.gres: none`."
-        raise NodestageError(f"{command[0]} failed: {said}\n{remedy}")
-
-    def _read_grants(self, job_id: str) -> builtins.list[queue.Grant]:
-        shown = self._slurm(["scontrol", "-d", "show", "job", job_id])
-        if not re.search(r"JobState=(RUNNING|CONFIGURING)", shown):
-            raise NodestageError(
-                f"SLURM_JOB_ID names job {job_id}, which is not running. Unset it to submit anew."
-            )
-        return queue.read_grants(shown)
+        return self._state.mailbox(handle, node)
 
     def _present_ranks(self) -> dict[str, int]:
-        """By default all its nodes, with a rank for each GPU."""
+        """Choose nodes and ranks in the present job: by default all its nodes, and a rank a GPU."""
         spec, gpus = self._spec, {grant.node: grant.gpus for grant in self._grants}
         wanted = spec.nodes if "nodes" in spec.model_fields_set else len(gpus)
         given = dict.fromkeys(builtins.list(gpus)[:wanted]) if isinstance(wanted, int) else wanted
@@ -167,14 +126,14 @@ class SlurmCluster(RemoteCluster):
         return self._script(request, request.handle(PLANNED))
 
     def submit(self, request: Request) -> Handle:
-        handle, site = request.handle(), self._site
+        handle, state = request.handle(), self._state
         text = self._script(request, handle)
-        site.install(request.bundle)
-        if (holder := site.take_name(handle)) != handle:
+        state.install(request.bundle)
+        if (holder := state.take_name(handle)) != handle:
             return holder
         try:
-            site.create_mailboxes(handle, request, handle.nodes)
-            self._launch(site.folder(handle), text)
+            state.create_mailboxes(handle, request, handle.nodes)
+            self._launch(state.folder(handle), text)
         except BaseException:
             with contextlib.suppress(NodestageError):
                 self.release(handle)  # by name, in case only sbatch's answer was lost
@@ -182,96 +141,50 @@ class SlurmCluster(RemoteCluster):
         return handle
 
     def _launch(self, folder: str, text: str) -> None:
-        channel = self._site.channel
-        channel.call(remote_helper.put, text.encode(), path=f"{folder}/start.sh")
+        channel = self._state.channel
+        channel.call(remote_helper.put, f"{folder}/start.sh", text.encode())
         if self._present_job:
-            command = ["bash", "start.sh"]
-            notes = {"job": self._present_job, "borrowed": True}
-            channel.call(remote_helper.launch, folder=folder, command=command, notes=notes)
-            return
-        # sbatch's variables would beat the script's directives.
-        keys = [key for key in script.SITE_KEYS if getattr(self._spec, key)]
-        keys += ["job_name", "output", "error", "export", "requeue", "wait", "gres"]
-        unset = [f"SBATCH_{key.upper()}" for key in keys + ["timelimit"] * bool(self._spec.time)]
-        answer = self._slurm(["sbatch", "--parsable", "start.sh"], unset, cwd=folder)
-        if not (found := re.search(r"(?m)^(\d+)(;.*)?$", answer)):
-            raise NodestageError(f"sbatch named no job ({answer!r}). Check `cluster.sbatch_args`.")
-        record = {"job": found[1], "borrowed": False}
-        channel.call(remote_helper.put, json.dumps(record).encode(), path=f"{folder}/launch.json")
+            launch = encode(Launch(self._present_job, borrowed=True))
+            channel.call(remote_helper.launch, folder, ["bash", "start.sh"], launch)
+        else:
+            launch = encode(Launch(self._slurm.sbatch(folder)))
+            channel.call(remote_helper.put, f"{folder}/launch.json", json.dumps(launch).encode())
 
-    def _ask_queue(self, handle: Handle, launch: Json | None) -> queue.Queued | None:
-        name = None if launch and launch["borrowed"] else script.job_name(handle)
-        which = f"--jobs={launch['job']}" if launch else f"--name={name}"
-        command = ["squeue", "-h", "--all", "--states=all", which, "-o", queue.SQUEUE_FORMAT]
-        return queue.read_squeue(self._slurm(command, [f"SQUEUE_{f}" for f in _FILTERS]), name)
-
-    def _ask_until_settled(self, handle: Handle, launch: Json | None) -> queue.Queued | None:
-        """COMPLETING hides how a job ended."""
-        deadline = time.monotonic() + _COMPLETING_S
-        while (job := self._ask_queue(handle, launch)) and job.state == "COMPLETING":
-            if time.monotonic() > deadline:
-                break
-            time.sleep(_SQUEUE_LEAST_S)
-        return job
+    def _find_job(self, handle: Handle, launch: Launch | None) -> SlurmJob | None:
+        name = None if launch and launch.borrowed else script.job_name(handle)
+        return self._slurm.squeue(launch.job if launch else None, name)
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
         with self._watching:
-            watch = self._watches.setdefault(handle.run, _QueuePoller())
-            if fresh or not watch.status or time.monotonic() - watch.looked_at > _LOOK_EVERY_S:
-                watch.status = self._refresh(handle, watch, fresh)
-                watch.looked_at = time.monotonic()
-            return watch.status
-
-    def _refresh(self, handle: Handle, watch: _QueuePoller, fresh: bool) -> Status:
-        """The queue is asked when the folder shows a change, and otherwise ever more rarely."""
-        seen, now = self._site.look(handle, handle.nodes), time.monotonic()
-        if seen:
-            nodes = seen["nodes"].values()
-            ended = [
-                bool(node["exit"] or node["journal_bytes"]) and not is_beating(node)
-                for node in nodes
-            ]
-            signs = (seen["launch"], seen["log"] is None, any(ended))
-            pause_s = min(max((now - watch.began) / 3, _SQUEUE_LEAST_S), _SQUEUE_MOST_S)
-            if watch.job and watch.job.state in queue.QUEUED and seen["log"] is not None:
-                pause_s = _SQUEUE_LEAST_S
-            if fresh or signs != watch.signs or now - watch.asked_at > pause_s:
-                ask = self._ask_until_settled if fresh else self._ask_queue
-                watch.signs, watch.asked_at = signs, now  # first, so that a failure brings a pause
-                with contextlib.suppress(*([TransientError] if watch.answered_at else [])):
-                    watch.job, watch.answered_at = ask(handle, seen["launch"]), now
-            if not watch.answered_at:
-                raise TransientError("Slurm's controller has not answered yet.")
-        job = watch.job
-        if job and job.state in queue.QUEUED:
-            watch.queued_at = now
-        if job and job.left_s is not None:
-            job = dataclasses.replace(job, left_s=job.left_s - (now - watch.answered_at))
-        return status_of(self._spec, handle, seen, job, now - watch.queued_at)
+            if not (watch := self._watches.get(handle.run)):
+                find_job = functools.partial(self._find_job, handle)
+                watch = self._watches[handle.run] = Watch(self._spec, handle, self._state, find_job)
+            return watch.status(fresh)
 
     def release(self, handle: Handle) -> None:
-        """After `scancel` nothing can run on the nodes, so the agents clean up and end first."""
-        site = self._site
-        site.dismiss(handle, handle.nodes)
-        seen = site.look(handle, handle.nodes)
+        """End the agents, and then the job: after `scancel` nothing can clean up on the nodes."""
+        state = self._state
+        state.end_agents(handle, handle.nodes)
+        run = state.inspect(handle, handle.nodes)
         self._watches.pop(handle.run, None)
-        if seen is None:
+        if run is None:
             return
-        if (launch := seen["launch"]) and launch["borrowed"]:
-            site.channel.call(remote_helper.end_launch, folder=site.folder(handle), runs=[])
+        if run.launch and run.launch.borrowed:
+            state.channel.call(remote_helper.end_launch, state.folder(handle), runs=[])
         else:
-            self._end_job(handle, launch, all(node["exit"] for node in seen["nodes"].values()))
-        site.give_up_name(handle)
+            self._end_job(handle, run)
+        state.give_up_name(handle)
 
-    def _end_job(self, handle: Handle, launch: Json | None, ending: bool) -> None:
-        """A job that is ending by itself gets a moment, so that Slurm records no cancel."""
-        for pause_s in (0.3, 1.0, 2.0) if ending else (0.0,):
+    def _end_job(self, handle: Handle, run: RunFolder) -> None:
+        """Cancel the job. One that is ending anyway gets a moment, so Slurm records no cancel."""
+        ending = all(agent.has_exited for agent in run.agents.values())
+        for pause_s in _ENDING_PAUSES_S if ending else (0.0,):
             time.sleep(pause_s)
-            job = self._ask_queue(handle, launch)
-            if job is None or job.state not in ("RUNNING", "SUSPENDED", *queue.QUEUED):
+            job = self._find_job(handle, run.launch)
+            if not job or job.state not in (JobState.RUNNING, JobState.SUSPENDED, JobState.QUEUED):
                 return
         assert job is not None
-        self._slurm(["scancel", job.id], [f"SCANCEL_{f}" for f in ("PARTITION", "STATE", "NAME")])
+        self._slurm.scancel(job.id)
 
     def list(self) -> builtins.list[Handle]:
-        return self._site.handles()
+        return self._state.handles()

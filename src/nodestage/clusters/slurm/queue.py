@@ -1,7 +1,8 @@
-"""Reading what `squeue` and `scontrol` print. Pure. Nothing here needs accounting."""
+"""Reading what `squeue` and `scontrol` print into types. Pure. Nothing here needs accounting."""
 
 from __future__ import annotations
 
+import enum
 import re
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from nodestage.spec.hostlists import expand, split_list
 from nodestage.system.units import parse_slurm_time
 
 SQUEUE_FORMAT = "%i|%j|%T|%L|%N|%r"
-QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
+_QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
 # Reasons for waiting that no wait will mend.
 _HOPELESS = re.compile(
     r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|Invalid(Account|QOS)"
@@ -17,33 +18,55 @@ _HOPELESS = re.compile(
 )
 
 
+class JobState(enum.Enum):
+    """Slurm's job states, as far as they differ for us."""
+
+    QUEUED = enum.auto()
+    RUNNING = enum.auto()
+    SUSPENDED = enum.auto()
+    COMPLETING = enum.auto()
+    CANCELLED = enum.auto()
+    PREEMPTED = enum.auto()
+    TIMEOUT = enum.auto()
+    FAILED = enum.auto()
+    OTHER = enum.auto()  # such as COMPLETED or NODE_FAIL
+
+    @classmethod
+    def of(cls, word: str) -> JobState:
+        return cls.QUEUED if word in _QUEUED else cls.__members__.get(word, cls.OTHER)
+
+
 @dataclass(frozen=True)
-class Queued:
+class SlurmJob:
     """A job, with the parts of a heterogeneous one taken together."""
 
     id: str
-    state: str
+    state: JobState
+    state_word: str  # Slurm's own, for messages
     reason: str
+    hopeless: bool  # it is queued for a reason that no wait will mend
     hosts: list[str]
     left_s: float | None
 
-    @property
-    def hopeless(self) -> bool:
-        return self.state == "PENDING" and bool(_HOPELESS.fullmatch(self.reason))
 
+def read_squeue(text: str, name: str | None) -> SlurmJob | None:
+    """Parse `squeue`'s rows in SQUEUE_FORMAT. Returns None if there is no such job.
 
-def read_squeue(text: str, name: str | None) -> Queued | None:
-    """With a name, a job of another name is not ours: ids are used again."""
+    If `name` is given, rows of another name are ignored, because Slurm uses ids again.
+    """
     rows = [row for line in text.splitlines() if len(row := line.strip().split("|")) >= 6]
     rows = sorted((row for row in rows if name in (None, row[1])), key=lambda row: row[0])
     if not rows:
         return None
     reasons = [row[-1] for row in rows if row[-1] != "None"]
     times = [parse_slurm_time(row[-3]) for row in rows if row[-3][:1].isdigit()]
-    return Queued(
+    word, hopeless = rows[0][-4], list(filter(_HOPELESS.fullmatch, reasons))
+    return SlurmJob(
         id=rows[0][0].partition("+")[0],
-        state=rows[0][-4],
-        reason=next(iter([*filter(_HOPELESS.fullmatch, reasons), *reasons]), ""),
+        state=JobState.of(word),
+        state_word=word,
+        reason=next(iter([*hopeless, *reasons]), ""),
+        hopeless=word == "PENDING" and bool(hopeless),
         hosts=[host for row in rows for host in _hosts(row[-2])],
         left_s=min(times, default=None),
     )
@@ -62,8 +85,13 @@ class Grant:
     group: int | None  # the part of a heterogeneous job
 
 
+def is_running(text: str) -> bool:
+    """Whether `scontrol show job` shows a job that holds its nodes."""
+    return bool(re.search(r"JobState=(RUNNING|CONFIGURING)", text))
+
+
 def read_grants(text: str) -> list[Grant]:
-    """From `scontrol -d show job`."""
+    """Parse the nodes and their GPUs out of `scontrol -d show job`."""
     grants: dict[str, Grant] = {}
     group = None
     for line in text.splitlines():

@@ -15,7 +15,8 @@ from nodestage.clusters.slurm.queue import Grant
 from nodestage.protocol.job import Node
 from nodestage.spec.cluster import Cluster
 
-SITE_KEYS = ("partition", "account", "qos", "constraint")
+# The keys of the `cluster` block that are options of sbatch by the same name.
+SBATCH_KEYS = ("partition", "account", "qos", "constraint")
 # Shaped for the whole allocation, these would be taken for each one-task step's own.
 _INHERITED = (
     "SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_TASKS_PER_NODE SLURM_NTASKS_PER_GPU "
@@ -37,6 +38,7 @@ def job_name(handle: Handle) -> str:
 
 
 def batch_script(spec: Cluster, request: Request, handle: Handle) -> str:
+    """The script for `sbatch`: it asks for the nodes, and starts an agent on each."""
     parts = _parts(spec, request)
     lines = ["#!/bin/bash"]
     for number, part in enumerate(parts):
@@ -54,7 +56,7 @@ def batch_script(spec: Cluster, request: Request, handle: Handle) -> str:
 
 
 def steps_script(spec: Cluster, request: Request, handle: Handle, grants: list[Grant]) -> str:
-    """The same within an allocation that the user already holds."""
+    """The script that starts the agents within an allocation that the user already holds."""
     lines = ["#!/bin/bash", *_functions(spec, request)]
     granted = {grant.node: grant for grant in grants}
     for node in request.job.nodes:
@@ -83,7 +85,7 @@ def _parts(spec: Cluster, request: Request) -> list[_Part]:
     if request.wants_gpus and spec.gres == "none":
         return [_Part(part.nodes, (*part.options, "--exclusive")) for part in parts.values()]
     if request.runs_ranks and not spec.cpus_per_rank:
-        # A floor only, which leaves a site's DefCpuPerGPU in force.
+        # A floor only, which leaves a cluster's DefCpuPerGPU in force.
         return [
             _Part(part.nodes, (*part.options, f"--mincpus={max(n.ranks for n in part.nodes)}"))
             for part in parts.values()
@@ -96,11 +98,11 @@ def _options(spec: Cluster, handle: Handle, part: _Part, first: bool) -> list[st
     if not isinstance(spec.nodes, int):
         options.append(f"--nodelist={','.join(node.name for node in part.nodes)}")
     options += ["--ntasks-per-node=1", *part.options]
-    options += [f"--{key}={getattr(spec, key)}" for key in SITE_KEYS if getattr(spec, key)]
+    options += [f"--{key}={getattr(spec, key)}" for key in SBATCH_KEYS if getattr(spec, key)]
     if spec.time:
         hours, minutes = divmod(math.ceil(spec.time / 60), 60)
         options.append(f"--time={hours}:{minutes:02d}:00")
-    # The flow starts the next attempt itself; and the nodes that are left must still drain.
+    # The flow starts the next attempt itself; and the nodes that are left must still upload.
     options += ["--no-requeue", "--no-kill"]
     if first:
         options += ["--output=launch.log", "--export=ALL"]
@@ -114,7 +116,7 @@ def _options(spec: Cluster, handle: Handle, part: _Part, first: bool) -> list[st
 
 
 def _directive_word(text: str) -> str:
-    """sbatch reads its directives by rules of its own: no expansion, and `#` ends the line."""
+    """Quote a word for an `#SBATCH` line, where nothing is expanded and `#` ends the line."""
     if shlex.quote(text) == text:
         return text
     name, equals, value = text.partition("=") if text.startswith("--") else ("", "", text)

@@ -1,80 +1,80 @@
-"""An allocation's status, from its own folder and the queue's entry. Pure.
+"""An allocation's status, from its own folder and from what `squeue` says. Pure.
 
 The folder decides: `srun` on a node that died can exit 0, and a finished job soon leaves the queue.
 """
 
 from __future__ import annotations
 
-from nodestage.clusters.base import Handle, Status
-from nodestage.clusters.slurm.queue import QUEUED, Queued
-from nodestage.clusters.transport.host_state import (
-    SUBMITTING_S,
-    exit_records,
-    is_beating,
-    last_words,
-)
-from nodestage.protocol.codec import Json
-from nodestage.protocol.endings import Ending
-from nodestage.spec.cluster import Cluster
+from dataclasses import replace
 
-_LONGEST_SAVE_S = 300.0
-_INTERRUPTED = {
-    "PREEMPTED": "was preempted",
-    "SUSPENDED": "was suspended",
-    "TIMEOUT": "reached its time limit",
+from nodestage.clusters.base import Handle, Status
+from nodestage.clusters.slurm.queue import JobState, SlurmJob
+from nodestage.clusters.transport.answers import RunFolder, exit_records
+from nodestage.protocol.endings import Ending
+from nodestage.spec.cluster import SLOT_PREFIX, Cluster
+
+_ENDINGS = {
+    JobState.CANCELLED: (Ending.CANCELLED, "was cancelled"),
+    JobState.PREEMPTED: (Ending.INTERRUPTED, "was preempted"),
+    JobState.SUSPENDED: (Ending.INTERRUPTED, "was suspended"),
+    JobState.TIMEOUT: (Ending.INTERRUPTED, "reached its time limit"),
 }
 
 
 def status_of(
-    spec: Cluster, handle: Handle, seen: Json | None, job: Queued | None, running_s: float
+    spec: Cluster, handle: Handle, run: RunFolder | None, job: SlurmJob | None, running_s: float
 ) -> Status:
-    """`running_s` is how long the job has been seen to be out of the queue."""
-    if seen is None:
-        why = "its allocation was released"
-        return Status(
-            dict.fromkeys(handle.nodes, why), ending=Ending.CANCELLED, why="The job was cancelled."
-        )
-    if job is None and not seen["launch"] and seen["age_s"] < SUBMITTING_S:
+    """Work out the status. `running_s` is how long the job has been seen out of the queue."""
+    if run is None:
+        gone = dict.fromkeys(handle.nodes, "its allocation was released")
+        return Status(gone, ending=Ending.CANCELLED, why="The job was cancelled.")
+    if job is None and run.is_being_submitted(spec.timing):
         return Status({}, dict.fromkeys(handle.nodes, "another run is submitting this job"))
     if job and job.hopeless:
         why = f"Slurm will never start job {job.id} ({job.reason}). Change what the job asks for."
         return Status(dict.fromkeys(handle.nodes, why))
-    if job and job.state in QUEUED and seen["log"] is None:
-        why = f"Slurm job {job.id} is {job.state.lower()} ({job.reason or 'just submitted'})"
+    if job and job.state is JobState.QUEUED and run.log is None:
+        why = f"Slurm job {job.id} is {job.state_word.lower()} ({job.reason or 'just submitted'})"
         return Status({}, dict.fromkeys(handle.nodes, why))
 
-    gone, waiting = {}, {}
-    for name, node in seen["nodes"].items():
-        if node["exit"]:
-            gone[name] = last_words(node)
-        elif (not job or job.state not in ("RUNNING", *QUEUED)) and not is_beating(node):
-            gone[name] = _ended(seen, job)
-        elif node["journal_bytes"] is None and running_s > spec.start_timeout:
-            gone[name] = f"it did not start in time. Raise `cluster.start_timeout`. {node['log']}"
-        elif node["journal_bytes"] is None or (job and job.state in QUEUED):
-            waiting[name] = "starting the agents"
-    exits = exit_records(seen["nodes"])
+    status = _status_of_agents(spec, run, job, running_s)
     if job is None:
-        return Status(gone, waiting, exits=exits)
-    counted = handle.nodes[0].startswith("slot-") and len(job.hosts) == len(handle.nodes)
-    hosts = dict(zip(handle.nodes, job.hosts, strict=True)) if counted else {}
-    if job.state == "CANCELLED":
-        return Status(gone, waiting, hosts, Ending.CANCELLED, f"Slurm job {job.id} was cancelled.")
-    if job.state in _INTERRUPTED:
-        why = f"Slurm job {job.id} {_INTERRUPTED[job.state]}."
-        return Status(gone, waiting, hosts, Ending.INTERRUPTED, why)
-    return Status(gone, waiting, hosts, usable_s=_usable_s(spec, job), exits=exits)
+        return status
+    if handle.nodes[0].startswith(SLOT_PREFIX) and len(job.hosts) == len(handle.nodes):
+        status = replace(status, hosts=dict(zip(handle.nodes, job.hosts, strict=True)))
+    if job.state in _ENDINGS:
+        ending, what = _ENDINGS[job.state]
+        return replace(status, ending=ending, why=f"Slurm job {job.id} {what}.")
+    return replace(status, usable_s=_usable_s(spec, job))
 
 
-def _usable_s(spec: Cluster, job: Queued) -> float | None:
+def _status_of_agents(
+    spec: Cluster, run: RunFolder, job: SlurmJob | None, running_s: float
+) -> Status:
+    gone, waiting, timing = {}, {}, spec.timing
+    state = job.state if job else None
+    for node, agent in run.agents.items():
+        if agent.has_exited:
+            gone[node] = agent.exit_message()
+        elif state not in (JobState.RUNNING, JobState.QUEUED) and not agent.is_alive(timing):
+            gone[node] = _describe_end(run, job)
+        elif not agent.has_started and running_s > spec.start_timeout:
+            gone[node] = f"it did not start in time. Raise `cluster.start_timeout`. {agent.log}"
+        elif not agent.has_started or state is JobState.QUEUED:
+            waiting[node] = "starting the agents"
+    return Status(gone, waiting, exits=exit_records(run.agents))
+
+
+def _usable_s(spec: Cluster, job: SlurmJob) -> float | None:
+    """How long the agents may work before they must save, if the job has a time limit."""
     if job.left_s is None:
         return None
-    usual_s = min((spec.time or job.left_s) / 4, _LONGEST_SAVE_S)
+    usual_s = min((spec.time or job.left_s) / 4, spec.timing.exit_s)
     return job.left_s - (usual_s if spec.save_before is None else spec.save_before)
 
 
-def _ended(seen: Json, job: Queued | None) -> str:
-    what = f"Slurm job {job.id} ended as {job.state}" if job else "its Slurm job has ended"
-    if seen["log"] is None and job and job.state == "FAILED":
+def _describe_end(run: RunFolder, job: SlurmJob | None) -> str:
+    what = f"Slurm job {job.id} ended as {job.state_word}" if job else "its Slurm job has ended"
+    if run.log is None and job and job.state is JobState.FAILED:
         return f"{what}, and wrote nothing. Check that the nodes see `cluster.shared`."
-    return f"{what}. {(seen['log'] or '').strip()}".strip()
+    return f"{what}. {(run.log or '').strip()}".strip()

@@ -1,4 +1,4 @@
-"""The near end of a channel: one long-lived pipe to a courier, reopened when it breaks.
+"""The near end of a channel: one long-lived pipe to a remote helper, reopened when it breaks.
 
 Calls from many threads share the pipe. All state lives in the far side's files, so a broken pipe
 loses nothing: the caller asks again.
@@ -8,55 +8,61 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 import itertools
 import json
 import os
 import signal
 import subprocess
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from nodestage.clusters.transport import remote_helper
+from nodestage.clusters.transport.answers import Answer
 from nodestage.errors import NodestageError, TransientError, explain
+from nodestage.protocol.codec import decode
+from nodestage.protocol.timing import Timing
+from nodestage.system.deadline import Deadline
 
 _SOURCE = Path(remote_helper.__file__).read_bytes()
 # For `python -c`.
 BOOTSTRAP = f"import sys; exec(sys.stdin.buffer.read({len(_SOURCE)}))"
 
-_CONNECT_S = 30.0
-_ANSWER_S = 15.0
-_PAUSE_AFTER_FAILURE_S = 2.0
 _CHUNK_BYTES = 1 << 16
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Pipe(Protocol):
     """A far process's standard input and output."""
 
     def write(self, data: bytes) -> None:
-        """Raises OSError once broken."""
+        """Write all of it. Raises OSError once the pipe is broken."""
 
     def read(self) -> bytes:
-        """Blocks. Empty once broken or closed."""
+        """Wait for some bytes. Returns none once the pipe is broken or closed."""
 
     def close(self) -> None:
-        """Also wakes a blocked `read` or `write`."""
+        """Close the pipe, and wake a blocked `read` or `write`."""
 
     def failure(self) -> NodestageError:
-        """Why it ended, once it is closed."""
+        """Return the error that says why a closed pipe ended."""
 
 
 class ProcessPipe:
+    """A pipe to a child process, such as `ssh`."""
+
     def __init__(
         self,
         command: list[str],
         env: dict[str, str] | None,
         diagnose: Callable[[int, str], NodestageError],
     ) -> None:
-        """`diagnose` is given the exit code and the end of stderr."""
+        """Start the command. `diagnose` makes an error from its exit code and its stderr."""
         # In a session of its own, so that Ctrl-C leaves the way open for the clean-up.
         pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self._process: Any = subprocess.Popen(
@@ -99,15 +105,15 @@ class ProcessPipe:
 
 
 class _Session:
-    """One pipe's life."""
+    """The requests and answers on one pipe, until it breaks."""
 
     def __init__(self, pipe: Pipe) -> None:
-        self.greeted: Future[Any] = Future()
+        self.greeted: Future[None] = Future()
         self.ended: Future[NodestageError] = Future()
-        self.moved_at = time.monotonic()
+        self.chunks_moved = 0  # a progress marker
         self._pipe = pipe
         self._ids = itertools.count()
-        self._answers: dict[int, Future[Any]] = {}
+        self._answers: dict[int, Future[Answer]] = {}
         self._writing = threading.Lock()
         self._ending = threading.Lock()
         threading.Thread(target=self._listen, daemon=True, name="channel").start()
@@ -116,12 +122,12 @@ class _Session:
         pending = b""
         with contextlib.suppress(OSError, ValueError):
             while data := self._pipe.read():
-                self.moved_at = time.monotonic()
+                self.chunks_moved += 1
                 *lines, pending = (pending + data).split(b"\n")
                 for line in lines:
                     if self.greeted.done():
-                        answer = json.loads(line)
-                        self._answers.pop(answer["id"]).set_result(answer)
+                        answer = decode(Answer, json.loads(line))
+                        self._answers.pop(answer.id).set_result(answer)
                     elif line + b"\n" == remote_helper.GREETING:
                         self.greeted.set_result(None)
         self.end()
@@ -133,7 +139,7 @@ class _Session:
                 self.ended.set_result(error or self._pipe.failure())
 
     def send(self, *parts: bytes) -> None:
-        """From a thread of its own, since a cut connection blocks a write for ever."""
+        """Write from a thread of its own, since a cut connection blocks a write for ever."""
 
         def write() -> None:
             with self._writing, contextlib.suppress(OSError):
@@ -141,73 +147,84 @@ class _Session:
                     for at in range(0, len(part), _CHUNK_BYTES):
                         self._pipe.write(part[at : at + _CHUNK_BYTES])
                         if at:  # a short write only shows that a buffer had room
-                            self.moved_at = time.monotonic()
+                            self.chunks_moved += 1
 
         threading.Thread(target=write, daemon=True, name="send").start()
 
-    def ask(self, errand: str, args: dict[str, Any], data: bytes | None) -> Future[Any]:
+    def ask(self, method: str, args: dict[str, Any], idle_s: float) -> Future[Answer]:
+        """Send a request. The argument `data` follows it as plain bytes."""
         id_ = next(self._ids)
         answer = self._answers[id_] = Future()
-        size = None if data is None else len(data)
-        request = {"id": id_, "errand": errand, "args": args, "size": size}
-        self.send(json.dumps(request).encode() + b"\n", data or b"")
+        request = {
+            "id": id_,
+            "method": method,
+            "args": {name: value for name, value in args.items() if name != "data"},
+            "size": len(args["data"]) if "data" in args else None,
+            "idle_s": idle_s,
+        }
+        self.send(json.dumps(request).encode() + b"\n", args.get("data", b""))
         return answer
 
 
 class Channel:
-    def __init__(self, host: str, connect: Callable[[], Pipe]) -> None:
+    """Calls the remote helper's methods on one host, and connects whenever it has to."""
+
+    def __init__(self, host: str, connect: Callable[[], Pipe], timing: Timing) -> None:
         self._host = host
         self._connect = connect
+        self._timing = timing
         self._lock = threading.Lock()
         self._session: _Session | None = None
-        self._refusal: tuple[float, NodestageError] | None = None
+        # The last failure to connect. Callers get it again for a moment, with no new try.
+        self._failure: tuple[Deadline, NodestageError] | None = None
 
-    def call(self, errand: Callable[..., Any], data: bytes | None = None, **args: Any) -> Any:
-        """Run one of the courier's functions on the far side."""
+    def call(self, method: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run a function of `remote_helper` on the host, and return its value as JSON has it."""
+        timing, named = self._timing, inspect.signature(method).bind(*args, **kwargs).arguments
+        limit_s = timing.answer_s + named.get("timeout_s", 0)
+        if "data" in named:
+            limit_s += timing.connect_s  # to store or unpack it, with nothing on the pipe
         session = self._open()
-        patience_s = _ANSWER_S + args.get("timeout_s", 0) + (0 if data is None else _CONNECT_S)
-        answer = self._await(session, session.ask(errand.__name__, args, data), patience_s)
-        if error := answer.get("error"):
-            cause = TimeoutError(error["message"]) if error["slow"] else _as_os_error(error)
-            raise explain(cause, f"on {self._host}")
-        return answer["value"]
+        answer = self._await(
+            session, session.ask(method.__name__, named, timing.command_s), limit_s
+        )
+        if answer.error:
+            raise explain(answer.error.to_exception(), f"on {self._host}")
+        value: R = answer.value
+        return value
 
     def _open(self) -> _Session:
         with self._lock:
             if self._session and not self._session.ended.done():
                 return self._session
-            if self._refusal and time.monotonic() < self._refusal[0]:
-                raise self._refusal[1]
+            if self._failure and not self._failure[0].expired:
+                raise self._failure[1]
             try:
                 session = _Session(self._connect())
                 session.send(_SOURCE)
-                self._await(session, session.greeted, _CONNECT_S)
+                self._await(session, session.greeted, self._timing.connect_s)
             except (NodestageError, OSError) as caught:
                 error = explain(caught, f"Cannot connect to {self._host}")
-                self._refusal = (time.monotonic() + _PAUSE_AFTER_FAILURE_S, error)
+                self._failure = (Deadline(self._timing.heartbeat_s), error)
                 raise error from None
             self._session = session
             return session
 
-    def _await(self, session: _Session, answer: Future[Any], patience_s: float) -> Any:
-        began = time.monotonic()
+    def _await(self, session: _Session, answer: Future[R], limit_s: float) -> R:
+        """Wait for the answer, and end the session if nothing moves on its pipe for `limit_s`."""
+        # Other calls' answers show that the pipe works, but this one may still be stuck.
+        silence, in_all = Deadline(limit_s), Deadline(20 * limit_s)
         while not answer.done():
             if session.ended.done():
                 error = session.ended.result()
                 raise TransientError(str(error)) if session.greeted.done() else error
-            now = time.monotonic()
-            # Other calls' answers show that the pipe lives, but one errand may still be stuck.
-            if now - max(began, session.moved_at) > patience_s or now - began > 20 * patience_s:
-                session.end(TransientError(f"{self._host} gave no answer for {patience_s:.0f} s."))
-            wait([answer, session.ended], 1, "FIRST_COMPLETED")
+            silence.restart_on_progress(session.chunks_moved)
+            if silence.expired or in_all.expired:
+                session.end(TransientError(f"{self._host} gave no answer for {limit_s:.0f} s."))
+            either: list[Future[Any]] = [answer, session.ended]
+            wait(either, 1, "FIRST_COMPLETED")
         return answer.result()
 
     def close(self) -> None:
         if session := self._session:
             session.end(TransientError(f"The connection to {self._host} was closed."))
-
-
-def _as_os_error(error: dict[str, Any]) -> OSError:
-    cause = OSError(error["message"])
-    cause.errno = error["errno"]
-    return cause

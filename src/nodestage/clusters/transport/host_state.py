@@ -8,41 +8,40 @@ SCOPE/NAME/allocation.json    created exclusively: it holds the name
 from __future__ import annotations
 
 import functools
-import time
-import uuid
 from collections.abc import Sequence
 
-from nodestage.clusters.base import Handle, Request, known_handles, parse_exit_record
+from nodestage.clusters.base import Handle, Request, known_handles
 from nodestage.clusters.bundle import Bundle
 from nodestage.clusters.transport import remote_helper
+from nodestage.clusters.transport.answers import RunFolder
 from nodestage.clusters.transport.channel import Channel
-from nodestage.protocol.codec import Json
-from nodestage.protocol.mailbox import CODE_FILE, ExitRecord
+from nodestage.protocol.codec import decode, encode
+from nodestage.protocol.mailbox import CODE_FILE
+from nodestage.protocol.steps import Leave
 from nodestage.protocol.timing import Timing
+from nodestage.system.deadline import Deadline
 
-# The way from a run's folder to the bundles.
+# The path from a run's folder to the bundles.
 BUNDLES_FROM_RUN = "../../../bundles"
-# A submit that has launched nothing after this long was killed.
-SUBMITTING_S = 60.0
-# An agent that is told to end first asks training for a checkpoint, and drains it.
-_EXIT_WAIT_S = 300.0
-STALLED_S = Timing().presence_s
 
 
 class HostState:
-    def __init__(self, channel: Channel, parent: str | None, scope: str) -> None:
+    """Reads and changes that folder through a channel."""
+
+    def __init__(self, channel: Channel, parent: str | None, scope: str, timing: Timing) -> None:
         self.channel = channel
         self._parent = parent
         self._scope = scope
+        self._timing = timing
 
     @functools.cached_property
     def root(self) -> str:
-        return str(self.channel.call(remote_helper.own_folder, parent=self._parent))
+        return self.channel.call(remote_helper.own_folder, self._parent)
 
     @functools.cached_property
     def identity(self) -> str:
-        """Tells this folder from one of the same path on another cluster."""
-        return str(self.channel.call(remote_helper.identity, folder=self.root))
+        """An id that tells this folder from one of the same path on another cluster."""
+        return self.channel.call(remote_helper.identity, self.root)
 
     @property
     def _names(self) -> str:
@@ -60,65 +59,41 @@ class HostState:
     def install(self, bundle: Bundle) -> None:
         path = f"{self.root}/bundles/{bundle.digest}"
         if not self.channel.call(remote_helper.has_bundle, path=path):
-            self.channel.call(remote_helper.put_bundle, bundle.packed, path=path)
+            self.channel.call(remote_helper.put_bundle, path, bundle.packed)
 
     def take_name(self, handle: Handle) -> Handle:
-        """The allocation that now holds the name: this one, unless another did."""
+        """Take the allocation's name if it is free. Returns the allocation that now holds it."""
         record = self.channel.call(
             remote_helper.take_name, parent=self._names, record=handle.to_json()
         )
         return Handle.from_json(record)
 
     def give_up_name(self, handle: Handle) -> None:
-        names = self._names
-        self.channel.call(
-            remote_helper.give_up_name, parent=names, name=handle.name, run=handle.run
-        )
+        self.channel.call(remote_helper.give_up_name, self._names, handle.name, handle.run)
 
     def create_mailboxes(self, handle: Handle, request: Request, nodes: Sequence[str]) -> None:
         code = None
         if request.code:
             code = f"{self.folder(handle)}/{CODE_FILE}"
-            self.channel.call(remote_helper.put, request.code.packed, path=code)
+            self.channel.call(remote_helper.put, code, request.code.packed)
         boxes = [self.mailbox(handle, node)[1] for node in nodes]
         self.channel.call(
             remote_helper.make_mailboxes, boxes=boxes, job=request.job.to_json(), code=code
         )
 
-    def look(self, handle: Handle, nodes: Sequence[str]) -> Json | None:
-        folder = self.folder(handle)
-        seen: Json | None = self.channel.call(remote_helper.look, folder=folder, nodes=list(nodes))
-        return seen
+    def inspect(self, handle: Handle, nodes: Sequence[str]) -> RunFolder | None:
+        """Return what the run's folder shows of these nodes, or None if it is gone."""
+        found = self.channel.call(remote_helper.inspect_run, self.folder(handle), list(nodes))
+        return None if found is None else decode(RunFolder, found)
 
-    def dismiss(self, handle: Handle, nodes: Sequence[str]) -> None:
-        """Ask the agents to end, and wait while their heartbeats show that they are at it."""
+    def end_agents(self, handle: Handle, nodes: Sequence[str]) -> None:
+        """Tell the agents to leave, and wait while they are alive to save and clean up."""
+
+        def all_ended() -> bool:
+            run = self.inspect(handle, nodes)
+            return not run or not any(agent.is_alive(self._timing) for agent in run.agents.values())
+
         for node in nodes:
-            message = {"id": uuid.uuid4().hex, "from": "release", "step": "leave", "args": {}}
-            self.channel.call(
-                remote_helper.post, box=self.mailbox(handle, node)[1], message=message
-            )
-        began = time.monotonic()
-        while time.monotonic() - began < _EXIT_WAIT_S and (seen := self.look(handle, nodes)):
-            if not any(map(is_beating, seen["nodes"].values())):
-                return
-            time.sleep(0.05)
-
-
-def is_beating(node: Json) -> bool:
-    return node["exit"] is None and bool(node["journal_bytes"]) and node["still_s"] < STALLED_S
-
-
-def exit_records(nodes: Json) -> dict[str, ExitRecord]:
-    found = {name: parse_exit_record(node["exit_record"]) for name, node in nodes.items()}
-    return {name: record for name, record in found.items() if record}
-
-
-def last_words(node: Json) -> str:
-    """Why an agent whose exit is on record ended."""
-    code, said = node["exit"].strip(), node["log"].strip()
-    if code == "137" and not said:
-        return "its agent was killed"
-    if code == "0" and said:  # srun exits 0 when its node dies
-        return str(said)
-    remedy = ". Check `cluster.python` and `cluster.setup`" if code == "127" else ""
-    return f"its agent ended with code {code}{': ' if said else ''}{said}{remedy}"
+            message = encode(Leave().message("release"))
+            self.channel.call(remote_helper.post, self.mailbox(handle, node)[1], message)
+        Deadline(self._timing.exit_s).wait_for(all_ended)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 import shutil
 
 from nodestage.clusters.shell import word
+from nodestage.clusters.transport.answers import NO_SUCH_COMMAND
 from nodestage.clusters.transport.channel import BOOTSTRAP, ProcessPipe
 from nodestage.errors import NodestageError, TransientError
+from nodestage.protocol.timing import Timing
 
-# After the job's options, because ssh keeps the first value that it is given.
-_OPTIONS = (
-    *("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=3"),
-    *("RemoteCommand=none", "ClearAllForwardings=yes"),
-)
+_SERVER_ALIVE_COUNT = 3
 _REMEDIES = {
     "Host key verification failed": "Check its key, and accept it by running `ssh {host}` once.",
     "Permission denied|Too many authentication": "Make `ssh {host}` work with no prompt.",
@@ -25,12 +24,21 @@ _REMEDIES = {
 }
 
 
-def ssh_command(host: str, options: list[str]) -> list[str]:
-    return ["ssh", *options, "-T", *(f"-o{option}" for option in _OPTIONS), "--", host]
+def ssh_command(host: str, options: list[str], timing: Timing) -> list[str]:
+    """The command that logs in to a host. The job's options come first, and so override ours."""
+    ours = (
+        "BatchMode=yes",
+        f"ConnectTimeout={math.ceil(timing.connect_s / 2)}",  # the rest is for starting Python
+        f"ServerAliveInterval={math.ceil(timing.answer_s / _SERVER_ALIVE_COUNT)}",
+        f"ServerAliveCountMax={_SERVER_ALIVE_COUNT}",
+        "RemoteCommand=none",
+        "ClearAllForwardings=yes",
+    )
+    return ["ssh", *options, "-T", *(f"-o{option}" for option in ours), "--", host]
 
 
-def ssh_pipe(host: str, options: list[str], python: str | None) -> ProcessPipe:
-    """The courier runs under `python`, or under the host's python3 if that needs set-up."""
+def ssh_pipe(host: str, options: list[str], python: str | None, timing: Timing) -> ProcessPipe:
+    """Start the remote helper on a host, under `python`, or python3 if that one needs set-up."""
     if not shutil.which("ssh"):
         raise NodestageError("There is no `ssh` here. Install OpenSSH's client.")
     pythons = " ".join(map(word, filter(None, (python, "python3"))))
@@ -39,19 +47,18 @@ def ssh_pipe(host: str, options: list[str], python: str | None) -> ProcessPipe:
         f'exec "$p" -I -c "{BOOTSTRAP}"; done; exit 127'
     )
 
-    def diagnose(code: int, said: str) -> NodestageError:
-        if code == 127:
-            return NodestageError(
-                f"No Python starts on {host}: {said} Give one in `cluster.python`."
-            )
-        for pattern, remedy in _REMEDIES.items():
-            if re.search(pattern, said):
-                return NodestageError(f"ssh to {host} failed: {said} {remedy.format(host=host)}")
-        if code == 1:
-            return NodestageError(f"Python 3.6 or later did not start on {host}: {said}")
-        return TransientError(f"The ssh connection to {host} failed: {said or 'it was closed'}")
-
     # Through sh, since the login shell may be csh or fish.
-    return ProcessPipe(
-        [*ssh_command(host, options), f"sh -c {shlex.quote(script)}"], None, diagnose
-    )
+    command = [*ssh_command(host, options, timing), f"sh -c {shlex.quote(script)}"]
+    return ProcessPipe(command, None, lambda code, said: _explain_exit(host, code, said))
+
+
+def _explain_exit(host: str, code: int, said: str) -> NodestageError:
+    """Turn ssh's exit code and stderr into a permanent or a transient error."""
+    if code == NO_SUCH_COMMAND:
+        return NodestageError(f"No Python starts on {host}: {said} Give one in `cluster.python`.")
+    for pattern, remedy in _REMEDIES.items():
+        if re.search(pattern, said):
+            return NodestageError(f"ssh to {host} failed: {said} {remedy.format(host=host)}")
+    if code == 1:
+        return NodestageError(f"Python 3.6 or later did not start on {host}: {said}")
+    return TransientError(f"The ssh connection to {host} failed: {said or 'it was closed'}")

@@ -1,10 +1,13 @@
-"""The far end of a channel: it does small errands on a login host, an SSH host or in a pod.
+"""The program at the far end of a channel: on a login host, an SSH host or in a pod.
 
 This file's text is sent down the pipe and run there, so it imports nothing of ours, and keeps to
-Python 3.6, which is all that some login hosts have. The names of a mailbox's files are `wire`'s.
+Python 3.6, which is all that some login hosts have. The names of a mailbox's files are those of
+`protocol/mailbox.py`. `answers.py` has the types of what it returns.
 
-A request is a JSON line `{"id", "errand", "args", "size"}` followed by `size` bytes, which
-become the argument `data`. The answer is a line `{"id", "value"}` or `{"id", "error"}`.
+Its public functions are its methods. A request is a JSON line `{"id", "method", "args", "size",
+"idle_s"}` followed by `size` bytes, which become the argument `data`. The answer is a line
+`{"id", "value"}` or `{"id", "error"}`. With no further request for `idle_s`, the program exits,
+because a connection that is cut may never close the pipe.
 """
 
 import contextlib
@@ -24,12 +27,13 @@ from typing import Any, Dict, List, Optional, Tuple
 
 Json = Dict[str, Any]
 
-GREETING = b"nodestage courier 1\n"
+GREETING = b"nodestage remote helper 1\n"
 RECORD = "allocation.json"
+PROVISIONED = "equipped"  # a folder in a mailbox whose agent has been sent its secrets
 _MOST_READ_BYTES = 4 << 20
 _BUNDLE_KEPT_S = 30 * 24 * 3600
-# A cut connection may never close the pipe.
-_IDLE_EXIT_S = 120
+_CLOCK_SKEW_S = 60  # how far this host's clock may be from a file server's
+_idle_s = 120.0  # until the first request gives its own
 _heard_at = time.monotonic()
 _sizes: Dict[str, Tuple[int, float]] = {}
 
@@ -48,7 +52,7 @@ def _text(path: str, last_bytes: int = 1 << 20) -> Optional[str]:
 
 
 def own_folder(parent: Optional[str]) -> str:
-    """A folder for this user alone, within `parent`, which others may share, or in the home."""
+    """Make a folder for this user alone, in `parent`, which others may share, or in the home."""
     home = os.path.expanduser("~")
     default = "~/.local/state/nodestage" if home != "/" and os.access(home, os.W_OK) else "/tmp"
     parent = os.path.expandvars(os.path.expanduser(parent or default))
@@ -62,10 +66,11 @@ def own_folder(parent: Optional[str]) -> str:
 
 
 def identity(folder: str) -> str:
+    """Return the folder's random id, which the first call creates."""
     aside = _aside(f"{folder}/identity")
     os.makedirs(aside)
     put(f"{aside}/id", uuid.uuid4().hex.encode())
-    _publish(aside, f"{folder}/identity")
+    _rename_unless_taken(aside, f"{folder}/identity")
     return _text(f"{folder}/identity/id") or ""
 
 
@@ -82,15 +87,15 @@ def put(path: str, data: bytes) -> None:
 
 
 def remove(path: str) -> None:
-    """Out of sight first, so that nobody finds half of it."""
+    """Remove a folder. It is renamed first, so that nobody finds half of it."""
     with contextlib.suppress(FileNotFoundError):
         aside = _aside(path)
         os.rename(path, aside)
         shutil.rmtree(aside, ignore_errors=True)
 
 
-def _publish(aside: str, path: str) -> None:
-    """Rename a folder into place, unless a rival's is there."""
+def _rename_unless_taken(aside: str, path: str) -> None:
+    """Rename a folder into place, unless another process's is there already."""
     try:
         os.rename(aside, path)
     except OSError:
@@ -100,7 +105,7 @@ def _publish(aside: str, path: str) -> None:
 
 
 def has_bundle(path: str) -> bool:
-    """Also marks it as used, and removes the bundles beside it that have long been idle."""
+    """Whether the bundle is there. Marks it as used, and removes those long unused beside it."""
     with contextlib.suppress(FileNotFoundError):
         os.utime(path)
     for other in glob.glob(glob.escape(os.path.dirname(path)) + "/*"):
@@ -111,9 +116,10 @@ def has_bundle(path: str) -> bool:
 
 
 def put_bundle(path: str, data: bytes) -> None:
+    """Unpack a zipped bundle, so that it appears whole."""
     aside = _aside(path)
     zipfile.ZipFile(io.BytesIO(data)).extractall(aside)
-    _publish(aside, path)
+    _rename_unless_taken(aside, path)
 
 
 def take_name(parent: str, record: Json) -> Json:
@@ -122,23 +128,25 @@ def take_name(parent: str, record: Json) -> Json:
     aside = _aside(path)
     os.makedirs(os.path.join(aside, record["run"]))
     put(os.path.join(aside, RECORD), json.dumps(record).encode())
-    _publish(aside, path)
+    _rename_unless_taken(aside, path)
     holder: Json = json.loads(_text(os.path.join(path, RECORD)) or "")
     return holder
 
 
 def give_up_name(parent: str, name: str, run: str) -> None:
+    """Remove `parent/NAME`, if this run still holds it."""
     if os.path.isdir(os.path.join(parent, name, run)):
         remove(os.path.join(parent, name))
 
 
 def records(parent: str) -> List[Json]:
+    """Return the record of each allocation in `parent`."""
     paths = sorted(glob.glob(f"{glob.escape(parent)}/*/{RECORD}"))
     return [json.loads(text) for text in map(_text, paths) if text]
 
 
 def make_mailboxes(boxes: List[str], job: Json, code: Optional[str]) -> None:
-    """`code` is a tar that they share."""
+    """Create mailboxes that hold the job, and a link to `code`, a tar that they share."""
     for box in boxes:
         os.makedirs(os.path.join(box, "inbox"), exist_ok=True)
         put(os.path.join(box, "job.json"), json.dumps(job).encode())
@@ -147,21 +155,22 @@ def make_mailboxes(boxes: List[str], job: Json, code: Optional[str]) -> None:
                 os.symlink(os.path.relpath(code, box), os.path.join(box, "code.tar"))
 
 
-def hand_over(box: str, data: bytes) -> None:
-    """The agent's secrets, once: it removes the file as soon as it has read it."""
+def put_secrets(box: str, data: bytes) -> None:
+    """Write the agent's secrets, only once: it removes the file as soon as it has read it."""
     with contextlib.suppress(FileExistsError, FileNotFoundError):
-        os.mkdir(os.path.join(box, "equipped"))
+        os.mkdir(os.path.join(box, PROVISIONED))
         put(os.path.join(box, "secrets.json"), data)
 
 
 def post(box: str, message: Json) -> None:
+    """Put a message in the inbox, unless the mailbox is gone."""
     with contextlib.suppress(FileNotFoundError):
         name = f"{int(time.time() * 1e6):020d}-{message['id']}.json"
         put(os.path.join(box, "inbox", name), json.dumps(message).encode())
 
 
 def _read_from(path: str, cursor: int) -> Tuple[int, List[bytes]]:
-    """Where the file begins, and its whole lines. One still being written waits its turn."""
+    """Return the cursor at which this file of the journal begins, and its complete lines."""
     # Opened anew each time, which is what makes NFS show another host's writes.
     with open(path, "rb") as journal:
         first = journal.readline(200)
@@ -171,7 +180,10 @@ def _read_from(path: str, cursor: int) -> Tuple[int, List[bytes]]:
 
 
 def read(box: str, cursor: int, wait_s: float) -> Tuple[List[Json], int]:
-    """The cursor counts bytes since the journal began. What is no longer kept is skipped."""
+    """Return the journal's events from `cursor` on, and the next cursor. Waits for one a while.
+
+    The cursor counts bytes since the journal began. What is no longer kept is skipped.
+    """
     began = time.monotonic()
     while True:
         lines: List[bytes] = []
@@ -187,43 +199,45 @@ def read(box: str, cursor: int, wait_s: float) -> Tuple[List[Json], int]:
 
 
 def _growth(path: str) -> Tuple[int, float]:
-    """A file's size, and how long it has had it. Hosts' clocks may differ by a minute."""
+    """Return a file's size, and how long it has had that size."""
     with open(path, "rb") as file:
         found = os.fstat(file.fileno())
     now = time.monotonic()
     if _sizes.get(path, (None, 0))[0] != found.st_size:
-        long_still = path not in _sizes and time.time() - found.st_mtime > 60
-        _sizes[path] = (found.st_size, now - 60 if long_still else now)
+        age_s = 0 if path in _sizes else time.time() - found.st_mtime
+        still_s = max(age_s - _CLOCK_SKEW_S, _CLOCK_SKEW_S) if age_s > _CLOCK_SKEW_S else 0
+        _sizes[path] = (found.st_size, now - still_s)
     return found.st_size, now - _sizes[path][1]
 
 
-def look(folder: str, nodes: List[str]) -> Optional[Json]:
-    """What a run's folder shows of its launch and of each node's agent. None if it is gone."""
+def _agent_files(box: str) -> Json:
+    names = os.listdir(box) if os.path.isdir(box) else []  # NFS would remember a failed open
+    size, still_s = _growth(f"{box}/journal.jsonl") if "journal.jsonl" in names else (None, 0)
+    code = (_text(f"{box}/exit") or "").strip() if "exit" in names else ""
+    log = _text(f"{box}/agent.log", 2000) if size is None or code else ""
+    return {
+        "journal_bytes": size,
+        "still_s": still_s,
+        "exit_code": int(code) if code.isdecimal() else None,
+        "exit_file": _text(f"{box}/exit.json") if "exit.json" in names else None,
+        "log": log or "",
+    }
+
+
+def inspect_run(folder: str, nodes: List[str]) -> Optional[Json]:
+    """Return the `RunFolder` for these nodes, or None if the folder is gone."""
     if not os.path.isdir(folder):
         return None
-    # Before the nodes, so that a launcher that is seen to be dead has left its last words.
     names = os.listdir(folder)
     launch = (
         json.loads(_text(f"{folder}/launch.json") or "null") if "launch.json" in names else None
     )
-    launcher_lives = launch is not None and _lives(launch)
-    launch_log = _text(f"{folder}/launch.log", 2000) if "launch.log" in names else None
-    found: Json = {}
-    for node in nodes:
-        box = os.path.join(folder, "nodes", node)
-        names = os.listdir(box) if os.path.isdir(box) else []
-        journal, still_s = (
-            _growth(f"{box}/journal.jsonl") if "journal.jsonl" in names else (None, 0)
-        )
-        code = _text(f"{box}/exit") if "exit" in names else None
-        log = _text(f"{box}/agent.log", 2000) if journal is None or code is not None else ""
-        found[node] = {"journal_bytes": journal, "still_s": still_s, "exit": code, "log": log or ""}
-        found[node]["exit_record"] = _text(f"{box}/exit.json") if "exit.json" in names else None
+    # The launcher comes before the nodes: once it is seen dead, their exit codes are written.
     return {
-        "nodes": found,
         "launch": launch,
-        "launcher_lives": launcher_lives,
-        "log": launch_log,
+        "launcher_alive": launch is not None and _is_alive(launch),
+        "log": _text(f"{folder}/launch.log", 2000) if "launch.log" in names else None,
+        "agents": {node: _agent_files(os.path.join(folder, "nodes", node)) for node in nodes},
         "age_s": time.time() - os.stat(folder).st_mtime,
     }
 
@@ -236,7 +250,7 @@ def _started_at(pid: int) -> Optional[str]:
     return None
 
 
-def _lives(launch: Json) -> bool:
+def _is_alive(launch: Json) -> bool:
     return bool(launch.get("started_at")) and _started_at(launch["pid"]) == launch["started_at"]
 
 
@@ -263,7 +277,7 @@ def end_launch(folder: str, runs: List[str]) -> None:
     """Kill what `launch` started there, and this user's processes under one of these run ids."""
     record = json.loads(_text(f"{folder}/launch.json") or "{}")
     with contextlib.suppress(ProcessLookupError):
-        if _lives(record):
+        if _is_alive(record):
             os.killpg(record["pid"], signal.SIGKILL)
     markers = {f"NODESTAGE_RUN={run}".encode() for run in runs}
     for _ in range(100):
@@ -279,6 +293,7 @@ def end_launch(folder: str, runs: List[str]) -> None:
 
 
 def run(command: List[str], timeout_s: float, cwd: str = "/") -> Json:
+    """Run a command, and return its `CommandResult`."""
     done = subprocess.run(
         command,
         cwd=cwd,
@@ -294,23 +309,26 @@ def run(command: List[str], timeout_s: float, cwd: str = "/") -> Json:
 def _answer(request: Json, lock: threading.Lock) -> None:
     answer = {"id": request["id"]}
     try:
-        answer["value"] = globals()[request["errand"]](**request["args"])
+        answer["value"] = globals()[request["method"]](**request["args"])
     except Exception as error:
-        slow = isinstance(error, subprocess.TimeoutExpired)
-        answer["error"] = {"message": str(error), "errno": getattr(error, "errno", 0), "slow": slow}
+        answer["error"] = {
+            "message": str(error),
+            "errno": getattr(error, "errno", None),
+            "timed_out": isinstance(error, subprocess.TimeoutExpired),
+        }
     with lock:
         sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
         sys.stdout.buffer.flush()
 
 
 def _exit_when_idle() -> None:
-    while time.monotonic() - _heard_at < _IDLE_EXIT_S:
+    while time.monotonic() - _heard_at < _idle_s:
         time.sleep(5)
     os._exit(0)
 
 
 def _serve() -> None:
-    global _heard_at
+    global _heard_at, _idle_s
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.stdout.buffer.write(b"\n" + GREETING)  # a shell's start-up files may have printed anything
     sys.stdout.buffer.flush()
@@ -318,6 +336,7 @@ def _serve() -> None:
     threading.Thread(target=_exit_when_idle, daemon=True).start()
     for line in iter(sys.stdin.buffer.readline, b""):
         request, data = json.loads(line), bytearray()
+        _idle_s = request["idle_s"]
         while len(data) < (request["size"] or 0):
             _heard_at = time.monotonic()
             chunk = sys.stdin.buffer.read(min(request["size"] - len(data), 1 << 20))
