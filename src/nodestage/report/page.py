@@ -19,7 +19,6 @@ from nodestage.report import charts, figures
 from nodestage.report.advice import advise
 from nodestage.report.record import Phase, RunRecord
 from nodestage.spec import Job
-from nodestage.spec.cluster import KINDS_READING
 from nodestage.spec.recipe import RecipeKeys
 from nodestage.system.redaction import MASK, public_url
 from nodestage.system.units import format_duration
@@ -112,8 +111,7 @@ def _attempt_rows(record: RunRecord) -> list[figures.Row]:
 
 def _resolved(job: Job) -> Json:
     """Return the job with its defaults, and without the keys that do not apply to it."""
-    unread = [block for block, kinds in KINDS_READING.items() if job.cluster.kind not in kinds]
-    unused = {"cluster": {key for block in unread for key in block.model_fields}}
+    unused = {"cluster": job.cluster.unread_keys}
     if job.train and job.train.command:
         unused["train"] = set(RecipeKeys.model_fields)
     resolved: Json = _masked(job.model_dump(mode="json", exclude=unused, warnings=False))

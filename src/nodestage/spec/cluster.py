@@ -185,6 +185,12 @@ class Cluster(Kubernetes, Slurm, Hosts, Scheduled, Remote, EveryKind):
     def traits(self) -> KindTraits:
         return _TRAITS[self.kind]
 
+    @property
+    def unread_keys(self) -> set[str]:
+        """The keys that only other kinds of cluster read."""
+        unread = (block for block, kinds in KINDS_READING.items() if self.kind not in kinds)
+        return {key for block in unread for key in block.model_fields}
+
     def ranks_by_node(self, default_ranks: int = 1) -> dict[str, int]:
         """Return each node's name and its number of ranks."""
         ranks = self.ranks_per_node or default_ranks
