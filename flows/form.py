@@ -7,7 +7,7 @@ from pydantic import WithJsonSchema
 
 
 def _optional(kind: str) -> WithJsonSchema:
-    """The run form would otherwise offer a choice between `int` and `None`."""
+    """Label the two choices in the run form, which would otherwise be `int` and `None`."""
     choices = [{"type": "null", "title": "As in the job file"}, {"type": kind, "title": "Change"}]
     return WithJsonSchema({"anyOf": choices})
 
@@ -26,7 +26,7 @@ _KEYS = {
 
 
 def overrides(**fields: float | str | None) -> list[str]:
-    """As `--set` takes them. A field that is left empty changes nothing."""
+    """Return the fields as `--set` takes them. One that is left empty changes nothing."""
     return [
         f"{_KEYS[name]}={json.dumps(value, ensure_ascii=False)}"
         for name, value in fields.items()

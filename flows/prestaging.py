@@ -1,4 +1,4 @@
-"""allocate, with no GPUs → probe each node → connect → stage each node → clean → announce"""
+"""The prestage flow: allocate with no GPUs → [probe] → connect → [stage] → [clean] → announce."""
 
 from typing import Any
 
@@ -6,11 +6,13 @@ from prefect import flow
 
 from nodestage.control.plan import plan_upkeep
 from nodestage.spec import Job
-from nodestage.tasks.allocate import allocated, choose_nodes
+from nodestage.tasks.allocate import allocate, choose_nodes
 from nodestage.tasks.announce import announce_ready
 from nodestage.tasks.connect import connect
+from nodestage.tasks.gang import Gang, results_of
 from nodestage.tasks.hooks import FLOW_HOOKS
-from nodestage.tasks.jobs import for_each_job, name_from_job, run_name
+from nodestage.tasks.jobs import for_each_job, run_name
+from nodestage.tasks.leave import cleaned_up
 from nodestage.tasks.probe import probe_node
 from nodestage.tasks.recording import recording
 from nodestage.tasks.stage import check_copies_agree, stage_node, warn_if_wiped
@@ -29,10 +31,12 @@ def prestage(job: str | list[str], then_train: bool = False) -> dict[str, Any]:
 
 def _prestage(job: Job) -> dict[str, Any]:
     plan = plan_upkeep(job, "stage")
-    with recording(job, name_from_job(job)), allocated(choose_nodes(plan)) as run:
-        run.on_each_node(probe_node)
-        warn_if_wiped(run)
-        run.once(connect)
-        run.on_each_node(stage_node, together=False)  # each warm node is a gain by itself
-        check_copies_agree(run)
-    return run.result.to_json()
+    with recording(job) as run, cleaned_up(Gang(choose_nodes(plan), run)) as gang:
+        nodes = allocate(gang)
+        probed = gang.all_or_none(probe_node.map(nodes))
+        warn_if_wiped(gang)
+        connected = connect(probed)
+        # One node's failure stops no other here: each warm node is a gain by itself.
+        results_of(stage_node.map(probed, wait_for=[connected]))
+        check_copies_agree(gang)
+    return gang.result.to_json()

@@ -1,4 +1,4 @@
-"""release dead allocations → allocate, with no GPUs → probe → deliver → sweep each node"""
+"""The sweep flow: release dead allocations → allocate → [probe] → [deliver] → [sweep] → [clean]."""
 
 from typing import Any
 
@@ -8,14 +8,17 @@ from nodestage.control.plan import plan_cache_upkeep
 from nodestage.errors import NodestageError
 from nodestage.protocol.cache import Swept
 from nodestage.protocol.codec import encode
+from nodestage.report.record import RunRecord
 from nodestage.spec import Job
-from nodestage.tasks.allocate import allocated
+from nodestage.tasks.allocate import allocate
 from nodestage.tasks.clean import release_dead_allocations, sweep_node
 from nodestage.tasks.deliver import deliver_what_was_left
+from nodestage.tasks.gang import Gang, results_of
 from nodestage.tasks.hooks import FLOW_HOOKS
 from nodestage.tasks.jobs import for_each_job, run_name
+from nodestage.tasks.leave import cleaned_up
+from nodestage.tasks.log import say
 from nodestage.tasks.probe import probe_node
-from nodestage.tasks.run import say
 
 
 @flow(name="nodestage-sweep", flow_run_name=run_name, **FLOW_HOOKS)
@@ -35,13 +38,14 @@ def _sweep(job: Job) -> dict[str, Any]:
     delivered: list[str] = []
     for plan in plans:
         try:
-            with allocated(plan) as run:
-                run.on_each_node(probe_node)
-                delivered += deliver_what_was_left(run, insist=False)
-                swept |= run.on_each_node(sweep_node, together=False)
+            with cleaned_up(Gang(plan, RunRecord(job))) as gang:
+                nodes = allocate(gang, wait_for=[released])
+                probed = gang.all_or_none(probe_node.map(nodes))
+                delivered += deliver_what_was_left(probed, insist=False)
+                swept |= {node.name: found for node, found in results_of(sweep_node.map(probed))}
         except NodestageError as error:
             if not swept and plan is plans[-1]:
                 raise
             say(f"passed over: {error}", warning=True)
-    nodes = [{"name": node, **encode(found)} for node, found in swept.items()]
-    return {"status": "completed", "released": released, "delivered": delivered, "nodes": nodes}
+    listed = [{"name": node, **encode(found)} for node, found in swept.items()]
+    return {"status": "completed", "released": released, "delivered": delivered, "nodes": listed}

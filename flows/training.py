@@ -1,4 +1,8 @@
-"""allocate → probe each node → connect → stage each node → train → checkpoint → clean each node"""
+"""The train flow. Steps in brackets are one task for each node.
+
+allocate → [probe] → connect → inspect output → [stage] → claim output → [train] → [checkpoint]
+→ [clean] → report
+"""
 
 from typing import Any
 
@@ -7,18 +11,21 @@ from prefect.runtime import flow_run
 
 from nodestage.control.plan import Plan, plan_staging_apart, plan_training
 from nodestage.flows.form import MaybeFloat, MaybeInt, MaybeText, overrides
-from nodestage.tasks.allocate import allocated, choose_nodes
-from nodestage.tasks.checkpoint import drain_checkpoints
+from nodestage.protocol.attempt import Rendezvous
+from nodestage.tasks.allocate import allocate, choose_nodes
+from nodestage.tasks.checkpoint import checkpoint_nodes
 from nodestage.tasks.connect import connect
 from nodestage.tasks.deliver import deliver_what_was_left
+from nodestage.tasks.gang import Gang, GangNode
 from nodestage.tasks.hooks import FLOW_HOOKS
-from nodestage.tasks.jobs import name_from_job, read_job, run_name
-from nodestage.tasks.probe import probe_node, refuse_unwritable_output
+from nodestage.tasks.jobs import read_job, run_name
+from nodestage.tasks.leave import cleaned_up
+from nodestage.tasks.policy import io_retries
+from nodestage.tasks.probe import probe_node
 from nodestage.tasks.recording import recording
-from nodestage.tasks.restarts import Restarts, with_restarts
-from nodestage.tasks.run import Run
+from nodestage.tasks.restarts import Attempts
 from nodestage.tasks.stage import check_copies_agree, stage_node
-from nodestage.tasks.train import claim_output, inspect_output, train_nodes
+from nodestage.tasks.train import claim_output, inspect_output, train_node
 
 
 @flow(name="nodestage-train", flow_run_name=run_name, **FLOW_HOOKS)
@@ -48,34 +55,43 @@ def train(
     spec = read_job(job, changes, training=True)
     # A retry keeps its flow run's id, and so resumes where a new run would start over again.
     plan = plan_training(spec, fresh_token=str(flow_run.id) if fresh else None)
-    with recording(spec, name_from_job(spec)):
-        return with_restarts(plan, _attempt)
+    with recording(spec) as run, io_retries(spec.io_retries):
+        attempts = Attempts(plan, run)
+        return attempts.until_done(lambda: _attempt(choose_nodes(plan), attempts))
 
 
-def _attempt(plan: Plan, restarts: Restarts) -> dict[str, Any]:
-    plan = choose_nodes(plan)
-    staged = None
-    if staging := plan_staging_apart(plan):  # so that no GPU waits for data
-        with allocated(staging, restarts) as run:
-            if _prepare(run):
-                return run.result.to_json()
-        staged, plan = run.result, plan.preferring(run.allocation.nodes, run.allocation.nodes)
-    with allocated(plan, restarts, staged) as run:
-        if not _prepare(run) and (rendezvous := run.once(claim_output)):
-            failure = train_nodes(run, rendezvous)
-            drain_checkpoints(run, failure)
-    return run.result.to_json()
+def _attempt(plan: Plan, attempts: Attempts) -> dict[str, Any]:
+    staged_before = None
+    if staging := plan_staging_apart(plan):  # in an allocation of its own, so that no GPU waits
+        with cleaned_up(attempts.new_gang(staging), attempts.restart_follows) as gang:
+            staged = _stage(gang, attempts)
+        if not staged:
+            return gang.result.to_json()
+        plan = plan.preferring(gang.allocation.nodes, gang.allocation.nodes)
+        staged_before = gang.result
+    with cleaned_up(attempts.new_gang(plan), attempts.restart_follows) as gang:
+        gang.result.staged_before = staged_before
+        if staged := _stage(gang, attempts):
+            _train(gang, staged)
+    return gang.result.to_json()
 
 
-def _prepare(run: Run) -> bool:
-    """True if the job turns out to be finished."""
-    run.on_each_node(probe_node)
-    run.once(connect)
-    deliver_what_was_left(run, insist=True)
-    finished: bool = run.once(inspect_output)
-    if not finished:
-        refuse_unwritable_output(run)
-    run.on_each_node(stage_node, finished)
-    if not finished:
-        check_copies_agree(run)
-    return finished
+def _stage(gang: Gang, attempts: Attempts) -> list[GangNode]:
+    """Return the nodes with their data staged, or none if the job turns out to be finished."""
+    nodes = allocate(gang, wait_for=attempts.earlier_nodes)
+    probed = gang.all_or_none(probe_node.map(nodes))
+    deliver_what_was_left(probed, insist=True)
+    connected = connect(probed)
+    output = inspect_output(gang, wait_for=[connected])
+    staged = gang.all_or_none(stage_node.map(probed, output.finished, wait_for=[output]))
+    if output.finished:
+        return []
+    check_copies_agree(gang)
+    return staged
+
+
+def _train(gang: Gang, staged: list[GangNode]) -> None:
+    rendezvous = claim_output(staged)
+    if isinstance(rendezvous, Rendezvous):
+        trained = train_node.map(staged, rendezvous)
+        checkpoint_nodes(gang, trained)

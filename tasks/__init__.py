@@ -1,1 +1,1 @@
-"""The flows' Prefect tasks. Each per-node task sends one step to an agent and follows it."""
+"""The flows' Prefect tasks. They add names, retries and logs to the steps that agents do."""

@@ -6,13 +6,13 @@ from prefect.events import emit_event
 
 from nodestage.protocol.codec import digest
 from nodestage.spec import Job, public_location
-from nodestage.tasks.run import say
+from nodestage.tasks.log import say
 
 DATA_READY = "nodestage.data.ready"
 
 
 def announce_ready(location: str, job: Job, then_train: bool) -> None:
-    """The train deployment's trigger, in prefect.yaml, waits for this with `then_train`."""
+    """Emit the event. With `then_train`, the train deployment's trigger in prefect.yaml fires."""
     location = public_location(location)
     if then_train and not (job.train and job.output):
         say(f"{job.name} has no `train` and `output`, so no training is started", warning=True)

@@ -63,7 +63,7 @@ class Publisher:
             get_run_logger().warning("an artifact is missing: %s", self._record.scrub(repr(error)))
 
     def _put(self, kind: str, topic: str, description: str, data: Any) -> None:
-        """Create or update. Keys let the UI list a job's artifacts over all of its runs."""
+        """Create or update an artifact. Its key lets the UI list it with other runs' ones."""
         if topic not in self._sent:
             name = self._record.scrub(self._record.job.name).lower()
             key = re.sub(r"[^a-z0-9]+", "-", f"{name[:80]}-{topic.lower()}").strip("-")
@@ -74,7 +74,7 @@ class Publisher:
         self._sent[topic] = id_, description, data
 
     def _of_attempt(self, description: str) -> str:
-        """A run that is retried has each of its artifacts again."""
+        """Add the attempt's number, since a run that is retried has each artifact again."""
         attempt = self._record.attempt
         return f"{description} (attempt {attempt})" if attempt else description
 

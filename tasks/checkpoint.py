@@ -1,42 +1,45 @@
-"""Waiting for the last checkpoints to drain, and for the attempt's recorded result."""
+"""Waiting for the last checkpoints to be uploaded, and for the attempt's recorded result."""
 
 from __future__ import annotations
 
-from nodestage.errors import AttemptFailed, NodestageError, Stopped
-from nodestage.protocol import steps
-from nodestage.protocol.attempt import NodeResult
-from nodestage.protocol.endings import AttemptStatus
+from collections.abc import Sequence
+
+from prefect import allow_failure
+from prefect.futures import PrefectFuture
+
+from nodestage.control.lifecycle import attempt_error
+from nodestage.errors import NodestageError
+from nodestage.protocol.steps import AwaitResult
+from nodestage.tasks.gang import Gang, GangNode
+from nodestage.tasks.log import say
 from nodestage.tasks.policy import io_task
-from nodestage.tasks.run import Run, say
 
 
 @io_task("checkpoint {node}")
-def checkpoint_node(run: Run, node: str) -> NodeResult:
-    result = run.ask(node, steps.AwaitResult())
-    run.result.add_attempt(result)
+def checkpoint_node(node: GangNode) -> GangNode:
+    node.gang.node_results[node.name] = result = node.ask(AwaitResult())
+    node.gang.result.add_attempt(result)
     for path in result.undelivered:
         say(f"{node}: a checkpoint that did not reach `output` is kept in {path}", warning=True)
-    return result
+    return node
 
 
-def drain_checkpoints(run: Run, failure: NodestageError | None) -> None:
-    """Raises unless the attempt is on record as completed."""
+def checkpoint_nodes(gang: Gang, trained: Sequence[PrefectFuture[GangNode]]) -> None:
+    """Follow each node's `train` task with its `checkpoint` task. Raise unless all went well.
+
+    That is also done after a failure, since what was saved before it must still be uploaded.
+    """
+    failure = None
     try:
-        results = run.on_each_node(checkpoint_node)
+        gang.all_or_none(trained)
+    except NodestageError as error:
+        failure = error
+    before = dict(zip(gang.nodes, trained, strict=True))
+    try:
+        gang.all_or_none(
+            [checkpoint_node.submit(n, wait_for=[allow_failure(before[n])]) for n in gang.reachable]
+        )
     except NodestageError as error:
         raise failure or error from None
-    # The lead saw every node, and so knows which rank's failure came first.
-    result = results.get(run.lead)
-    status = result.status if result else None
-    some_lost = len(results) < len(run.allocation.nodes)
-    if failure and not isinstance(failure, AttemptFailed):
-        raise failure
-    if failure and some_lost and status in (None, AttemptStatus.FAILED):
-        raise failure
-    if status is AttemptStatus.CANCELLED:
-        raise Stopped("The job was cancelled.")
-    if status is not AttemptStatus.COMPLETED:
-        kept = [f"{node}:{path}" for node, each in results.items() for path in each.undelivered]
-        note = f" The unsaved checkpoints are kept in {', '.join(kept)}." if kept else ""
-        assert result and result.error
-        raise result.error.to_error(suffix=note)
+    if ending := attempt_error(gang.node_results, gang.allocation.nodes, failure):
+        raise ending

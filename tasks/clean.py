@@ -7,13 +7,15 @@ from nodestage.control.release import release_dead
 from nodestage.protocol import steps
 from nodestage.protocol.cache import Swept
 from nodestage.system.units import format_size
+from nodestage.tasks.gang import GangNode
+from nodestage.tasks.log import say
 from nodestage.tasks.policy import io_task
-from nodestage.tasks.run import Run, say
 
 
 @io_task("clean {node}")
-def clean_node(run: Run, node: str, drop: bool) -> None:
-    run.ask(node, steps.Clean(drop))
+def clean_node(node: GangNode, drop: bool) -> GangNode:
+    node.ask(steps.Clean(drop))
+    return node
 
 
 @io_task("release dead allocations")
@@ -25,8 +27,8 @@ def release_dead_allocations(plan: Plan) -> list[str]:
 
 
 @io_task("sweep {node}")
-def sweep_node(run: Run, node: str) -> Swept:
-    swept = run.ask(node, steps.Sweep())
+def sweep_node(node: GangNode) -> tuple[GangNode, Swept]:
+    swept = node.ask(steps.Sweep())
     freed = format_size(swept.freed_bytes)
     say(
         f"{node}: removed {len(swept.dead_runs)} dead run(s); "
@@ -34,4 +36,4 @@ def sweep_node(run: Run, node: str) -> Swept:
     )
     for path in swept.undelivered:
         say(f"{node}: {path} may be a checkpoint's only copy, and is kept", warning=True)
-    return swept
+    return node, swept

@@ -2,35 +2,40 @@
 
 from __future__ import annotations
 
+from nodestage.control.lifecycle import TrainingState
 from nodestage.errors import TransientError
-from nodestage.protocol import steps
 from nodestage.protocol.replies import Delivery
+from nodestage.protocol.steps import Deliver
+from nodestage.tasks.gang import GangNode, results_of
+from nodestage.tasks.log import say
 from nodestage.tasks.policy import io_task
-from nodestage.tasks.run import Run, say
 
 
 @io_task("deliver {node}")
-def deliver_node(run: Run, node: str, insist: bool) -> Delivery:
-    outcome = run.ask(node, steps.Deliver())
-    if insist and outcome.outage:
-        raise TransientError(f"{node}: {outcome.outage}")
-    return outcome
+def deliver_node(node: GangNode, insist: bool) -> tuple[GangNode, Delivery]:
+    delivery = node.ask(Deliver())
+    if insist and delivery.outage:
+        raise TransientError(f"{node}: {delivery.outage}")
+    return node, delivery
 
 
-def deliver_what_was_left(run: Run, *, insist: bool) -> list[str]:
-    """Returns the checkpoints' URLs. With `insist`, an outage is a failure and not a warning."""
-    left = any(probe.undelivered for probe in run.result.probes.values())
-    if not left or run.allocation.adopted_training:  # whose first flow has seen to it
+def deliver_what_was_left(nodes: list[GangNode], *, insist: bool) -> list[str]:
+    """Deliver, if any node's probe found something, and return the checkpoints' URLs.
+
+    With `insist`, an outage of `output` is a failure and not a warning.
+    """
+    gang = nodes[0].gang
+    left = any(probe.undelivered for probe in gang.result.probes.values())
+    if not left or gang.training is TrainingState.ADOPTED:  # whose first flow has seen to it
         return []
-    outcomes = last = run.on_each_node(deliver_node, insist, together=False)
-    delivered = {url for each in outcomes.values() for url in each.delivered}
+    first = last = results_of(deliver_node.map(nodes, insist))
     # The nodes that were done early have yet to see that the rest has arrived.
-    if len(outcomes) > 1 and any(each.kept and not each.outage for each in last.values()):
-        last = run.on_each_node(deliver_node, insist, together=False)
-        delivered |= {url for each in last.values() for url in each.delivered}
-    for url in sorted(delivered):
+    if len(nodes) > 1 and any(each.kept and not each.outage for _, each in first):
+        last = results_of(deliver_node.map([node for node, _ in first], insist))
+    delivered = sorted({url for _, each in (*first, *last) for url in each.delivered})
+    for url in delivered:
         say(f"delivered a checkpoint that was left on the nodes: {url}")
-    for node, each in last.items():
-        for path, why in each.kept.items():
+    for node, delivery in last:
+        for path, why in delivery.kept.items():
             say(f"{node}: {path} is not delivered, and is kept: {why}", warning=True)
-    return sorted(delivered)
+    return delivered

@@ -15,7 +15,7 @@ from nodestage.errors import NodestageError, Stopped
 
 
 def show_if_cancelled(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
-    """A hook. Prefect takes `nodestage cancel` for a failure, and Ctrl-C for a crash."""
+    """Mark a cancelled run as such. Prefect takes `nodestage cancel` for a failure."""
     if isinstance(getattr(state.data, "result", state.data), Stopped | KeyboardInterrupt):
         with get_client(sync_client=True) as client:
             cancelled: State[Any] = Cancelled(message="The job was cancelled.")
@@ -26,20 +26,20 @@ FLOW_HOOKS: dict[str, Any] = {"on_failure": [show_if_cancelled], "on_crashed": [
 
 
 def _without_our_tracebacks(record: logging.LogRecord) -> bool:
-    """Our errors name their cause and remedy, which a traceback in the UI would only bury."""
+    """Log our errors without a traceback, which would only bury their cause and remedy."""
     if record.exc_info and isinstance(error := record.exc_info[1], NodestageError):
         record.msg, record.args, record.exc_info = "%s", (str(error),), None
     return True
 
 
 def _worth_a_line(record: logging.LogRecord) -> bool:
-    """Each node's tasks would add this same line half a dozen times, and name none of them."""
+    """Drop the line that each task logs when it completes. It names neither task nor node."""
     ours = str(getattr(record, "flow_name", "")).startswith("nodestage-")
     return not (ours and record.getMessage() == "Finished in state Completed()")
 
 
 def _outlive_the_worker() -> None:
-    """A killed worker leaves its flow a broken pipe, on which rich would exit at the next line."""
+    """Ignore a broken stdout. A killed worker leaves one, and rich would exit at the next line."""
     for handler in logging.getLogger().handlers:
         if isinstance(handler, PrefectConsoleHandler):
             go_quiet = functools.partial(setattr, handler.console, "quiet", True)

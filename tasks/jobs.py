@@ -16,14 +16,15 @@ from nodestage.spec import Job, load_job
 from nodestage.spec.blocks import reading_blocks
 from nodestage.system.redaction import public_url
 from nodestage.tasks.blocks import read_block
-from nodestage.tasks.run import say
+from nodestage.tasks.log import say
+from nodestage.tasks.policy import io_retries
 
 _checked: ContextVar[Job | None] = ContextVar("checked_job", default=None)
 
 
 @contextlib.contextmanager
 def already_checked(job: Job) -> Generator[None]:
-    """Hand the flow a job past Prefect, which would store any secret in `--set` as a parameter."""
+    """Give the flow its job directly. Prefect would store a secret in `--set` as a parameter."""
     token = _checked.set(job)
     try:
         yield
@@ -37,7 +38,7 @@ def read_job(location: str, overrides: Iterable[str] = (), *, training: bool) ->
 
 
 def run_name() -> str:
-    """Such as `train tiny-resnet`. Until the job file is read, its path stands for its name."""
+    """Name the flow run, as in `train tiny-resnet`. Until a job is read, its path names it."""
     if job := _checked.get():
         return _titled(job.name)
     files = _listed(flow_run.parameters.get("job"))
@@ -68,7 +69,9 @@ def for_each_job(
     """One job's result; or, for a list, all of them under `jobs`. A bad job stops no other."""
 
     def one(location: str) -> Json:
-        result = work(checked := read_job(location, training=False))
+        checked = read_job(location, training=False)
+        with io_retries(checked.io_retries):
+            result = work(checked)
         then(location, checked)
         return result
 

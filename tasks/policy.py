@@ -5,24 +5,49 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Generator
-from typing import Any, ParamSpec, TypeVar
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from prefect import Task, task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.exceptions import TerminationSignal
+from prefect.futures import PrefectFuture
 
 from nodestage.errors import TransientError
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-DEFAULT_RETRIES = 4
-_LONGEST_DELAY_S = 60.0
+_DELAYS_S = [2.0, 4.0, 8.0, 16.0, 32.0, 60.0]  # the last is repeated
+_retries: ContextVar[int] = ContextVar("io_retries", default=0)
 
 
-def back_off(retries: int) -> list[float]:
-    return [min(2.0 * 2**retry, _LONGEST_DELAY_S) for retry in range(retries)]
+@contextlib.contextmanager
+def io_retries(count: int) -> Generator[None]:
+    """Give the tasks that start within the block this many retries."""
+    token = _retries.set(count)
+    try:
+        yield
+    finally:
+        _retries.reset(token)
+
+
+class IoTask(Task[P, R]):
+    """A task whose number of retries is the `io_retries` of the job that it works on."""
+
+    @property
+    def retries(self) -> int:
+        return _retries.get()
+
+    @retries.setter
+    def retries(self, _: int) -> None:
+        pass
+
+    if TYPE_CHECKING:  # Prefect's own annotations let `wait_for` take only this task's results
+
+        def map(self, *args: Any, wait_for: Any = None) -> list[PrefectFuture[R]]: ...  # type: ignore[override]
+        def submit(self, *args: Any, wait_for: Any = None) -> PrefectFuture[R]: ...  # type: ignore[override]
 
 
 def is_transient(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
@@ -33,29 +58,27 @@ def is_transient(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> boo
     return False
 
 
-def io_task(run_name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
-    """A cached result would skip a step on a retry with new nodes, so the disk is asked instead."""
+def io_task(run_name: str) -> Callable[[Callable[P, R]], IoTask[P, R]]:
+    """Declare a task. It is never cached, since a flow that is retried may have new nodes."""
 
-    def decorate(function: Callable[P, R]) -> Task[P, R]:
-        made: Task[P, R] = task(
+    def decorate(function: Callable[P, R]) -> IoTask[P, R]:
+        return IoTask(
             function,
             name=function.__name__.removesuffix("_node").replace("_", "-"),
             task_run_name=run_name,
             cache_policy=NO_CACHE,
             persist_result=False,
-            retries=DEFAULT_RETRIES,
-            retry_delay_seconds=back_off(DEFAULT_RETRIES),
+            retry_delay_seconds=_DELAYS_S,
             retry_jitter_factor=0.5,
             retry_condition_fn=is_transient,
-        )  # type: ignore[call-overload]
-        return made
+        )
 
     return decorate
 
 
 @contextlib.contextmanager
 def interruptible() -> Generator[None]:
-    """A signal that lands while Prefect sets a task up comes out as another error. Undo that."""
+    """Raise Ctrl-C or SIGTERM as itself, which Prefect wraps if it is setting a task up."""
     handled_before = sys.exc_info()[1]
     try:
         yield
@@ -66,9 +89,3 @@ def interruptible() -> Generator[None]:
                 raise cause from None
             cause = cause.__context__
         raise
-
-
-def with_retries(io: Task[P, R], retries: int) -> Task[P, R]:
-    if retries == DEFAULT_RETRIES:
-        return io
-    return io.with_options(retries=retries, retry_delay_seconds=back_off(max(retries, 1)))

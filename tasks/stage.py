@@ -6,29 +6,29 @@ from nodestage.errors import NodestageError
 from nodestage.protocol import steps
 from nodestage.report.observer import observer
 from nodestage.report.result import describe_copy
+from nodestage.tasks.gang import Gang, GangNode
+from nodestage.tasks.log import say
 from nodestage.tasks.policy import io_task
-from nodestage.tasks.run import Run, say
 
 
-@io_task("stage {run.datasets} on {node}")
-def stage_node(run: Run, node: str, cached_only: bool = False) -> None:
-    """A retry passes over the datasets that are done, and keeps the finished parts of the rest."""
-    copies = run.result.datasets[node]
-    for name in run.result.job.datasets:
-        if name in copies:
-            continue
-        if staged := run.ask(node, steps.Stage(name, cached_only)):
-            pinned = run.allocation.plan.job.datasets[name].pin
-            if pinned is not None and run.allocation.knows(steps.Pin):
-                run.ask(node, steps.Pin(name, pinned))
+@io_task("stage {node.gang.dataset_names} on {node}")
+def stage_node(node: GangNode, cached_only: bool = False) -> GangNode:
+    """Stage each dataset. A retry skips those that are done, and keeps the parts of the rest."""
+    gang = node.gang
+    copies = gang.result.datasets[node.name]
+    for name, dataset in gang.plan.job.datasets.items():
+        if name not in copies and (staged := node.ask(steps.Stage(name, cached_only))):
+            if dataset.pin is not None and gang.allocation.knows(steps.Pin):
+                node.ask(steps.Pin(name, dataset.pin))
             copies[name] = staged
-            observer().staged(node, name)
+            observer().staged(node.name, name)
             say(f"{node}: {describe_copy(name, staged)}")
+    return node
 
 
-def warn_if_wiped(run: Run) -> None:
-    per_job = any(probe.per_job for probe in run.result.probes.values())
-    layout = run.allocation.plan.cluster.layout
+def warn_if_wiped(gang: Gang) -> None:
+    per_job = any(probe.per_job for probe in gang.result.probes.values())
+    layout = gang.plan.cluster.layout
     if not layout.scratch_lasts or (per_job and layout.renewable):
         say(
             "pre-staging cannot help here: scratch belongs to this one allocation, so the next "
@@ -37,11 +37,11 @@ def warn_if_wiped(run: Run) -> None:
         )
 
 
-def check_copies_agree(run: Run) -> None:
-    """Nodes must never train on different bytes."""
-    for name, dataset in run.result.job.datasets.items():
+def check_copies_agree(gang: Gang) -> None:
+    """Refuse copies that differ: nodes must never train on different bytes."""
+    for name, dataset in gang.result.job.datasets.items():
         holders: dict[str, list[str]] = {}
-        for node, copies in run.result.datasets.items():
+        for node, copies in gang.result.datasets.items():
             if name in copies:
                 holders.setdefault(copies[name].digest, []).append(node)
         if len(holders) > 1:

@@ -3,64 +3,72 @@
 from __future__ import annotations
 
 import time
+from dataclasses import dataclass
 
+from nodestage.control.lifecycle import TrainingState, waits_for_connection
 from nodestage.errors import AttemptFailed, NodestageError, Unreachable
 from nodestage.protocol import steps
 from nodestage.protocol.attempt import AlreadyFinished, AttemptResult, Rendezvous
+from nodestage.tasks.gang import Gang, GangNode
+from nodestage.tasks.log import say
 from nodestage.tasks.policy import io_task
-from nodestage.tasks.run import Run, say
 
-# How long training is trusted to go on while no node can be reached.
-_BLIND_S = 600.0
+
+@dataclass(frozen=True)
+class OutputState:
+    finished: bool  # `output` holds all that the job asks for
 
 
 @io_task("inspect output")
-def inspect_output(run: Run) -> bool:
-    """Whether the job is finished. Refuses a changed model or command before any copying."""
-    return _take_if_finished(run, run.ask(run.lead, steps.InspectOutput()))
+def inspect_output(gang: Gang) -> OutputState:
+    """Before any copying: see if the job is finished, and refuse a changed model or command."""
+    if result := gang.nodes[0].ask(steps.InspectOutput()):
+        _take_earlier_result(gang, result)
+    else:
+        _refuse_unwritable_output(gang)  # only now: a finished job's `output` may be read-only
+    return OutputState(finished=result is not None)
 
 
-def _take_if_finished(run: Run, result: AttemptResult | None) -> bool:
-    if result:
-        say("this job is finished; nothing is trained again")
-        run.result.add_attempt(result)
-        run.allocation_record.attempt = result.attempt
-    return bool(result)
+def _take_earlier_result(gang: Gang, result: AttemptResult) -> None:
+    say("this job is finished; nothing is trained again")
+    gang.result.add_attempt(result)
+    gang.record.attempt = result.attempt
+
+
+def _refuse_unwritable_output(gang: Gang) -> None:
+    for node, probe in gang.result.probes.items():
+        for check in probe.checks:
+            if check.check == "output" and not (check.ok or check.may_pass):
+                raise NodestageError(f"{node}: {check.detail}")
 
 
 @io_task("claim output")
-def claim_output(run: Run) -> Rendezvous | None:
-    """Where the nodes meet and what they resume from, unless the job is finished after all."""
-    datasets = run.result.datasets[run.lead]
-    reply = run.ask(run.lead, steps.ClaimOutput(run.allocation.place, datasets))
+def claim_output(nodes: list[GangNode]) -> Rendezvous | AlreadyFinished:
+    """Begin an attempt, and return where the nodes meet and what they resume from."""
+    first, gang = nodes[0], nodes[0].gang
+    reply = first.ask(steps.ClaimOutput(gang.allocation.place, gang.result.datasets[first.name]))
     if isinstance(reply, AlreadyFinished):
-        _take_if_finished(run, reply.finished)
-        return None
-    run.allocation_record.attempt, run.result.checkpoint = reply.attempt, reply.checkpoint
+        _take_earlier_result(gang, reply.finished)
+    else:
+        gang.record.attempt, gang.result.checkpoint = reply.attempt, reply.checkpoint
+        gang.followed, gang.allocation.adopted_training = TrainingState.RUNNING, False
     return reply
 
 
 @io_task("train {node}")
-def train_node(run: Run, node: str, rendezvous: Rendezvous) -> None:
-    """The nodes know best whether one of them is lost, so a broken connection is waited out."""
+def train_node(node: GangNode, rendezvous: Rendezvous) -> GangNode:
+    """Start the node's ranks and follow them to their end, through any broken connection."""
+    gang, allocation = node.gang, node.gang.allocation
     while True:
         try:
-            failures = run.ask(node, steps.Train(rendezvous)).failures
+            ended = node.ask(steps.Train(rendezvous))
             break
         except Unreachable as error:
-            if run.ranks_ended or time.monotonic() - run.allocation.reached_at > _BLIND_S:
+            out_of_reach_s = time.monotonic() - allocation.reached_at
+            if not waits_for_connection(gang.training, out_of_reach_s, allocation.timing):
                 raise
             say(f"{error}\nTraining may be going on; trying again.", warning=True)
-    run.ranks_ended = True
-    if failures:
-        raise AttemptFailed(f"{node}: {failures[0]}")
-
-
-def train_nodes(run: Run, rendezvous: Rendezvous) -> NodestageError | None:
-    """Returns a failure rather than raising it: what was saved before it must still be drained."""
-    run.training_began, run.allocation.adopted_training = True, False
-    try:
-        run.on_each_node(train_node, rendezvous)
-    except NodestageError as error:
-        return error
-    return None
+    gang.followed = TrainingState.RANKS_ENDED
+    if ended.failures:
+        raise AttemptFailed(f"{node}: {ended.failures[0]}")
+    return node

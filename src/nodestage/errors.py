@@ -39,6 +39,8 @@ class AttemptFailed(NodestageError):
 class NodeLost(AttemptFailed):
     """A node's agent died or fell silent."""
 
+    exit_message = ""  # what the back end says of the agent's end, if the error quotes that
+
 
 class Unreachable(NodeLost):
     """There is no connection to a node, whose agent may well be alive."""

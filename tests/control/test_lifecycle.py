@@ -26,7 +26,6 @@ from nodestage.protocol.timing import Timing
 
 # For training that is: not started, adopted, running, ended.
 EXITS = {
-    Trigger.SUCCESS: "CLEAN_UP CLEAN_UP CLEAN_UP CLEAN_UP",
     Trigger.CANCEL: "CANCEL CANCEL CANCEL CANCEL",
     Trigger.SHUTDOWN: "CANCEL DETACH DETACH DETACH",
     Trigger.FAILURE: "ABORT DETACH ABORT ABORT",
@@ -49,6 +48,7 @@ def test_a_broken_connection_is_waited_out_only_while_ranks_run():
     timing, running = Timing(), TrainingState.RUNNING
     assert not lifecycle.stops_other_nodes(Unreachable(""), running)
     assert lifecycle.stops_other_nodes(Unreachable(""), TrainingState.NOT_STARTED)
+    assert not lifecycle.stops_other_nodes(KeyError("a fault of the flow"), running)
     assert lifecycle.stops_other_nodes(NodeLost(""), running)
     assert lifecycle.waits_for_connection(running, timing.outage_s, timing)
     assert not lifecycle.waits_for_connection(running, timing.outage_s + 1, timing)

@@ -4,37 +4,12 @@ from types import SimpleNamespace as Fake
 
 import pytest
 
-from nodestage.errors import AttemptFailed, NodestageError
+from nodestage.errors import NodestageError
 from nodestage.node.checkpoints.committer import Committer
 from nodestage.node.checkpoints.queue import PendingCheckpoint
 from nodestage.output.folder import Commit, Output
 from nodestage.protocol.job import Location
-from nodestage.tasks.restarts import Restarts
 from support import read_tree, wait_for
-
-
-def attempts_made(errors, checkpoints=None):
-    plan = Fake(job=Fake(train=Fake(restarts=5)), cluster=Fake(layout=Fake(renewable=True)))
-    restarts = Restarts(plan)
-    for number in range(1, 10):
-        restarts.checkpoint = checkpoints(number) if checkpoints else None
-        try:
-            restarts.count(AttemptFailed(errors(number)))
-        except AttemptFailed:
-            return number
-
-
-def test_a_failure_that_repeats_with_no_checkpoint_stops_early():
-    def same(n):
-        said = f"KeyError: at 0x{n}f in /runs/{n}abcdef0\nbye {'x' * n}"
-        return f"n{n}: rank {n} exited with code 1. Its last output:\n{said}"
-
-    assert attempts_made(same) == 3
-    assert attempts_made(same, checkpoints=str) == 6
-    assert attempts_made(same, checkpoints=lambda n: str(min(n, 3))) == 5
-    assert attempts_made(lambda n: f"a: rank 0 exited with code 1.\nValueError: {'x' * n}") == 6
-    assert attempts_made(lambda n: f"n{n}: the node was lost.") == 6
-    assert attempts_made(lambda n: f"The job hung: it made no progress for {n} s.") == 3
 
 
 @pytest.mark.usefixtures("api")

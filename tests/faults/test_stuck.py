@@ -11,7 +11,7 @@ import pytest
 
 from nodestage.control import agent_client, allocation
 from nodestage.control.plan import plan_training
-from nodestage.errors import AttemptFailed, NodeLost, NodestageError, Stopped, TransientError
+from nodestage.errors import AttemptFailed, NodeLost, NodestageError, TransientError
 from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.node.checks import probe
 from nodestage.protocol.attempt import StopKind
@@ -88,7 +88,7 @@ def test_a_second_run_that_fails_before_it_follows_leaves_training_alone(project
 
     with training(project.script(WAITS).set(io_retries=0)) as (agents, (step,)):
         project.wait_for_note("a")
-        monkeypatch.setattr("nodestage.tasks.run.Run.ask", fail)
+        monkeypatch.setattr("nodestage.tasks.gang.GangNode.ask", fail)
         with pytest.raises(TransientError):
             project.train()
         (project.notes / "go").touch()
@@ -108,11 +108,11 @@ def test_a_failure_during_a_cancel_is_a_cancel_and_inherited_secrets_are_masked(
         step.result(30)
         agents.call("a", "checkpoint")
         error = AttemptFailed("b: the node was lost.")
-        assert type(agents.explain(error)) is AttemptFailed
+        assert not agents.evidence_on(error).cancelled
         (handle,) = (cluster := agents.plan.cluster).list()
         other = agent_client.AgentClient(cluster, handle, "a", "cancel", Timing())
         other.tell(Stop(StopKind.CANCEL))
-        assert type(agents.explain(error)) is Stopped
+        assert agents.evidence_on(error).cancelled
     assert read_tree(project.output)["logs/0001/rank-0.log"] == b"*** ***\n***\n***\n"
 
 

@@ -18,7 +18,7 @@ from support import wait_for, write_tree
 HIDDEN = "from-a-block-0123"
 
 
-def test_a_failed_run_tells_its_story_and_keeps_a_block_s_secret(project, api):
+def test_a_failed_run_shows_its_failure_and_keeps_a_block_s_secret(project, api):
     Secret(value=HIDDEN).save("story", overwrite=True)
     project.set(name="My <b>job").dataset(write_tree(project.folder / "source", {"f": "123"}))
     project.script(

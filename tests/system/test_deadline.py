@@ -28,7 +28,8 @@ def test_a_process_that_was_suspended_past_its_limit_looks_once_more():
         happened, clock.now = clock.now > 0, 3600
         return happened
 
-    assert Deadline(10, clock := Clock()).wait_for(suspended_during_the_first_look)
+    clock = Clock()
+    assert Deadline(10, clock).wait_for(suspended_during_the_first_look)
 
 
 def test_a_wait_ends_with_its_limit_or_its_stop():

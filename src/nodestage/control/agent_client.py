@@ -156,8 +156,11 @@ class AgentClient:
         if not (why := status.gone.get(self._slot)):
             return None
         if (record := status.exits.get(self._slot)) and record.reason is ExitReason.IDLE:
-            return LeftAlone(f"{self.name}: its agent has ended, as {record.text}.")
-        return self._lost(why)
+            loss: NodeLost = LeftAlone(f"{self.name}: its agent has ended, as {record.text}.")
+        else:
+            loss = self._lost(why)
+        loss.exit_message = why
+        return loss
 
     def _loss_by_silence(self, call: _Call, began: float) -> NodeLost | None:
         """Raise a loss that is certain. Return one that one more read may yet disprove."""

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from nodestage.clusters import Handle, Status
 from nodestage.control.adoption import Adoption, decide_adoption
 from nodestage.control.agent_client import AgentClient, OnEvent
+from nodestage.control.lifecycle import Evidence
 from nodestage.control.plan import Plan
 from nodestage.errors import (
     AttemptFailed,
-    Interrupted,
     NodeLost,
     NodestageError,
     Stopped,
@@ -232,23 +232,19 @@ class Allocation:
         if self._handle and self.is_open and may_stop:
             tell_all(map(self._agent, self.reachable), Stop(how, sorted(self.lost)))
 
-    def explain(self, error: NodestageError) -> NodestageError:
-        """The same failure with what the scheduler knows of it."""
+    def evidence_on(self, error: NodestageError) -> Evidence:
+        """Ask the agents and the scheduler what they know of a failed attempt."""
         if self._handle is None or not isinstance(error, AttemptFailed):
-            return error
+            return Evidence()
         if self._was_cancelled():
-            return Stopped(f"The job was cancelled. {error}")
+            return Evidence(cancelled=True)
         try:
             status = self.plan.cluster.status(self._handle, fresh=True)
         except NodestageError:
-            return error
-        if status.ending:
-            return (Stopped if status.ending is Ending.CANCELLED else Interrupted)(status.why)
+            return Evidence()
         names = dict(zip(self._handle.nodes, self.nodes, strict=False))
-        news = [
-            f"{names.get(n, n)}: {why}" for n, why in status.gone.items() if why not in str(error)
-        ]
-        return type(error)("\n".join([str(error), *news[:3]])) if self.is_open else error
+        gone = {names.get(slot, slot): why for slot, why in status.gone.items() if self.is_open}
+        return Evidence(scheduler_ending=status.ending, scheduler_reason=status.why, gone=gone)
 
     def _was_cancelled(self) -> bool:
         """Whether another terminal has cancelled the job."""

@@ -35,9 +35,8 @@ class TrainingState(enum.Enum):
 
 
 class Trigger(enum.Enum):
-    """Why the flow is leaving an allocation."""
+    """Why the flow is leaving an allocation before its work is done."""
 
-    SUCCESS = enum.auto()
     CANCEL = enum.auto()  # Ctrl-C, or Prefect's Cancel
     SHUTDOWN = enum.auto()  # the worker is stopping, or the run is being moved to another
     FAILURE = enum.auto()  # one of our errors
@@ -82,10 +81,12 @@ def decide_exit(trigger: Trigger, training: TrainingState, nodes_lost: bool) -> 
 def stops_other_nodes(error: BaseException, training: TrainingState) -> bool:
     """Whether one node's failed task should abort the rest.
 
-    A broken connection does not once training has begun: the nodes know best if one is lost.
+    Once training has begun, neither a broken connection nor a fault of the flow's own does: the
+    nodes know best whether one of them is lost.
     """
     began = training in (TrainingState.RUNNING, TrainingState.RANKS_ENDED)
-    return not (began and isinstance(error, Unreachable))
+    of_the_job = isinstance(error, NodestageError) and not isinstance(error, Unreachable)
+    return of_the_job or not began
 
 
 def waits_for_connection(training: TrainingState, out_of_reach_s: float, timing: Timing) -> bool:
@@ -133,7 +134,7 @@ class Evidence:
     completed: bool = False  # `output` records the attempt as completed
     scheduler_ending: Ending | None = None  # if the scheduler ended the allocation
     scheduler_reason: str = ""
-    gone: dict[str, str] = field(default_factory=dict)  # other nodes whose agents ended, and why
+    gone: dict[str, str] = field(default_factory=dict)  # the nodes whose agents ended, and why
 
 
 def explain_failure(error: NodestageError, evidence: Evidence) -> NodestageError:
@@ -148,5 +149,6 @@ def explain_failure(error: NodestageError, evidence: Evidence) -> NodestageError
         return Stopped(evidence.scheduler_reason)
     if evidence.scheduler_ending:
         return Interrupted(evidence.scheduler_reason)
-    news = [f"{node}: {why}" for node, why in evidence.gone.items()][:_MOST_NODES_QUOTED]
-    return type(error)("\n".join([str(error), *news]), error.signature)
+    quoted = error.exit_message if isinstance(error, NodeLost) else ""
+    news = [f"{node}: {why}" for node, why in evidence.gone.items() if why != quoted]
+    return type(error)("\n".join([str(error), *news[:_MOST_NODES_QUOTED]]), error.signature)

@@ -7,7 +7,9 @@ import os
 from nodestage.errors import NodestageError
 from nodestage.output.folder import Output
 from nodestage.protocol.job import Location
+from nodestage.protocol.endings import AttemptStatus
 from nodestage.spec import Job
+from nodestage.system.parallel import within
 
 
 def open_output(job: Job) -> Output:
@@ -20,3 +22,13 @@ def open_output(job: Job) -> Output:
             f"This machine does not see {store.url}. If the job has run, ask one that does."
         )
     return output
+
+
+def is_recorded_as_completed(job: Job, attempt: int) -> bool:
+    """Whether `output` says that this attempt completed. False if it cannot be read from here."""
+    try:
+        limit_s = job.cluster.timing.quick_call_s
+        result = within(limit_s, lambda: open_output(job).result(attempt), "`output`")
+    except NodestageError:
+        return False
+    return result is not None and result.status is AttemptStatus.COMPLETED

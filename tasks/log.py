@@ -1,0 +1,23 @@
+"""The run's log, which goes to Prefect and to the command line's display."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+
+from prefect import get_run_logger
+
+from nodestage.report.observer import observer
+
+
+def say(text: str, warning: bool = False) -> None:
+    """Log a line. A log or a display that fails is no reason to end a run."""
+    with contextlib.suppress(Exception):
+        get_run_logger().log(logging.WARNING if warning else logging.INFO, "%s", text)
+    show(text, warning)
+
+
+def show(text: str, warning: bool = False) -> None:
+    """Put a line on the display alone, when Prefect logs it by itself."""
+    with contextlib.suppress(Exception):
+        observer().line(text, warning)
