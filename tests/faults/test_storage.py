@@ -124,7 +124,7 @@ def test_a_file_system_without_flock_is_refused_unless_allowed(project):
     with pytest.raises(NodestageError, match=r"(without flock|own layer).*allow_filesystems: \["):
         project.stage()
     with project.set(cluster={"allow_filesystems": "any"}).agents() as agents:
-        path = agents.call("a", "stage", dataset="data", cached_only=False)["path"]
+        path = agents.ask("a", steps.Stage("data")).path
         assert len(project.step(EvictCache(None))["in_use"]) == 1
     assert len(project.step(EvictCache(None))["evicted"]) == 1
     assert f"/on-{os.uname().nodename}/" in path and not os.path.exists(path)

@@ -15,7 +15,7 @@ from nodestage.errors import AttemptFailed, NodeLost, NodestageError, TransientE
 from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.node.checks import probe
 from nodestage.protocol.attempt import StopKind
-from nodestage.protocol.steps import Stop
+from nodestage.protocol.steps import AwaitResult, ClaimOutput, Stop, Train
 from nodestage.protocol.timing import Timing
 from nodestage.spec import load_job
 from nodestage.system.files import Lock
@@ -34,10 +34,8 @@ def training(project):
     with ThreadPoolExecutor() as pool:
         try:
             agents.open()
-            rendezvous = agents.call("a", "claim_output", place=agents.place, datasets={})
-            steps = [
-                pool.submit(agents.call, n, "train", rendezvous=rendezvous) for n in agents.nodes
-            ]
+            rendezvous = agents.ask("a", ClaimOutput(agents.place, {}))
+            steps = [pool.submit(agents.ask, n, Train(rendezvous)) for n in agents.nodes]
             yield agents, steps
         finally:
             (project.notes / "go").touch()
@@ -93,7 +91,7 @@ def test_a_second_run_that_fails_before_it_follows_leaves_training_alone(project
             project.train()
         (project.notes / "go").touch()
         step.result(30)
-        assert agents.call("a", "checkpoint")["status"] == "completed"
+        assert agents.ask("a", AwaitResult()).status == "completed"
 
 
 def test_a_failure_during_a_cancel_is_a_cancel_and_inherited_secrets_are_masked(
@@ -106,7 +104,7 @@ def test_a_failure_during_a_cancel_is_a_cancel_and_inherited_secrets_are_masked(
         project.wait_for_note("a")
         (project.notes / "go").touch()
         step.result(30)
-        agents.call("a", "checkpoint")
+        agents.ask("a", AwaitResult())
         error = AttemptFailed("b: the node was lost.")
         assert not agents.evidence_on(error).cancelled
         (handle,) = (cluster := agents.plan.cluster).list()

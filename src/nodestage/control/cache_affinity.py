@@ -1,20 +1,19 @@
-"""For a count of nodes: asking the possible hosts what they have cached, to prefer the warm."""
+"""Preferring the hosts that have a job's data cached, when the job gives a count of nodes."""
 
 from __future__ import annotations
-
-import time
 
 from nodestage.control.allocation import Allocation
 from nodestage.control.plan import Plan, plan_upkeep
 from nodestage.errors import NodestageError
+from nodestage.protocol.steps import Probe, Stage
+from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel
 
 _MOST_ASKED = 64
-_START_S = 45.0
 
 
 def prefer_warm_nodes(plan: Plan) -> Plan:
-    """A host that is slow to answer, or fails to, comes last, which also passes over a dead one."""
+    """Rank the hosts by how much of the data they hold. One that does not answer is left out."""
     hosts = plan.cluster.candidates()[:_MOST_ASKED]
     if len(hosts) <= len(plan.request.slots) or plan.is_allocated():
         return plan
@@ -27,18 +26,18 @@ def prefer_warm_nodes(plan: Plan) -> Plan:
 
 def _cached_bytes(plan: Plan, host: str) -> int:
     agent = Allocation(plan_upkeep(plan.job.on_nodes([host]), "survey"))
-    deadline = time.monotonic() + _START_S
+    start_limit = Deadline(agent.timing.call_s)
 
     def give_up_in_time(reason: str) -> None:
-        if time.monotonic() > deadline:
+        if start_limit.expired:
             raise NodestageError(reason)
 
     try:
         agent.open(give_up_in_time)
         (node,) = agent.nodes
-        agent.call(node, "probe")
-        copies = [agent.call(node, "stage", dataset=n, cached_only=True) for n in plan.job.datasets]
-        return sum(copy["bytes"] for copy in copies if copy)
+        agent.ask(node, Probe())
+        copies = [agent.ask(node, Stage(name, cached_only=True)) for name in plan.job.datasets]
+        return sum(copy.bytes for copy in copies if copy)
     except NodestageError:
         return -1
     finally:

@@ -66,13 +66,13 @@ def _usable(node: str, found: list[Interface], wanted: list[str]) -> list[Interf
 
 
 def _own_end(routed: Interface, offers: list[Interface], wanted: list[str]) -> Interface:
-    """The interface that the node's routes chose, unless the job names another."""
+    """Return the interface that the node's routes chose, unless the job names another."""
     known = any(each.address == routed.address for each in offers)
     return routed if known or (routed.interface and not wanted) else offers[0]
 
 
 def _rank(offer: Interface, ends: list[Interface | None]) -> tuple[object, ...]:
-    """Lowest first: real, InfiniBand, the fastest, and reached by its namesakes and not routed."""
+    """Return a sort key. First come networks that are real, InfiniBand, the fastest, and not routed."""
     name = offer.interface
     namesakes = sum(end is not None and end.interface == name for end in ends)
     infiniband = offer.infiniband or name.startswith("ib")

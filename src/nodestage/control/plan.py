@@ -45,7 +45,7 @@ class Plan:
 
 
 def plan_training(job: Job, fresh_token: str | None = None) -> Plan:
-    """The allocation is named for `output`, so that a second run finds the first."""
+    """Plan a training allocation. It is named for `output`, so a second run finds the first."""
     assert job.train and job.output
     name = training_name(job.output)
     endpoint = job.output_options.get("endpoint_url") or os.environ.get("AWS_ENDPOINT_URL")
@@ -55,29 +55,29 @@ def plan_training(job: Job, fresh_token: str | None = None) -> Plan:
 
 
 def training_name(output: str) -> str:
-    """How the names of a job's allocations begin, whatever the environment."""
+    """Return how the names of a job's allocations begin, whatever the environment."""
     output = public_url(output).rstrip("/")
     return f"train-{digest(output if scheme_of(output) else os.path.realpath(output), 12)}"
 
 
 def plan_upkeep(job: Job, purpose: str) -> Plan:
-    """Agents with no training and no GPUs: to stage, to sweep, or to look at the caches."""
+    """Plan agents with no training and no GPUs: to stage, to sweep, or to look at the caches."""
     return _plan(job, f"{purpose}-{uuid.uuid4().hex[:12]}", None, None)
 
 
 def plan_cache_upkeep(job: Job, purpose: str) -> list[Plan]:
-    """Where a count leaves a choice of hosts, a plan for each: a bad one then stops no other."""
+    """Plan upkeep of every cache. Candidate hosts get a plan each, so a bad one stops no other."""
     plan = plan_upkeep(job, purpose)
     return [plan_upkeep(job.on_nodes([h]), purpose) for h in plan.cluster.candidates()] or [plan]
 
 
 def plan_doctor(job: Job) -> Plan:
-    """The nodes just as training would have them, under a name of their own."""
+    """Plan the nodes just as training would have them, under a name of their own."""
     return _plan(job, f"doctor-{uuid.uuid4().hex[:12]}", job.train, None)
 
 
 def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
-    """The same nodes with no GPUs, if training's allocation would find their data again."""
+    """Plan the same nodes with no GPUs, if training's allocation would find their data again."""
     request, job = plan.request, plan.request.job
     if not (plan.cluster.layout.stage_apart and request.wants_gpus and job.datasets):
         return None

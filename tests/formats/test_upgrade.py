@@ -1,0 +1,75 @@
+"""The last release, taken from git's history, starts a job. This version takes it over."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, wait_for, write_tree
+
+pytestmark = [pytest.mark.services, pytest.mark.usefixtures("api")]
+
+RELEASE = "17b4179"
+SCRIPT = """
+    if resume:
+        (notes / f"resumed-{node}").write_text(Path(resume).read_text())
+        sys.exit(0)
+    print("training on", node)
+    (notes / f"ready-{node}").touch()
+    flag = Path(env["NODESTAGE_SAVE_FLAG"])
+    until(lambda: flag.exists() or (notes / "go").exists())
+    if node == "a":
+        (checkpoints / "step-1").write_text("saved")
+    if flag.exists():
+        time.sleep(600)
+"""
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """The variables under which `python -m nodestage` is that release."""
+    folder = tmp_path_factory.mktemp("release")
+    (package := folder / "nodestage").mkdir()
+    for trees in ([f"{RELEASE}:src/nodestage"], [RELEASE, "flows", "tasks", "trainer"]):
+        packed = subprocess.run(
+            ["git", "archive", *trees], cwd=ROOT, check=True, capture_output=True
+        )
+        subprocess.run(["tar", "-x", "-C", package], input=packed.stdout, check=True)
+    env = {"PYTHONPATH": str(folder)}
+    subprocess.run([sys.executable, "-c", "import nodestage.wire"], env=env, check=True)
+    return env
+
+
+@pytest.fixture
+def running(project, release):
+    """The release's agents in mid-training, with their flow killed."""
+    project.dataset(write_tree(project.folder / "source", {"f": "1"}))
+    project.set(cluster={"nodes": "a:1,b:1"}).script(SCRIPT, stop_grace=1)
+    flow = project.start("run", "job.yaml", env={**os.environ, **release})
+    for node in "ab":
+        project.wait_for_note(f"ready-{node}")
+    flow.kill()
+    return project
+
+
+def test_its_live_job_is_watched_and_followed_to_the_end(running):
+    _, status = running.cli("status", "job.yaml", "--stacks")
+    assert (status["state"], status["attempt"], status["undrained"]) == ("training", 1, [])
+    assert "run.py" in status["stacks"]
+    lines = running.cli("logs", "job.yaml")[1]["lines"]
+    assert [line["text"] for line in lines] == ["training on a", "training on b"]
+    flow = running.start("run", "job.yaml")
+    wait_for(lambda: "already running" in flow.log.read_text(), 120)
+    (running.notes / "go").touch()
+    code, result = running.finish(flow)
+    assert (code, result["checkpoint"]) == (0, f"{running.output}/checkpoints/0001-000001/step-1")
+    assert result["report"] == f"{running.output}/report.html"
+    assert running.leftovers() == []
+
+
+def test_its_live_job_is_cancelled_and_resumed_with_nothing_read_again(running):
+    assert running.cli("cancel", "job.yaml")[1]["was_running"]
+    copies = [node["datasets"]["data"] for node in running.train()["nodes"]]
+    assert [(copy["origin_bytes"], copy["peer_bytes"]) for copy in copies] == [(0, 0)] * 2
+    assert [(running.notes / f"resumed-{node}").read_text() for node in "ab"] == ["saved"] * 2
