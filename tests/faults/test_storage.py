@@ -13,7 +13,7 @@ from nodestage.node.checkpoints import undelivered
 from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.output.folder import Commit, Output, crc32_of
 from nodestage.protocol.job import Location
-from nodestage.protocol.steps import EvictCache
+from nodestage.protocol.steps import EvictCache, Stage
 from nodestage.system.parallel import within
 from support import read_tree, write_tree
 from support.native import compile_library
@@ -124,7 +124,7 @@ def test_a_file_system_without_flock_is_refused_unless_allowed(project):
     with pytest.raises(NodestageError, match=r"(without flock|own layer).*allow_filesystems: \["):
         project.stage()
     with project.set(cluster={"allow_filesystems": "any"}).agents() as agents:
-        path = agents.ask("a", steps.Stage("data")).path
+        path = agents.ask("a", Stage("data")).path
         assert len(project.step(EvictCache(None))["in_use"]) == 1
     assert len(project.step(EvictCache(None))["evicted"]) == 1
     assert f"/on-{os.uname().nodename}/" in path and not os.path.exists(path)

@@ -72,7 +72,7 @@ def _own_end(routed: Interface, offers: list[Interface], wanted: list[str]) -> I
 
 
 def _rank(offer: Interface, ends: list[Interface | None]) -> tuple[object, ...]:
-    """Return a sort key. First come networks that are real, InfiniBand, the fastest, and not routed."""
+    """Return a sort key. The best networks are real, InfiniBand, the fastest, and not routed."""
     name = offer.interface
     namesakes = sum(end is not None and end.interface == name for end in ends)
     infiniband = offer.infiniband or name.startswith("ib")

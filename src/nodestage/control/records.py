@@ -6,8 +6,8 @@ import os
 
 from nodestage.errors import NodestageError
 from nodestage.output.folder import Output
-from nodestage.protocol.job import Location
 from nodestage.protocol.endings import AttemptStatus
+from nodestage.protocol.job import Location
 from nodestage.spec import Job
 from nodestage.system.parallel import within
 
