@@ -9,14 +9,14 @@ import shutil
 import httpx
 import pytest
 
-from nodestage.node.cache.ledger import PIECE_BYTES
+from nodestage.node.cache.ledger import RANGE_BYTES
 from nodestage.protocol.job import Location
 from nodestage.stores import open_store
 from support import free_ports, read_tree, wait_for
 from support.data import FILES
 from support.servers import answers, running
 
-TREE = {**FILES, "big": random.Random(0).randbytes(PIECE_BYTES + 5)}
+TREE = {**FILES, "big": random.Random(0).randbytes(RANGE_BYTES + 5)}
 
 
 @pytest.mark.services

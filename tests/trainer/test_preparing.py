@@ -98,7 +98,7 @@ def test_it_is_done_once_per_copy_and_counted_and_evicted_with_it(entry):
         assert work_done(entry) == {"indexing"}
         assert opened(entry.data).train.index.read(0) == JPEG
 
-    assert entry.as_tenant().taken.bytes == entry.describe().disk_bytes > len(JPEG) + 1000
+    assert entry.usage().taken.bytes == entry.describe().disk_bytes > len(JPEG) + 1000
     entry.lease.release()
     entry.cache.evict(lambda _: True)
     assert not entry.derived.exists()
@@ -142,14 +142,14 @@ class Node(Listener):
 
 def on_shares(root, files, nodes=3, **keys):
     """Dealt out as staging does. Each node's data, or its error."""
-    dealer, table, barrier = (
+    partitioner, table, barrier = (
         Partitioner([1 / nodes] * nodes),
         [None] * nodes,
         threading.Barrier(nodes),
     )
     for path, content in sorted(files.items()):
         everywhere = path.endswith((".txt", ".csv"))
-        for node in range(nodes) if everywhere else [dealer.node_of(path, len(content))]:
+        for node in range(nodes) if everywhere else [partitioner.node_of(path, len(content))]:
             write_tree(root / str(node), {path: content})
 
     def open_share(n):

@@ -78,7 +78,8 @@ class Context:
         """Made on first use, so that a disk that the probe refuses is never written to."""
         if self._cache is None:
             self._cache = Cache(
-                Scratch(self.node.scratch, self.job.allow_filesystems), self.job.cache_limit_bytes
+                Scratch(self.node.scratch, self.job.allow_filesystems, self.job.timing.lock_s),
+                self.job.cache_limit_bytes,
             )
         return self._cache
 

@@ -43,6 +43,15 @@ class Timing:
     # Staging
     reach_s: float = 4.0  # for a node to answer at one of its addresses, when they are tried
     idle_connection_s: float = 60.0  # a peer's connection that is silent, as it writes what it got
+    long_poll_s: float = 2.0  # a node holds a peer's request, in the hope of having the answer
+    starved_s: float = 2.0  # with no part coming in, a node looks beyond its usual peers
+    peer_retry_s: float = 5.0  # a peer is out of reach, and staging goes on without it
+    peer_stall_s: float = 20.0  # the same for one that answers, but makes no progress
+    peer_grace_s: float = 30.0  # for a peer to send some parts, plus:
+    peer_per_mib_s: float = 1.0  # for each MiB of them
+    relay_s: float = 60.0  # for a node's parent in the relay to have the next chunk
+    http_silence_s: float = 30.0  # of a web server, unless `storage_options` has a `timeout`
+    object_silence_s: float = 60.0  # of S3, GCS or Azure
 
     # Training
     join_s: float = 120.0  # for a node to join an attempt
@@ -108,6 +117,12 @@ ORDER = (
     ("stall_s", "abandoned_s", "a copy's own limit names the cause better than the watchdog"),
     # Staging
     ("quick_call_s", "idle_connection_s", "the caller is the one to give up on a call"),
+    ("long_poll_s", "quick_call_s", "a request that is held must be answered in time"),
+    ("heartbeat_s", "peer_stall_s", "a node that waits out `origin.bandwidth` is not stalled"),
+    ("starved_s", "peer_stall_s", "other peers are tried before one is given up"),
+    ("peer_stall_s", "relay_s", "a parent may itself be waiting for a node that lags"),
+    ("http_silence_s", "stall_s", "a read is tried again before the copy is given up"),
+    ("object_silence_s", "stall_s", "a read is tried again before the copy is given up"),
     # Training
     ("heartbeat_s", "quick_call_s", "a remote shell's request is held that long for output"),
     ("quick_call_s", "peer_silence_s", "a node must get a second try at its coordinator"),

@@ -103,11 +103,11 @@ class Store(ABC):
 
     @abstractmethod
     def scan(self) -> Listing:
-        """Everything under the root. Raises NotFound if there is no such root."""
+        """List everything under the root. Raises NotFound if there is no such root."""
 
     @abstractmethod
     def read(self, file: FileInfo, start: int, end: int | None) -> Generator[bytes]:
-        """The bytes from `start` to `end`. Raises SourceChanged if `file.version` is outdated."""
+        """Yield the bytes from `start` to `end`. Raises SourceChanged if `file` is outdated."""
 
     def get(self, path: str) -> bytes:
         return b"".join(self.read(FileInfo(path, None, ""), 0, None))
@@ -147,7 +147,7 @@ class WritableStore(Store):
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """What lies directly in a folder; nothing if there is no such folder."""
+        """List what lies directly in a folder; nothing if there is no such folder."""
 
     @abstractmethod
     def remove(self, path: str) -> None:
@@ -159,7 +159,7 @@ class WritableStore(Store):
 
 
 def status_error(status: int, doing: str, detail: str = "") -> NodestageError:
-    """Sort an HTTP status, for HTTP and for the stores built on it."""
+    """Return the error, permanent or transient, that an HTTP status stands for."""
     said = f"{doing}: the server answered {status} {detail}".rstrip()
     if status in (408, 409, 425, 429) or (status >= 500 and status != 501):
         return TransientError(f"{said}.")
@@ -194,7 +194,7 @@ def retrying(action: Callable[[], T], stop: threading.Event | None = None) -> T:
 def read_span(
     store: Store, file: FileInfo, start: int, end: int | None, stop: threading.Event
 ) -> Generator[bytes]:
-    """Exactly the bytes from `start` to `end`, picking up where a broken read left off."""
+    """Yield exactly the bytes from `start` to `end`, going on where a broken read left off."""
     failures = 0
     while end is None or start < end:
         began_at = start

@@ -42,7 +42,10 @@ def gcs_config(options: Json) -> Json | None:
 
 
 def azure_config(options: Json, host: str) -> Json | None:
-    """`host` is what follows the container in `container@account.dfs.core.windows.net`."""
+    """Return the driver's settings.
+
+    `host` is what follows the container in `container@account.dfs.core.windows.net`.
+    """
     given = dict(options)
     text = given.pop("connection_string", None) or os.environ.get("AZURE_STORAGE_CONNECTION_STRING")
     if given.keys() - _AZURE_SETTING_FOR.keys():

@@ -44,11 +44,11 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
 
 
 class HttpStore(Store):
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, silence_s: float) -> None:
         parts = urlsplit(location.url)
         options = {**location.options.get("client_kwargs", {}), **location.options}
         self._headers = {str(k): str(v) for k, v in options.get("headers", {}).items()}
-        self._timeout_s = float(options.get("timeout", 30))
+        self._timeout_s = float(options.get("timeout", silence_s))
         if parts.username:
             login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
             self._headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()

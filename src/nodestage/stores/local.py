@@ -26,7 +26,7 @@ _SLOW_STATS, _SLOW_STAT_S = 4, 0.0002
 
 def _version(found: os.stat_result) -> str:
     # The change time catches a rewrite that kept the size and put the old mtime back.
-    # `node/staging/copier.py` makes the same text.
+    # `node/transfer/copier.py` makes the same text.
     return f"{found.st_size}-{found.st_mtime_ns}-{found.st_ctime_ns}"
 
 
@@ -51,7 +51,7 @@ class LocalStore(WritableStore):
     def _add(
         self, path: str, found: os.stat_result, into: Listing, parents: tuple[tuple[int, int], ...]
     ) -> None:
-        """Links are followed: a staged link back to shared storage would defeat the purpose."""
+        """List a file or a folder. Links are followed, or the copy would lead to the source."""
         if stat.S_ISREG(found.st_mode):
             into.files.add(path, found.st_size, _version(found))
             return
@@ -81,7 +81,7 @@ class LocalStore(WritableStore):
             self._add(child, facts, into, (*parents, (found.st_dev, found.st_ino)))
 
     def _stat_all(self, folder: int, prefix: str, names: list[str]) -> Iterator[os.stat_result]:
-        """Many at once, if the first few show that each waits for a network."""
+        """Stat each name; many at once, if the first few show that each waits for a network."""
 
         def look_at(name: str) -> os.stat_result:
             try:
@@ -185,7 +185,7 @@ def _make_folder(folder: Path) -> None:
 
 
 def _link_or_create(aside: Path, target: str, content: bytes) -> None:
-    """A hard link is exclusive even on NFS, and never shows a half-written file."""
+    """Create `target` by a hard link, which is exclusive even on NFS and never half-written."""
     try:
         os.link(aside, target)
     except OSError as error:

@@ -18,7 +18,7 @@ from nodestage.protocol.codec import Json
 from nodestage.protocol.job import Location
 from nodestage.stores.base import CHUNK_BYTES, FileInfo, Files, Listing, WritableStore, status_error
 from nodestage.stores.cloud_options import GCS_SCHEMES, azure_config, gcs_config
-from nodestage.stores.s3_options import CLIENT, s3_config
+from nodestage.stores.s3_options import s3_config
 from nodestage.system.redaction import public_url
 
 _LARGEST_COPY_BYTES = 5 << 30
@@ -87,7 +87,10 @@ class ObjectStore(WritableStore):
         return listing
 
     def _folder_markers(self, files: Files) -> set[str]:
-        """The driver lists the marker `a/` as `a`. Only a real empty file answers to that name."""
+        """Find the empty objects that stand for folders.
+
+        The driver lists the marker `a/` as `a`. Only a real empty file answers to that name.
+        """
         empty = {file.path for file in files if not file.size}
         if not empty:
             return empty
@@ -189,7 +192,7 @@ def _info(path: str, meta: Any) -> FileInfo:
 
 
 def _quoted(etag: str) -> str:
-    """Azure lists it bare, and sends it in quotes."""
+    """Put an ETag in quotes. Azure lists it without them, and sends it with them."""
     return f'"{etag}"' if etag and not etag.endswith('"') else etag
 
 
@@ -202,13 +205,20 @@ def _part_bytes(size: int) -> int:
     return max(8 << 20, size // _MOST_UPLOAD_PARTS + 1)
 
 
-def open_objects(scheme: str, location: Location) -> ObjectStore | None:
-    """None if the options are beyond this driver."""
+def open_objects(scheme: str, location: Location, silence_s: float) -> ObjectStore | None:
+    """Open a store, or return None if the options are beyond this driver."""
+    # A large object may take hours, so the bound is on silence and not on the whole request.
+    client: Json = {
+        "allow_http": True,
+        "timeout": "7d",
+        "read_timeout": f"{silence_s * 1000:.0f}ms",
+    }
     if scheme in ("s3", "s3a"):
-        return ObjectStore(location.url, "S3Store", *s3_config(location.options))
+        s3, tls = s3_config(location.options)
+        return ObjectStore(location.url, "S3Store", s3, client | tls)
     if scheme in GCS_SCHEMES:
         driver, config = "GCSStore", gcs_config(location.options)
     else:
         host = location.url.partition("://")[2].partition("/")[0].partition("@")[2]
         driver, config = "AzureStore", azure_config(location.options, host)
-    return None if config is None else ObjectStore(location.url, driver, config, dict(CLIENT))
+    return None if config is None else ObjectStore(location.url, driver, config, client)

@@ -9,8 +9,6 @@ from pathlib import Path
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import Json
 
-# A large object may take hours, so the bound is on silence and not on the whole request.
-CLIENT: Json = {"allow_http": True, "timeout": "7d", "read_timeout": "60s"}
 _SETTING_FOR = {
     "key": "access_key_id",
     "username": "access_key_id",
@@ -52,7 +50,7 @@ S3_OPTIONS = (*_SETTING_FOR, *_TUNING, "profile", "verify", "client_kwargs")
 
 
 def s3_config(options: Json) -> tuple[Json, Json]:
-    """The driver's store settings and client settings. Options beat variables beat profiles."""
+    """Return the driver's store and client settings. Options beat variables beat profiles."""
     flat = {**options.get("client_kwargs", {}), **options}
     config = {_SETTING_FOR[k]: v for k, v in flat.items() if k in _SETTING_FOR and v}
     config = {name: v if isinstance(v, bool) else str(v) for name, v in config.items()}
@@ -68,7 +66,7 @@ def s3_config(options: Json) -> tuple[Json, Json]:
     if not config.get("skip_signature") and "access_key_id" not in config:
         config.update(_credentials(profile, prefer_profile=bool(flat.get("profile"))))
 
-    client = dict(CLIENT)
+    client: Json = {}
     verify = flat.get("verify", os.environ.get("AWS_CA_BUNDLE", True))
     if verify is False:
         client["allow_invalid_certificates"] = True
@@ -94,7 +92,7 @@ def _credentials(profile: dict[str, str], prefer_profile: bool) -> dict[str, str
 
 
 def _profile(name: str | None) -> dict[str, str]:
-    """A profile's static keys, region and endpoint."""
+    """Read a profile's static keys, region and endpoint."""
     found: dict[str, str] = {}
     for variable, default in (
         ("AWS_CONFIG_FILE", "~/.aws/config"),

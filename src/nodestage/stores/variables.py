@@ -13,7 +13,7 @@ _NOT_A_CREDENTIAL = "AWS_EC2_METADATA_DISABLED"
 
 
 def usable_here(forwarded: dict[str, str]) -> dict[str, str]:
-    """Without those that name a file which this node lacks, or a role which is not its own."""
+    """Drop the variables that name a file which this node lacks, or a role not its own."""
     usable = {
         name: value
         for name, value in forwarded.items()

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodestage.errors import NodestageError
-from nodestage.node.cache.eviction import NOTHING, NoRoom, Space, Tenant, make_room
-from nodestage.node.cache.ledger import PIECE_BYTES
-from nodestage.node.transfer.manifest import cut_units
+from nodestage.node.cache.eviction import NOTHING, EntryUsage, NoSpace, Space, choose_evictions
+from nodestage.node.cache.ledger import RANGE_BYTES
+from nodestage.node.transfer.manifest import UnitKind, cut_units
 from nodestage.protocol.steps import EvictCache, ListCache, Stage, Sweep, VerifyCache
 from nodestage.stores import FileInfo
 from support import read_tree, write_tree
@@ -95,34 +95,34 @@ def test_a_damaged_copy_is_mended_by_reading_only_what_is_wrong(project, harm):
 
 
 spaces = st.builds(Space, st.integers(0, 100), st.integers(0, 100))
-tenants = st.lists(st.tuples(spaces, st.booleans(), st.integers())).map(
-    lambda found: [Tenant(str(n), t, NOTHING, u, at) for n, (t, u, at) in enumerate(found)]
+usages = st.lists(st.tuples(spaces, st.booleans(), st.integers())).map(
+    lambda found: [EntryUsage(str(n), t, NOTHING, u, at) for n, (t, u, at) in enumerate(found)]
 )
 
 
-@given(spaces, spaces, st.integers(0, 400) | st.just(math.inf), tenants)
-def test_eviction_takes_the_oldest_idle_entries_and_no_more(needed, free, limit, tenants):
+@given(spaces, spaces, st.integers(0, 400) | st.just(math.inf), usages)
+def test_eviction_takes_the_oldest_idle_entries_and_no_more(needed, free, limit, usages):
     def fits(gone):
-        left = sum(t.taken.bytes for t in tenants if t not in gone)
+        left = sum(t.taken.bytes for t in usages if t not in gone)
         return sum((t.taken for t in gone), free).holds(needed) and left + needed.bytes <= limit
 
-    idle = sorted((t for t in tenants if not t.in_use), key=lambda t: t.last_used)
+    idle = sorted((t for t in usages if not t.in_use), key=lambda t: t.last_used)
     if not fits(idle):
-        with pytest.raises(NoRoom):
-            make_room(needed, free, limit, tenants)
+        with pytest.raises(NoSpace):
+            choose_evictions(needed, free, limit, usages)
         return
-    keys, _ = make_room(needed, free, limit, tenants)
+    keys, _ = choose_evictions(needed, free, limit, usages)
     gone = idle[: len(keys)]
     assert keys == [t.key for t in gone]
     assert fits(gone) and not (gone and fits(gone[:-1]))
 
 
-@given(st.lists(st.integers(0, 4 * PIECE_BYTES) | st.just(PIECE_BYTES)), st.booleans())
+@given(st.lists(st.integers(0, 4 * RANGE_BYTES) | st.just(RANGE_BYTES)), st.booleans())
 def test_the_parts_cover_every_byte_once(sizes, ranges):
     files = [FileInfo(str(n), size, "v") for n, size in enumerate(sizes)]
     reached = {}
     for unit in cut_units(files, 1000, ranges, lambda path: False):
         for path, size, _ in unit.files:
             assert unit.offset == reached.get(path, 0)
-            reached[path] = unit.offset + (size if unit.kind == "files" else unit.size_bytes)
+            reached[path] = unit.offset + (size if unit.kind is UnitKind.FILES else unit.size_bytes)
     assert list(reached.values()) == sizes

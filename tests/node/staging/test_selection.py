@@ -87,14 +87,14 @@ def stored(files):
 
 
 def test_names_as_datasets_have_them():
-    dealer = Partitioner([0.5, 0.5])
-    assert [dealer.node_of(f"cat/cat.{n}.jpg", 1) for n in range(4)] == [0, 1, 0, 1]
+    partitioner = Partitioner([0.5, 0.5])
+    assert [partitioner.node_of(f"cat/cat.{n}.jpg", 1) for n in range(4)] == [0, 1, 0, 1]
     for first, second in [
         ("a/7.bin", "a/7.cls"),
         ("s.jsonl", "i/s.jsonl.idx"),
         ("t.tar.gz", "t.idx"),
     ]:
-        assert dealer.node_of(first, 10**6) == dealer.node_of(second, 1)
+        assert partitioner.node_of(first, 10**6) == partitioner.node_of(second, 1)
     paths = ["test/a", "x/y/test/a", "contest/a", "x/contest/a"]
     assert list(filter(_matcher(["**/test/**"]).match, paths)) == paths[:2]
 
@@ -127,7 +127,7 @@ def test_a_changed_source_leaves_samples_where_they_are(project):
     st.sets(st.integers(0, 300), min_size=1),
     st.sets(st.integers(0, 300), min_size=1),
 )
-def test_dealing_again_gives_each_file_one_node_and_keeps_the_shares(ranks, old, new):
+def test_repartitioning_gives_each_file_one_node_and_keeps_the_shares(ranks, old, new):
     dataset = ResolvedDataset("", "never", True, False, [], [], True, [])
     weights = [count / sum(ranks) for count in ranks]
 
@@ -145,7 +145,7 @@ def test_dealing_again_gives_each_file_one_node_and_keeps_the_shares(ranks, old,
     assert shares(new, after) == after
 
 
-def test_room_caps_a_share_and_too_little_in_all_is_named(project):
+def test_space_caps_a_share_and_too_little_in_all_is_named(project):
     project.dataset(source(project, ""), placement="partition")
     a, b = project.set(cluster={"nodes": "a:9,b:1", "cache_limit": "700KB"}).stage_together()
     assert a.files + b.files == len(FILES) + 1 and 0.5 < a.share < 0.7
@@ -157,14 +157,18 @@ def test_room_caps_a_share_and_too_little_in_all_is_named(project):
     st.lists(st.tuples(st.integers(1, 8), st.integers(1, 1000)), min_size=1), st.integers(1, 3000)
 )
 def test_weights_add_up_and_fit(nodes, size):
-    ranks, rooms = zip(*nodes, strict=True)
-    if (weights := weigh(ranks, rooms, size)) is None:
-        assert sum(rooms) < size
+    ranks, capacities = zip(*nodes, strict=True)
+    if (weights := weigh(ranks, capacities, size)) is None:
+        assert sum(capacities) < size
         return
     assert sum(weights) == pytest.approx(1)
-    assert all(0 < w * size <= room + 1e-6 for w, room in zip(weights, rooms, strict=True))
+    assert all(
+        0 < w * size <= capacity + 1e-6 for w, capacity in zip(weights, capacities, strict=True)
+    )
     uncapped = [
-        w / n for w, n, room in zip(weights, ranks, rooms, strict=True) if w * size < room - 1e-6
+        w / n
+        for w, n, capacity in zip(weights, ranks, capacities, strict=True)
+        if w * size < capacity - 1e-6
     ]
     assert uncapped == pytest.approx(uncapped[:1] * len(uncapped))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from nodestage.errors import NodeLost, NodestageError, SourceChanged, TransientError
-from nodestage.node.staging import fill
+from nodestage.node.staging.fill import Filler
 from nodestage.node.transfer.origin import OriginReader
 from nodestage.protocol.events import Notice
 from nodestage.protocol.steps import Stage, VerifyCache
@@ -298,7 +298,8 @@ def test_two_runs_share_one_read(project, web):
 def test_a_read_that_never_returns_ends_the_staging_and_names_the_source(project, monkeypatch):
     project.dataset(source := write_tree(project.folder / "source", {"f": b"1"}))
     read, back = OriginReader.read, threading.Event()
-    monkeypatch.setattr(fill, "_STUCK_S", 0.5)
+    fill = Filler.fill
+    monkeypatch.setattr(Filler, "fill", lambda *args: fill(*args[:-1], stall_s=0.5))
     monkeypatch.setattr(OriginReader, "read", lambda *args: back.wait() and read(*args))
     with pytest.raises(NodestageError, match=f"reading {source} has got nowhere"):
         stage_inline(project)

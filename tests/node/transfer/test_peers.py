@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodestage.node.cache.ledger import PIECE_BYTES
+from nodestage.node.cache.ledger import RANGE_BYTES
 from nodestage.node.transfer.roles import Roles, choose_readers, upstreams
 from nodestage.protocol.steps import Stage, VerifyCache
 from support import read_tree, wait_for, write_tree
@@ -36,7 +36,7 @@ def all_hold(copies, files):
 
 
 def test_a_folder_is_listed_once_and_read_once(project, web):
-    files = {**FILES, **MANY, "big": random.Random(0).randbytes(PIECE_BYTES + 5)}
+    files = {**FILES, **MANY, "big": random.Random(0).randbytes(RANGE_BYTES + 5)}
     copies = serve(project, web, files, nodes=5).stage_together()
     size = sum(map(len, files.values()))
     assert all_hold(copies, files) and len({copy.digest for copy in copies}) == 1
@@ -48,7 +48,7 @@ def test_a_folder_is_listed_once_and_read_once(project, web):
 
 @pytest.mark.parametrize("suffix", [".tar", ".tgz", ".zip"])
 def test_one_archive_is_read_once(project, web, suffix):
-    files = {**MANY, **FILES, "big": bytes(PIECE_BYTES + 5)}
+    files = {**MANY, **FILES, "big": bytes(RANGE_BYTES + 5)}
     packed = archive_bytes(files, suffix)
     copies = serve(project, web, {f"x{suffix}": packed}, f"set/x{suffix}").stage_together()
     assert all_hold(copies, files) and web.sent_bytes < 1.05 * len(packed)
@@ -83,11 +83,10 @@ def test_a_warm_node_seeds_new_ones_and_a_corrupt_one_costs_only_time(project, w
 
 
 @pytest.mark.parametrize(("source", "victim"), [("set/", "b"), ("set/x.tar", "a")])
-@pytest.mark.parametrize(
-    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_peer_that_dies_in_mid_transfer(project, web, source, victim, number):
     serve(project, web, MANY if source == "set/" else {"x.tar": tar_bytes(MANY)}, source)
+    project.set(cluster={"time_scale": 0.2})
     web.hold_after_bytes = SIZE // 2
 
     def kill():
@@ -104,7 +103,7 @@ def test_a_peer_that_dies_in_mid_transfer(project, web, source, victim, number):
     assert all_hold(copies.values(), MANY) and web.sent_bytes < 1.8 * SIZE
 
 
-def test_a_node_with_no_room_fails_alone(project, web):
+def test_a_node_with_no_space_fails_alone(project, web):
     serve(project, web, MANY).set(cluster={"cache_limit": "30MB"})
     other = write_tree(project.folder / "other", {"f": bytes(20_000_000)})
     with project.set(cluster={"nodes": "b"}).dataset(other, "other").agents() as holder:
@@ -122,7 +121,7 @@ def test_two_jobs_on_the_same_nodes_share_one_read(project, web):
 
 
 def test_only_what_changed_is_read_and_the_old_version_stays_whole(project, web):
-    before = {**MANY, "big": bytes(PIECE_BYTES + 5)}
+    before = {**MANY, "big": bytes(RANGE_BYTES + 5)}
     old = serve(project, web, before).stage_together()
     after = {**before, "d0/f00000": b"changed", "a new one": b"new"}
     with project.agents() as running:
@@ -137,13 +136,13 @@ def test_only_what_changed_is_read_and_the_old_version_stays_whole(project, web)
 
 
 def test_a_resume_never_writes_to_a_file_that_an_older_copy_shares(project):
-    big = random.Random(0).randbytes(PIECE_BYTES + 5)
+    big = random.Random(0).randbytes(RANGE_BYTES + 5)
     source = write_tree(project.folder / "source", {"big": big, "small": "1"})
     with project.dataset(source).agents() as running:
         old = Path(running.ask("a", Stage("data")).path, "big")
         write_tree(source, {"small": "2"})
         new = Path(project.stage().path)
-        # As a kill between the links of the file's two pieces would leave it.
+        # As a kill between the links of the file's two ranges would leave it.
         ledger = new.with_name("ledger")
         ledger.write_bytes(ledger.read_bytes().splitlines(keepends=True)[0])
         new.rename(new.with_name("partial"))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from nodestage.errors import NodestageError
 from nodestage.node.archives.limits import Expansion
-from nodestage.node.archives.members import Member, damage_explained
+from nodestage.node.archives.members import ArchiveMember, damage_explained
 from nodestage.node.archives.sniffing import (
     HEAD_BYTES,
     decompressor_for,
@@ -41,8 +41,8 @@ def members(
     expansion: Expansion,
     announce: Announce,
     warn: Callable[[str], None],
-) -> Iterator[Member]:
-    """The members from `cursor` on. Read each one's chunks before taking the next.
+) -> Iterator[ArchiveMember]:
+    """Yield the members from `cursor` on. Read each one's chunks before taking the next.
 
     `head` is the file's first 512 bytes. A zip first tells `announce` its files and their sizes.
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import lzma
 import struct
 import tarfile
@@ -22,10 +23,19 @@ _DAMAGE = (
 )
 
 
+class MemberKind(enum.Enum):
+    FILE = enum.auto()
+    SMALL_FILES = enum.auto()  # several members at once, in `files`
+    FOLDER = enum.auto()
+    LINK = enum.auto()
+    HARD_LINK = enum.auto()
+    SPECIAL = enum.auto()  # a device or a pipe
+
+
 @dataclass(frozen=True)
-class Member:
+class ArchiveMember:
     name: str
-    kind: str  # file | small files | folder | link | hard link | special
+    kind: MemberKind
     cursor: int  # where to start to get the members after this one
     target: str = ""
     chunks: Iterator[bytes] | None = None
@@ -35,6 +45,7 @@ class Member:
 
 @contextlib.contextmanager
 def damage_explained() -> Generator[None]:
+    """Turn whatever the readers raise on a damaged archive into an error for the user."""
     try:
         yield
     except _DAMAGE as error:

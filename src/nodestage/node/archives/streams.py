@@ -17,7 +17,7 @@ def chunks_of(file: IO[bytes] | io.BufferedIOBase) -> Chunks:
 
 
 def seekable(open_at: Callable[[int], Chunks], size: int) -> io.BufferedReader:
-    """Reads on through short gaps, and asks the source anew only for a real jump."""
+    """Make a file that reads on through short gaps, and asks the source anew only for a jump."""
     return io.BufferedReader(_Stream(None, open_at, size), CHUNK_BYTES)
 
 

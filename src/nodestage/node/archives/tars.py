@@ -9,19 +9,23 @@ from typing import Any
 
 from nodestage.errors import NodestageError
 from nodestage.node.archives.limits import LARGEST_HEADER_BYTES, Expansion
-from nodestage.node.archives.members import Member, damage_explained
+from nodestage.node.archives.members import ArchiveMember, MemberKind, damage_explained
 from nodestage.node.archives.streams import chunks_of
 from nodestage.node.archives.tar_headers import small_files
 from nodestage.system.units import format_size
 
 _MOST_PADDING_BYTES = 2 * tarfile.RECORDSIZE
-_KINDS = {tarfile.SYMTYPE: "link", tarfile.LNKTYPE: "hard link", b"D": "folder"}
+_KINDS = {
+    tarfile.SYMTYPE: MemberKind.LINK,
+    tarfile.LNKTYPE: MemberKind.HARD_LINK,
+    b"D": MemberKind.FOLDER,
+}
 _NO_FILE = (b"V", b"A")  # a volume's label, and Solaris's access rights
 _CONTINUED = b"M"
 
 
-class _Headers:
-    """The file as `tarfile` sees it, which would read whatever a header claims to need."""
+class _CappedFile:
+    """The file, with a cap on headers. `tarfile` would read whatever one says that it needs."""
 
     def __init__(self, file: io.BufferedReader, expansion: Expansion) -> None:
         self.tell, self.seek = file.tell, file.seek
@@ -45,7 +49,7 @@ class _Headers:
 
 
 class _StrictTarInfo(tarfile.TarInfo):
-    """Reading on past the blocks of zeros in a concatenated tar must not skip damage too."""
+    """Reads on past the zeros in a concatenated tar, but not past damage."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
@@ -60,11 +64,14 @@ class _StrictTarInfo(tarfile.TarInfo):
 
 def tar_members(
     file: io.BufferedReader, cursor: int, expansion: Expansion, warn: Callable[[str], None]
-) -> Iterator[Member]:
-    """A tar has no index or checksum. Only how it ends can hint that some of it is missing."""
+) -> Iterator[ArchiveMember]:
+    """Yield the members from `cursor` on, and `warn` of an odd end.
+
+    A tar has no index or checksum. Only how it ends can hint that some of it is missing.
+    """
     file.seek(cursor)
     if file.peek(1):
-        for member in _entries(file, expansion):
+        for member in _read_members(file, expansion):
             cursor = member.cursor
             yield member
     padding_bytes = file.tell() - cursor
@@ -74,10 +81,10 @@ def tar_members(
         warn(f"ends in {format_size(padding_bytes)} of zeros")
 
 
-def _entries(file: io.BufferedReader, expansion: Expansion) -> Iterator[Member]:
-    headers: Any = _Headers(file, expansion)
+def _read_members(file: io.BufferedReader, expansion: Expansion) -> Iterator[ArchiveMember]:
+    capped: Any = _CappedFile(file, expansion)
     archive = tarfile.TarFile(
-        fileobj=headers, tarinfo=_StrictTarInfo, ignore_zeros=True, encoding="utf-8"
+        fileobj=capped, tarinfo=_StrictTarInfo, ignore_zeros=True, encoding="utf-8"
     )
     while info := archive.next():
         archive.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
@@ -85,16 +92,18 @@ def _entries(file: io.BufferedReader, expansion: Expansion) -> Iterator[Member]:
             raise tarfile.ReadError(f"bad tar header at byte {info.offset}")
         stored_bytes = archive.offset - info.offset
         expansion.add(max(stored_bytes, info.size if info.isreg() else 0), 1)
-        headers.left_bytes = None
+        capped.left_bytes = None
         if info.type == _CONTINUED:
             raise NodestageError("it is one volume of several. Pack it again as one tar.")
         if info.isreg():
             chunks = _content(archive, info)
-            yield Member(info.name, "file", archive.offset, chunks=chunks, size=info.size)
+            yield ArchiveMember(
+                info.name, MemberKind.FILE, archive.offset, chunks=chunks, size=info.size
+            )
         elif info.type not in _NO_FILE:
-            kind = "folder" if info.isdir() else _KINDS.get(info.type, "special")
-            yield Member(info.name, kind, archive.offset, info.linkname)
-        headers.left_bytes = LARGEST_HEADER_BYTES
+            kind = MemberKind.FOLDER if info.isdir() else _KINDS.get(info.type, MemberKind.SPECIAL)
+            yield ArchiveMember(info.name, kind, archive.offset, info.linkname)
+        capped.left_bytes = LARGEST_HEADER_BYTES
         if not archive.pax_headers.keys() - {"comment"}:  # a global header would apply to them
             file.seek(archive.offset - 1)
             if not file.read(1):
@@ -102,7 +111,7 @@ def _entries(file: io.BufferedReader, expansion: Expansion) -> Iterator[Member]:
             if files := small_files(file.peek(1), archive.offset):
                 expansion.add(files[-1][2] - archive.offset, len(files))
                 archive.offset = files[-1][2]
-                yield Member("", "small files", archive.offset, files=files)
+                yield ArchiveMember("", MemberKind.SMALL_FILES, archive.offset, files=files)
 
 
 def _content(archive: Any, info: tarfile.TarInfo) -> Iterator[bytes]:

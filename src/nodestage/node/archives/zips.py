@@ -17,7 +17,7 @@ from typing import IO, Any
 from nodestage.errors import NodestageError
 from nodestage.node.archives import zstd
 from nodestage.node.archives.limits import LONGEST_PATH_BYTES, MOST_ZIP_MEMBERS, Expansion
-from nodestage.node.archives.members import Member, damage_explained
+from nodestage.node.archives.members import ArchiveMember, MemberKind, damage_explained
 from nodestage.node.archives.streams import chunks_of, forward_only
 from nodestage.stores.base import CHUNK_BYTES
 
@@ -28,12 +28,12 @@ _UNICODE_PATH = 0x7075
 _DEFLATE64 = 9
 _DOS_FOLDER = 0x10
 _LEAST_RECORD_BYTES, _LEAST_FILE_BYTES = 46, 4096  # in the index, and on a disk
-_KINDS = {stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
-_KINDS |= dict.fromkeys((stat.S_IFCHR, stat.S_IFBLK), "special")
+_KINDS = {stat.S_IFDIR: MemberKind.FOLDER, stat.S_IFLNK: MemberKind.LINK}
+_KINDS |= dict.fromkeys((stat.S_IFCHR, stat.S_IFBLK), MemberKind.SPECIAL)
 
 
 def _open_lzma(packed: IO[bytes]) -> Any:
-    """With its head rewritten as that of an `.lzma` file of unknown length."""
+    """Open a member's LZMA data, by giving it the head of an `.lzma` file of unknown length."""
     head = packed.read(9)[4:] + b"\xff" * 8
     whole = (chunk for part in (io.BytesIO(head), packed) for chunk in chunks_of(part))
     return lzma.LZMAFile(forward_only(whole), format=lzma.FORMAT_ALONE)
@@ -50,7 +50,7 @@ _METHODS: dict[int, Callable[[IO[bytes]], Any]] = {
 
 def zip_members(
     file: io.BufferedReader, cursor: int, expansion: Expansion, announce: Announce
-) -> Iterator[Member]:
+) -> Iterator[ArchiveMember]:
     _check_index(file, expansion)
     archive = zipfile.ZipFile(file)
     infos = sorted(archive.infolist(), key=lambda info: info.header_offset)[cursor:]
@@ -61,27 +61,29 @@ def zip_members(
     expansion.add(sum(info.file_size for info in infos), len(infos))
     announce([(name, info.file_size) for name, info in named if not name.endswith("/")])
     for after, (name, info) in enumerate(named, cursor + 1):
-        kind = "folder" if name.endswith("/") else _kind(info)
-        if kind == "file":
-            yield Member(name, kind, after, chunks=_content(archive, info), size=info.file_size)
-        elif kind == "link":
+        kind = MemberKind.FOLDER if name.endswith("/") else _kind(info)
+        if kind is MemberKind.FILE:
+            yield ArchiveMember(
+                name, kind, after, chunks=_content(archive, info), size=info.file_size
+            )
+        elif kind is MemberKind.LINK:
             target = b"".join(_content(archive, info)).decode(errors="surrogateescape")
-            yield Member(name, kind, after, target)
+            yield ArchiveMember(name, kind, after, target)
         else:
-            yield Member(name, kind, after)
+            yield ArchiveMember(name, kind, after)
 
 
-def _kind(info: zipfile.ZipInfo) -> str:
-    kind = _KINDS.get(stat.S_IFMT(info.external_attr >> 16), "file")
-    if kind == "link" and info.file_size > LONGEST_PATH_BYTES:
+def _kind(info: zipfile.ZipInfo) -> MemberKind:
+    kind = _KINDS.get(stat.S_IFMT(info.external_attr >> 16), MemberKind.FILE)
+    if kind is MemberKind.LINK and info.file_size > LONGEST_PATH_BYTES:
         raise zipfile.BadZipFile(f"the link {info.filename!r} is too long to be one")
-    if kind == "folder" or (kind == "file" and info.external_attr & _DOS_FOLDER):
-        return "file" if info.file_size else "folder"
+    if kind is MemberKind.FOLDER or (kind is MemberKind.FILE and info.external_attr & _DOS_FOLDER):
+        return MemberKind.FILE if info.file_size else MemberKind.FOLDER
     return kind
 
 
 def _check_index(file: io.BufferedReader, expansion: Expansion) -> None:
-    """Before `zipfile` loads it, which takes about 700 bytes of memory for each member."""
+    """Refuse an index too large for `zipfile`, which takes about 700 bytes for each member."""
     end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
     if not end:
         raise zipfile.BadZipFile("the index at a zip's end is missing")
@@ -137,7 +139,7 @@ def _name(info: zipfile.ZipInfo) -> str:
 
 
 def _unicode_path(info: zipfile.ZipInfo) -> str | None:
-    """WinRAR and WinZip write a name in the local code page, and its UTF-8 in an extra field."""
+    """Return the UTF-8 name that WinRAR and WinZip add to one in the local code page."""
     mark = struct.pack("<BL", 1, zlib.crc32(info.orig_filename.encode("cp437")))
     extra = info.extra
     while len(extra) >= 4:

@@ -34,18 +34,18 @@ def _library() -> ctypes.CDLL:
 
 
 def decompress(source: IO[bytes]) -> Generator[bytes]:
-    """All frames' content. Raises EOFError if cut short and ValueError if damaged, as gzip does."""
+    """Yield all frames' content. Raises EOFError if cut short, and ValueError if damaged."""
     library = _library()
     context = ctypes.c_void_p(library.ZSTD_createDCtx())
     library.ZSTD_DCtx_setParameter(context, _WINDOW_LOG_MAX, 31)  # accept `zstd --long=31`
-    room = ctypes.create_string_buffer(CHUNK_BYTES)
+    output = ctypes.create_string_buffer(CHUNK_BYTES)
     unfinished = 1
     try:
         while data := source.read(CHUNK_BYTES):
             given = _Buffer(data, len(data), 0)
             more = True
             while more:
-                made = _Buffer(ctypes.cast(room, ctypes.c_char_p), CHUNK_BYTES, 0)
+                made = _Buffer(ctypes.cast(output, ctypes.c_char_p), CHUNK_BYTES, 0)
                 unfinished = library.ZSTD_decompressStream(
                     context, ctypes.byref(made), ctypes.byref(given)
                 )
@@ -53,7 +53,7 @@ def decompress(source: IO[bytes]) -> Generator[bytes]:
                     raise ValueError(
                         library.ZSTD_getErrorName(ctypes.c_size_t(unfinished)).decode()
                     )
-                yield ctypes.string_at(room, made.pos)
+                yield ctypes.string_at(output, made.pos)
                 more = given.pos < given.size or (made.pos == made.size and unfinished > 0)
     finally:
         library.ZSTD_freeDCtx(context)

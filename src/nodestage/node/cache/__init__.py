@@ -1,1 +1,1 @@
-"""A node's cache of datasets: entries, leases, checksums and room."""
+"""A node's cache of datasets: entries, leases, checksums and eviction."""

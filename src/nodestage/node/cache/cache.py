@@ -1,4 +1,4 @@
-"""The cache as a whole: leasing entries, making room, evicting. Data in use is never evicted."""
+"""The cache as a whole: leases, reservations and eviction. Data in use is never evicted."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nodestage.node.cache import eviction
 from nodestage.node.cache.entry import Entry
-from nodestage.node.cache.eviction import Space, Tenant
+from nodestage.node.cache.eviction import EntryUsage, Space
 from nodestage.node.cache.scratch import LEASE, Scratch
 from nodestage.protocol.cache import CacheEntry
 from nodestage.system.files import Lock, private_folder, sync_path
@@ -48,7 +48,7 @@ class Cache:
         return self.scratch.root / "pins" / source_id
 
     def pin(self, source_id: str, pinned: bool) -> None:
-        """A pin is on a source, and so passes to each newer version that is published."""
+        """Pin or unpin a source. The pin passes to each newer version that is published."""
         if pinned:
             private_folder(self._pin_of(source_id).parent)
             self._pin_of(source_id).touch()
@@ -58,17 +58,17 @@ class Cache:
     def is_pinned(self, entry: Entry) -> bool:
         return entry.published and self._pin_of(entry.source_id).exists()
 
-    def _tenants(self, beside: Entry | None = None) -> list[Tenant]:
-        """A pinned entry counts as in use, except when its own successor needs the room."""
-        tenants = []
+    def _usages(self, beside: Entry | None = None) -> list[EntryUsage]:
+        """List the other entries. A pinned one counts as in use, except to its own successor."""
+        usages = []
         for entry in self.entries():
             if beside is None or entry.key != beside.key:
-                tenant = entry.as_tenant()
+                usage = entry.usage()
                 held = self.is_pinned(entry) and not (
                     beside and beside.source_id == entry.source_id
                 )
-                tenants.append(dataclasses.replace(tenant, in_use=True) if held else tenant)
-        return tenants
+                usages.append(dataclasses.replace(usage, in_use=True) if held else usage)
+        return usages
 
     def lease(self, source_id: str, fingerprint: str) -> Lease:
         with self.scratch.locked():
@@ -76,7 +76,7 @@ class Cache:
             return Lease(Entry(folder))
 
     def lease_newest(self, source_id: str, listing: str | None = None) -> Lease | None:
-        """The most recently listed of a source's published copies, or of those of one listing."""
+        """Lease a source's most recently listed copy, or its copy of one listing."""
         with self.scratch.locked():
             ready = [e for e in self.entries() if e.source_id == source_id and e.published]
             ready = [e for e in ready if listing in (None, e.facts().listing)]
@@ -105,9 +105,9 @@ class Cache:
     def reserve(self, entry: Entry, held: Space, needed: Space, wished: Space) -> Space:
         """Evict until `needed` fits in all, and grant up to `wished` if that evicts no more."""
         with self.scratch.locked():
-            tenants = self._tenants(beside=entry)
-            victims, most = eviction.make_room(
-                needed, self.free() + held, self._limit_bytes, tenants
+            usages = self._usages(beside=entry)
+            victims, most = eviction.choose_evictions(
+                needed, self.free() + held, self._limit_bytes, usages
             )
             for key in victims:
                 self.scratch.discard(self.scratch.datasets / key)
@@ -116,13 +116,13 @@ class Cache:
         self.scratch.empty_trash()
         return granted
 
-    def room_bytes(self) -> float:
-        """The most that a new entry could take, with all that is idle evicted."""
+    def available_bytes(self) -> float:
+        """Return the most that a new entry could take, with all that is idle evicted."""
         with self.scratch.locked():
-            tenants = self._tenants()
-        idle = sum(t.taken.bytes for t in tenants if not t.in_use)
-        held = sum(t.taken.bytes for t in tenants if t.in_use)
-        promised = sum(t.promised.bytes for t in tenants)
+            usages = self._usages()
+        idle = sum(u.taken.bytes for u in usages if not u.in_use)
+        held = sum(u.taken.bytes for u in usages if u.in_use)
+        promised = sum(u.promised.bytes for u in usages)
         return min(self.free().bytes + idle, self._limit_bytes - held) - promised
 
     def free(self) -> Space:
@@ -144,7 +144,7 @@ class Cache:
     def trim(self) -> list[CacheEntry]:
         """Evict the least recently used entries until the cache is within its limit."""
         with self.scratch.locked():
-            keys = eviction.over_limit(self._limit_bytes, self._tenants())
+            keys = eviction.over_limit(self._limit_bytes, self._usages())
         return self.evict(lambda entry: entry.key in keys)
 
     def evict_superseded(self) -> list[CacheEntry]:

@@ -1,6 +1,6 @@
 """One version of one dataset on one node.
 
-KEY/entry.json    what it is and how much room it takes
+KEY/entry.json    what it is and how much space it takes
     lease         share-locked by every run that uses it; its mtime is the last use
     filling       locked by the one agent that is filling it
     manifest      the source's listing, cut into units
@@ -18,12 +18,14 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from nodestage.node.cache.eviction import NOTHING, Space, Tenant
+from nodestage.node.cache.eviction import NOTHING, EntryUsage, Space
 from nodestage.node.cache.ledger import Ledger
 from nodestage.node.cache.scratch import LEASE
 from nodestage.protocol.cache import CacheEntry, EntryState
-from nodestage.protocol.codec import Json, require_version
+from nodestage.protocol.codec import decode, encode, require_version
+from nodestage.protocol.peers import Share
 from nodestage.system.files import (
     is_locked,
     remove_tree,
@@ -36,8 +38,10 @@ from nodestage.system.files import (
 FORMAT = 1
 
 
-@dataclass
+@dataclass(frozen=True)
 class Facts:
+    """What `entry.json` holds. Names and order are fixed."""
+
     source: str = ""
     files: int = 0
     bytes: int = 0
@@ -48,7 +52,7 @@ class Facts:
     reserved_inodes: float = 0
     listed_at: float = 0  # when the source was last seen to be this version
     listing: str = ""  # that version's fingerprint
-    share: Json | None = None  # of a partitioned dataset: all weights and ranks, and this index
+    share: Share | None = None
 
 
 class Entry:
@@ -84,14 +88,21 @@ class Entry:
         except (FileNotFoundError, ValueError):
             return Facts()
         require_version(fields.pop("version"), FORMAT, f"The cache entry {self.folder}")
-        return Facts(**fields)
+        share = fields.pop("share", None)
+        return dataclasses.replace(decode(Facts, fields), share=share and Share.from_stored(share))
 
-    def update(self, **changes: object) -> None:
-        record = {"version": FORMAT, **dataclasses.asdict(self.facts()), **changes}
+    def update(self, **changes: Any) -> None:
+        """Change some of the facts."""
+        facts = dataclasses.replace(self.facts(), **changes)
+        record = {
+            "version": FORMAT,
+            **encode(facts),
+            "share": facts.share and facts.share.to_stored(),
+        }
         write_json(self.folder / "entry.json", record)
 
-    def census(self) -> tuple[int, int]:
-        """The number of files in the published tree, and their bytes."""
+    def count_files(self) -> tuple[int, int]:
+        """Count the files in the published tree, and their bytes."""
         files = size_bytes = 0
         for _, found in walk(self.data):
             if found.is_file(follow_symlinks=False):
@@ -99,7 +110,7 @@ class Entry:
         return files, size_bytes
 
     def derived_space(self) -> Space:
-        """Measured each time: it is a few files, and their makers are not agents."""
+        """Measure `derived/`. It is a few files, and their makers do not update the facts."""
         size_bytes = inodes = 0
         for parent, _, names in os.walk(self.derived):
             inodes += 1 + len(names)
@@ -109,13 +120,13 @@ class Entry:
         return Space(size_bytes, inodes)
 
     def publish(self) -> None:
-        """The tree, its ledger and its facts reach the disk before the name `data` does."""
+        """Rename the tree to `data`, once it, its ledger and its facts are on the disk."""
         remove_tree(self.derived)  # of a mended copy: it may have been made from the damage
         sync_filesystem(self.folder)
         os.rename(self.partial, self.data)
         sync_path(self.folder)
 
-    def as_tenant(self) -> Tenant:
+    def usage(self) -> EntryUsage:
         facts, in_use = self.facts(), self.in_use
         taken = Space(facts.disk_bytes, facts.inodes) + self.derived_space()
         promised = NOTHING
@@ -124,7 +135,7 @@ class Entry:
                 max(facts.reserved_bytes - taken.bytes, 0),
                 max(facts.reserved_inodes - taken.inodes, 0),
             )
-        return Tenant(self.key, taken, promised, in_use, self.last_used)
+        return EntryUsage(self.key, taken, promised, in_use, self.last_used)
 
     def describe(self) -> CacheEntry:
         facts, published = self.facts(), self.published

@@ -8,7 +8,7 @@ from nodestage.errors import NodestageError
 from nodestage.system.units import format_size
 
 
-class NoRoom(NodestageError):
+class NoSpace(NodestageError):
     """The dataset does not fit, even with everything evicted that may be."""
 
 
@@ -31,8 +31,8 @@ NOTHING = Space(0, 0)
 
 
 @dataclass(frozen=True)
-class Tenant:
-    """Another entry in the cache."""
+class EntryUsage:
+    """The space that an entry takes, and whether it may be evicted."""
 
     key: str
     taken: Space
@@ -41,21 +41,21 @@ class Tenant:
     last_used: float
 
 
-def make_room(
-    needed: Space, free: Space, limit_bytes: float, tenants: list[Tenant]
+def choose_evictions(
+    needed: Space, free: Space, limit_bytes: float, usages: list[EntryUsage]
 ) -> tuple[list[str], Space]:
-    """The keys to evict, least recently used first, and the space that is then to be had.
+    """Return the keys to evict, least recently used first, and the space that is then free.
 
-    `free` includes what the newcomer already holds. Raises NoRoom, so that nothing is
+    `free` includes what the new entry already holds. Raises NoSpace, so that nothing is
     evicted, if evicting all that is idle would not be enough.
     """
-    on_disk = free - sum((tenant.promised for tenant in tenants), NOTHING)
-    under_limit = limit_bytes - sum(t.taken.bytes + t.promised.bytes for t in tenants)
-    idle = sorted((t for t in tenants if not t.in_use), key=lambda t: t.last_used)
+    on_disk = free - sum((usage.promised for usage in usages), NOTHING)
+    under_limit = limit_bytes - sum(u.taken.bytes + u.promised.bytes for u in usages)
+    idle = sorted((u for u in usages if not u.in_use), key=lambda u: u.last_used)
     evicted: list[str] = []
     while not (available := Space(min(on_disk.bytes, under_limit), on_disk.inodes)).holds(needed):
         if not idle:
-            raise NoRoom(_shortfall(needed, on_disk, under_limit, limit_bytes, tenants))
+            raise NoSpace(_shortfall(needed, on_disk, under_limit, limit_bytes, usages))
         victim = idle.pop(0)
         evicted.append(victim.key)
         on_disk += victim.taken
@@ -63,21 +63,21 @@ def make_room(
     return evicted, available
 
 
-def over_limit(limit_bytes: float, tenants: list[Tenant]) -> list[str]:
-    """The idle keys to evict, least recently used first, to come as near the limit as can be."""
-    excess = sum(t.taken.bytes + t.promised.bytes for t in tenants) - limit_bytes
+def over_limit(limit_bytes: float, usages: list[EntryUsage]) -> list[str]:
+    """Return the idle keys to evict, least recently used first, to come nearest the limit."""
+    excess = sum(u.taken.bytes + u.promised.bytes for u in usages) - limit_bytes
     evicted = []
-    for tenant in sorted(tenants, key=lambda t: t.last_used):
-        if excess > 0 and not tenant.in_use:
-            evicted.append(tenant.key)
-            excess -= tenant.taken.bytes
+    for usage in sorted(usages, key=lambda u: u.last_used):
+        if excess > 0 and not usage.in_use:
+            evicted.append(usage.key)
+            excess -= usage.taken.bytes
     return evicted
 
 
 def _shortfall(
-    needed: Space, on_disk: Space, under_limit: float, limit_bytes: float, tenants: list[Tenant]
+    needed: Space, on_disk: Space, under_limit: float, limit_bytes: float, usages: list[EntryUsage]
 ) -> str:
-    busy = sum(t.taken.bytes + t.promised.bytes for t in tenants if t.in_use)
+    busy = sum(u.taken.bytes + u.promised.bytes for u in usages if u.in_use)
     others = f" Running jobs hold, or pins keep, {format_size(busy)} of the cache." if busy else ""
     needs = f"needs at least {format_size(needed.bytes)}"
     if needed.bytes > on_disk.bytes:

@@ -1,8 +1,8 @@
-"""An entry's record of what has been written, with a checksum for every piece of every file.
+"""An entry's record of what has been written, with a checksum for every range of every file.
 
 While the entry is being filled, it tells a later try what to keep, and peers what they can have.
 Once the entry is published, it is what `cache verify` checks against. A line is a finished part:
-a JSON head, a tab, and a JSON list of pieces. The heads alone give the totals.
+a JSON head, a tab, and a JSON list of ranges. The heads alone give the totals.
 """
 
 from __future__ import annotations
@@ -16,22 +16,39 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
+from typing import NamedTuple
 
-from nodestage.protocol.codec import Json
+from nodestage.protocol.peers import PartId
 
-# Part of the stored format: every file is checksummed in pieces of this size.
-PIECE_BYTES = 32 << 20
+# Part of the stored format: every file is checksummed in ranges of this size.
+RANGE_BYTES = 32 << 20
 FINISHED = -1
 
-Piece = tuple[str, int, int, int]  # path, offset, length, CRC-32
+Range = tuple[str, int, int, int]  # path, offset, length, CRC-32
+
+
+class PartHead(NamedTuple):
+    """The first half of a ledger's line: a `Part` without its ranges. Names and order are fixed."""
+
+    unit: int
+    links: list[tuple[str, str]]
+    folders: list[str]
+    start: int | None
+    cursor: int
+    replaces: bool
+    totals: tuple[int, int, int]  # files, bytes, and the sum of the ranges' hashes
+
+    @classmethod
+    def decode(cls, line: bytes) -> PartHead:
+        return cls(**json.loads(line[: line.index(b"\t")]))
 
 
 @dataclass
 class Part:
-    """A unit of the manifest, or a stretch of one that is an archive. Alike on all nodes."""
+    """What is recorded for a unit of the manifest, or for some members of an archive."""
 
     unit: int
-    pieces: list[Piece] = field(default_factory=list)
+    ranges: list[Range] = field(default_factory=list)
     links: list[tuple[str, str]] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
     # In an archive, the places at which this part starts and the next does. None for plain files.
@@ -40,25 +57,24 @@ class Part:
     replaces: bool = False  # it writes a path that an earlier part wrote
 
     @property
-    def id(self) -> str:
-        return part_id(self.unit, self.start)
+    def id(self) -> PartId:
+        return self.unit, self.start
 
     def encode(self) -> bytes:
-        pieces = self.pieces
-        totals = [sum(not p[1] for p in pieces), sum(p[2] for p in pieces), _piece_marks(pieces)]
-        head = {**{k: v for k, v in vars(self).items() if k != "pieces"}, "totals": totals}
-        return f"{json.dumps(head)}\t{json.dumps(pieces, separators=(',', ':'))}\n".encode()
+        ranges = self.ranges
+        totals = sum(not r[1] for r in ranges), sum(r[2] for r in ranges), _range_sum(ranges)
+        head = PartHead(
+            self.unit, self.links, self.folders, self.start, self.cursor, self.replaces, totals
+        )._asdict()
+        return f"{json.dumps(head)}\t{json.dumps(ranges, separators=(',', ':'))}\n".encode()
 
     @classmethod
     def decode(cls, line: bytes) -> Part:
-        head, _, body = line.partition(b"\t")
-        fields = json.loads(head)
-        del fields["totals"]
-        return cls(pieces=list(map(tuple, json.loads(body))), **fields)
-
-
-def part_id(unit: int, start: int | None) -> str:
-    return str(unit) if start is None else f"{unit}@{start}"
+        head = PartHead.decode(line)
+        ranges = list(map(tuple, json.loads(line.partition(b"\t")[2])))
+        return cls(
+            head.unit, ranges, head.links, head.folders, head.start, head.cursor, head.replaces
+        )
 
 
 @dataclass
@@ -87,7 +103,7 @@ class Ledger:
             self.grown.notify_all()
 
     def lines(self, offset: int = 0) -> Iterator[tuple[int, bytes]]:
-        """With each one's offset. Stops at a line that is, or that a crash left, unfinished."""
+        """Yield each line with its offset, up to one that is, or that a crash left, unfinished."""
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
@@ -110,8 +126,8 @@ class Ledger:
         aside.path.write_bytes(b"")
         remnants, broken = [], set()
         for part in self.parts():
-            intact = [piece for piece in part.pieces if is_intact(tree, piece)]
-            if len(intact) < len(part.pieces):
+            intact = [range_ for range_ in part.ranges if is_intact(tree, range_)]
+            if len(intact) < len(part.ranges):
                 broken.add(part.unit)  # an archive can only go on from one place
                 if part.start is None:
                     remnants.append(Part(part.unit, intact))
@@ -121,17 +137,17 @@ class Ledger:
         return remnants
 
     def sizes(self) -> dict[str, int]:
-        """Every file's. It takes memory in proportion, so a plain fill does without it."""
+        """Return every file's size. That takes much memory, so a plain fill does without it."""
         return {path: size for path, (size, _) in self._final().items()}
 
     def _final(self) -> dict[str, tuple[int, int]]:
         final: dict[str, tuple[int, int]] = {}
         for part in self.parts():
-            for piece in part.pieces:
-                path, offset, length, _ = piece
+            for range_ in part.ranges:
+                path, offset, length, _ = range_
                 anew = offset == 0 and part.start is not None  # a later member replaces an earlier
-                size, mark = (0, 0) if anew else final.get(path, (0, 0))
-                final[path] = (max(size, offset + length), mark + _piece_marks([piece]))
+                size, hash_sum = (0, 0) if anew else final.get(path, (0, 0))
+                final[path] = (max(size, offset + length), hash_sum + _range_sum([range_]))
             for path, _ in part.links:
                 final.pop(path, None)
         return final
@@ -141,51 +157,46 @@ class Ledger:
         links: dict[str, str] = {}
         folders: set[str] = set()
         for _, line in self.lines():
-            head = head_of(line)
-            totals = [sum(pair) for pair in zip(totals, head["totals"], strict=True)]
-            links.update(head["links"])
-            folders.update(head["folders"])
-            replaced |= head["replaces"]
+            head = PartHead.decode(line)
+            totals = [sum(pair) for pair in zip(totals, head.totals, strict=True)]
+            links.update(head.links)
+            folders.update(head.folders)
+            replaced |= head.replaces
         if replaced:
             final = self._final()
             links = {path: target for path, target in links.items() if path not in final}
             totals = [len(final), *(sum(each[n] for each in final.values()) for n in (0, 1))]
-        mark = totals[2] + _marks(f"{path}\0{target}" for path, target in links.items())
-        return Contents(totals[0], totals[1], links, folders, f"{mark % 2**64:016x}")
+        hash_sum = totals[2] + _hash_sum(f"{path}\0{target}" for path, target in links.items())
+        return Contents(totals[0], totals[1], links, folders, f"{hash_sum % 2**64:016x}")
 
     def damaged_files(self, tree: Path) -> list[str]:
         """Read every byte of a published tree, and name the files that differ or are missing."""
         sizes, damaged = self.sizes(), set()
         for part in self.parts():
-            for piece in part.pieces:
-                path = piece[0]
-                if piece[1] == 0 and part.start is not None:
+            for range_ in part.ranges:
+                path = range_[0]
+                if range_[1] == 0 and part.start is not None:
                     damaged.discard(path)
                 if path in sizes and not (
-                    is_intact(tree, piece) and (tree / path).stat().st_size == sizes[path]
+                    is_intact(tree, range_) and (tree / path).stat().st_size == sizes[path]
                 ):
                     damaged.add(path)
         damaged.update(path for path in self.contents().links if not (tree / path).is_symlink())
         return sorted(damaged)
 
 
-def head_of(line: bytes) -> Json:
-    head: Json = json.loads(line[: line.index(b"\t")])
-    return head
+def _range_sum(ranges: Iterable[Range]) -> int:
+    return _hash_sum([f"{path}\0{offset}\0{length}\0{crc}" for path, offset, length, crc in ranges])
 
 
-def _piece_marks(pieces: Iterable[Piece]) -> int:
-    return _marks([f"{path}\0{offset}\0{length}\0{crc}" for path, offset, length, crc in pieces])
+def _hash_sum(texts: Iterable[str]) -> int:
+    """Add up the texts' hashes, so that their order does not matter."""
+    hashes = [blake2b(t.encode("utf-8", "surrogateescape"), digest_size=8).digest() for t in texts]
+    return sum(struct.unpack(f">{len(hashes)}Q", b"".join(hashes)))
 
 
-def _marks(texts: Iterable[str]) -> int:
-    """A sum, so that order does not matter."""
-    marks = [blake2b(t.encode("utf-8", "surrogateescape"), digest_size=8).digest() for t in texts]
-    return sum(struct.unpack(f">{len(marks)}Q", b"".join(marks)))
-
-
-def is_intact(tree: Path, piece: Piece) -> bool:
-    path, offset, length, crc32 = piece
+def is_intact(tree: Path, range_: Range) -> bool:
+    path, offset, length, crc32 = range_
     try:
         with open(f"{tree}/{path}", "rb", buffering=0) as file:
             data = os.pread(file.fileno(), length, offset)

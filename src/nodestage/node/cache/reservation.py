@@ -1,16 +1,16 @@
-"""Counting the room that an entry takes as it fills, and asking for more before it runs out."""
+"""Counting the space that an entry takes as it fills, and asking for more before it runs out."""
 
 from __future__ import annotations
 
 import os
 import threading
-import time
 
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.eviction import NOTHING, Space
+from nodestage.system.deadline import Interval
 
-# A compressed tar does not say how large it is, so its room is taken in steps of this size.
+# A compressed tar does not say how large it is, so its space is taken in steps of this size.
 _AHEAD = Space(256 << 20, 10_000)
 _RECORD_EVERY_S = 1.0
 
@@ -22,7 +22,7 @@ class Reservation:
         self._block_bytes = min(os.statvfs(entry.folder).f_frsize, 4096)
         self._lock = threading.Lock()
         self._granted = NOTHING
-        self._recorded_at = 0.0
+        self._recording = Interval(_RECORD_EVERY_S)
         self.used = NOTHING
         self.expected = NOTHING
 
@@ -36,25 +36,24 @@ class Reservation:
             if not self._granted.holds(self.expected):
                 self._reserve(self.expected, self.expected)
 
-    def foresee(self, size_bytes: int) -> None:
-        """A large member that cannot fit is refused now, before anything is evicted for it."""
+    def expect_file(self, size_bytes: int) -> None:
+        """Refuse a large file that cannot fit, before anything is evicted for it."""
         if size_bytes > _AHEAD.bytes:
             self.expect(Space(self.on_disk(size_bytes), 1))
 
     def spend(self, size_bytes: int, inodes: int) -> None:
-        """Call before writing. Negative figures give room back."""
+        """Count what is about to be written. Negative figures give space back."""
         with self._lock:
             after = Space(self.used.bytes + size_bytes, self.used.inodes + inodes)
             if not self._granted.holds(after):
                 self._reserve(after, after + _AHEAD)
             self.used = after
-            if time.monotonic() - self._recorded_at > _RECORD_EVERY_S:
+            if self._recording.due():
                 self.record()
 
     def record(self) -> None:
         """Let other agents see how much of the reservation is written."""
         self._entry.update(disk_bytes=self.used.bytes, inodes=self.used.inodes)
-        self._recorded_at = time.monotonic()
 
     def _reserve(self, needed: Space, wished: Space) -> None:
         self._granted = self._cache.reserve(self._entry, self.used, needed, wished)

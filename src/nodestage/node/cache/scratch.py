@@ -2,7 +2,7 @@
 
 nodestage-UID/datasets/     the cache
               runs/RUN/     one run's code, logs and checkpoints; locked while it lives
-              undelivered/  checkpoints and logs that could not be drained
+              undelivered/  checkpoints and logs that could not be uploaded
               trash/        what is being removed
 """
 
@@ -11,19 +11,19 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-import time
 import uuid
 from collections.abc import Collection, Generator
 from pathlib import Path
 
 from nodestage.errors import NodestageError, TransientError
+from nodestage.protocol.timing import Timing
 from nodestage.system import processes
+from nodestage.system.deadline import Deadline
 from nodestage.system.disks import disk_of, is_allowed
 from nodestage.system.files import Lock, NoFlock, is_locked, private_folder, remove_tree
 
 LEASE = "lease"
 OUTBOX = "outbox"
-_LOCK_WAIT_S = 120
 
 
 def _own_folder(base: Path, allowed: Collection[str]) -> Path:
@@ -45,7 +45,10 @@ def _own_folder(base: Path, allowed: Collection[str]) -> Path:
 
 
 class Scratch:
-    def __init__(self, path: str, allow_filesystems: Collection[str] = ()) -> None:
+    def __init__(
+        self, path: str, allow_filesystems: Collection[str] = (), lock_s: float = Timing.lock_s
+    ) -> None:
+        self._lock_s = lock_s
         base = Path(path).resolve()
         try:
             if not base.is_dir():
@@ -64,16 +67,13 @@ class Scratch:
 
     @contextlib.contextmanager
     def locked(self) -> Generator[None]:
-        """Held briefly by whoever creates, leases or discards a folder here."""
-        deadline = time.monotonic() + _LOCK_WAIT_S
+        """Hold the lock that whoever creates, leases or discards a folder here takes briefly."""
         with Lock(self.root / "lock") as lock:
-            while not lock.acquire():
-                if time.monotonic() > deadline:
-                    raise TransientError(
-                        f"Another process has held {self.root}/lock for {_LOCK_WAIT_S} s. "
-                        "Look for a frozen nodestage agent on this node."
-                    )
-                time.sleep(0.01)
+            if not Deadline(self._lock_s).wait_for(lock.acquire, longest_pause_s=0.01):
+                raise TransientError(
+                    f"Another process has held {self.root}/lock for {self._lock_s:.0f} s. "
+                    "Look for a frozen nodestage agent on this node."
+                )
             yield
 
     def discard(self, folder: Path) -> None:
@@ -87,7 +87,7 @@ class Scratch:
                 remove_tree(folder)
 
     def open_run(self, names: list[str]) -> tuple[Path, Lock]:
-        """Under the first name that no other node on this same disk has taken."""
+        """Make and lock a run's folder, under the first name that no node on this disk has."""
         with self.locked():
             name = next(name for name in names if not is_locked(self.runs / name / LEASE))
             folder = private_folder(self.runs / name)
@@ -96,7 +96,7 @@ class Scratch:
         return folder, lock
 
     def remove_dead_runs(self) -> list[str]:
-        """End the strays and remove the files of every run whose agent has let go of it."""
+        """End the processes and remove the files of every run that no agent has locked."""
         with self.locked():
             dead = [folder for folder in self.runs.iterdir() if not is_locked(folder / LEASE)]
             if dead:
@@ -113,7 +113,7 @@ class Scratch:
         return [folder.name for folder in dead]
 
     def _keep_undelivered(self, run: Path) -> None:
-        """An outbox holds checkpoints and logs that `output` may lack, so it outlives its run."""
+        """Move a dead run's outbox aside: it has checkpoints and logs that `output` may lack."""
         outbox = run / OUTBOX
         for snapshot in (
             p for kind in ("[!.]*", ".*.json", ".logs-*") for p in outbox.glob(f"*/{kind}")

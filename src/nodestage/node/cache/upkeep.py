@@ -39,7 +39,7 @@ def verify(cache: Cache, dataset_of: Callable[[str], str | None]) -> Json:
             if damaged:
                 checked[-1] |= {
                     "dataset": dataset_of(entry.source_id),
-                    "share": entry.facts().share,
+                    "share": (share := entry.facts().share) and share.to_stored(),
                 }
     return {"entries": checked}
 

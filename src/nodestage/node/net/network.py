@@ -15,6 +15,7 @@ from nodestage.protocol.codec import Json
 from nodestage.protocol.mailbox import ANY_ADDRESS
 from nodestage.protocol.peers import GetIndex
 from nodestage.protocol.replies import Interface, Listening, Peer
+from nodestage.protocol.requests import R, Request
 from nodestage.protocol.timing import Timing
 
 _SIOCGIFADDR = 0x8915
@@ -23,19 +24,21 @@ _LOOPBACK = Interface("lo", "127.0.0.1")
 
 
 def interfaces() -> list[Interface]:
-    """Each interface that has an IPv4 address."""
+    """List each interface that has an IPv4 address."""
     found = []
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
                 address = socket.inet_ntoa(reply[20:24])
-                infiniband = _figure(name, "type") == _ARPHRD_INFINIBAND
-                found.append(Interface(name, address, infiniband, max(_figure(name, "speed"), 0)))
+                infiniband = _read_number(name, "type") == _ARPHRD_INFINIBAND
+                found.append(
+                    Interface(name, address, infiniband, max(_read_number(name, "speed"), 0))
+                )
     return found
 
 
-def _figure(interface: str, name: str) -> int:
+def _read_number(interface: str, name: str) -> int:
     try:
         return int(Path("/sys/class/net", interface, name).read_text())
     except (OSError, ValueError):
@@ -78,12 +81,17 @@ class Network:
             return service(request)
         return {}
 
+    def ask_self(self, request: Request[R]) -> R:
+        """Answer a request that has no body, with no connection: this node may not be listening."""
+        reply: R = self._services.call(request)
+        return reply
+
     def dial(self, node: int) -> rpc.Client:
         peer = self.peers[node]
         return rpc.Client(peer.address, peer.port, self._token, self._timing.quick_call_s)
 
     def reach(self, targets: list[Peer]) -> list[Interface | None]:
-        """For each target that answers as itself, this node's own end of the connection."""
+        """Call each target. For one that answers as itself, return this node's own end."""
         names = {each.address: each.interface for each in interfaces()}
 
         def try_one(target: Peer) -> Interface | None:

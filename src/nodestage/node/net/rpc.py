@@ -58,6 +58,10 @@ class Services:
         """
         self._handlers[kind.name] = kind, handler
 
+    def call(self, request: Request[Any]) -> Any:
+        """Return what the request's handler returns."""
+        return self._handlers[request.name][1](request)
+
     def answer(self, line: bytes) -> tuple[object, Iterable[bytes]]:
         """Return the encoded reply and its body. A request that has no handler yet gets None."""
         if isinstance(message := json.loads(line), dict):
@@ -66,8 +70,7 @@ class Services:
         name, fields = message
         if name not in self._handlers:
             return None, ()
-        kind, handler = self._handlers[name]
-        reply = handler(decode(kind, fields))
+        reply = self.call(decode(self._handlers[name][0], fields))
         if isinstance(reply, WithBody):
             return encode(reply.reply), reply.chunks
         return encode(reply), ()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from typing import get_args
 
 from nodestage.errors import NodestageError
 from nodestage.node.context import Context
 from nodestage.node.staging.stager import Stager
+from nodestage.protocol.peers import StagingRequest
 from nodestage.protocol.replies import StagedDataset
 
 
@@ -17,7 +19,10 @@ class Datasets:
         self._context = context
         self._stagers: dict[str, Stager] = {}
         self._making_stager = threading.Lock()
-        context.network.services["staging"] = lambda r: self.stager(r["dataset"]).desk.answer(r)
+        for kind in get_args(StagingRequest):
+            context.network.serve(
+                kind, lambda asked: self.stager(asked.dataset).peers.answer(asked)
+            )
 
     def stager(self, name: str) -> Stager:
         with self._making_stager:

@@ -1,29 +1,47 @@
-"""One dataset's dealings with the other nodes: what this node asks, and what it answers."""
+"""One dataset's exchanges with the other nodes: what this node asks, and what it answers."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Generator
+from typing import TypeVar
 
 from nodestage.errors import NodestageError, Stopped
 from nodestage.node.cache.cache import Lease
 from nodestage.node.cache.entry import Entry
 from nodestage.node.context import Context
-from nodestage.node.net import rpc
+from nodestage.node.net.rpc import WithBody
 from nodestage.node.staging.lister import Lister
-from nodestage.node.staging.plan import Slow, StagingPlan, ask_peer, outcome
+from nodestage.node.staging.slow_calls import SlowCalls, ask_until_done
 from nodestage.node.transfer.manifest import DAMAGED, Manifest
 from nodestage.node.transfer.meter import Meter
 from nodestage.node.transfer.part_server import PartServer
 from nodestage.node.transfer.relay import Relay
-from nodestage.protocol.codec import Json
+from nodestage.protocol.peers import (
+    ChunkHead,
+    GetChunk,
+    GetHoldings,
+    GetManifest,
+    GetOffer,
+    GetParts,
+    GetPlan,
+    Holdings,
+    ListedFile,
+    ManifestHead,
+    NotYet,
+    PartOffer,
+    PeerError,
+    PeerRefusal,
+    StagingPlan,
+    StagingRequest,
+)
+from nodestage.protocol.requests import Request
 from nodestage.stores import FileInfo, Store
+from nodestage.system.deadline import Deadline
 
-_PARENT_WAIT_S = 10.0
-_HOLDINGS_S = 300.0  # to count a cached copy's files; a node whose mount hangs is then left out
+T = TypeVar("T")
 
 
 class PeerService:
@@ -36,26 +54,28 @@ class PeerService:
         lister: Lister,
         meter: Meter,
     ) -> None:
-        self.relay: tuple[str, Relay] | None = None  # and the version that it passes on
+        self.relay: Relay | None = None
         self._context = context
-        self._request = {"service": "staging", "dataset": name}
+        self._timing = context.job.timing
+        self._name = name
         self._store = store
         self._source_id = source_id
         self._lister = lister
         self._meter = meter
-        self._slow = Slow()
+        self._planning = SlowCalls[StagingPlan](self._timing)
+        self._counting = SlowCalls[Holdings](self._timing)
         self._round = 0  # rises when the source changes under a listing
         self._listed_at: float | None = None
-        self._shelf: PartServer | None = None
-        self._opened = threading.Event()  # set for a moment, when a shelf is put up
-        self._promised: Lease | None = None
-        self._same_seat: Entry | None = None  # its newest share from this place in this layout
-        self._refusal: str | None = None
+        self._server: PartServer | None = None
+        self._server_made = threading.Event()  # set for a moment only
+        self._offered: Lease | None = None  # the copy that the plan was told of
+        self._earlier_share: Entry | None = None  # the newest for this index and these ranks
+        self._refusal: PeerRefusal | None = None
         self._preparing = False
 
     @contextlib.contextmanager
     def preparing(self) -> Generator[None]:
-        """Work that shows no progress, and that peers should wait for all the same."""
+        """Tell peers to wait for this node meanwhile, though its work shows no progress."""
         self._preparing, self._refusal = True, None
         try:
             yield
@@ -63,50 +83,62 @@ class PeerService:
             self._preparing = False
 
     def open(self, entry: Entry) -> None:
-        if not self._shelf or self._shelf.entry.key != entry.key:
-            self._shelf = PartServer(entry)
-            self._opened.set()
-            self._opened.clear()
-        if self._promised and not self.vouches_for(entry):
-            self._promised.lock.close()
+        """Serve this entry's parts, in place of any other's."""
+        if not self._server or self._server.entry.key != entry.key:
+            self._server = PartServer(entry)
+            self._server_made.set()
+            self._server_made.clear()
+        if self._offered and not self.has_counted(entry):
+            self._offered.lock.close()
 
     def close(self, why: str) -> None:
-        self._refusal, self._shelf, self.relay = why, None, None
-        if self._promised:
-            self._promised.lock.close()
-            self._promised = None
+        """Stop serving, and tell whoever asks why."""
+        self._refusal, self._server, self.relay = PeerRefusal(why), None, None
+        if self._offered:
+            self._offered.lock.close()
+            self._offered = None
 
-    def vouches_for(self, entry: Entry) -> bool:
-        """Whether its files have just been counted."""
-        return self._promised is not None and self._promised.entry.key == entry.key
+    def has_counted(self, entry: Entry) -> bool:
+        """Whether the entry's files have just been counted, and found complete."""
+        return self._offered is not None and self._offered.entry.key == entry.key
 
-    def agree(self, outdated: float | None) -> StagingPlan:
-        """From the first node, or else alone. `outdated` names a listing that will not do."""
-        context, question = self._context, {"ask": "terms", "outdated": outdated}
-        found = self._ask(0, question) if context.network.peers else None
-        if found is None:
-            if context.network.peers:
-                self._meter.warn(f"{context.job.nodes[0].name} cannot be reached; staging alone")
-            found = self._lister.settle([context.index], self._ask, self._fetch_manifest)
-        return StagingPlan(**found)
+    # Asking
 
-    def _ask(self, node: int, question: Json) -> Json | None:
+    def get_plan(self, outdated: float | None) -> StagingPlan:
+        """Get the plan from the first node, or else make one alone. See `GetPlan`."""
         context = self._context
-        limit_s = _HOLDINGS_S if question["ask"] == "holdings" else math.inf
-        if node == context.index:
-            return outcome(lambda: self.answer(question), context.stop, math.inf)
-        return ask_peer(context.network.dial(node), self._request | question, context.stop, limit_s)
+        if context.network.peers:
+            if plan := self._ask(0, GetPlan(self._name, outdated), Deadline()):
+                return plan
+            self._meter.warn(f"{context.job.nodes[0].name} cannot be reached; staging alone")
+        return self._lister.make_plan([context.index], self._ask_holdings, self._fetch_manifest)
 
-    def manifest(self, terms: StagingPlan) -> Manifest:
-        """Handed down a binary tree of the nodes, since it may be large."""
-        index, version = self._context.index, terms.fingerprint
-        began = time.monotonic()
-        parent = (index - 1) // 2
+    def _ask_holdings(self, node: int, version: str, sample: ListedFile | None) -> Holdings | None:
+        """The limit leaves out a node whose mount hangs while it counts its copy's files."""
+        request = GetHoldings(self._name, version, sample)
+        return self._ask(node, request, Deadline(self._timing.stuck_s))
+
+    def _ask(
+        self, node: int, request: Request[T | NotYet | PeerError], deadline: Deadline
+    ) -> T | None:
+        """Ask any node. This one is asked directly, and has as long as it takes."""
+        context, timing = self._context, self._timing
+        if node == context.index:
+            return ask_until_done(
+                lambda: context.network.ask_self(request), Deadline(), timing, context.stop
+            )
+        with contextlib.closing(context.network.dial(node)) as client:
+            return ask_until_done(lambda: client.ask(request), deadline, timing, context.stop)
+
+    def get_manifest(self, plan: StagingPlan) -> Manifest:
+        """Get the whole manifest. It may be large, so it is handed down a binary tree of nodes."""
+        index, version = self._context.index, plan.fingerprint
+        parent, parent_deadline = (index - 1) // 2, Deadline(self._timing.quick_call_s)
         while version not in self._lister.manifests and index and self._context.network.peers:
-            patient = time.monotonic() - began < _PARENT_WAIT_S and parent not in terms.out
-            if found := self._fetch_manifest(parent if patient else 0, version):
+            giver = 0 if parent_deadline.expired or parent in plan.absent else parent
+            if found := self._fetch_manifest(giver, version):
                 self._lister.manifests = {version: found}
-            elif not (patient and parent):
+            elif giver == 0:
                 break
             elif self._context.stop.wait(0.05):
                 raise Stopped("Stopped on request.")
@@ -116,101 +148,106 @@ class PeerService:
 
     def _fetch_manifest(self, node: int, version: str) -> Manifest | None:
         with contextlib.closing(self._context.network.dial(node)) as client:
-            answer = client.exchange({**self._request, "ask": "manifest", "fingerprint": version})
-            if not answer or "size" not in answer:
-                return None
-            chunks, folder = client.body(answer["size"]), self._context.cache.scratch.root
-            with contextlib.suppress(ConnectionError, *DAMAGED):
-                if (found := Manifest.from_chunks(chunks, folder)).crc32 == answer["crc32"]:
-                    return found
+            if head := client.ask(GetManifest(self._name, version)):
+                chunks, folder = client.body(head.size_bytes), self._context.cache.scratch.root
+                with contextlib.suppress(ConnectionError, *DAMAGED):
+                    if (found := Manifest.from_chunks(chunks, folder)).crc32 == head.crc32:
+                        return found
         return None
 
-    def answer(self, request: Json) -> Json:
-        ask = request["ask"]
-        if ask == "terms":
-            if request["outdated"] is not None and request["outdated"] == self._listed_at:
-                self._round, self._listed_at = self._round + 1, None
-            return self._slow.answer(self._round, self._settle)
-        if ask == "holdings":
-            version = request["fingerprint"]
-            return self._slow.answer(version, lambda: self._holdings(version, request["sample"]))
-        if ask == "manifest":
-            return self._manifest_answer(request["fingerprint"])
-        shelf = self._shelf
-        if self._refusal:
-            return {"refusal": self._refusal}
-        if ask == "block":
-            if (relay := self.relay) and relay[0] == request["key"]:
-                return relay[1].answer(request)
-            time.sleep(0.05)
-            return {"pending": True}
-        if shelf and shelf.entry.key == request["key"]:
-            if ask == "parts":
-                return shelf.parts(request["wanted"])
-            news = shelf.news(request["known"], request["wait"])
-        else:
-            self._opened.wait(0.2 if shelf else 2)
-            news = {"ids": [], "complete": False}
-        elsewhere = self._context.staging not in (None, self._request["dataset"])
-        return {**news, "pulse": self._meter.pulse, "preparing": self._preparing or elsewhere}
+    # Answering
 
-    def _settle(self) -> Json:
-        def ask(node: int, question: Json) -> Json | None:
+    def answer(self, request: StagingRequest) -> object:
+        match request:
+            case GetPlan():
+                if request.outdated is not None and request.outdated == self._listed_at:
+                    self._round, self._listed_at = self._round + 1, None
+                return self._planning.answer(self._round, self._plan_for_all)
+            case GetHoldings(fingerprint=version, sample=sample):
+                return self._counting.answer(version, lambda: self._holdings(version, sample))
+            case GetManifest():
+                return self._send_manifest(request.fingerprint)
+            case GetOffer():
+                return self._refusal or self._offer(request)
+            case GetParts():
+                server = self._server
+                serves = server and server.entry.key == request.key
+                return server.parts(request.wanted) if server and serves else None
+            case GetChunk():
+                return self._refusal or self._send_chunk(request)
+
+    def _plan_for_all(self) -> StagingPlan:
+        def ask(node: int, version: str, sample: ListedFile | None) -> Holdings | None:
             try:
-                return self._ask(node, question)
+                return self._ask_holdings(node, version, sample)
             except Stopped:
                 raise
             except NodestageError:
                 return None  # its own step will say what is wrong with it
 
         nodes = list(range(len(self._context.job.nodes)))
-        terms = self._lister.settle(nodes, ask, self._fetch_manifest)
-        self._listed_at = terms["listed_at"]
-        return terms
+        plan = self._lister.make_plan(nodes, ask, self._fetch_manifest)
+        self._listed_at = plan.listed_at
+        return plan
 
-    def _manifest_answer(self, version: str) -> Json:
-        manifest, shelf = self._lister.manifests.get(version), self._shelf
-        for entry in (shelf and shelf.entry, self._same_seat):
+    def _send_manifest(self, version: str) -> WithBody[ManifestHead] | None:
+        manifest, server = self._lister.manifests.get(version), self._server
+        for entry in (server and server.entry, self._earlier_share):
             if not manifest and entry and entry.fingerprint == version:
                 manifest = Manifest.stored_at(entry.manifest)
         if not manifest:
-            return {"none": True}
-        return {"size": manifest.size_bytes, "crc32": manifest.crc32, rpc.BODY: manifest.chunks()}
+            return None
+        return WithBody(ManifestHead(manifest.size_bytes, manifest.crc32), manifest.chunks())
 
-    def _holdings(self, version: str, sample: list[object] | None) -> Json:
-        """A copy that is offered is leased, so that it stays until the peers have it."""
-        cache, immutable = (
-            self._context.cache,
-            self._context.job.datasets[self._request["dataset"]].immutable,
-        )
-        has, share = False, None
+    def _offer(self, request: GetOffer) -> PartOffer:
+        server, wait_s = self._server, self._timing.long_poll_s
+        if server and server.entry.key == request.key:
+            ids, complete = server.parts_after(request.known, wait_s if request.wait else 0)
+        else:
+            self._server_made.wait(wait_s / 10 if server else wait_s)
+            ids, complete = [], False
+        on_another_dataset = self._context.staging not in (None, self._name)
+        preparing = self._preparing or on_another_dataset
+        return PartOffer(ids, complete, self._meter.progress_marker, preparing)
+
+    def _send_chunk(self, request: GetChunk) -> WithBody[ChunkHead] | NotYet | PeerRefusal:
+        if (relay := self.relay) and relay.fingerprint == request.fingerprint:
+            return relay.answer(request)
+        time.sleep(0.05)  # or the asker would spin
+        return NotYet()
+
+    def _holdings(self, version: str, sample: ListedFile | None) -> Holdings:
+        """Say what this node has. A copy that it offers is leased, to stay until peers have it."""
+        cache, immutable = self._context.cache, self._context.job.datasets[self._name].immutable
+        has_version, share = False, None
         if newest := cache.lease_newest(self._source_id, version):
             facts = newest.entry.facts()
             share = facts.share
-            if has := immutable or newest.entry.census() == (facts.files, facts.bytes):
-                self._promised = newest
+            if has_version := immutable or newest.entry.count_files() == (facts.files, facts.bytes):
+                self._offered = newest
                 self.open(newest.entry)
             else:
                 newest.lock.close()
         copies = [e for e in cache.entries() if e.source_id == self._source_id and e.published]
-        self._same_seat = max(
-            filter(self._is_from_this_seat, copies), key=lambda e: e.last_used, default=None
+        earlier = self._earlier_share = max(
+            filter(self._is_own_share, copies), key=lambda e: e.last_used, default=None
         )
-        return {
-            "has": has,
-            "share": share,
-            "has_older": bool(copies),
-            "same_seat": self._same_seat and self._same_seat.fingerprint,
-            "sees_source": sample is None or self._sees(FileInfo(*sample)),  # type: ignore[arg-type]
-            "room_bytes": cache.room_bytes(),
-        }
+        return Holdings(
+            has_version=has_version,
+            share=share,
+            has_any_version=bool(copies),
+            earlier_share=earlier.fingerprint if earlier else None,
+            sees_source=sample is None or self._sees(FileInfo(*sample)),
+            available_bytes=cache.available_bytes(),
+        )
 
-    def _is_from_this_seat(self, entry: Entry) -> bool:
-        share, ranks = entry.facts().share or {}, [node.ranks for node in self._context.job.nodes]
-        return (share.get("ranks"), share.get("index")) == (ranks, self._context.index)
+    def _is_own_share(self, entry: Entry) -> bool:
+        """Whether the entry is a share for this node's index, among nodes with these ranks."""
+        share, ranks = entry.facts().share, [node.ranks for node in self._context.job.nodes]
+        return share is not None and (share.ranks, share.index) == (ranks, self._context.index)
 
     def _sees(self, file: FileInfo) -> bool:
-        """A path may be another folder, or none, on another node."""
+        """Whether this node can read the file. A path may be another folder, or none, here."""
         try:
             b"".join(self._store.read(file, 0, 1))
         except NodestageError:

@@ -1,6 +1,6 @@
-"""Sharing out a changed source so that each sample stays on the node that has it. Pure.
+"""Partitioning a changed source so that each sample stays on the node that has it. Pure.
 
-Dealt afresh, one new file would move most of those after it.
+Partitioned from scratch, one new file would move most of those after it.
 """
 
 from __future__ import annotations
@@ -23,15 +23,18 @@ def repartition(
     selection: Selection,
     weights: Sequence[float],
 ) -> str:
-    """Each dealt file's node, packed as text. Empty if a fresh deal is the same, or is needed."""
+    """Return the node of each file that goes to one only, packed as text.
+
+    It is empty if partitioning from scratch gives the same, or is needed for even shares.
+    """
     keeping, fresh = Partitioner(weights), Partitioner(weights)
     for node, its_files in held.items():
         for file in its_files:
-            if selection.deals(file.path):
+            if selection.goes_to_one_node(file.path):
                 keeping.pin(file.path, node)
     owners, differs = array("H"), False
     for path, size, _ in files:
-        if selection.deals(path):
+        if selection.goes_to_one_node(path):
             owners.append(keeping.node_of(path, size or 0))
             differs |= owners[-1] != fresh.node_of(path, size or 0)
     if not differs or keeping.excess > _MOST_EXCESS * fresh.excess:
@@ -42,11 +45,11 @@ def repartition(
 def own_files(
     files: Iterable[FileInfo], owners: str, selection: Selection, node: int
 ) -> Iterator[FileInfo]:
-    """What a node stages: its share by `repartition` or by a fresh deal, and what all nodes get."""
-    dealt = iter(array("H", zlib.decompress(base64.b64decode(owners)))) if owners else None
+    """Yield a node's share, by `owners` or else from scratch, and the files that all nodes get."""
+    owner_of_next = iter(array("H", zlib.decompress(base64.b64decode(owners)))) if owners else None
     for file in files:
-        if dealt and selection.deals(file.path):
-            if next(dealt) == node:
+        if owner_of_next and selection.goes_to_one_node(file.path):
+            if next(owner_of_next) == node:
                 yield file
         elif selection.unpacks(file.path) or selection.keeps(file.path, file.size or 0):
             yield file

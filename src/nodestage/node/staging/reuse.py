@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nodestage.node.cache.entry import Entry
-from nodestage.node.cache.ledger import Part, head_of
-from nodestage.node.transfer.manifest import Manifest, Unit
+from nodestage.node.cache.ledger import Part, PartHead
+from nodestage.node.transfer.manifest import Manifest, Unit, UnitKind
 from nodestage.node.transfer.part_tracker import LACKING, PartTracker
 from nodestage.node.transfer.tree import TreeWriter
+from nodestage.protocol.peers import ListedFile
 
 # A file as it was listed, where in it the unit starts, and the unit's parts or the file's CRC-32.
-_Held = tuple[bytes, int, tuple[str, int | None, str], list[Part] | int]
+_Held = tuple[bytes, int, ListedFile, list[Part] | int]
 
 
 def take_over(
@@ -22,16 +23,21 @@ def take_over(
     entry: Entry,
     manifest: Manifest,
     tree: TreeWriter,
-    board: PartTracker,
+    tracker: PartTracker,
     basename: str,
 ) -> int:
-    """Both manifests are in order, so they are walked together. Returns the bytes saved."""
+    """Link in what has not changed, and return the bytes saved.
+
+    Both manifests are in order, so they are walked together.
+    """
     if (before := Manifest.stored_at(older.manifest)) is None:
         return 0
-    held = _holdings(older, before)
-    # An archive's members are dealt by themselves, whatever became of the other files.
-    shares = [{**(each.facts().share or {}), "deal": None} for each in (older, entry)]
-    same_share = shares[0] == shares[1]
+    held = _held_files(older, before)
+    # An archive's members are partitioned by themselves, whatever became of the other files.
+    old, new = (
+        s and replace(s, owners_digest="") for s in (older.facts().share, entry.facts().share)
+    )
+    same_share = old == new
     current, saved_bytes = next(held, None), 0
     for number, unit in enumerate(manifest.units()):
         found: list[list[Part] | int | None] = []
@@ -41,9 +47,13 @@ def take_over(
                 current = next(held, None)
             same = current and current[:2] == place and current[2] == tuple(file) and file[2]
             found.append(current[3] if current and same else None)
-        untouched = number in board.missing and number not in board.kept
-        if untouched and not board.cursors.get(number) and (same_share or unit.kind != "archive"):
-            saved_bytes += _link_unit(older, tree, board, number, unit, found, basename)
+        untouched = number in tracker.missing and number not in tracker.kept
+        if (
+            untouched
+            and not tracker.cursors.get(number)
+            and (same_share or unit.kind is not UnitKind.ARCHIVE)
+        ):
+            saved_bytes += _link_unit(older, tree, tracker, number, unit, found, basename)
     return saved_bytes
 
 
@@ -51,21 +61,21 @@ def _sort_key(path: str) -> bytes:
     return path.encode("utf-8", "surrogateescape")
 
 
-def _holdings(older: Entry, manifest: Manifest) -> Iterator[_Held]:
+def _held_files(older: Entry, manifest: Manifest) -> Iterator[_Held]:
     offsets: dict[int, list[int]] = {}
     for offset, line in older.ledger.lines():
-        offsets.setdefault(head_of(line)["unit"], []).append(offset)
+        offsets.setdefault(PartHead.decode(line).unit, []).append(offset)
     for number, unit in enumerate(manifest.units()):
         parts = [Part.decode(next(older.ledger.lines(at))[1]) for at in offsets.get(number, [])]
         for index, (path, size, version) in enumerate(unit.files if parts else []):
-            what = parts[0].pieces[index][3] if unit.kind == "files" else parts
+            what = parts[0].ranges[index][3] if unit.kind is UnitKind.FILES else parts
             yield _sort_key(path), unit.offset, (path, size, version), what
 
 
 def _link_unit(
     older: Entry,
     tree: TreeWriter,
-    board: PartTracker,
+    tracker: PartTracker,
     number: int,
     unit: Unit,
     found: list[list[Part] | int | None],
@@ -80,19 +90,21 @@ def _link_unit(
         except (FileNotFoundError, PermissionError):  # purged, or a file system without links
             return False
 
-    if unit.kind == "files":
-        kept = board.kept[number] = array("q", [LACKING] * len(found))
+    if unit.kind is UnitKind.FILES:
+        kept = tracker.kept[number] = array("q", [LACKING] * len(found))
         for index, ((path, size, _), crc32) in enumerate(zip(unit.files, found, strict=True)):
             if isinstance(crc32, int) and link(path or basename, size):
                 kept[index] = crc32
         return sum(f[1] or 0 for f, crc32 in zip(unit.files, kept, strict=True) if crc32 != LACKING)
     if not isinstance(parts := found[0], list) or (parts[0].start is None) == (
-        unit.kind == "archive"
+        unit.kind is UnitKind.ARCHIVE
     ):
         return 0
-    size = None if unit.kind == "archive" else unit.files[0][1]
-    if not all(link(path, size) for path in {piece[0] for part in parts for piece in part.pieces}):
+    size = None if unit.kind is UnitKind.ARCHIVE else unit.files[0][1]
+    if not all(
+        link(path, size) for path in {range_[0] for part in parts for range_ in part.ranges}
+    ):
         return 0
     for part in parts:
-        board.record(replace(part, unit=number))
+        tracker.record(replace(part, unit=number))
     return unit.size_bytes

@@ -16,14 +16,14 @@ _SHARD = re.compile(r"\.(idx|index|tar|tgz|tfrecords?|rec|bin|jsonl)(\.|\Z)|-\d+
 
 
 def _matcher(patterns: Sequence[str]) -> re.Pattern[str]:
-    """A pattern matches a path, or a folder above it. Without a slash it matches at any depth."""
+    """Compile patterns. Each matches a path or a folder above it; with no slash, at any depth."""
 
     def translated(pattern: str) -> str:
         first, *others = pattern.removeprefix("./").strip("/").split("**/")
         forms = [first]
-        for piece in others[:4]:  # `**/` is any number of whole folders, or none
-            forms = [form + gap + piece for form in forms for gap in ("", "*/")]
-        rest = "".join(f"*/{piece}" for piece in others[4:])
+        for segment in others[:4]:  # `**/` is any number of whole folders, or none
+            forms = [form + gap + segment for form in forms for gap in ("", "*/")]
+        rest = "".join(f"*/{segment}" for segment in others[4:])
         either = (fnmatch.translate(form + rest + end) for form in forms for end in ("", "/*"))
         anywhere = "" if "/" in pattern.rstrip("/") else "(?s:.*/)?"
         return f"{anywhere}(?:{'|'.join(either)})"
@@ -32,14 +32,14 @@ def _matcher(patterns: Sequence[str]) -> re.Pattern[str]:
 
 
 def sample_keys(path: str) -> list[str]:
-    """Files that share a key stay together: `7.jpg` and `7.cls`; a shard and its index."""
+    """Return the keys that keep files together: `7.jpg` and `7.cls`; a shard and its index."""
     folder, _, name = path.rpartition("/")
     stem = _SUFFIXES.sub("", name)  # `cat.0.jpg` and `cat.1.jpg` are two samples
     return [f"{folder}/{stem}", *([stem] if _SHARD.search(name) else [])]
 
 
 class Partitioner:
-    """Deals samples out in the order met, each to the node that is furthest below its share.
+    """Assigns samples in the order met, each to the node that is furthest below its share.
 
     A class's files come together in a listing, so every node gets its share of every class.
     """
@@ -47,7 +47,7 @@ class Partitioner:
     def __init__(self, weights: Sequence[float]) -> None:
         self._weights = weights
         self._loads = [0.0] * len(weights)
-        self._dealt: dict[str, int] = {}
+        self._owners: dict[str, int] = {}
 
     @property
     def excess(self) -> float:
@@ -56,29 +56,31 @@ class Partitioner:
         return max(load / weight for load, weight in pairs) / (sum(self._loads) or 1)
 
     def pin(self, path: str, node: int) -> None:
-        self._dealt.update(dict.fromkeys(sample_keys(path), node))
+        self._owners.update(dict.fromkeys(sample_keys(path), node))
 
     def node_of(self, path: str, size_bytes: int) -> int:
         keys, cost = sample_keys(path), max(size_bytes, _LEAST_COST_BYTES)
-        node = next((self._dealt[key] for key in keys if key in self._dealt), None)
+        node = next((self._owners[key] for key in keys if key in self._owners), None)
         if node is None:
             pairs = zip(self._loads, self._weights, strict=True)
             after = [(load + cost / 2) / weight for load, weight in pairs]
             node = after.index(min(after))
-        self._dealt.update(dict.fromkeys(keys, node))
+        self._owners.update(dict.fromkeys(keys, node))
         self._loads[node] += cost
         return node
 
 
-def weigh(ranks: Sequence[int], rooms: Sequence[float], size_bytes: float) -> list[float] | None:
-    """Shares follow the ranks, and room only caps them. None if the rooms do not add up."""
-    if sum(rooms) < size_bytes or min(rooms) <= 0:
+def weigh(
+    ranks: Sequence[int], capacities: Sequence[float], size_bytes: float
+) -> list[float] | None:
+    """Return shares that follow the ranks, capped by capacity. None if the data does not fit."""
+    if sum(capacities) < size_bytes or min(capacities) <= 0:
         return None
     shares: dict[int, float] = {}
     while open_ := [node for node in range(len(ranks)) if node not in shares]:
         left, total = size_bytes - sum(shares.values()), sum(ranks[node] for node in open_)
         fair = {node: left * ranks[node] / total for node in open_}
-        capped = {node: rooms[node] for node in open_ if fair[node] > rooms[node]}
+        capped = {node: capacities[node] for node in open_ if fair[node] > capacities[node]}
         if not capped and not shares:
             return [count / sum(ranks) for count in ranks]
         shares |= capped or fair
@@ -92,7 +94,7 @@ class Selection:
         """With `weights`, the node of this index keeps only its share."""
         self.nested = dataset.unpack == "nested"
         self.narrows = bool(dataset.include or dataset.exclude or weights)
-        self.dealer = Partitioner(weights) if weights else None
+        self.partitioner = Partitioner(weights) if weights else None
         self._dataset = dataset
         self._basename = basename
         self._weights = weights
@@ -107,34 +109,34 @@ class Selection:
         return self._dataset.unpack != "never" and is_archive(self._basename)
 
     def allows(self, path: str, packed: bool = False) -> bool:
-        """An archive is opened unless it is excluded: `include` is for what is in it."""
+        """Whether the patterns allow a path. For an archive, `include` applies to what is in it."""
         included = packed or self._include is None or self._include.match(path)
         return bool(included) and not self._exclude.match(path)
 
-    def deals(self, listed: str) -> bool:
+    def goes_to_one_node(self, listed: str) -> bool:
         """Whether a listed file goes to one node only, when there are shares."""
         return (
             not self.unpacks(listed) and self.allows(listed) and not self._everywhere.match(listed)
         )
 
     def keeps(self, path: str, size_bytes: int) -> bool:
-        """Every node must ask about the same files in the same order."""
+        """Whether this node keeps a file. All must ask about the same files in the same order."""
         if not self.allows(path):
             return False
-        if self.dealer is None or self._everywhere.match(path):
+        if self.partitioner is None or self._everywhere.match(path):
             return True
-        return self.dealer.node_of(path, size_bytes) == self._index
+        return self.partitioner.node_of(path, size_bytes) == self._index
 
-    def afresh(self, salt: int) -> Selection:
-        """For one archive's members. `salt` keeps many small archives from favouring one node."""
+    def for_archive(self, salt: int) -> Selection:
+        """Start anew for an archive. `salt` keeps many small ones from favouring one node."""
         made = Selection(self._dataset, self._basename, self._weights, self._index)
-        if made.dealer and salt:
+        if made.partitioner and salt:
             for number in range(salt % (4 * len(self._weights))):
-                made.dealer.node_of(f"\0{number}", 0)
+                made.partitioner.node_of(f"\0{number}", 0)
         return made
 
     def why_empty(self, url: str) -> str:
-        if self.dealer:
+        if self.partitioner:
             return f"{url} has too few files to give this node a share. Use `placement: replicate`."
         if self.narrows:
             return f"No file of {url} is left by `include` and `exclude`. Check the patterns."

@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterable, Iterator
 from nodestage.errors import NodestageError, Stopped, TransientError
 from nodestage.node.archives import formats
 from nodestage.node.archives.limits import DEEPEST_NESTING, Expansion
-from nodestage.node.archives.members import Member
+from nodestage.node.archives.members import ArchiveMember, MemberKind
+from nodestage.node.archives.sniffing import HEAD_BYTES
 from nodestage.node.archives.streams import Chunks, seekable
-from nodestage.node.cache.eviction import NoRoom
-from nodestage.node.cache.ledger import FINISHED, Part, Piece
+from nodestage.node.cache.eviction import NoSpace
+from nodestage.node.cache.ledger import FINISHED, Part, Range
 from nodestage.node.staging.selection import Selection
 from nodestage.node.transfer.origin import OriginReader
 from nodestage.node.transfer.tree import TreeWriter, check_link, inside_path
 from nodestage.stores import FileInfo
 
-_HEAD_BYTES = 512
 _PART_FILES = 1000
 _PART_BYTES = 8 << 20
 _UNUSUAL = re.compile(r"^[./]|/[./]|\0|^$").search
@@ -41,7 +41,7 @@ class Unpacker:
         self._origin = origin
         self._file = file
         self._tree = tree
-        self._selection = selection.afresh(zlib.crc32(os.fsencode(file.path)))
+        self._selection = selection.for_archive(zlib.crc32(os.fsencode(file.path)))
         self._sources = sources
         self._expansion = Expansion(file.size or 0)
 
@@ -50,27 +50,27 @@ class Unpacker:
         into = formats.without_suffix(inside_path(self._file.path))
         self._record = record
         self._begin_part(unit, cursor)
-        # Shares are dealt in order, so a resumed node must meet the earlier members again.
-        self._done_to = cursor if self._selection.dealer else 0
+        # Shares are assigned in order, so a resumed node must meet the earlier members again.
+        self._done_to = cursor if self._selection.partitioner else 0
         try:
             for member in self._members(cursor - self._done_to, into):
                 self._replaying = member.cursor <= self._done_to
                 self._apply(member, into, self._file.path, 1)
                 if self._part_is_full() and not self._replaying:
                     self._finish_part(member.cursor)
-        except (NoRoom, Stopped, TransientError):
+        except (NoSpace, Stopped, TransientError):
             raise
         except NodestageError as error:
             url = self._origin.store.url_of(self._file.path)
             raise type(error)(f"Cannot unpack {url}: {error}") from error
         self._finish_part(FINISHED)
 
-    def _members(self, cursor: int, into: str) -> Iterator[Member]:
+    def _members(self, cursor: int, into: str) -> Iterator[ArchiveMember]:
         origin, file = self._origin, self._file
         if file.size is None:
             yield from self._spooled(self._measured(origin.read(file, 0, None)), cursor, into)
             return
-        head = b"".join(origin.read(file, 0, min(_HEAD_BYTES, file.size)))
+        head = b"".join(origin.read(file, 0, min(HEAD_BYTES, file.size)))
 
         def open_at(start: int) -> Chunks:
             if start < len(head):
@@ -85,27 +85,27 @@ class Unpacker:
             self._expansion.packed_bytes += len(chunk)
             yield chunk
 
-    def _spooled(self, chunks: Iterable[bytes], cursor: int, into: str) -> Iterator[Member]:
-        """For an archive that cannot be read at will: one inside another, or of unknown size."""
-        budget = self._tree.budget
+    def _spooled(self, chunks: Iterable[bytes], cursor: int, into: str) -> Iterator[ArchiveMember]:
+        """Read through a temporary file an archive that is inside another, or of unknown size."""
+        reservation = self._tree.reservation
         size_bytes = 0
         with tempfile.TemporaryFile(dir=self._tree.root.parent) as spool:
             for chunk in chunks:
-                budget.spend(len(chunk), 0)
+                reservation.spend(len(chunk), 0)
                 size_bytes += spool.write(chunk)
             spool.seek(0)
             with open(spool.fileno(), "rb", closefd=False) as stream:
-                head = os.pread(spool.fileno(), _HEAD_BYTES, 0)
+                head = os.pread(spool.fileno(), HEAD_BYTES, 0)
                 yield from self._read(stream, head, cursor, into)
-        budget.spend(-size_bytes, 0)
+        reservation.spend(-size_bytes, 0)
 
     def _read(
         self, stream: io.BufferedReader, head: bytes, cursor: int, into: str
-    ) -> Iterator[Member]:
+    ) -> Iterator[ArchiveMember]:
         def announce(files: list[tuple[str, int]]) -> None:
             paths = ((posixpath.join(into, inside_path(name)), size) for name, size in files)
             if not self._selection.narrows:
-                self._tree.budget.expect(self._tree.space_for(paths))
+                self._tree.reservation.expect(self._tree.space_for(paths))
 
         def warn(sign: str) -> None:
             name = f"the archive for {into}/" if into else self._origin.store.url
@@ -115,19 +115,19 @@ class Unpacker:
 
         return formats.members(stream, head, cursor, self._expansion, announce, warn)
 
-    def _apply(self, member: Member, into: str, source: str, depth: int) -> None:
+    def _apply(self, member: ArchiveMember, into: str, source: str, depth: int) -> None:
         if self._origin.halt.is_set():
             raise Stopped("Stopped on request.")
-        if member.files:
+        if member.kind is MemberKind.SMALL_FILES:
             self._apply_small(member, into, source, depth)
             return
         selection, path = (
             self._selection,
             posixpath.join(into, inside_path(member.name)).rstrip("/"),
         )
-        if member.kind == "folder":
+        if member.kind is MemberKind.FOLDER:
             self._part.folders += [] if selection.narrows else [path]
-        elif member.kind == "special":
+        elif member.kind is MemberKind.SPECIAL:
             if selection.allows(path):
                 raise NodestageError(f"{member.name!r} is a device or a pipe. Leave it out.")
         elif member.chunks and selection.nested and formats.is_archive(path):
@@ -135,28 +135,28 @@ class Unpacker:
                 self._unpack_inner(path, member.chunks, depth + 1)
         elif member.chunks:
             if selection.keeps(path, member.size) and not self._replaying:
-                self._claim(path, source)
-                self._tree.budget.foresee(member.size)
+                self._note_source(path, source)
+                self._tree.reservation.expect_file(member.size)
                 self._note(self._tree.write(path, member.chunks))
         elif selection.allows(path) and not self._replaying:
             self._apply_link(member, path, into)
 
-    def _apply_link(self, member: Member, path: str, into: str) -> None:
-        if self._selection.dealer:
+    def _apply_link(self, member: ArchiveMember, path: str, into: str) -> None:
+        if self._selection.partitioner:
             raise NodestageError(
                 f"{path!r} is a link, and its target may fall to another node. Pack the file "
                 "itself (tar -h --hard-dereference), or name the link in `exclude`."
             )
-        if member.kind == "link":
+        if member.kind is MemberKind.LINK:
             check_link(path, member.target)
             self._part.links.append((path, member.target))
         else:
             target = posixpath.join(into, inside_path(member.target))
-            self._note(pieces := self._tree.hard_link(path, target))
-            self._expansion.add(sum(piece[2] for piece in pieces))  # peers get it as a copy
+            self._note(ranges := self._tree.hard_link(path, target))
+            self._expansion.add(sum(range_[2] for range_ in ranges))  # peers get it as a copy
             self._part.replaces |= path == target
 
-    def _apply_small(self, member: Member, into: str, source: str, depth: int) -> None:
+    def _apply_small(self, member: ArchiveMember, into: str, source: str, depth: int) -> None:
         selection, prefix = self._selection, f"{into}/" if into else ""
         batch: list[tuple[str, memoryview]] = []
         for name, data, cursor in member.files:
@@ -167,13 +167,16 @@ class Unpacker:
             if selection.nested and formats.is_archive(path):
                 self._write_small(batch)
                 self._apply(
-                    Member(name, "file", cursor, chunks=iter([bytes(data)])), into, source, depth
+                    ArchiveMember(name, MemberKind.FILE, cursor, chunks=iter([bytes(data)])),
+                    into,
+                    source,
+                    depth,
                 )
             elif (
                 not selection.narrows or selection.keeps(path, len(data))
             ) and not self._replaying:
                 if self._sources is not None:
-                    self._claim(path, source)
+                    self._note_source(path, source)
                 batch.append((path, data))
         self._write_small(batch)
 
@@ -182,11 +185,11 @@ class Unpacker:
         self._note([(path, 0, len(data), zlib.crc32(data)) for path, data in batch])
         batch.clear()
 
-    def _note(self, pieces: list[Piece]) -> None:
-        self._part.pieces += pieces
-        self._part_bytes += sum(piece[2] for piece in pieces)
+    def _note(self, ranges: list[Range]) -> None:
+        self._part.ranges += ranges
+        self._part_bytes += sum(range_[2] for range_ in ranges)
 
-    def _claim(self, path: str, source: str) -> None:
+    def _note_source(self, path: str, source: str) -> None:
         if self._sources is not None and self._sources.setdefault(path, source) != source:
             both = " and ".join(s or "the source itself" for s in (self._sources[path], source))
             raise NodestageError(f"{path!r} would come from both {both}. Remove or rename one.")
@@ -200,7 +203,7 @@ class Unpacker:
         try:
             for member in self._spooled(chunks, 0, into):
                 self._apply(member, into, path, depth)
-        except (NoRoom, Stopped, TransientError):
+        except (NoSpace, Stopped, TransientError):
             raise
         except NodestageError as error:
             raise type(error)(f"in {path!r}: {error}") from error
@@ -209,7 +212,7 @@ class Unpacker:
         # The ledger applies a part's links after its files, so a link ends its part.
         part = self._part
         return (
-            len(part.pieces) >= _PART_FILES or self._part_bytes >= _PART_BYTES or bool(part.links)
+            len(part.ranges) >= _PART_FILES or self._part_bytes >= _PART_BYTES or bool(part.links)
         )
 
     def _begin_part(self, unit: int, start: int) -> None:

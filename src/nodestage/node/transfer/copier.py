@@ -1,4 +1,4 @@
-"""Copying small files from a path. It also runs as a helper process, clear of the agent's GIL.
+"""Copying small files from a path. It also runs as a process of its own, clear of the agent's GIL.
 
 So it imports nothing of ours, and little else.
 """
@@ -13,7 +13,7 @@ _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def copy_files(source: str, target: str, files: "list[tuple[str, int, str]]") -> "list[int]":
-    """Each file's CRC-32. The list ends early, in CHANGED, at one that is not as it was listed."""
+    """Copy the files, and return their CRC-32s. At one that is not as listed, end with CHANGED."""
     checksums: list[int] = []
     # Each folder is looked up once, which on a network's file system saves a call for each level.
     opened = None
@@ -49,7 +49,7 @@ def copy_files(source: str, target: str, files: "list[tuple[str, int, str]]") ->
 
 
 def write_file(path: str, data: "bytes | memoryview", folder: "int | None" = None) -> bool:
-    """True if it took the place of another. That one is unlinked: it may be another copy's too."""
+    """Write a file, and say if it replaced one. That is unlinked: another copy may share it."""
     replaced = False
     try:
         fd = os.open(path, _CREATE, 0o444, dir_fd=folder)

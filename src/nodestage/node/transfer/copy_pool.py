@@ -8,7 +8,6 @@ import queue
 import subprocess
 import sys
 import threading
-import time
 from typing import Any
 
 from nodestage.errors import TransientError
@@ -22,7 +21,7 @@ class CopyPool:
     def __init__(self, count: int) -> None:
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._slow = threading.Event()
-        self._returned_at = 0.0
+        self._copies_done = 0  # a progress marker
         self._processes: list[Any] = []
         for _ in range(count):
             self._idle.put(None)
@@ -30,43 +29,43 @@ class CopyPool:
             self._slow.set()
 
     def copy(self, source: str, target: str, files: list[Any]) -> list[int]:
-        """As `copier.copy_files`: in a helper, or in this thread once the helpers prove slow."""
+        """Run `copier.copy_files` in a process, or in this thread once the source proves slow."""
         patience_s = max(len(files) * _SLOW_FILE_S, 0.25)
         while not self._slow.is_set():
-            returned_at = self._returned_at
+            copies_done = self._copies_done
             try:
-                helper = self._idle.get(timeout=patience_s)
+                process = self._idle.get(timeout=patience_s)
             except queue.Empty:
-                if returned_at == self._returned_at:
+                if copies_done == self._copies_done:
                     self._slow.set()
                 continue
-            helper = helper or self._start()
+            process = process or self._start()
             try:
-                return self._ask(helper, marshal.dumps((source, target, files)))
+                return self._ask(process, marshal.dumps((source, target, files)))
             finally:
-                self._returned_at = time.monotonic()
-                self._idle.put(helper)
+                self._copies_done += 1
+                self._idle.put(process)
         return copier.copy_files(source, target, files)
 
     def _start(self) -> Any:
         command = [sys.executable, "-I", "-S", copier.__file__]
-        helper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._processes.append(helper)
-        return helper
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._processes.append(process)
+        return process
 
     @staticmethod
-    def _ask(helper: Any, request: bytes) -> list[int]:
-        helper.stdin.write(len(request).to_bytes(8, "big") + request)
-        helper.stdin.flush()
-        if not (size := int.from_bytes(helper.stdout.read(8), "big")):
+    def _ask(process: Any, request: bytes) -> list[int]:
+        process.stdin.write(len(request).to_bytes(8, "big") + request)
+        process.stdin.flush()
+        if not (size := int.from_bytes(process.stdout.read(8), "big")):
             raise TransientError("A copying process was killed.")
-        answer = marshal.loads(helper.stdout.read(size))
+        answer = marshal.loads(process.stdout.read(size))
         if isinstance(answer, tuple):
             raise OSError(*answer)
         return list(answer)
 
     def close(self) -> None:
-        for helper in self._processes:
-            helper.kill()
-            with contextlib.suppress(OSError), helper:
+        for process in self._processes:
+            process.kill()
+            with contextlib.suppress(OSError), process:
                 pass

@@ -15,7 +15,10 @@ _LEAST_BYTES = 16 << 20
 
 @contextlib.contextmanager
 def flushing(folder: Path, written_bytes: Callable[[], float]) -> Generator[None]:
-    """Left alone, the kernel begins only after 30 s, or once a tenth of the memory is dirty."""
+    """Sync the folder's file system in the background, as the bytes add up.
+
+    Left alone, the kernel begins only after 30 s, or once a tenth of the memory is dirty.
+    """
     over = threading.Event()
     failures: list[OSError] = []
 

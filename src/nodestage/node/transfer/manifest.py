@@ -6,6 +6,7 @@ manifest stays on disk, a JSON line per unit and one of totals at the end.
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import json
 import os
@@ -14,13 +15,15 @@ import uuid
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, NamedTuple
 
 from nodestage.node.cache.eviction import Space
-from nodestage.node.cache.ledger import PIECE_BYTES
+from nodestage.node.cache.ledger import RANGE_BYTES
 from nodestage.node.transfer.tree import BLOCK_BYTES, inside_path
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import decode, encode
+from nodestage.protocol.peers import ListedFile
 from nodestage.stores import FileInfo, Listing
 from nodestage.stores.base import CHUNK_BYTES
 
@@ -30,24 +33,42 @@ _LEAST_UNITS = 256  # if there are files enough, so that many readers have work
 # What opening a manifest raises if it was cut short or garbled.
 DAMAGED = (ValueError, LookupError, TypeError)
 
-Kind = Literal["files", "piece", "whole", "archive"]
+
+class UnitKind(str, enum.Enum):
+    """The values are stored."""
+
+    FILES = "files"  # some small ones
+    RANGE = "piece"  # of a large file
+    WHOLE = "whole"  # a large file that can only be read from its start
+    ARCHIVE = "archive"
 
 
 class Unit(NamedTuple):
-    """Some small `files`; a `piece` of a large one, or a `whole` one; or an `archive`."""
+    """What one request to the source, or one unpacking, brings in."""
 
-    kind: Kind
-    files: list[tuple[str, int | None, str]]  # as FileInfo
+    kind: UnitKind
+    files: list[ListedFile]
     offset: int = 0
 
     @property
     def size_bytes(self) -> int:
         total = sum(size or 0 for _, size, _ in self.files)
-        return min(total - self.offset, PIECE_BYTES) if self.kind == "piece" else total
+        return min(total - self.offset, RANGE_BYTES) if self.kind is UnitKind.RANGE else total
+
+
+@dataclass
+class _Totals:
+    """A manifest's last line. Names and order are fixed."""
+
+    files: int
+    source_bytes: int
+    archives: list[int]  # the units' numbers
+    space: tuple[int, int]  # bytes and inodes on a disk, with an archive taken at its own size
+    empty_folders: list[str]
 
 
 def fingerprint(listing: Listing, ranges: bool) -> str:
-    """Names this version. A source that cannot show a change gets a new name every time."""
+    """Name this version. A source that cannot show a change gets a new name every time."""
     if not listing.files.versioned:
         return uuid.uuid4().hex[:16]
     state = hashlib.sha256(json.dumps([ranges, sorted(listing.empty_folders)]).encode())
@@ -58,25 +79,26 @@ def fingerprint(listing: Listing, ranges: bool) -> str:
 def cut_units(
     files: Iterable[FileInfo], count: int, ranges: bool, unpacks: Callable[[str], bool]
 ) -> Iterator[Unit]:
+    """Cut a listing of `count` files into units. `ranges` says if the store can read ranges."""
     most_files = max(1, min(_UNIT_FILES, count // _LEAST_UNITS))
-    small: list[tuple[str, int | None, str]] = []
+    small: list[ListedFile] = []
     small_bytes = 0
     for file in files:
         path, size, _ = file
         packed = unpacks(path)
-        alone = packed or size is None or size > PIECE_BYTES
+        alone = packed or size is None or size > RANGE_BYTES
         if small and (alone or len(small) >= most_files or small_bytes + (size or 0) > _UNIT_BYTES):
-            yield Unit("files", small)
+            yield Unit(UnitKind.FILES, small)
             small, small_bytes = [], 0
         if not alone:
             small.append(file)
             small_bytes += size or 0
         elif packed or size is None or not ranges:
-            yield Unit("archive" if packed else "whole", [file])
+            yield Unit(UnitKind.ARCHIVE if packed else UnitKind.WHOLE, [file])
         else:
-            yield from (Unit("piece", [file], at) for at in range(0, size, PIECE_BYTES))
+            yield from (Unit(UnitKind.RANGE, [file], at) for at in range(0, size, RANGE_BYTES))
     if small:
-        yield Unit("files", small)
+        yield Unit(UnitKind.FILES, small)
 
 
 class Manifest:
@@ -89,42 +111,39 @@ class Manifest:
             self.crc32 = zlib.crc32(line, self.crc32)
             self._offsets.append(self._offsets[-1] + len(line))
         self.count = len(self._offsets) - 2
-        totals = json.loads(self._line(self.count))
-        self.files: int = totals["files"]
-        self.source_bytes: int = totals["source_bytes"]
-        self.space = Space(*totals["space"])  # with an archive taken at its own size
-        self.archives: list[int] = totals["archives"]
-        self.empty_folders: list[str] = totals["empty_folders"]
+        totals = decode(_Totals, json.loads(self._line(self.count)))
+        self.files = totals.files
+        self.source_bytes = totals.source_bytes
+        self.space = Space(*totals.space)
+        self.archives = totals.archives
+        self.empty_folders = totals.empty_folders
 
     @classmethod
     def build(cls, units: Iterable[Unit], empty_folders: list[str], folder: Path) -> Manifest:
-        totals: Json = {"files": 0, "source_bytes": 0, "archives": []}
+        totals = _Totals(0, 0, [], (0, 0), [])
         folders: set[str] = set()
         blocks = 0
 
         def lines() -> Iterator[bytes]:
             nonlocal blocks
             for number, unit in enumerate(units):
-                totals["source_bytes"] += unit.size_bytes
-                totals["archives"] += [number] * (unit.kind == "archive")
+                totals.source_bytes += unit.size_bytes
+                totals.archives += [number] * (unit.kind is UnitKind.ARCHIVE)
                 if not unit.offset:
-                    totals["files"] += len(unit.files)
+                    totals.files += len(unit.files)
                     blocks += sum(-(-(size or 0) // BLOCK_BYTES) for _, size, _ in unit.files)
                     folders.update(path.rpartition("/")[0] for path, _, _ in unit.files)
                 yield json.dumps(unit, separators=(",", ":")).encode() + b"\n"
             folders.discard("")
-            totals["space"] = [
-                (blocks + len(folders)) * BLOCK_BYTES,
-                totals["files"] + len(folders),
-            ]
-            totals["empty_folders"] = list(map(inside_path, empty_folders))
-            yield json.dumps(totals).encode() + b"\n"
+            totals.space = (blocks + len(folders)) * BLOCK_BYTES, totals.files + len(folders)
+            totals.empty_folders = list(map(inside_path, empty_folders))
+            yield json.dumps(encode(totals)).encode() + b"\n"
 
         return cls.from_chunks(lines(), folder)
 
     @classmethod
     def from_chunks(cls, chunks: Iterable[bytes], folder: Path) -> Manifest:
-        """In a file with no name, which even a kill cannot leave behind."""
+        """Keep it in a file with no name, which even a kill cannot leave behind."""
         file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         file.writelines(chunks)
         return cls(file)
@@ -154,7 +173,8 @@ class Manifest:
         return os.pread(self._file.fileno(), end - start, start)
 
     def unit(self, number: int) -> Unit:
-        return Unit(*json.loads(self._line(number)))
+        kind, files, offset = json.loads(self._line(number))
+        return Unit(UnitKind(kind), files, offset)
 
     def units(self) -> Iterator[Unit]:
         return map(self.unit, range(self.count))

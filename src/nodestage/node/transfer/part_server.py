@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from collections.abc import Iterator
 
 from nodestage.node.cache.entry import Entry
-from nodestage.node.cache.ledger import Ledger, Part, Piece, head_of, part_id
-from nodestage.node.net.rpc import BODY
-from nodestage.protocol.codec import Json
+from nodestage.node.cache.ledger import Ledger, Part, PartHead, Range
+from nodestage.node.net.rpc import WithBody
+from nodestage.protocol.peers import PartId
 from nodestage.stores.base import CHUNK_BYTES
+from nodestage.system.deadline import Deadline
 
-_WAIT_S = 2.0
 _LOOK_EVERY_S = 0.5  # for parts that another run writes
 
 
@@ -25,8 +24,8 @@ class PartServer:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self._lock = threading.Lock()
-        self._ids: list[str] = []
-        self._offsets: dict[str, int] = {}
+        self._ids: list[PartId] = []
+        self._offsets: dict[PartId, int] = {}
         self._read_to = self._inode = 0
 
     def _catch_up(self) -> None:
@@ -39,41 +38,44 @@ class PartServer:
                 self._offsets, self._read_to, self._inode = {}, 0, found.st_ino
             if found.st_size > self._read_to:
                 for offset, line in self.entry.ledger.lines(self._read_to):
-                    head = head_of(line)
-                    self._ids.append(id_ := part_id(head["unit"], head["start"]))
+                    head = PartHead.decode(line)
+                    self._ids.append(id_ := (head.unit, head.start))
                     self._offsets[id_], self._read_to = offset, offset + len(line)
 
-    def news(self, known: int, wait: bool) -> Json:
-        """The parts after the first `known`. With `wait`, it waits a moment for one."""
-        began = time.monotonic()
+    def parts_after(self, known: int, wait_s: float) -> tuple[list[PartId], bool]:
+        """Return the parts after the first `known`, and whether those are the last.
+
+        It waits so long for there to be one.
+        """
+        deadline = Deadline(wait_s)
         while True:
             complete = self.entry.published
             self._catch_up()
-            if len(self._ids) > known or not wait or time.monotonic() - began > _WAIT_S:
-                return {"ids": self._ids[known:], "complete": complete}
+            if len(self._ids) > known or not deadline.remaining_s:
+                return self._ids[known:], complete
             with Ledger.grown:
-                Ledger.grown.wait(_LOOK_EVERY_S)
+                Ledger.grown.wait(min(_LOOK_EVERY_S, deadline.remaining_s))
 
-    def parts(self, wanted: dict[str, list[int] | None]) -> Json:
-        """The ledger's lines, and then the bytes of their pieces, or of only the numbered ones."""
-        lines, pieces = [], []
-        for id_, only in wanted.items():
+    def parts(self, wanted: list[tuple[PartId, list[int] | None]]) -> WithBody[list[str]] | None:
+        """Answer `GetParts`, or return None if a part is unknown."""
+        lines, ranges = [], []
+        for id_, only in wanted:
             if (offset := self._offsets.get(id_)) is None:
-                return {}
+                return None
             line = next(self.entry.ledger.lines(offset))[1]
             lines.append(line.decode())
-            found = Part.decode(line).pieces
-            pieces += found if only is None else [found[index] for index in only]
-        return {"lines": lines, BODY: self._content(pieces)}
+            found = Part.decode(line).ranges
+            ranges += found if only is None else [found[index] for index in only]
+        return WithBody(lines, self._content(ranges))
 
-    def _content(self, pieces: list[Piece]) -> Iterator[bytes]:
+    def _content(self, ranges: list[Range]) -> Iterator[bytes]:
         try:  # the tree may be renamed meanwhile
             root = os.open(self.entry.partial, os.O_RDONLY)
         except FileNotFoundError:
             root = os.open(self.entry.data, os.O_RDONLY)
         pending, pending_bytes = [], 0
         try:
-            for path, offset, length, _ in pieces:
+            for path, offset, length, _ in ranges:
                 fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=root)
                 try:
                     for at in range(offset, offset + length, CHUNK_BYTES):

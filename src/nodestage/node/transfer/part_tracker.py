@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
-import time
 from array import array
 
-from nodestage.node.cache.ledger import FINISHED, Ledger, Part, head_of, part_id
+from nodestage.node.cache.ledger import FINISHED, Ledger, Part, PartHead
 from nodestage.node.transfer.manifest import Manifest
+from nodestage.protocol.peers import PartId
+from nodestage.system.deadline import Deadline
 
 LACKING = -1
 
@@ -20,12 +21,12 @@ class PartTracker:
         # For a unit of files that is here in part: each file's CRC-32, or LACKING.
         self.kept: dict[int, array[int]] = {}
         self._ledger = ledger
-        self._claimed: set[int] = set()
-        self._busy_at = time.monotonic()
+        self._taken: set[int] = set()
+        self._since_busy = Deadline()
         self._lock = threading.Lock()
         for _, line in ledger.lines():
-            head = head_of(line)
-            self._note(head["unit"], head["cursor"])
+            head = PartHead.decode(line)
+            self._note(head.unit, head.cursor)
         if not self.missing:
             self.complete.set()
 
@@ -37,26 +38,26 @@ class PartTracker:
         self.cursors.pop(unit, None)
         self.kept.pop(unit, None)
 
-    def next_id(self, unit: int) -> str:
-        return part_id(unit, self.cursors.get(unit))
+    def next_id(self, unit: int) -> PartId:
+        return unit, self.cursors.get(unit)
 
-    def claim(self, unit: int, id_: str | None = None) -> bool:
-        """With an id, only if that is the part which the unit needs next."""
+    def take(self, unit: int, id_: PartId | None = None) -> bool:
+        """Take a missing unit for this thread; with an id, only if it needs that part next."""
         with self._lock:
             if (
                 unit in self.missing
-                and unit not in self._claimed
+                and unit not in self._taken
                 and id_ in (None, self.next_id(unit))
             ):
-                self._claimed.add(unit)
+                self._taken.add(unit)
                 return True
             return False
 
-    def let_go(self, unit: int) -> None:
+    def release(self, unit: int) -> None:
         with self._lock:
-            self._claimed.discard(unit)
-            self._busy_at = time.monotonic()
-            if not self.missing and not self._claimed:
+            self._taken.discard(unit)
+            self._since_busy.restart()
+            if not self.missing and not self._taken:
                 self.complete.set()
 
     def record(self, part: Part) -> None:
@@ -64,14 +65,15 @@ class PartTracker:
         with self._lock:
             self._note(part.unit, part.cursor)
 
-    def unclaimed(self) -> list[int]:
+    def untaken(self) -> list[int]:
         with self._lock:
-            return sorted(self.missing - self._claimed)
+            return sorted(self.missing - self._taken)
 
-    def waiting_archives(self) -> list[tuple[int, str]]:
+    def waiting_archives(self) -> list[int]:
         with self._lock:
-            return [(u, self.next_id(u)) for u in self.cursors if u not in self._claimed]
+            return [unit for unit in self.cursors if unit not in self._taken]
 
     @property
     def idle_s(self) -> float:
-        return 0.0 if self._claimed else time.monotonic() - self._busy_at
+        """How long no thread has had a unit."""
+        return 0.0 if self._taken else self._since_busy.elapsed_s

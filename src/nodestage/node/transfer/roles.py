@@ -10,12 +10,12 @@ MOST_READERS = 32
 
 
 def upstreams(node: int, count: int) -> list[int]:
-    """The nodes 1, 2, 4… places back. A part reaches all in log2(count) hops, by many ways."""
+    """Return the nodes 1, 2, 4… places back. A part reaches all in log2(count) hops."""
     return [(node - 2**power) % count for power in range((count - 1).bit_length())]
 
 
 def choose_readers(able: Sequence[int], units: int, requests: int | None) -> list[int]:
-    """Spread out, so that no stretch of nodes is far from all of them."""
+    """Choose who reads the source, spread out so that no node is far from all of them."""
     count = min(len(able), units, MOST_READERS, requests or MOST_READERS)
     return [able[number * len(able) // count] for number in range(count)]
 
@@ -26,11 +26,11 @@ class Roles:
     seeds: Sequence[int]  # they hold the whole dataset already
     readers: Sequence[int]
 
-    def source_of(self, unit: int, out: Container[int]) -> int:
-        """The node that answers for a unit, in the eyes of one that has given up on `out`."""
+    def source_of(self, unit: int, excluded: Container[int]) -> int:
+        """Return the node that is responsible for a unit, when some have been given up."""
         for group in (self.seeds, self.readers, range(self.count)):
-            if group and group[unit % len(group)] not in out:
+            if group and group[unit % len(group)] not in excluded:
                 return group[unit % len(group)]
-            if left := [node for node in group if node not in out]:
+            if left := [node for node in group if node not in excluded]:
                 return left[unit // len(group) % len(left)]
         raise AssertionError("a node never gives up on itself")

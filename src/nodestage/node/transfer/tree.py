@@ -17,7 +17,7 @@ from pathlib import Path
 from nodestage.errors import NodestageError, TransientError
 from nodestage.node.archives.limits import LONGEST_PATH_BYTES, check_length
 from nodestage.node.cache.eviction import Space
-from nodestage.node.cache.ledger import PIECE_BYTES, Contents, Piece
+from nodestage.node.cache.ledger import RANGE_BYTES, Contents, Range
 from nodestage.node.cache.reservation import Reservation
 from nodestage.node.transfer.copier import write_file
 from nodestage.system.files import unlock_folders, walk
@@ -26,7 +26,7 @@ BLOCK_BYTES = _FOLDER_BYTES = 4096
 
 
 def inside_path(name: str) -> str:
-    """A name from a source as a path within the dataset; empty for the dataset itself."""
+    """Turn a name from a source into a path within the dataset; empty for the dataset itself."""
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts or "\0" in name:
         raise NodestageError(
@@ -50,9 +50,9 @@ def check_link(path: str, target: str) -> None:
 
 
 class TreeWriter:
-    def __init__(self, root: Path, budget: Reservation) -> None:
+    def __init__(self, root: Path, reservation: Reservation) -> None:
         self.root = root
-        self.budget = budget
+        self.reservation = reservation
         self.replaced = 0  # how many writes took the place of a file
         self._folders = {""}
         self._writable: set[str] = set()
@@ -75,19 +75,19 @@ class TreeWriter:
                     os.truncate(entry.path, sizes[path])
                 if os.lstat(entry.path).st_mode & 0o222:
                     self._writable.add(path)
-                size_bytes += self.budget.on_disk(sizes[path])
+                size_bytes += self.reservation.on_disk(sizes[path])
                 files += 1
             else:
                 os.unlink(entry.path)
         folders = len(self._folders) - 1
-        self.budget.used = Space(size_bytes + folders * _FOLDER_BYTES, files + folders)
+        self.reservation.used = Space(size_bytes + folders * _FOLDER_BYTES, files + folders)
 
     def space_for(self, files: Iterable[tuple[str, int]]) -> Space:
-        """The room that these (path, size) would add."""
+        """Return the space that these (path, size) would add."""
         size_bytes = count = 0
         folders = set()
         for path, size in files:
-            size_bytes += self.budget.on_disk(size)
+            size_bytes += self.reservation.on_disk(size)
             count += 1
             check_length(path)
             while (path := path.rpartition("/")[0]) not in self._folders and path not in folders:
@@ -101,14 +101,14 @@ class TreeWriter:
         self.make_folder(path.rpartition("/")[0])
         try:
             os.mkdir(f"{self.root}/{path}", 0o755)
-            self.budget.spend(_FOLDER_BYTES, 1)
+            self.reservation.spend(_FOLDER_BYTES, 1)
         except FileExistsError:
             if not os.path.isdir(f"{self.root}/{path}"):
                 raise _both(path) from None
         self._folders.add(path)
 
-    def make_room_for(self, files: Iterable[tuple[str, int]]) -> None:
-        """Make the folders of these (path, size), and charge for the files."""
+    def prepare_for(self, files: Iterable[tuple[str, int]]) -> None:
+        """Make the folders of these (path, size), and reserve space for the files."""
         blocks = count = 0
         folders = set()
         for path, size in files:
@@ -117,10 +117,10 @@ class TreeWriter:
             check_length(path)
         for folder in folders:
             self.make_folder(folder)
-        self.budget.spend(blocks * BLOCK_BYTES, count)
+        self.reservation.spend(blocks * BLOCK_BYTES, count)
 
     def write_small(self, files: Sequence[tuple[str, bytes | memoryview]]) -> None:
-        self.make_room_for((path, len(data)) for path, data in files)
+        self.prepare_for((path, len(data)) for path, data in files)
         root = f"{self.root}/"
         for path, data in files:
             if path in self._folders:
@@ -129,21 +129,24 @@ class TreeWriter:
                 self.replaced += 1
 
     def link_in(self, source: str, path: str) -> bool:
-        """False if another file is there. A link is counted, as the other copy may go first."""
+        """Hard-link an older copy's file into the tree. Returns False if another is there.
+
+        Its space is counted, as the older copy may be evicted first.
+        """
         self.make_folder(path.rpartition("/")[0])
-        with contextlib.suppress(FileExistsError):  # for another of its pieces
+        with contextlib.suppress(FileExistsError):  # for another of its ranges
             os.link(source, f"{self.root}/{path}", follow_symlinks=False)
-            self.budget.used += Space(self.budget.on_disk(os.lstat(source).st_size), 1)
+            self.reservation.used += Space(self.reservation.on_disk(os.lstat(source).st_size), 1)
         return os.path.samefile(source, f"{self.root}/{path}")
 
-    def write(self, path: str, chunks: Iterable[bytes]) -> list[Piece]:
+    def write(self, path: str, chunks: Iterable[bytes]) -> list[Range]:
         """Write a whole file, in place of any earlier one."""
         self._clear(path)
         fd = os.open(f"{self.root}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444)
         return self._fill(fd, path, 0, chunks)
 
-    def write_at(self, path: str, offset: int, chunks: Iterable[bytes]) -> list[Piece]:
-        """Write a stretch of a file, from the start of one of its pieces."""
+    def write_at(self, path: str, offset: int, chunks: Iterable[bytes]) -> list[Range]:
+        """Write some of a file, from the start of one of its ranges."""
         check_length(path)
         self.make_folder(path.rpartition("/")[0])
         self._make_writable(path)
@@ -151,7 +154,7 @@ class TreeWriter:
         return self._fill(fd, path, offset, chunks)
 
     def _make_writable(self, path: str) -> None:
-        """A file that an older copy shares is never written to: it gets an inode of its own."""
+        """Make a file writable. One that an older copy shares first gets an inode of its own."""
         full, aside = f"{self.root}/{path}", f"{self.root}.copy"
         with self._unsharing, contextlib.suppress(FileNotFoundError):
             self._writable.add(path)
@@ -160,7 +163,7 @@ class TreeWriter:
                 os.rename(aside, full)
             os.chmod(full, 0o644)
 
-    def hard_link(self, path: str, target: str) -> list[Piece]:
+    def hard_link(self, path: str, target: str) -> list[Range]:
         if not os.path.isfile(f"{self.root}/{target}"):
             raise NodestageError(
                 f"{path!r} is a hard link to {target!r}, which the archive lacks. Pack it again."
@@ -168,11 +171,11 @@ class TreeWriter:
         if path != target:
             self._clear(path)
             os.link(f"{self.root}/{target}", f"{self.root}/{path}")
-        pieces: list[Piece] = []
+        ranges: list[Range] = []
         with open(f"{self.root}/{path}", "rb") as file:
-            while (data := file.read(PIECE_BYTES)) or not pieces:
-                pieces.append((path, len(pieces) * PIECE_BYTES, len(data), zlib.crc32(data)))
-        return pieces
+            while (data := file.read(RANGE_BYTES)) or not ranges:
+                ranges.append((path, len(ranges) * RANGE_BYTES, len(data), zlib.crc32(data)))
+        return ranges
 
     def _clear(self, path: str) -> None:
         check_length(path)
@@ -183,30 +186,30 @@ class TreeWriter:
             os.unlink(f"{self.root}/{path}")
             self.replaced += 1
 
-    def _fill(self, fd: int, path: str, offset: int, chunks: Iterable[bytes]) -> list[Piece]:
-        pieces: list[Piece] = []
-        length = crc32 = charged = total = 0
+    def _fill(self, fd: int, path: str, offset: int, chunks: Iterable[bytes]) -> list[Range]:
+        ranges: list[Range] = []
+        length = crc32 = reserved = total = 0
         inodes = int(offset == 0)
         try:
             for chunk in chunks:
                 total += len(chunk)
-                self.budget.spend(self.budget.on_disk(total) - charged, inodes)
-                charged, inodes = self.budget.on_disk(total), 0
+                self.reservation.spend(self.reservation.on_disk(total) - reserved, inodes)
+                reserved, inodes = self.reservation.on_disk(total), 0
                 rest = memoryview(chunk)
                 while rest:
-                    count = os.pwrite(fd, rest[: PIECE_BYTES - length], offset + length)
+                    count = os.pwrite(fd, rest[: RANGE_BYTES - length], offset + length)
                     crc32 = zlib.crc32(rest[:count], crc32)
                     length, rest = length + count, rest[count:]
-                    if length == PIECE_BYTES:
-                        pieces.append((path, offset, length, crc32))
+                    if length == RANGE_BYTES:
+                        ranges.append((path, offset, length, crc32))
                         offset, length, crc32 = offset + length, 0, 0
         finally:
             os.close(fd)
         if inodes:
-            self.budget.spend(0, inodes)
-        if length or not pieces:
-            pieces.append((path, offset, length, crc32))
-        return pieces
+            self.reservation.spend(0, inodes)
+        if length or not ranges:
+            ranges.append((path, offset, length, crc32))
+        return ranges
 
     def seal(self, contents: Contents, empty_folders: list[str]) -> None:
         """Add the links, count the files against the ledger, and make the folders read-only."""
