@@ -3,10 +3,28 @@
 from __future__ import annotations
 
 import errno
+from typing import TypeVar
+
+E = TypeVar("E", bound="NodestageError")
 
 
 class NodestageError(Exception):
     """A failure that trying again will not mend."""
+
+    node: str | None = None  # whose failure it is; the message then begins with its name
+
+    def on(self: E, node: str) -> E:
+        """Mark the error as this node's, and return it."""
+        self.node = node
+        return self
+
+    @property
+    def detail(self) -> str:
+        """The message without the node's name."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.detail}" if self.node else self.detail
 
 
 class JobError(NodestageError):
@@ -33,7 +51,11 @@ class AttemptFailed(NodestageError):
 
     def __init__(self, message: str, signature: str = "") -> None:
         super().__init__(message)
-        self.signature = signature or message
+        self._signature = signature
+
+    @property
+    def signature(self) -> str:
+        return self._signature or str(self)
 
 
 class NodeLost(AttemptFailed):

@@ -4,6 +4,8 @@ import pytest
 
 from nodestage.cli import main
 from nodestage.cli.bench import summary
+from nodestage.control.bench.results import BenchResult
+from nodestage.protocol.codec import decode
 from support import read_tree, wait_for, write_tree
 
 SMALL = ["--workload", "cosmoflow", "--size", "9MB", "--step-time", "100ms"]
@@ -31,7 +33,7 @@ def test_uneven_nodes_are_measured_and_nothing_is_left(project, web):
     assert staged == [(True, 20_000), (False, 10_000)]
     assert remote["source"]["bytes"] == remote["staged"]["bytes"] == web.sent_bytes
     assert [part["bytes"] for part in result["checkpoint"].values()] == [9_000_000] * 2
-    assert summary(result).endswith("It is not an MLPerf result.")
+    assert summary(decode(BenchResult, result)).endswith("It is not an MLPerf result.")
     assert (read_tree(source), project.cache_entries()) == before and project.leftovers() == []
 
 

@@ -125,6 +125,6 @@ def test_a_file_system_without_flock_is_refused_unless_allowed(project):
         project.stage()
     with project.set(cluster={"allow_filesystems": "any"}).agents() as agents:
         path = agents.ask("a", Stage("data")).path
-        assert len(project.step(EvictCache(None))["in_use"]) == 1
-    assert len(project.step(EvictCache(None))["evicted"]) == 1
+        assert len(project.step(EvictCache(None)).in_use) == 1
+    assert len(project.step(EvictCache(None)).evicted) == 1
     assert f"/on-{os.uname().nodename}/" in path and not os.path.exists(path)

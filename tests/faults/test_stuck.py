@@ -64,9 +64,8 @@ def test_an_agent_whose_disk_stops_answering_exits_and_says_so(project):
 
 def test_a_driver_that_never_answers_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(probe, "visible_gpus", lambda: time.sleep(2))
-    monkeypatch.setattr(probe, "_DRIVER_S", 0.01)
     with pytest.raises(NodestageError, match="the GPU driver has not answered"):
-        probe.check_gpus(Fake(ranks=1), tmp_path)
+        probe.check_gpus(Fake(ranks=1), tmp_path, Timing(gpu_driver_s=0.01))
 
 
 def test_an_entry_that_changed_after_the_last_look_is_given_up():

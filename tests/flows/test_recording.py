@@ -11,7 +11,6 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from nodestage import JobError, NodestageError
 from nodestage.flows import prestage
-from nodestage.node import reporting
 from nodestage.tasks.jobs import read_job
 from support import wait_for, write_tree
 
@@ -75,7 +74,3 @@ def test_no_report_or_artifact_fails_or_holds_up_a_run(project, api, monkeypatch
     finally:
         release.set()
     assert (result["status"], result["report"], project.leftovers()) == ("completed", None, [])
-
-    monkeypatch.setattr(reporting, "_PATIENCE_S", 0.05)
-    with pytest.raises(NodestageError, match="has not answered"):
-        reporting.within_patience(lambda: threading.Event().wait(1))

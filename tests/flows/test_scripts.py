@@ -79,9 +79,7 @@ def test_a_failure_shows_the_first_traceback_and_leaves_no_process(project):
     with pytest.raises(NodestageError, match=r"b: rank 2 exited with code 3(.|\n)*the real cause"):
         project.train()
     assert project.leftovers() == []
-    assert [e["source"] for e in project.step(ListCache())["entries"]] == [
-        f"{project.folder}/images"
-    ]
+    assert [e.source for e in project.step(ListCache()).entries] == [f"{project.folder}/images"]
 
 
 def test_a_program_that_is_not_there_is_named_and_not_restarted(project):

@@ -41,8 +41,8 @@ def test_the_job_resumes_from_its_checkpoint_on_its_cached_data(released, api):
 
 def test_the_cache_s_checksums_still_hold(released):
     (released.cache_entries()[1] / "data/classes.txt").write_text("dogs\n")
-    found = released.step(VerifyCache())["entries"]
-    assert [entry["damaged"] for entry in found] == [[], ["classes.txt"]]
+    found = released.step(VerifyCache()).entries
+    assert [entry.damaged for entry in found] == [[], ["classes.txt"]]
 
 
 def test_the_manifests_open():

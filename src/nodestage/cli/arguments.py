@@ -11,7 +11,7 @@ from nodestage.cli.init import KINDS
 
 
 def build_parser(paths: Any = None) -> argparse.ArgumentParser:
-    """`paths` is what completes a job file's name in a shell."""
+    """Make the parser. `paths` is what completes a job file's name in a shell."""
     parser = argparse.ArgumentParser(
         prog="nodestage",
         description="Stage datasets onto every node's local disk, train, checkpoint and clean up.",
@@ -62,7 +62,7 @@ def _add_following(commands: Any) -> None:
 
 
 def _add_upkeep(commands: Any) -> Any:
-    """Returns the actions of `cache`."""
+    """Add `sweep` and `cache`, and return the subparsers of `cache`."""
     _add(commands, "sweep", "remove what dead runs left, and trim the caches")
     cache = commands.add_parser("cache", help="list, verify or evict cached datasets")
     actions = cache.add_subparsers(dest="action", required=True, metavar="ACTION")

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from nodestage.cli.text import table
+from nodestage.control.bench.results import BenchResult, DatasetResult, StagedCopy, WorkloadResult
 from nodestage.control.bench.workloads import (
     ACCELERATORS,
     UNET3D_CHECKPOINT_BYTES,
     WORKLOADS,
     Settings,
 )
-from nodestage.protocol.codec import Json
 from nodestage.system.units import format_size, parse_seconds, parse_size
 
 T = TypeVar("T", int, float)
@@ -88,41 +88,41 @@ def _rate(bytes_per_s: float) -> str:
     return f"{format_size(bytes_per_s)}/s"
 
 
-def summary(result: Json) -> str:
+def summary(result: BenchResult) -> str:
     header = ["WORKLOAD", "STEP", "UTILISATION", "THRESHOLD", "RESULT", "READ", "NEEDED", "SLOWEST"]
-    parts = [table(header, [_workload_row(each) for each in result["workloads"]])]
-    if rows := [row for dataset in result["datasets"] for row in _dataset_rows(dataset)]:
+    parts = [table(header, [_workload_row(each) for each in result.workloads])]
+    if rows := [row for dataset in result.datasets for row in _dataset_rows(dataset)]:
         parts.append(table(["DATASET", "READ FROM", "RATE", "FILES/S", "AGAINST SOURCE"], rows))
-    if checkpoint := result["checkpoint"]:
+    if checkpoint := result.checkpoint:
         rows = [
-            [verb, format_size(f["bytes"]), f"{f['seconds']:.2f} s", _rate(f["bytes_per_s"])]
-            for verb, f in checkpoint.items()
+            [verb, format_size(f.bytes), f"{f.seconds:.2f} s", _rate(f.bytes_per_s)]
+            for verb, f in (("write", checkpoint.write), ("read", checkpoint.read))
         ]
         parts.append(table(["CHECKPOINT", "SIZE", "TIME", "RATE"], rows))
-    parts.append("\n".join([*(f"warning: {text}" for text in result["warnings"]), result["note"]]))
+    parts.append("\n".join([*(f"warning: {text}" for text in result.warnings), result.note]))
     return "\n\n".join(parts)
 
 
-def _workload_row(found: Json) -> list[str]:
-    fed = "fed, but see the warning" if found["page_cache_can_hold"] else "fed"
+def _workload_row(found: WorkloadResult) -> list[str]:
+    fed = "fed, but see the warning" if found.page_cache_can_hold else "fed"
     return [
-        found["name"],
-        f"{found['step_s'] * 1000:g} ms"
-        + (f" ({found['accelerator'].upper()})" if found["accelerator"] else ""),
-        f"{found['utilisation']:.1%}",
-        f"{found['threshold']:.0%}",
-        fed if found["meets"] else "STARVED",
-        _rate(found["bytes_per_s"]),
-        _rate(found["needed_bytes_per_s"]),
-        found["slowest"] or "-",
+        found.name,
+        f"{found.step_s * 1000:g} ms"
+        + (f" ({found.accelerator.upper()})" if found.accelerator else ""),
+        f"{found.utilisation:.1%}",
+        f"{found.threshold:.0%}",
+        fed if found.meets else "STARVED",
+        _rate(found.bytes_per_s),
+        _rate(found.needed_bytes_per_s),
+        found.slowest or "-",
     ]
 
 
-def _dataset_rows(dataset: Json) -> list[list[str]]:
-    source, staged = dataset["source"], dataset["staged"]
-    gain = f"{staged['bytes_per_s'] / source['bytes_per_s']:.1f}x" if source["bytes"] else "-"
-    copy = "the staged copy" if dataset["copy"] == "cache" else "a sample on scratch"
+def _dataset_rows(dataset: DatasetResult) -> list[list[str]]:
+    source, staged = dataset.source, dataset.staged
+    gain = f"{staged.bytes_per_s / source.bytes_per_s:.1f}x" if source.bytes else "-"
+    copy = "the staged copy" if dataset.copy is StagedCopy.CACHE else "a sample on scratch"
     return [
-        [dataset["name"], where, _rate(found["bytes_per_s"]), f"{found['files_per_s']:,.0f}", ratio]
+        [dataset.name, where, _rate(found.bytes_per_s), f"{found.files_per_s:,.0f}", ratio]
         for where, found, ratio in (("the source", source, ""), (copy, staged, gain))
     ]

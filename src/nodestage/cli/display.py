@@ -25,12 +25,13 @@ _PACE_OVER_S = 30.0
 
 
 class Pace:
-    """The recent rate of one piece of work."""
+    """Measures the recent rate of one piece of work."""
 
     def __init__(self) -> None:
         self._marks: collections.deque[tuple[float, float]] = collections.deque()
 
     def after(self, done: float, now: float) -> float | None:
+        """Note how much is done, and return the rate per second if there is one yet."""
         marks = self._marks
         if marks and (done < marks[-1][1] or not marks[-1][1]):  # it restarted, or only now began
             marks.clear()
@@ -42,6 +43,8 @@ class Pace:
 
 
 class Display(Observer):
+    """Shows a run on stderr, and keeps its result for when it fails or is cancelled."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._bars = rich.progress.Progress(

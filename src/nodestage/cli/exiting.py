@@ -1,4 +1,4 @@
-"""Leaving without the wait for Prefect's queues, which a dead server would drag out for minutes."""
+"""Exiting without flushing Prefect's queues, which takes minutes if its server is dead."""
 
 from __future__ import annotations
 

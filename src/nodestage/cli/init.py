@@ -92,5 +92,5 @@ def init(args: Namespace) -> Outcome:
     except OSError as error:
         raise explain(error, f"Cannot write {path}") from error
     check = shlex.join(["nodestage", "doctor", args.job])
-    said = f"Wrote {path}. Change the lines marked EDIT, then check it with `{check}`."
-    return {"status": "completed", "job": str(path.absolute())}, said
+    message = f"Wrote {path}. Change the lines marked EDIT, then check it with `{check}`."
+    return {"status": "completed", "job": str(path.absolute())}, message

@@ -9,7 +9,6 @@ import logging
 import os
 import subprocess
 import sys
-import time
 from concurrent.futures import Future
 from typing import Any
 from unittest import mock
@@ -22,10 +21,12 @@ from nodestage.protocol.codec import Json
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.report.observer import observed_by
 from nodestage.spec import Job, public_location
+from nodestage.system.deadline import Deadline
 from nodestage.system.processes import die_with_parent
 from nodestage.system.redaction import public_url
 
-_SERVER_PATIENCE_S = 30.0  # for one that is being restarted just as the run ends
+_SERVER_RESTART_S = 30.0  # to wait for a server that is being restarted just as the run ends
+_HEALTH_CHECK_S = 10.0
 _SETTINGS = {
     "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "true",
     # A first start migrates the database, which a busy machine cannot do in the default 20 s.
@@ -37,6 +38,7 @@ _SETTINGS = {
 
 
 def _configure() -> None:
+    """Set the variables that Prefect reads when it is imported."""
     exempt_loopback()
     if home := os.environ.get("PREFECT_HOME"):
         with contextlib.suppress(OSError):  # Prefect would make only the last of its folders
@@ -54,6 +56,7 @@ def read_block(kind: str, name: str) -> dict[str, Any]:
 
 
 def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> Json:
+    """Run the named flow with a display. A failed or cancelled run returns how far it got."""
     _configure()
     shown = public_location(location)
     with Display() as display, observed_by(display), contextlib.redirect_stdout(sys.stderr):
@@ -64,7 +67,7 @@ def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> 
 
                 _connect()
             with already_checked(job):
-                result = _despite_the_server(getattr(flows, name), shown, parameters, display)
+                result = _call_flow(getattr(flows, name), shown, parameters, display)
         except (KeyboardInterrupt, Stopped):
             return display.result(AttemptStatus.CANCELLED)
         except JobError:
@@ -74,59 +77,60 @@ def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> 
     return result
 
 
-def _despite_the_server(flow: Any, job: str, parameters: dict[str, Any], display: Display) -> Json:
-    """The flow's own outcome, also if Prefect's server has died and cannot be told of it."""
+def _call_flow(flow: Any, job: str, parameters: dict[str, Any], display: Display) -> Json:
+    """Return the flow's own outcome, even if Prefect's server has died and cannot record it."""
     import httpx
     from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
-    impatience = contextlib.ExitStack()
+    no_retries = contextlib.ExitStack()
     outcome: Future[Json] = Future()
     work, flow = flow.fn, copy.copy(flow)
 
     @functools.wraps(work)
-    def remembered(*args: Any, **keywords: Any) -> Json:
+    def keeping_outcome(*args: Any, **keywords: Any) -> Json:
         try:
             outcome.set_result(work(*args, **keywords))
         except BaseException as error:
             outcome.set_exception(error)
         if not _server_answers():
             server_lost.set()
-            impatience.enter_context(temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}))
+            no_retries.enter_context(temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}))
         return outcome.result()
 
-    flow.fn = remembered
+    flow.fn = keeping_outcome
     try:
-        with impatience:
+        with no_retries:
             flow(job, **parameters)
     except httpx.HTTPError as error:
-        said = f"The Prefect server has stopped answering ({str(error) or type(error).__name__})"
+        problem = f"The Prefect server has stopped answering ({str(error) or type(error).__name__})"
         if not outcome.done():
-            raise NodestageError(f"{said}. Start it, and run this again.") from None
-        display.line(f"{said}, so it does not know that this run has ended.", warning=True)
+            raise NodestageError(f"{problem}. Start it, and run this again.") from None
+        display.line(f"{problem}, so it does not know that this run has ended.", warning=True)
     return outcome.result(0)
 
 
 def _server_answers() -> bool:
-    """Any answer will do, a refusal too. Prefect's own client would retry for a minute."""
+    """Whether the configured server answers within a short time. A refusal is an answer too."""
     import httpx
-    from prefect.settings import get_current_settings
+    from prefect import get_client
+    from prefect.settings import (
+        PREFECT_CLIENT_MAX_RETRIES,
+        get_current_settings,
+        temporary_settings,
+    )
 
-    url, deadline = get_current_settings().api.url, time.monotonic() + _SERVER_PATIENCE_S
-    if not url:
+    if not get_current_settings().api.url:
         return True
-    while time.monotonic() < deadline:
-        try:
-            httpx.get(f"{url.rstrip('/')}/health", timeout=10)
-            return True
-        except httpx.HTTPError as error:
-            if "SSL" in str(error):  # an answer too: Prefect may have a certificate of its own
-                return True
-            time.sleep(1)
-    return False
+    with (
+        temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),  # or one call would take a minute
+        get_client({"timeout": _HEALTH_CHECK_S}, sync_client=True) as client,
+    ):
+        failures = (client.api_healthcheck() for _ in Deadline(_SERVER_RESTART_S).polls(1))
+        return any(each is None or isinstance(each, httpx.HTTPStatusError) for each in failures)
 
 
-class _Sheltered(subprocess.Popen):  # type: ignore[type-arg]
-    """For the temporary server, which must outlast a Ctrl-C and must not outlast this process.
+class _ServerProcess(subprocess.Popen):  # type: ignore[type-arg]
+    """Starts the temporary server so that it survives a Ctrl-C, and ends with this process.
 
     Prefect has no setting for how it is started.
     """
@@ -137,6 +141,7 @@ class _Sheltered(subprocess.Popen):  # type: ignore[type-arg]
 
 
 def _connect() -> None:
+    """Check the configured server, or start a temporary one."""
     from prefect import get_client
     from prefect.settings import get_current_settings
 
@@ -148,7 +153,7 @@ def _connect() -> None:
             "folder of your own, or PREFECT_API_URL to a running server."
         )
     try:
-        with mock.patch("subprocess.Popen", _Sheltered), get_client(sync_client=True) as client:
+        with mock.patch("subprocess.Popen", _ServerProcess), get_client(sync_client=True) as client:
             failure = client.api_healthcheck()
     except (RuntimeError, ValueError) as error:
         failure = error

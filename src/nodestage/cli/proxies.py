@@ -1,4 +1,4 @@
-"""Keeping a site's HTTP proxy out from between Prefect and a server on this machine."""
+"""Reaching a Prefect server on this machine without the site's HTTP proxy."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def exempt_loopback() -> None:
-    """For this process and its children. Prefect's client would send even 127.0.0.1 to a proxy."""
+    """Add 127.0.0.1 to `no_proxy`, or Prefect's client would send even that to the proxy."""
     proxies = urllib.request.getproxies_environment()
     exempt = proxies.get("no", "")
     if proxies.keys() & {"http", "all"} and not {"*", LOOPBACK} & set(exempt.split(",")):

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
 from argparse import Namespace
 from collections.abc import Generator
@@ -22,6 +21,7 @@ from nodestage.clusters.local import state_folder
 from nodestage.demo import write_demo
 from nodestage.errors import JobError, NodestageError, explain
 from nodestage.spec import load_job, public_location
+from nodestage.system.deadline import Deadline
 from nodestage.system.files import Lock
 from nodestage.system.processes import die_with_parent
 
@@ -58,7 +58,7 @@ def serve(args: Namespace) -> Outcome:
 
 
 def _deployments(scheduled: list[str], default: str) -> str:
-    """The project's prefect.yaml, for these jobs. With none, the schedules are switched off."""
+    """Return the project's prefect.yaml for these jobs. With none, the schedules are off."""
     project = yaml.safe_load(_DEPLOYMENTS.read_text("utf-8"))
     for deployment in project["deployments"]:
         job = scheduled[0] if len(scheduled) == 1 else scheduled
@@ -69,7 +69,7 @@ def _deployments(scheduled: list[str], default: str) -> str:
 
 
 class LocalServer:
-    """Its database and logs are in `folder`, apart from any other Prefect's on this machine."""
+    """A Prefect server and worker with their own database and logs, in `folder`."""
 
     def __init__(self, folder: Path, port: int) -> None:
         self.url = f"http://{LOOPBACK}:{port}"
@@ -110,10 +110,9 @@ class LocalServer:
                 self._stop()
 
     def watch(self) -> None:
-        """Until the server or the worker ends, which is an error."""
-        while True:
+        """Wait until the server or the worker ends, and then raise."""
+        for _ in Deadline().polls(longest_pause_s=0.5):
             self._check_running()
-            time.sleep(0.5)
 
     def _check_port(self) -> None:
         try:
@@ -157,16 +156,14 @@ class LocalServer:
 
     def _wait_for_server(self) -> None:
         health = f"{self.url}/api/health"
-        deadline = time.monotonic() + _START_S
-        while time.monotonic() < deadline:
+        for _ in Deadline(_START_S).polls():
             self._check_running()
             with contextlib.suppress(OSError), urllib.request.urlopen(health, timeout=5):
                 return
-            time.sleep(0.2)
         raise self._failure("server", f"did not answer within {_START_S:.0f} s")
 
     def _stop(self) -> None:
-        """Agents have sessions of their own, so training goes on."""
+        """End the worker and the server. Agents have their own sessions, so training goes on."""
         for process in reversed(self._running.values()):
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-import time
 
+from nodestage.protocol.checks import Check
 from nodestage.protocol.codec import Json
 from nodestage.protocol.events import Progress, TrainingProgress
 from nodestage.report.result import describe_training
@@ -13,7 +13,15 @@ from nodestage.system.units import format_duration, format_size
 Outcome = tuple[Json, str]  # a command's result, and the same as text
 
 
+def completed_unless(problems: list[str], **fields: object) -> Json:
+    """Make the result of a command that ran to its end, and failed if it found problems."""
+    if problems:
+        return {"status": "failed", **fields, "error": "\n".join(problems)}
+    return {"status": "completed", **fields}
+
+
 def tell(line: str) -> None:
+    """Print a line that is not part of the result, to stderr."""
     print(line, file=sys.stderr)
 
 
@@ -36,6 +44,7 @@ def describe_progress(event: Progress, rate: float | None = None) -> str:
 
 
 def run_summary(result: Json) -> str:
+    """Show what the train or the prestage flow returned."""
     rows = [
         [
             *(node["name"], name, f"{copy['files']:,}", format_size(copy["bytes"])),
@@ -68,6 +77,7 @@ def run_summary(result: Json) -> str:
 
 
 def sweep_summary(result: Json) -> str:
+    """Show what the sweep flow returned."""
     if result["status"] != "completed":
         return ""
     rows = [
@@ -80,53 +90,10 @@ def sweep_summary(result: Json) -> str:
     return table(["NODE", "DEAD RUNS", "EVICTED", "CACHE FREED"], rows)
 
 
-def doctor_table(nodes: list[Json]) -> str:
+def doctor_table(checks: dict[str, list[Check]]) -> str:
     rows = [
-        [node["name"], check["check"], "ok" if check["ok"] else "FAILED", check["detail"]]
-        for node in nodes
-        for check in node["checks"]
+        [node, check.check, "ok" if check.ok else "FAILED", check.detail]
+        for node, found in checks.items()
+        for check in found
     ]
     return table(["NODE", "CHECK", "RESULT", "DETAIL"], rows)
-
-
-def cache_table(nodes: list[Json]) -> str:
-    rows = []
-    for node in nodes:
-        for group in ("entries", "evicted", "in_use"):
-            for entry in node.get(group, []):
-                used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["last_used"]))
-                size, files = format_size(entry["disk_bytes"]), f"{entry['files']:,}"
-                rows.append(
-                    [node["name"], _state(entry, group), files, size, used, entry["source"]]
-                )
-    header = ["NODE", "STATE", "FILES", "ON DISK", "LAST USED", "SOURCE"]
-    kept = [
-        f"{node['name']}: undelivered checkpoint in {path}"
-        for node in nodes
-        for path in node.get("undelivered", [])
-    ]
-    return "\n".join([table(header, rows) if rows else "Nothing is cached.", *kept])
-
-
-def _state(entry: Json, group: str) -> str:
-    if group == "evicted":
-        return group
-    if "damaged" in entry:
-        return (
-            "repaired" if entry.get("repaired") else "damaged" if entry["damaged"] else "verified"
-        )
-    marks = [mark.replace("_", " ") for mark in ("pinned", "in_use") if entry.get(mark)]
-    return ", ".join([entry["state"], *marks])
-
-
-def cache_problem(nodes: list[Json]) -> str:
-    lines = []
-    for node in nodes:
-        for entry in node.get("entries", []):
-            if (damaged := entry.get("damaged")) and not entry["repaired"]:
-                names = ", ".join(damaged[:5]) + (" and more" if len(damaged) > 5 else "")
-                problem = f"{entry['source']} is damaged in {names}. {entry['why_not']}"
-                lines.append(f"{node['name']}: {problem}")
-        for entry in node.get("in_use", []):
-            lines.append(f"{node['name']}: {entry['source']} is in use. Evict it after that run.")
-    return "\n".join(lines)

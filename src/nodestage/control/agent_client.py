@@ -79,7 +79,7 @@ class AgentClient:
             )
             reply = self._await_reply(call)
         if reply.error:
-            raise reply.error.to_error(prefix=f"{self.name}: ")
+            raise reply.error.to_error().on(self.name)
         value = reply.value
         if self._protocol == 1:
             value = protocol_v1.translate_reply(step, value)
@@ -93,9 +93,9 @@ class AgentClient:
             return decode(kind, value)
         except Malformed as error:
             raise NodestageError(
-                f"{self.name}: its agent is not understood ({error}). "
+                f"its agent is not understood ({error}). "
                 "Use the release of nodestage that started the job."
-            ) from None
+            ).on(self.name) from None
 
     def _send(self, step: Step[Any], message: Message) -> None:
         if self._protocol == 1:
@@ -116,7 +116,7 @@ class AgentClient:
             if status_check.due():
                 loss = self._loss_known_to_cluster()
             loss = loss or self._loss_by_silence(call, began)
-        raise Stopped(f"{self.name}: no longer following this node.")
+        raise Stopped("no longer following this node.").on(self.name)
 
     def _exchange(self, call: _Call) -> list[Event]:
         """Send the message if need be, and return the journal's new events."""
@@ -156,7 +156,7 @@ class AgentClient:
         if not (why := status.gone.get(self._slot)):
             return None
         if (record := status.exits.get(self._slot)) and record.reason is ExitReason.IDLE:
-            loss: NodeLost = LeftAlone(f"{self.name}: its agent has ended, as {record.text}.")
+            loss: NodeLost = LeftAlone(f"its agent has ended, as {record.text}.").on(self.name)
         else:
             loss = self._lost(why)
         loss.exit_message = why
@@ -168,9 +168,9 @@ class AgentClient:
             raise self._lost("it has stopped answering. Check that it is up and can be reached.")
         if call.unreachable.expired:
             raise Unreachable(
-                f"{self.name}: the node cannot be reached. {call.connection_error}",
+                f"the node cannot be reached. {call.connection_error}",
                 signature=f"{self.name} unreachable",
-            )
+            ).on(self.name)
         if call.silence.expired and not self._is_heard_by_peers(began):
             limit_s = self._timing.silence_s
             return self._lost(
@@ -179,7 +179,7 @@ class AgentClient:
         return None
 
     def _lost(self, why: str) -> NodeLost:
-        return NodeLost(f"{self.name}: the node was lost: {why}", signature=f"{self.name} lost")
+        return NodeLost(f"the node was lost: {why}", signature=f"{self.name} lost").on(self.name)
 
     def _is_heard_by_peers(self, began: float) -> bool:
         """Whether it has joined an attempt in which a witness still trains without complaint.

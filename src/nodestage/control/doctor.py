@@ -1,15 +1,16 @@
-"""`nodestage doctor`: on the job's own nodes, find all that would go wrong."""
+"""`nodestage doctor`: checking, on the job's own nodes, all that a run would need."""
 
 from __future__ import annotations
 
-import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from nodestage.control.allocation import Allocation
 from nodestage.control.network import connect_nodes
 from nodestage.errors import NodeLost, NodestageError
+from nodestage.protocol import steps
 from nodestage.protocol.attempt import StopKind
-from nodestage.protocol.codec import Json
+from nodestage.protocol.checks import AllReduceFigures, Check
+from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel
 from nodestage.system.units import format_size
 
@@ -18,98 +19,96 @@ _ALL_REDUCE_REMEDY = (
     "Check that the driver fits torch's CUDA, and that the nodes are open to each other; or name "
     "another network in `cluster.interface`. NCCL_DEBUG=INFO in `train.env` tells more."
 )
-# NFS may take a moment to show another host's file.
-_SHOWN_S = 5.0
 
 
-def examine_nodes(agents: Allocation, quick: bool = False) -> list[Json]:
-    """Per node, its `name` and its `checks`. Unless `quick`, the job's ranks do an all-reduce."""
-    found = _Findings(agents)
+def examine_nodes(allocation: Allocation, quick: bool = False) -> dict[str, list[Check]]:
+    """Return each node's checks. Unless `quick`, they end with an all-reduce by the job's ranks."""
+    found = _Examination(allocation)
     if found.passed("agent"):
         found.test_network()
-    trains = agents.plan.request.job.training is not None
-    if trains and len(agents.nodes) > 1 and found.passed("agent", "output"):
-        found.test_sharing()
+    trains = allocation.plan.request.job.training is not None
+    if trains and len(allocation.nodes) > 1 and found.passed("agent", "output"):
+        found.test_shared_output()
     if trains and not quick and found.passed(*_ALL_REDUCE_NEEDS):
         found.test_all_reduce()
-    return [{"name": name, "checks": checks} for name, checks in found.checks.items()]
+    return found.checks
 
 
-class _Findings:
-    def __init__(self, agents: Allocation) -> None:
-        self._agents = agents
-        self._first = agents.nodes[0]
-        self.checks = dict(zip(agents.nodes, in_parallel(self._examine, agents.nodes), strict=True))
+class _Examination:
+    """The checks so far. It begins with those that each node makes by itself."""
 
-    def _examine(self, node: str) -> list[Json]:
+    def __init__(self, allocation: Allocation) -> None:
+        self._allocation = allocation
+        self._nodes = nodes = allocation.nodes
+        self.checks = dict(zip(nodes, in_parallel(self._examine, nodes), strict=True))
+
+    def _examine(self, node: str) -> list[Check]:
         try:
-            checks: list[Json] = self._agents.call(node, "examine")
+            return self._allocation.ask(node, steps.Examine())
         except NodeLost as error:
-            return [{"check": "agent", "ok": False, "detail": str(error).removeprefix(f"{node}: ")}]
-        return [{key: check[key] for key in ("check", "ok", "detail")} for check in checks]
-
-    def _add(self, node: str, check: str, ok: bool, detail: str) -> None:
-        self.checks[node].append({"check": check, "ok": ok, "detail": detail})
+            return [Check("agent", False, error.detail)]
 
     def passed(self, *names: str) -> bool:
-        return all(c["ok"] for each in self.checks.values() for c in each if c["check"] in names)
+        return all(c.ok for each in self.checks.values() for c in each if c.check in names)
 
     def test_network(self) -> None:
         try:
-            peers = connect_nodes(self._agents)
+            peers = connect_nodes(self._allocation)
         except NodestageError as error:
-            self._add(self._first, "network", False, str(error))
+            self.checks[self._nodes[0]].append(Check("network", False, str(error)))
             return
-        for node, peer in zip(self.checks, peers, strict=True) if len(peers) > 1 else ():
-            self._add(node, "network", True, f"{peer.address} on {peer.interface}")
+        for node, peer in zip(self._nodes, peers, strict=True) if len(peers) > 1 else ():
+            self.checks[node].append(Check("network", True, f"{peer.address} on {peer.interface}"))
 
-    def test_sharing(self) -> None:
-        """A path may name each node's own disk, and then no checkpoint would be whole."""
-        agents, others = self._agents, self._agents.nodes[1:]
+    def test_shared_output(self) -> None:
+        """Check that the other nodes see a file that the first writes to `output`.
 
-        def sees(node: str) -> bool:
-            deadline = time.monotonic() + _SHOWN_S
-            while not agents.call(node, "meet_in_output", action="look"):
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(0.5)
-            return True
+        A path may name each node's own disk, and then no checkpoint would be whole.
+        """
+        allocation, (first, *others) = self._allocation, self._nodes
 
-        agents.call(self._first, "meet_in_output", action="mark")
+        def sees_marker(node: str) -> bool | None:
+            limit = Deadline(allocation.timing.file_shown_s)
+            return limit.wait_for(lambda: allocation.ask(node, steps.FindMarker()), 0.5)
+
+        allocation.ask(first, steps.WriteMarker())
         try:
-            seen = in_parallel(sees, others)
+            seen = in_parallel(sees_marker, others)
         finally:
-            agents.call(self._first, "meet_in_output", action="clear")
+            allocation.ask(first, steps.RemoveMarker())
+        failed = Check(
+            "output",
+            False,
+            f"it does not show what {first} writes there, so checkpoints would be split. "
+            "Put `output` on a shared file system, or in a bucket.",
+        )
         for node in (node for node, saw in zip(others, seen, strict=True) if not saw):
-            (check,) = (each for each in self.checks[node] if each["check"] == "output")
-            check["ok"] = False
-            check["detail"] = (
-                f"it does not show what {self._first} writes there, so checkpoints would be split. "
-                "Put `output` on a shared file system, or in a bucket."
-            )
+            self.checks[node] = [failed if c.check == "output" else c for c in self.checks[node]]
 
     def test_all_reduce(self) -> None:
-        agents, job = self._agents, self._agents.plan.request.job
-        node = self._first
         try:
-            port = agents.call(node, "free_port")
-            with ThreadPoolExecutor(len(agents.nodes)) as pool:
-                calls = {
-                    pool.submit(agents.call, n, "all_reduce", port=port): n for n in agents.nodes
-                }
-                try:
-                    for call in as_completed(calls):
-                        node = calls[call]
-                        if figures := call.result():
-                            break
-                finally:
-                    agents.stop(StopKind.ABORT)
+            figures = self._all_reduce()
         except NodestageError as error:
-            said = str(error).removeprefix(f"{node}: ")
-            self._add(node, "all-reduce", False, f"{said}\n{_ALL_REDUCE_REMEDY}")
+            failed = Check("all-reduce", False, f"{error.detail}\n{_ALL_REDUCE_REMEDY}")
+            self.checks[error.node or self._nodes[0]].append(failed)
             return
-        detail = f"{sum(n.ranks for n in job.nodes)} rank(s) agree, over {figures['backend']}"
-        if figures["bytes"]:
-            detail += f"; {format_size(figures['bytes'])} in {1000 * figures['seconds']:.0f} ms"
-        for node in agents.nodes:
-            self._add(node, "all-reduce", True, detail)
+        ranks = sum(node.ranks for node in self._allocation.plan.request.job.nodes)
+        detail = f"{ranks} rank(s) agree, over {figures.backend}"
+        if figures.bytes:
+            detail += f"; {format_size(figures.bytes)} in {1000 * figures.seconds:.0f} ms"
+        for checks in self.checks.values():
+            checks.append(Check("all-reduce", True, detail))
+
+    def _all_reduce(self) -> AllReduceFigures:
+        """Start it on all nodes, and stop them all at rank 0's figures or the first failure."""
+        allocation = self._allocation
+        step = steps.AllReduce(allocation.ask(self._nodes[0], steps.FindFreePort()))
+        with ThreadPoolExecutor(len(self._nodes)) as pool:
+            replies = [pool.submit(allocation.ask, node, step) for node in self._nodes]
+            try:
+                for reply in as_completed(replies):
+                    if figures := reply.result():
+                        return figures
+            finally:
+                allocation.stop(StopKind.ABORT)
+        raise NodestageError("its ranks ended without a result.")

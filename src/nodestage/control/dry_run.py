@@ -1,4 +1,4 @@
-"""`nodestage plan`: a plan for people to read."""
+"""`nodestage plan`: showing a plan without carrying it out."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nodestage.system.units import format_size
 
 
 def describe(plan: Plan) -> Json:
-    """The dry run: what is submitted, what the agents are told, and what they then start."""
+    """Return the command's JSON: what is submitted, and what the agents are told and start."""
     request = plan.request
     scrubber = Scrubber(request.secrets.values())
     code = request.code
@@ -31,7 +31,7 @@ def describe(plan: Plan) -> Json:
 
 
 def _ranks(plan: Plan) -> list[Json]:
-    """Names in braces stand for what only the nodes will know."""
+    """List each rank's command. Names in braces stand for what only the nodes will know."""
     job = plan.request.job
     setting = launch.Setting(
         python=plan.cluster.layout.python,
@@ -53,7 +53,7 @@ def _ranks(plan: Plan) -> list[Json]:
 
 
 def as_text(description: Json) -> str:
-    """All but what is submitted is a comment, so the whole is valid for kubectl or sbatch."""
+    """Show what is submitted, with the rest as comments, so that kubectl or sbatch takes it."""
     job = yaml.safe_dump(description["job"], sort_keys=False, allow_unicode=True)
     notes = [f"Allocation {description['allocation']}. Each node's agent is given:\n{job.rstrip()}"]
     if description["submit_first"]:

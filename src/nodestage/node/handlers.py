@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from nodestage.node.bench.actions import Actions
 from nodestage.node.cache import upkeep
 from nodestage.node.checkpoints import undelivered
 from nodestage.node.checks.all_reduce_check import run_all_reduce
-from nodestage.node.checks.examine import examine, meet_in_output, quick_checks
+from nodestage.node.checks.examine import examine, quick_checks, use_marker
 from nodestage.node.checks.probe import probe
 from nodestage.node.context import Context
 from nodestage.node.staging.datasets import Datasets
 from nodestage.output.folder import Output
 from nodestage.protocol import steps
-from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.checks import NodeProbe
+from nodestage.protocol.codec import encode
 from nodestage.protocol.replies import Delivery
 
 
@@ -84,13 +86,9 @@ class Handlers:
         context, datasets = self._context, self._datasets
         match step:
             case steps.ReadHistory(attempt):
-                output = self._output()
-                return reporting.within_patience(lambda: reporting.read_history(output, attempt))
+                return reporting.read_history(self._output(), attempt, context.job.timing)
             case steps.WriteReport(attempt, html):
-                output = self._output()
-                return reporting.within_patience(
-                    lambda: reporting.write_report(output, attempt, html)
-                )
+                return reporting.write_report(self._output(), attempt, html, context.job.timing)
 
             case steps.ListCache():
                 return upkeep.list_entries(context.cache)
@@ -104,29 +102,31 @@ class Handlers:
 
             case steps.Examine():
                 return examine(context)
-            case steps.MeetInOutput():
-                return meet_in_output(context, step.action)
+            case steps.WriteMarker() | steps.FindMarker() | steps.RemoveMarker():
+                return use_marker(context, self._output(), step)
             case steps.FindFreePort():
                 return free_port(context.job.network.port)
             case steps.AllReduce():
                 return run_all_reduce(context, step.port)
-            case steps.Bench():
+            case _ if isinstance(step, steps.BenchStep):
                 context.refuse_if_stopping()
-                return getattr(self._bench, step.action)(**step.args)
+                return self._bench.perform(step)
         raise AssertionError(f"the step {step.name} has no handler")
 
     def _output(self) -> Output:
         assert self._context.secrets.output
         return Output(self._context.secrets.output)
 
-    def _probe(self) -> Json:
-        report = probe(self._context.job, self._context.node, self._context.mailbox)
-        _ = self._context.cache  # finds out now whether the folder can be written and locked
-        if self._context.job.training:
-            report["checks"] = quick_checks(self._context)
-        with contextlib.suppress(NodestageError):  # the checks tell of an `output` that is amiss
-            report["undelivered"] = self._context.secrets.output and self._may_have_undelivered()
-        return report
+    def _probe(self) -> NodeProbe:
+        context = self._context
+        found = probe(context.job, context.node, context.mailbox)
+        _ = context.cache  # finds out now whether the folder can be written and locked
+        if context.job.training:
+            found = replace(found, checks=quick_checks(context))
+        if context.secrets.output:
+            with contextlib.suppress(NodestageError):  # the checks say what is wrong with `output`
+                found = replace(found, undelivered=self._may_have_undelivered())
+        return found
 
     def _undelivered_folder(self, output: Output) -> Path:
         return self._context.cache.scratch.undelivered / undelivered.job_key(output.store)

@@ -6,32 +6,29 @@ import contextlib
 import importlib.metadata
 import json
 import platform
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 from nodestage.errors import NotFound
 from nodestage.node.checkpoints import claim
 from nodestage.output.folder import METRICS, Output
 from nodestage.protocol.codec import decode
 from nodestage.protocol.history import EpochMetrics, OutputHistory, PastAttempt, StoredCheckpoint
+from nodestage.protocol.timing import Timing
 from nodestage.system.parallel import within
 
-T = TypeVar("T")
-
 REPORT = "report.html"
-_PATIENCE_S = 10.0
 _MOST_ROWS = 50
 _MOST_EPOCHS = 1000
 _PACKAGES = ("torch", "torchvision", "timm", *(f"nvidia-dali-cuda{n}0" for n in (11, 12, 13)))
 
 
-def within_patience(work: Callable[[], T]) -> T:
-    return within(_PATIENCE_S, work, "`output`")
+def read_history(output: Output, attempt: int, timing: Timing) -> OutputHistory:
+    """Read what `output` holds of the job, up to this attempt. A slow store is not waited for."""
+    found = within(timing.quick_call_s, lambda: _read_history(output, attempt), "`output`")
+    return replace(found, versions=_versions())
 
 
-def read_history(output: Output, attempt: int) -> OutputHistory:
-    """Read what `output` holds of the job, up to this attempt."""
+def _read_history(output: Output, attempt: int) -> OutputHistory:
     history = claim.read_history(output, None)
     numbers = [n for n in output.attempts() if history.first_attempt <= n <= attempt][-_MOST_ROWS:]
     return OutputHistory(
@@ -47,7 +44,6 @@ def read_history(output: Output, attempt: int) -> OutputHistory:
         ],
         more_checkpoints=max(len(history.commits) - _MOST_ROWS, 0),
         attempts=[_past_attempt(output, number) for number in numbers],
-        versions=_versions(),
         report=output.store.url_of(REPORT) if REPORT in _beside_logs(output, attempt) else None,
     )
 
@@ -81,11 +77,15 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def write_report(output: Output, attempt: int, html: str) -> str:
+def write_report(output: Output, attempt: int, html: str, timing: Timing) -> str:
     """Store the page beside the attempt's logs, and at the top if the attempt is the newest."""
-    paths = [f"logs/{attempt:04d}/{REPORT}"]
-    if max(output.attempts(), default=0) == attempt:
-        paths.append(REPORT)
-    for path in paths:
-        output.store.put(path, html.encode())
-    return output.store.url_of(paths[-1])
+
+    def write() -> str:
+        paths = [f"logs/{attempt:04d}/{REPORT}"]
+        if max(output.attempts(), default=0) == attempt:
+            paths.append(REPORT)
+        for path in paths:
+            output.store.put(path, html.encode())
+        return output.store.url_of(paths[-1])
+
+    return within(timing.quick_call_s, write, "`output`")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
+from nodestage.protocol.codec import Json
+
 
 class EntryState(str, enum.Enum):
     READY = "ready"
@@ -39,3 +41,35 @@ class Swept:
     @property
     def freed_bytes(self) -> int:
         return sum(entry.disk_bytes for entry in self.evicted)
+
+
+@dataclass(frozen=True)
+class ListedEntry(CacheEntry):
+    pinned: bool
+
+
+@dataclass(frozen=True)
+class CacheListing:
+    entries: list[ListedEntry]
+    undelivered: list[str]  # as in `Swept`
+
+
+@dataclass(frozen=True)
+class VerifiedEntry(CacheEntry):
+    """An entry as it is after its check. A damaged one is withdrawn, unless a run is using it."""
+
+    damaged: list[str]  # the files' paths
+    # These say how to stage a damaged entry again.
+    dataset: str | None = None  # its name in the job that asked, if it is that job's
+    share: Json | None = None  # as `entry.json` stores it, if the dataset is partitioned
+
+
+@dataclass(frozen=True)
+class Verification:
+    entries: list[VerifiedEntry]
+
+
+@dataclass(frozen=True)
+class Eviction:
+    evicted: list[CacheEntry]
+    in_use: list[CacheEntry]  # and so not evicted

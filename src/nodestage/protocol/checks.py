@@ -7,10 +7,21 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one check, which `check` names."""
+
     check: str
     ok: bool
     detail: str
     may_pass: bool = False  # it failed for a reason that may not last
+
+
+@dataclass(frozen=True)
+class AllReduceFigures:
+    """What rank 0 measured in `doctor`'s all-reduce."""
+
+    backend: str
+    bytes: int  # 0 over plain sockets, which send a single number
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,8 @@ class ScratchDisk:
 
 @dataclass(frozen=True)
 class NodeProbe(ScratchDisk):
+    """A node's scratch disk, CPUs and GPUs, with the checks that open a run."""
+
     cpus: int
     gpus: int
     python: str

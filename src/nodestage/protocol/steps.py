@@ -13,8 +13,9 @@ from nodestage.protocol.attempt import (
     Rendezvous,
     StopKind,
 )
-from nodestage.protocol.cache import Swept
-from nodestage.protocol.checks import Check, NodeProbe
+from nodestage.protocol.bench import Emulation, Span, StagedRead, Transfer
+from nodestage.protocol.cache import CacheListing, Eviction, Swept, Verification
+from nodestage.protocol.checks import AllReduceFigures, Check, NodeProbe
 from nodestage.protocol.codec import Json, encode
 from nodestage.protocol.history import OutputHistory
 from nodestage.protocol.mailbox import Message
@@ -200,17 +201,17 @@ class WriteReport(Step[str], name="write_report"):
 
 
 @dataclass(frozen=True)
-class ListCache(Step[Json], name="cache_ls"):
+class ListCache(Step[CacheListing], name="cache_ls"):
     pass
 
 
 @dataclass(frozen=True)
-class VerifyCache(Step[Json], name="cache_verify", once=True):
+class VerifyCache(Step[Verification], name="cache_verify", once=True):
     pass
 
 
 @dataclass(frozen=True)
-class EvictCache(Step[Json], name="cache_evict", once=True):
+class EvictCache(Step[Eviction], name="cache_evict", once=True):
     datasets: list[str] | None  # None for all that is idle
 
 
@@ -228,8 +229,18 @@ class Examine(Step[list[Check]], name="examine", once=True):
 
 
 @dataclass(frozen=True)
-class MeetInOutput(Step[bool], name="meet_in_output"):
-    action: str
+class WriteMarker(Step[None], name="write_marker"):
+    """Write a file to `output`, for the other nodes to look for."""
+
+
+@dataclass(frozen=True)
+class FindMarker(Step[bool], name="find_marker"):
+    pass
+
+
+@dataclass(frozen=True)
+class RemoveMarker(Step[None], name="remove_marker"):
+    pass
 
 
 @dataclass(frozen=True)
@@ -238,11 +249,75 @@ class FindFreePort(Step[int], name="free_port", once=True):
 
 
 @dataclass(frozen=True)
-class AllReduce(Step[Json | None], name="all_reduce", once=True):
+class AllReduce(Step[AllReduceFigures | None], name="all_reduce", once=True):
+    """Have this node's ranks take part in an all-reduce. Only the first node has figures."""
+
     port: int
 
 
+# `nodestage bench`. A `size_bytes` of None stands for a default that fits the free space.
+
+
 @dataclass(frozen=True)
-class Bench(Step[Any], name="bench"):
-    action: str
-    args: Json
+class WriteBenchFiles(Step[None], name="write_bench_files"):
+    workload: str
+    file_bytes: int
+    size_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Emulate(Step[Emulation], name="emulate"):
+    """Feed emulated accelerators from the workload's files, in step with the other nodes."""
+
+    workload: str
+    threads: int  # for each rank
+    direct: bool
+    batch_bytes: int
+    step_s: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class SampleSource(Step[list[list[Span]]], name="sample_source"):
+    """List a source, and choose for each node what to read of it."""
+
+    dataset: str
+
+
+@dataclass(frozen=True)
+class ReadSource(Step[Transfer], name="read_source"):
+    dataset: str
+    spans: list[Span]
+    threads: int
+    seconds: float
+    size_bytes: int | None
+
+
+@dataclass(frozen=True)
+class ReadStaged(Step[StagedRead], name="read_staged"):
+    """Read the cache's copy of the dataset, or else what `ReadSource` has kept."""
+
+    dataset: str
+    threads: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class WriteBenchCheckpoint(Step[Transfer], name="write_bench_checkpoint"):
+    rank_bytes: int
+
+
+@dataclass(frozen=True)
+class ReadBenchCheckpoint(Step[Transfer], name="read_bench_checkpoint"):
+    direct: bool
+
+
+BenchStep = (
+    WriteBenchFiles
+    | Emulate
+    | SampleSource
+    | ReadSource
+    | ReadStaged
+    | WriteBenchCheckpoint
+    | ReadBenchCheckpoint
+)

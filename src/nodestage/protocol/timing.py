@@ -64,7 +64,6 @@ class Timing:
     upload_s: float = 60.0  # for a small upload, and for `output` to return once the ranks end
     last_upload_s: float = 900.0  # the latter, where scratch ends with the allocation
     tell_result_s: float = 5.0  # for the nodes to fetch the result from the coordinator
-    command_s: float = 60.0  # for a short program that is run before the ranks
     all_reduce_s: float = 180.0  # for `doctor`'s ranks to import torch, meet and finish
 
     # Back ends
@@ -81,6 +80,10 @@ class Timing:
     teardown_s: float = 60.0  # for a scheduler to finish with a job or a pod that has ended
 
     # Checks and benchmarks
+    file_shown_s: float = 5.0  # for a shared file system to show a file that another host wrote
+    gpu_driver_s: float = 180.0  # a driver that is not kept loaded takes a minute to wake 8 GPUs
+    first_batch_s: float = 600.0  # for every node of `bench` to have read its first batch
+    doctor_listing_s: float = 1800.0  # for `doctor` to list a source, and to read a byte of it
 
     def __post_init__(self) -> None:
         for shorter, longer, why in ORDER:

@@ -80,7 +80,7 @@ def rank_rows(record: RunRecord) -> list[Row]:
 
 
 def series(record: RunRecord, key: str) -> list[tuple[float, float]]:
-    """Return one metric as (epoch, value) points. A loss that has diverged to NaN leaves no point."""
+    """Return one metric as (epoch, value) points, without any that is NaN or infinite."""
     points = ((epoch.epoch, getattr(epoch, key)) for epoch in record.history.metrics)
     return [(x, y) for x, y in points if x is not None and y is not None and math.isfinite(y)]
 

@@ -5,10 +5,12 @@ import time
 
 import pytest
 
-from nodestage.errors import Stopped
+from nodestage.errors import NodestageError, Stopped
 from nodestage.node.bench import lockstep, spans
 from nodestage.node.bench.feed import EmulatedFeed
+from nodestage.protocol.bench import BatchesReady, Span
 from nodestage.stores import FileInfo
+from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel
 
 
@@ -26,27 +28,29 @@ class SteadyDisk:
         pass
 
 
-def emulate(periods_s, step_s=0.05, stop=None):
-    tally = lockstep.Tally(len(periods_s))
+def emulate(periods_s, step_s=0.05, stop=None, first_batch_s=60):
+    barrier = lockstep.StepBarrier(len(periods_s))
 
     def run(node):
         def meet(ready, need):
-            return tally.answer({"node": node, "ready": ready, "need": need, "seconds": 1.0})
+            return barrier.answer(BatchesReady(node, ready, need, seconds=1.0))
 
         disk = SteadyDisk(periods_s[node])
-        return lockstep.run_steps(disk, meet, step_s, stop or threading.Event())
+        return lockstep.run_steps(
+            disk, meet, step_s, stop or threading.Event(), Deadline(first_batch_s)
+        )
 
     return in_parallel(run, range(len(periods_s)))
 
 
 def test_disks_that_keep_up_leave_no_accelerator_idle():
-    assert all(node["utilisation"] > 0.9 for node in emulate([0.01, 0.02]))
+    assert all(node.utilisation > 0.9 for node in emulate([0.01, 0.02]))
 
 
 def test_one_slow_disk_holds_back_every_node_and_is_the_one_blamed():
     fast, slow = emulate([0.01, 0.125])
-    assert [fast["utilisation"], slow["utilisation"]] == pytest.approx([0.4, 0.4], abs=0.06)
-    assert fast["disk_wait"] < 0.1 and slow["disk_wait"] > 0.4
+    assert [fast.utilisation, slow.utilisation] == pytest.approx([0.4, 0.4], abs=0.06)
+    assert fast.disk_wait < 0.1 and slow.disk_wait > 0.4
 
 
 def test_a_disk_that_never_answers_is_given_up_on_request():
@@ -56,9 +60,16 @@ def test_a_disk_that_never_answers_is_given_up_on_request():
         emulate([0.01, 1e6], stop=stop)
 
 
+def test_a_disk_that_never_gives_a_first_batch_fails_every_node():
+    with pytest.raises(NodestageError, match="not every node had a first batch"):
+        emulate([0.01, 1e6], first_batch_s=0.1)
+
+
 def test_readers_stay_a_bounded_way_ahead_and_pass_on_failures(tmp_path):
     (path := tmp_path / "f").write_bytes(bytes(1000))
-    with EmulatedFeed([path], ranks=3, threads=1, batch_bytes=2000, direct=False) as feed:
+    with EmulatedFeed(
+        [path], ranks=3, threads=1, batch_bytes=2000, direct=False, close_s=10
+    ) as feed:
         assert (feed.wait_for(2, 30), feed.wait_for(3, 0.1)) == (2, 2)
         feed.take()
         assert feed.wait_for(3, 30) == 3 and feed.read_bytes == [6000] * 3
@@ -71,7 +82,11 @@ def test_readers_stay_a_bounded_way_ahead_and_pass_on_failures(tmp_path):
 def test_a_sample_cuts_up_large_files_and_draws_from_the_whole_listing():
     size = (40 << 20) + 1
     cut = spans.sample([FileInfo("", size, "")], True, 10)
-    assert sorted(span[2:] for span in cut) == [(0, 1 << 24), (1 << 24, 1 << 25), (1 << 25, size)]
-    assert spans.sample([FileInfo("", size, "")], False, 10) == [("", size, 0, size)]
+    assert sorted((span.start, span.end) for span in cut) == [
+        (0, 1 << 24),
+        (1 << 24, 1 << 25),
+        (1 << 25, size),
+    ]
+    assert spans.sample([FileInfo("", size, "")], False, 10) == [Span("", size, 0, size)]
     drawn = spans.sample((FileInfo(str(n), 1, "") for n in range(10_000)), True, 200)
-    assert len(set(drawn)) == 200 and 70 < sum(int(span[0]) < 5000 for span in drawn) < 130
+    assert len(set(drawn)) == 200 and 70 < sum(int(span.path) < 5000 for span in drawn) < 130

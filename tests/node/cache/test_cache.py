@@ -24,7 +24,7 @@ def three(project):
 
 
 def cached(project):
-    return "".join(sorted(e["source"][-1] for e in project.step(ListCache())["entries"]))
+    return "".join(sorted(e.source[-1] for e in project.step(ListCache()).entries))
 
 
 def test_the_least_recently_used_goes_first(three):
@@ -39,7 +39,7 @@ def test_data_in_use_is_never_evicted(three):
         three.stage("y")
         three.stage("z")
         assert cached(three) == "xz"
-        assert [e["source"][-1] for e in three.step(EvictCache(None))["in_use"]] == ["x"]
+        assert [e.source[-1] for e in three.step(EvictCache(None)).in_use] == ["x"]
         three.set(cluster={"cache_limit": "1.5MB"})
         with pytest.raises(NodestageError, match=r"needs at least 980.0 KiB.*Running jobs hold"):
             three.stage("y")
@@ -50,7 +50,7 @@ def test_a_killed_run_s_lease_ends_with_it(three):
     with three.agents() as user:
         user.ask("a", Stage("x"))
         three.kill_agent("a")
-    assert len(three.step(EvictCache(["x"]))["evicted"]) == 1
+    assert len(three.step(EvictCache(["x"])).evicted) == 1
     assert three.cache_entries() == []
 
 
@@ -85,7 +85,7 @@ def test_a_damaged_copy_is_mended_by_reading_only_what_is_wrong(project, harm):
         path.chmod(0o755)
     if harm == "flip":
         victim.write_bytes(files[min(files)][::-1])
-        assert project.step(VerifyCache())["entries"][0]["damaged"] == [min(files)]
+        assert project.step(VerifyCache()).entries[0].damaged == [min(files)]
     elif harm == "purge":
         victim.unlink()
     else:

@@ -8,7 +8,7 @@ from support import write_tree
 
 def test_a_pinned_dataset_outlasts_pressure_and_new_versions_until_it_is_evicted(project, api):
     def cached():
-        return [(e["source"][-3:], e["pinned"]) for e in project.step(ListCache())["entries"]]
+        return [(e.source[-3:], e.pinned) for e in project.step(ListCache()).entries]
 
     one, two = (write_tree(project.folder / n, {"f": n * 200_000}) for n in ("one", "two"))
     project.set(cluster={"cache_limit": "1MB"}).dataset(one, pin=True)

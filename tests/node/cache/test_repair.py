@@ -76,6 +76,6 @@ def test_other_damage_is_found_and_mended(project, harm):
     else:
         flip(ledger, 0 if harm.endswith("syntax") else ledger.read_bytes().index(b"]]\n") - 1)
     found = [harm[0]] if harm in ("link", "stranger") else ["(its checksums)"]
-    assert step_inline(project, VerifyCache())["entries"][0]["damaged"] == found
+    assert step_inline(project, VerifyCache()).entries[0].damaged == found
     assert read_tree(stage_inline(project).path) == {"f": b"1", "g": b"2", "l": b"1"}
-    assert step_inline(project, VerifyCache())["entries"][0]["damaged"] == []
+    assert step_inline(project, VerifyCache()).entries[0].damaged == []

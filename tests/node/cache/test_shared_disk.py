@@ -53,7 +53,7 @@ def test_after_twenty_runs_of_which_some_are_killed_only_the_cache_is_left(proje
     assert codes.split() == [b"0", b"-9"] * 10
     for number, files in enumerate(sets):
         assert read_tree(stage_inline(project, f"d{number}").path) == files
-    cached = sum(entry["bytes"] for entry in step_inline(project, ListCache())["entries"])
+    cached = sum(entry.bytes for entry in step_inline(project, ListCache()).entries)
     assert cached == 2 * 60 * 8192
     assert sum(map(len, read_tree(project.scratch).values())) < cached + 20_000
 

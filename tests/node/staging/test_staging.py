@@ -93,7 +93,7 @@ def test_tars_as_they_come(project):
     staged = stage_file(project, "really-gzip.tar", gzip.compress(joined))
     expected = dict.fromkeys(["twice", "d/soft", "hard"], b"second") | {"after the join": b"!"}
     assert read_tree(staged.path) == expected
-    assert project.step(VerifyCache())["entries"][0]["damaged"] == []
+    assert project.step(VerifyCache()).entries[0].damaged == []
 
 
 def test_nested_archives_become_folders(project):

@@ -132,7 +132,7 @@ def test_only_what_changed_is_read_and_the_old_version_stays_whole(project, web)
         assert all_hold(new, after) and all_hold(old[:1], before)
     assert web.sent_bytes == len(b"changednew") and total(new[:3], "peer_bytes") == 20
     assert len({copy.digest for copy in new}) == 1
-    assert not any(entry["damaged"] for entry in project.step(VerifyCache())["entries"])
+    assert not any(entry.damaged for entry in project.step(VerifyCache()).entries)
 
 
 def test_a_resume_never_writes_to_a_file_that_an_older_copy_shares(project):

@@ -1,1 +1,1 @@
-"""`nodestage bench`: can these disks feed these accelerators?"""
+"""`nodestage bench`: measuring whether the nodes' disks can feed their accelerators."""

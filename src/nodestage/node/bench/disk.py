@@ -1,4 +1,4 @@
-"""Writing and reading files so that the disk does the work, and knowing when it did not."""
+"""Writing and reading files past the page cache, and measuring how well that worked."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _noise() -> memoryview:
 
 
 def write_noise(path: Path, size_bytes: int, stop: threading.Event) -> None:
-    """Cut at random offsets, so that a disk can neither compress nor deduplicate it."""
+    """Write random bytes that a disk can neither compress nor deduplicate."""
     with path.open("wb") as file:
         for at in range(0, size_bytes, CHUNK_BYTES):
             if stop.is_set():
@@ -43,7 +43,7 @@ def forget(path: str | Path) -> None:
 
 
 def new_buffer() -> mmap.mmap:
-    """Aligned to a page, as O_DIRECT needs."""
+    """Make a buffer that is aligned to a page, as O_DIRECT needs."""
     return mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE)
 
 
@@ -64,12 +64,12 @@ def read_chunks(path: Path, buffer: mmap.mmap, direct: bool) -> Generator[int]:
 
 
 def bytes_from_disk() -> int | None:
-    """What this process has read from block devices, if the kernel counts it."""
+    """Return what this process has read from block devices, if the kernel counts it."""
     return _figure("/proc/self/io", r"(?m)^read_bytes: (\d+)")
 
 
 def memory_bytes() -> int:
-    """The most that the page cache could take: the machine's memory, or the container's."""
+    """Return the machine's memory, or the container's limit. It bounds the page cache."""
     limits = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(machine, *(_figure(limit, r"(\d+)") or machine for limit in limits))

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from nodestage.errors import NodestageError, Stopped
-from nodestage.protocol.codec import Json
+from nodestage.protocol.bench import Agreement, BatchesReady, StepTimes
+from nodestage.system.deadline import Deadline
 
 _POLL_S = 0.2
-_FIRST_BATCH_S = 600.0
 
 
 class Batches(Protocol):
@@ -25,33 +25,39 @@ class Batches(Protocol):
     def take(self) -> None: ...
 
 
-class Tally:
-    """On the first node: how many batches every node has had ready, and when time is up."""
+class StepBarrier:
+    """On the first node: counts the batches that each node has ready, and keeps the time."""
 
     def __init__(self, nodes: int) -> None:
         self._ready = [0] * nodes
-        self._began = math.inf
+        self._measuring: Deadline | None = None  # from when every node has a batch
         self._changed = threading.Condition()
 
-    def answer(self, request: Json) -> Json:
+    def answer(self, request: BatchesReady) -> Agreement:
         with self._changed:
             before = min(self._ready)
-            self._ready[request["node"]] = request["ready"]
+            self._ready[request.node] = request.ready
             if min(self._ready) > before:
-                self._began = min(self._began, time.monotonic())
+                self._measuring = self._measuring or Deadline(request.seconds)
                 self._changed.notify_all()
-            if request["ready"] >= request["need"]:
-                self._changed.wait_for(lambda: min(self._ready) >= request["need"], _POLL_S)
-            over = time.monotonic() - self._began > request["seconds"]
-            return {"ready": min(self._ready), "over": over}
+            if request.ready >= request.need:
+                self._changed.wait_for(lambda: min(self._ready) >= request.need, _POLL_S)
+            return Agreement(min(self._ready), bool(self._measuring and self._measuring.expired))
 
 
 def run_steps(
-    feed: Batches, meet: Callable[[int, int], Json], step_s: float, stop: threading.Event
-) -> Json:
-    """`meet(ready, need)` asks the Tally. The clock starts with the first step, as in MLPerf."""
+    feed: Batches,
+    meet: Callable[[int, int], Agreement],
+    step_s: float,
+    stop: threading.Event,
+    first_batch: Deadline,
+) -> StepTimes:
+    """Take steps until the time is up. As in MLPerf, it is counted from the first step.
+
+    `meet(ready, need)` asks the barrier.
+    """
     steps = agreed = 0
-    opened = free_at = time.monotonic()  # when the accelerators end the step that they are in
+    free_at = time.monotonic()  # when the accelerators end the step that they are in
     began = None
     disk_wait_s = 0.0
     while not stop.is_set():
@@ -61,16 +67,16 @@ def run_steps(
             disk_wait_s += max(time.monotonic() - asked_at, 0) if steps else 0
             answer = meet(ready, steps + 1)
             free_at = max(time.monotonic(), free_at)
-            if answer["over"] and began is not None:
+            if answer.over and began is not None:
                 seconds = free_at - began
-                shares = {"utilisation": steps * step_s, "disk_wait": disk_wait_s}
-                shares = {name: min(part_s / seconds, 1.0) for name, part_s in shares.items()}
-                return {"steps": steps, "seconds": seconds, **shares}
-            agreed = min(answer["ready"], steps + math.ceil(_POLL_S / step_s))  # to hear of the end
+                utilisation = min(steps * step_s / seconds, 1.0)
+                return StepTimes(steps, seconds, utilisation, min(disk_wait_s / seconds, 1.0))
+            # It runs only so far ahead, so that it soon learns when the time is up.
+            agreed = min(answer.ready, steps + math.ceil(_POLL_S / step_s))
             if agreed <= steps:
-                if not steps and free_at - opened > _FIRST_BATCH_S:
+                if not steps and first_batch.expired:
                     raise NodestageError(
-                        f"not every node had a first batch after {_FIRST_BATCH_S:.0f} s. "
+                        f"not every node had a first batch after {first_batch.limit_s:.0f} s. "
                         "Check the disks' health with `dmesg`."
                     )
                 continue

@@ -5,26 +5,36 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.entry import Entry
-from nodestage.protocol.cache import Swept
-from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.cache import (
+    CacheListing,
+    Eviction,
+    ListedEntry,
+    Swept,
+    Verification,
+    VerifiedEntry,
+)
 from nodestage.system.files import walk
 
 # A half-filled entry is kept this long, for the next try to finish.
 PARTIAL_KEPT_S = 24 * 3600
-_CHECKSUMS = "(its checksums)"
+_LEDGER_NAME = "(its checksums)"  # how the user is told of a damaged ledger
 
 
-def list_entries(cache: Cache) -> Json:
+def list_entries(cache: Cache) -> CacheListing:
     with cache.scratch.locked():
-        entries = [{**encode(e.describe()), "pinned": cache.is_pinned(e)} for e in cache.entries()]
-    return {"entries": entries, "undelivered": cache.scratch.list_undelivered()}
+        entries = [
+            ListedEntry(**vars(entry.describe()), pinned=cache.is_pinned(entry))
+            for entry in cache.entries()
+        ]
+    return CacheListing(entries, cache.scratch.list_undelivered())
 
 
-def verify(cache: Cache, dataset_of: Callable[[str], str | None]) -> Json:
-    """Check every published byte. A damaged copy is withdrawn, and its next staging mends it.
+def verify(cache: Cache, dataset_of: Callable[[str], str | None]) -> Verification:
+    """Check every published byte. A damaged entry is withdrawn, and its next staging repairs it.
 
     `dataset_of` gives the job's name for a source's id, if it has one.
     """
@@ -32,27 +42,30 @@ def verify(cache: Cache, dataset_of: Callable[[str], str | None]) -> Json:
     for entry in cache.entries():
         if lock := cache.lease_for_reading(entry.key):
             with lock:
-                damaged = _damaged(entry)
-                if damaged and cache.unpublish(entry, lock) and _CHECKSUMS in damaged:
+                files = _damaged_files(entry)
+                damaged = [_LEDGER_NAME] if files is None else files
+                if damaged and cache.unpublish(entry, lock) and files is None:
                     entry.ledger.path.unlink(missing_ok=True)
-            checked.append({**encode(entry.describe()), "damaged": damaged})
+            found = VerifiedEntry(**vars(entry.describe()), damaged=damaged)
             if damaged:
-                checked[-1] |= {
-                    "dataset": dataset_of(entry.source_id),
-                    "share": (share := entry.facts().share) and share.to_stored(),
-                }
-    return {"entries": checked}
+                share = held.to_stored() if (held := entry.facts().share) else None
+                found = replace(found, dataset=dataset_of(entry.source_id), share=share)
+            checked.append(found)
+    return Verification(checked)
 
 
-def _damaged(entry: Entry) -> list[str]:
-    """What differs from the ledger, is missing, or does not belong."""
+def _damaged_files(entry: Entry) -> list[str] | None:
+    """List what differs from the ledger, is missing or does not belong.
+
+    Returns None if it is the ledger that is damaged.
+    """
     try:
         contents, sizes = entry.ledger.contents(), entry.ledger.sizes()
         damaged = set(entry.ledger.damaged_files(entry.data))
-    except (ValueError, LookupError, TypeError):  # the ledger itself no longer reads
-        return [_CHECKSUMS]
+    except (ValueError, LookupError, TypeError):
+        return None
     if contents.digest != entry.facts().digest:
-        return [_CHECKSUMS]
+        return None
     for path, found in walk(entry.data):
         if found.is_symlink():
             belongs = contents.links.get(path) == os.readlink(found.path)
@@ -63,13 +76,13 @@ def _damaged(entry: Entry) -> list[str]:
     return sorted(damaged)
 
 
-def evict(cache: Cache, source_ids: Collection[str] | None) -> Json:
+def evict(cache: Cache, source_ids: Collection[str] | None) -> Eviction:
     """Evict these sources' idle entries, or with None all idle entries, pinned or not."""
     evicted = cache.evict(lambda entry: source_ids is None or entry.source_id in source_ids)
     for entry in evicted:
         cache.pin(entry.source_id, False)
     left = [e for e in cache.entries() if source_ids is None or e.source_id in source_ids]
-    return {"evicted": evicted, "in_use": [entry.describe() for entry in left]}
+    return Eviction(evicted, [entry.describe() for entry in left])
 
 
 def sweep(cache: Cache, removed_earlier: list[str]) -> Swept:

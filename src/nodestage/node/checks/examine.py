@@ -1,6 +1,6 @@
 """The checks behind `nodestage doctor`, of which the quick ones also open every run.
 
-Each gives a finding, and a failure stops no other.
+A check that fails stops no other.
 """
 
 from __future__ import annotations
@@ -21,8 +21,9 @@ from nodestage.node.checks.probe import check_gpus, check_programs, probe_disk
 from nodestage.node.context import Context
 from nodestage.node.staging.selection import Selection
 from nodestage.output.folder import Output
-from nodestage.protocol.codec import Json
+from nodestage.protocol.checks import Check
 from nodestage.protocol.job import Training
+from nodestage.protocol.steps import FindMarker, RemoveMarker, WriteMarker
 from nodestage.stores import open_store
 from nodestage.stores.base import retrying
 from nodestage.system.cgroups import usable_cpus
@@ -31,45 +32,44 @@ from nodestage.system.units import format_size
 
 _LEAST_SHM_BYTES = 256 << 20
 _LEAST_OPEN_FILES = 1024
-_LISTING_S = 1800.0
 _PACKAGES = ("torch", "torchvision", "nvidia-dali-cuda120", "nvidia-dali-cuda130", "mpi4py")
 
-Checks = dict[str, Callable[[], str]]
+Checks = dict[str, Callable[[], str]]  # by name; each returns what it found, or raises
 
 
-def quick_checks(context: Context) -> list[Json]:
-    """Those for training that the probe, the network test and staging do not make anyway."""
+def quick_checks(context: Context) -> list[Check]:
+    """Make the checks for training that the probe, the network test and staging leave out."""
     checks: Checks = {"open files": _open_files, "shared memory": _shared_memory}
     return _run(context, checks | {"output": lambda: _output(context)})
 
 
-def examine(context: Context) -> list[Json]:
+def examine(context: Context) -> list[Check]:
+    """Make every check that needs no other node."""
     training = context.job.training
     checks: Checks = {"python": lambda: _python(training), "scratch": lambda: _scratch(context)}
     if training and training.device == "cuda":
-        checks["gpus"] = lambda: f"{check_gpus(context.node, context.mailbox)} visible{_driver()}"
+        checks["gpus"] = lambda: _gpus(context)
     sizes: dict[str, float] = {}
     for name in context.secrets.sources:
         checks[f"dataset {name}"] = functools.partial(_source, context, name, sizes)
     findings = _run(context, checks)
     if sizes and context.touched_scratch:
-        findings += _run(context, {"room": lambda: _room(context, sizes)})
+        findings += _run(context, {"room": lambda: _space(context, sizes)})
     return findings + (
         quick_checks(context) if training else _run(context, {"open files": _open_files})
     )
 
 
-def _run(context: Context, checks: Checks) -> list[Json]:
-    def finding(name: str) -> Json:
+def _run(context: Context, checks: Checks) -> list[Check]:
+    def run(name: str) -> Check:
         try:
-            return {"check": name, "ok": True, "detail": scrub(checks[name]())}
+            return Check(name, True, scrub(checks[name]()))
         except Exception as caught:
             error = explain(caught, "the check failed")
-            passing = isinstance(error, TransientError)
-            return {"check": name, "ok": False, "detail": scrub(str(error)), "may_pass": passing}
+            return Check(name, False, scrub(str(error)), may_pass=isinstance(error, TransientError))
 
     scrub = context.journal.scrubber.text
-    return in_parallel(finding, checks)
+    return in_parallel(run, checks)
 
 
 def _python(training: Training | None) -> str:
@@ -82,6 +82,10 @@ def _python(training: Training | None) -> str:
     return "; ".join(found)
 
 
+def _gpus(context: Context) -> str:
+    return f"{check_gpus(context.node, context.mailbox, context.job.timing)} visible{_driver()}"
+
+
 def _driver() -> str:
     with contextlib.suppress(OSError):
         if found := re.search(r"\b\d{3}\.[\d.]+", Path("/proc/driver/nvidia/version").read_text()):
@@ -92,8 +96,8 @@ def _driver() -> str:
 def _scratch(context: Context) -> str:
     disk = probe_disk(context.job, context.node)
     _ = context.cache  # can it be written and locked?
-    kind = f"{disk['filesystem']}, {'NVMe' if disk['nvme'] else 'not NVMe'}"
-    return f"{disk['scratch']} on {disk['device']} ({kind}), {format_size(disk['free_bytes'])} free"
+    kind = f"{disk.filesystem}, {'NVMe' if disk.nvme else 'not NVMe'}"
+    return f"{disk.scratch} on {disk.device} ({kind}), {format_size(disk.free_bytes)} free"
 
 
 def _open_files() -> str:
@@ -117,16 +121,17 @@ def _shared_memory() -> str:
 
 
 def _source(context: Context, name: str, sizes: dict[str, float]) -> str:
-    """Notes in `sizes` the least that this node will hold of it."""
+    """List and read a source, and note in `sizes` the least that this node will hold of it."""
     dataset, store = context.job.datasets[name], open_store(context.secrets.sources[name])
-    files = within(_LISTING_S, lambda: retrying(store.scan), store.url).files
+    limit_s = context.job.timing.doctor_listing_s
+    files = within(limit_s, lambda: retrying(store.scan), store.url).files
     selection = Selection(dataset, store.basename)
     files.keep(lambda path: not path or selection.allows(path, selection.unpacks(path)))
     if not files:
         raise NodestageError(selection.why_empty(store.url))
     largest = max(files, key=lambda file: file.size or 0)
     if largest.size != 0:
-        within(_LISTING_S, lambda: retrying(lambda: b"".join(store.read(largest, 0, 1))), store.url)
+        within(limit_s, lambda: retrying(lambda: b"".join(store.read(largest, 0, 1))), store.url)
     total = sum(file.size or 0 for file in files)
     if not (selection.narrows and selection.unpacks(largest.path)):
         share = context.node.ranks / sum(node.ranks for node in context.job.nodes)
@@ -134,15 +139,15 @@ def _source(context: Context, name: str, sizes: dict[str, float]) -> str:
     return f"{len(files):,} file(s), {format_size(total)}; readable"
 
 
-def _room(context: Context, sizes: dict[str, float]) -> str:
-    """What is cached is either this very data, or can be evicted once it is idle."""
+def _space(context: Context, sizes: dict[str, float]) -> str:
+    """Check that the data fits. Cached bytes count as free: they are this data, or evictable."""
     cached = sum(entry.facts().disk_bytes for entry in context.cache.entries())
-    room = probe_disk(context.job, context.node)["free_bytes"] + cached
-    room = min(room, context.job.cache_limit_bytes or room)
-    figures = f"the data needs at least {format_size(sum(sizes.values()))} of {format_size(room)}"
-    # Shares are capped by each node's room, so one node cannot tell that they will not fit.
+    usable = probe_disk(context.job, context.node).free_bytes + cached
+    usable = min(usable, context.job.cache_limit_bytes or usable)
+    figures = f"the data needs at least {format_size(sum(sizes.values()))} of {format_size(usable)}"
+    # Shares are capped by each node's space, so one node cannot tell that they will not fit.
     whole = (size for name, size in sizes.items() if not context.job.datasets[name].partition)
-    if sum(whole) > room:
+    if sum(whole) > usable:
         raise NodestageError(
             f"{figures}. Free some space, raise `cluster.cache_limit`, or share the data out with "
             "`placement: partition`."
@@ -157,13 +162,16 @@ def _output(context: Context) -> str:
     return "writable"
 
 
-def meet_in_output(context: Context, action: str) -> bool:
-    """The first node leaves a `mark` and later must `clear` it. The others `look` for it."""
-    assert context.secrets.output
-    output, name = Output(context.secrets.output), f".{context.run.rpartition('-')[0]}"
-    if action == "look":
-        return name in output.names("")
-    output.ask(
-        lambda: output.store.put(name, b"-") if action == "mark" else output.store.remove(name)
-    )
-    return True
+def use_marker(
+    context: Context, output: Output, step: WriteMarker | FindMarker | RemoveMarker
+) -> bool | None:
+    """Write, look for or remove the file that shows whether the nodes share one `output`."""
+    name = f".{context.run.rpartition('-')[0]}"  # the same on all nodes
+    match step:
+        case WriteMarker():
+            output.ask(lambda: output.store.put(name, b"-"))
+        case FindMarker():
+            return name in output.names("")
+        case RemoveMarker():
+            output.ask(lambda: output.store.remove(name))
+    return None

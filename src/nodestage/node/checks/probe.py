@@ -1,8 +1,7 @@
-"""The probe step: is this node fit for the job?"""
+"""The probe step, which checks that a node is fit for the job."""
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.util
 import os
 import platform
@@ -14,9 +13,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from nodestage.errors import NodestageError, TransientError
-from nodestage.protocol.codec import Json
+from nodestage.protocol.checks import NodeProbe, ScratchDisk
 from nodestage.protocol.job import Node, ResolvedJob, Training
 from nodestage.protocol.mailbox import HOST_GPUS_FILE
+from nodestage.protocol.timing import Timing
 from nodestage.system.cgroups import usable_cpus
 from nodestage.system.disks import check_disk, disk_of
 from nodestage.system.gpus import visible_gpus
@@ -25,23 +25,21 @@ from nodestage.system.processes import search_path
 
 T = TypeVar("T")
 
-# A driver that is not kept loaded can take a minute to wake eight GPUs.
-_DISK_S, _DRIVER_S = 45.0, 180.0
 _TRAINER_NEEDS = {"torch": "torch", "torchvision": "torchvision", "nvidia.dali": "DALI"}
 
 
-def probe(job: ResolvedJob, node: Node, mailbox: Path) -> Json:
-    """Report the node's disk, CPUs and GPUs, or refuse it. Writes nothing."""
+def probe(job: ResolvedJob, node: Node, mailbox: Path) -> NodeProbe:
+    """Describe the node's disk, CPUs and GPUs, or refuse it. Writes nothing."""
     disk = probe_disk(job, node)
     gpus = 0
     if job.training:
         check_programs(job.training)
-        gpus = check_gpus(node, mailbox) if job.training.device == "cuda" else 0
-    return {**disk, "cpus": usable_cpus(), "gpus": gpus, "python": platform.python_version()}
+        gpus = check_gpus(node, mailbox, job.timing) if job.training.device == "cuda" else 0
+    return NodeProbe(**vars(disk), cpus=usable_cpus(), gpus=gpus, python=platform.python_version())
 
 
 def _answer_of(what: str, limit_s: float, ask: Callable[[], T]) -> T:
-    """Asking again would only leave one more thread stuck."""
+    """Call `ask` under a time limit. A time-out is final: a retry would hang another thread."""
     try:
         return within(limit_s, ask, what)
     except TransientError:
@@ -50,11 +48,13 @@ def _answer_of(what: str, limit_s: float, ask: Callable[[], T]) -> T:
         ) from None
 
 
-def probe_disk(job: ResolvedJob, node: Node) -> Json:
-    return _answer_of(f"scratch {node.scratch}", _DISK_S, lambda: _look_at_disk(job, node))
+def probe_disk(job: ResolvedJob, node: Node) -> ScratchDisk:
+    return _answer_of(
+        f"scratch {node.scratch}", job.timing.call_s, lambda: _look_at_disk(job, node)
+    )
 
 
-def _look_at_disk(job: ResolvedJob, node: Node) -> Json:
+def _look_at_disk(job: ResolvedJob, node: Node) -> ScratchDisk:
     path = Path(node.scratch).resolve()
     nearest = next(folder for folder in (path, *path.parents) if folder.exists())
     disk = disk_of(nearest)
@@ -68,23 +68,31 @@ def _look_at_disk(job: ResolvedJob, node: Node) -> Json:
             "or correct `cluster.scratch`."
         )
     usage = os.statvfs(nearest)
-    return {
-        "scratch": node.scratch,
-        **dataclasses.asdict(disk),
-        "free_bytes": usage.f_bavail * usage.f_frsize,
-        "total_bytes": usage.f_blocks * usage.f_frsize,
-        "free_inodes": usage.f_favail if usage.f_files else None,
-        "per_job": _is_per_job(f"{path}/{disk.root}"),
-    }
+    return ScratchDisk(
+        scratch=node.scratch,
+        mount=disk.mount,
+        filesystem=disk.filesystem,
+        device=disk.device,
+        backing=disk.backing,
+        nvme=disk.nvme,
+        free_bytes=usage.f_bavail * usage.f_frsize,
+        total_bytes=usage.f_blocks * usage.f_frsize,
+        free_inodes=usage.f_favail if usage.f_files else None,
+        per_job=_is_per_job(f"{path}/{disk.root}"),
+    )
 
 
 def _is_per_job(path: str) -> bool:
-    """Sites name such folders for the job, or mount one that is so named over /tmp."""
+    """Whether the scheduler made this folder for one allocation.
+
+    Sites put the job's id in the name of such a folder, which they may mount over /tmp.
+    """
     job_id = os.environ.get("SLURM_JOB_ID", "")
     return bool(job_id) and job_id in re.split(r"[/._-]", path)
 
 
 def check_programs(training: Training) -> None:
+    """Raise if a package or a program that the ranks need is missing."""
     missing = [name for module, name in _TRAINER_NEEDS.items() if not _importable(module)]
     if training.recipe is not None and missing:
         raise NodestageError(
@@ -99,8 +107,9 @@ def check_programs(training: Training) -> None:
         )
 
 
-def check_gpus(node: Node, mailbox: Path) -> int:
-    gpus = _answer_of("the GPU driver", _DRIVER_S, visible_gpus)
+def check_gpus(node: Node, mailbox: Path, timing: Timing) -> int:
+    """Return the number of visible GPUs. Raises if the node's ranks need more."""
+    gpus = _answer_of("the GPU driver", timing.gpu_driver_s, visible_gpus)
     listing = mailbox / HOST_GPUS_FILE
     outside = len(re.findall(r"(?m)^GPU \d", listing.read_text())) if listing.exists() else 0
     if outside and not gpus:
