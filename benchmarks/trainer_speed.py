@@ -19,12 +19,14 @@ import threading
 import time
 from pathlib import Path
 
+import feed_speed
 import numpy as np
 import torch
 import torchvision
 from PIL import Image
 from torchvision import transforms
 
+from nodestage.protocol.timing import Timing
 from nodestage.trainer import state
 from nodestage.trainer.data.dataset import Collective, DataRequest, open_data
 from nodestage.trainer.data.local import DatasetFolder
@@ -132,6 +134,8 @@ def shards(photos, work):
     """Samples/s into DALI, which looks at each one's header and does not decode it."""
     from nvidia.dali import fn
 
+    from nodestage.trainer.pipeline import as_batch
+
     folder = class_folders(photos, work)
     (work / "shards").mkdir()
     for part in folder.iterdir():
@@ -154,10 +158,10 @@ def shards(photos, work):
 
         def feed():
             fed.append(reader.take())
-            return fed[-1].images
+            return as_batch(fed[-1].images)
 
         run = dali(lambda: [fn.peek_image_shape(fn.external_source(feed, no_copy=True))])
-        return lambda: (run(), index.labels(fed[0].batch.samples), reader.give_back(fed.pop(0)))
+        return lambda: (run(), index.labels(fed[0].batch.samples), reader.recycle(fed.pop(0)))
 
     def own_reader():
         encoded, labels = fn.readers.file(file_root=str(folder), shuffle_after_epoch=True)
@@ -176,7 +180,7 @@ class Resnet50:
     def __init__(self):
         if not torch.distributed.is_initialized():
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", RANK="0", WORLD_SIZE="1")
-            Resnet50.group = Group(Position(), CUDA)
+            Resnet50.group = Group(Position(), CUDA, Timing())
         group, size = self.group, 256 if CUDA else 2
         model = torchvision.models.resnet50().to(group.device, memory_format=self.layout)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
@@ -206,11 +210,11 @@ class Capped(io.RawIOBase):
 def checkpoint(photos, work):
     """Seconds for which training stands still, for ResNet-50 with its momentum."""
     training, saver, numbers = Resnet50(), Saver(work), itertools.count()
-    progress = state.Progress(
+    progress = state.TrainerState(
         DataSignature([f"n{n:08d}" for n in range(1000)], 256, 5005, []), "sgd"
     )
     training.step()
-    saver.make_room(state.tensors_of(*training.parts))
+    saver.preallocate(state.tensors_of(*training.parts))
 
     def pause(save):
         def run():
@@ -233,10 +237,10 @@ def checkpoint(photos, work):
         torch.save(state.tensors_of(*training.parts), work / f"local-{next(numbers)}.pt")
 
     found = {"to output directly": [pause(directly)()]}
-    draining = threading.Thread(target=directly)  # an earlier checkpoint is on its way meanwhile
-    draining.start()
+    uploading = threading.Thread(target=directly)  # an earlier checkpoint is on its way meanwhile
+    uploading.start()
     found |= race({"nodestage": pause(ours), "torch.save locally": pause(locally)})
-    draining.join()
+    uploading.join()
     return found
 
 
@@ -247,7 +251,7 @@ def steps(photos, work):
     def run():
         for _ in range(20 if CUDA else 2):
             training.step()
-        return training.learner.stopwatch.figures()["images_per_s"]
+        return training.learner.stopwatch.speed(0, "").images_per_s
 
     run()
     return race({"nodestage": run})
@@ -256,15 +260,15 @@ def steps(photos, work):
 OPEN_INDEX = """
 import itertools, json, re, sys, time
 from pathlib import Path
-from nodestage.trainer.data.dataset import Company, Wanted, open_data
-from nodestage.trainer.data.local import Source
+from nodestage.trainer.data.dataset import Collective, DataRequest, open_data
+from nodestage.trainer.data.local import DatasetFolder
 from nodestage.trainer.order import Order
 
 def memory_mb(field):
     return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) / 976.6
 
 before_mb, began = memory_mb("VmRSS"), time.perf_counter()
-index = open_data(Wanted(Source(Path(sys.argv[1]))), Company()).train.index
+index = open_data(DataRequest(DatasetFolder(Path(sys.argv[1]))), Collective()).train.index
 seconds = time.perf_counter() - began
 order = Order(len(index), len(index) // 100, 0)
 for batch in itertools.islice(order.training(0, 0, 32, 1), 101):
@@ -298,15 +302,20 @@ def index(photos, work):
     return {**found, "MB": [megabytes], "building once": [building_s], "MB building": [building_mb]}
 
 
+def feed(photos, work):
+    """Images/s and CPU time of the training feed, beside the released feed."""
+    return feed_speed.compare(photos, work)
+
+
 def main():
-    benchmarks = {each.__name__: each for each in (checkpoint, steps, index, images, shards)}
+    benchmarks = {each.__name__: each for each in (checkpoint, steps, index, images, shards, feed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, help="a folder of real JPEGs, such as ImageNet's")
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(benchmarks)}")
     arguments = parser.parse_args()
     has_dali = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
     for name in arguments.names or benchmarks:
-        if name in ("images", "shards") and not (arguments.photos and has_dali):
+        if name in ("images", "shards", "feed") and not (arguments.photos and has_dali):
             print(f"{name}: not measured, as it needs DALI and --photos")
             continue
         with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp")) as work:

@@ -1,6 +1,6 @@
 """The built-in image classifier: DALI feeds DDP. To the rest of nodestage it is one more script.
 
-`ImageLoader` is public: it gives a loop of your own the same feed. See docs/trainer.md.
+`ImageLoader` is public: it gives a loop of your own the same feed. See docs/loader.md.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The ranks opening their data together, over a gloo group."""
+"""Lets the ranks open their data together, over a gloo group."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class GlooCollective(Collective):
         advanced: Callable[[str], None] = lambda activity: None,
         between_rounds: Callable[[], None] = lambda: None,
     ) -> None:
-        """`advanced` hears of this rank's own progress."""
+        """`advanced` is called with this rank's progress, and `between_rounds` while it waits."""
         self._position, self._group = position, group
         self._advanced, self._between_rounds = advanced, between_rounds
 
@@ -39,11 +39,14 @@ class GlooCollective(Collective):
             print(text, flush=True)
 
     def gather(self, value: Any) -> list[Any]:
-        firsts = self._of_ranks([value] if self._position.local_rank == 0 else [])
+        firsts = self._all_gather([value] if self._position.local_rank == 0 else [])
         return [each for first in firsts for each in first]
 
     def work(self, task: Callable[[], T]) -> T:
-        """Ranks keep meeting while they work, so a node may take longer than any time-out."""
+        """Run the task in the background, and wait until it has ended on every rank.
+
+        The ranks all-reduce their status in short rounds, so the task may outlast any time-out.
+        """
         outcome = in_background(task, "prepare")
         while True:
             done = bool(wait([outcome], _ROUND_S).done)
@@ -57,8 +60,11 @@ class GlooCollective(Collective):
             self._between_rounds()
 
     def _raise_first(self, own: BaseException | None) -> None:
-        """Of the same kind on every rank, as whichever exits first decides on a restart."""
-        errors = self._of_ranks(
+        """Raise this rank's error, or else the first other rank's.
+
+        It keeps its class, because the rank that exits first decides whether there is a restart.
+        """
+        errors = self._all_gather(
             own and (ErrorRecord.of(own) if isinstance(own, NodestageError) else repr(own))
         )
         if own:
@@ -67,7 +73,7 @@ class GlooCollective(Collective):
         where = f"On rank {rank}: "
         raise RuntimeError(where + error) if isinstance(error, str) else error.to_error(where)
 
-    def _of_ranks(self, value: Any) -> list[Any]:
+    def _all_gather(self, value: Any) -> list[Any]:
         gathered: list[Any] = [None] * self._position.world
         dist.all_gather_object(gathered, value, group=self._group)
         return gathered

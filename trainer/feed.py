@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from nodestage.trainer.data.dataset import Data, Split
-from nodestage.trainer.learner import Taken
+from nodestage.trainer.learner import DeviceBatch
 from nodestage.trainer.loader import Loader
 from nodestage.trainer.order import Order, validation_batches
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
@@ -15,6 +15,8 @@ from nodestage.trainer.signature import DataSignature
 
 
 class Feed:
+    """Decides which samples this rank gets, and makes the loaders for them."""
+
     def __init__(
         self,
         data: Data,
@@ -27,7 +29,7 @@ class Feed:
         least: int,
         parts: int = 1,
     ) -> None:
-        """Each step's batch comes in `parts`, and a training batch has at `least` so many."""
+        """Each step's batch is split into `parts`. A training batch has at `least` that size."""
         self._data, self._position = data, position
         self._preprocessing, self._tuning = preprocessing, tuning
         self._least, self._parts = least, parts
@@ -37,7 +39,7 @@ class Feed:
         self._order = Order(samples, batch_size, seed, shares, position.node if shares else 0)
         self._most_validated = -(-batch_size // (position.world * parts))
         self._validator: Loader | None = None
-        self.terms = DataSignature(
+        self.signature = DataSignature(
             classes=data.classes,
             batch_size=batch_size,
             steps_per_epoch=self._order.steps_per_epoch,
@@ -50,6 +52,7 @@ class Feed:
         )
 
     def training(self, first_step: int) -> Loader:
+        """Start a loader of the training batches from that step on."""
         split, order = self._data.train, self._order
         assert split and split.index
         rank, world = self._among_readers(split)
@@ -62,13 +65,13 @@ class Feed:
             tuning=self._tuning,
         )
 
-    def validation(self) -> Iterator[Taken]:
-        """Over all ranks, each sample once. Ranks may get different numbers of batches."""
+    def validation(self) -> Iterator[DeviceBatch]:
+        """Yield this rank's part of the validation split. Ranks may differ in their batches."""
         split, most = self._data.val, self._most_validated
         if split is None or split.index is None:
             return
         batches = validation_batches(len(split.index), most, *self._among_readers(split))
-        # It is put back only at the end, as one that is left halfway cannot be used again.
+        # The loader is kept for the next pass only if this one ends, as it cannot be rewound.
         loader, self._validator = self._validator, None
         for _ in batches:
             loader = loader or Loader(
@@ -83,6 +86,6 @@ class Feed:
         self._validator = loader
 
     def _among_readers(self, split: Split) -> tuple[int, int]:
-        """This rank's place among those that read the same samples, and their number."""
+        """This rank's number among those that read the same samples, and how many they are."""
         at = self._position
         return (at.local_rank, at.local_world) if split.shares else (at.rank, at.world)

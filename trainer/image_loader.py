@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nodestage.errors import NodestageError
-from nodestage.protocol.codec import require_version
+from nodestage.protocol.codec import encode, require_version
 from nodestage.trainer.collective import GlooCollective
 from nodestage.trainer.data.dataset import Collective, DataRequest, open_data
 from nodestage.trainer.data.local import DatasetFolder
@@ -21,7 +20,7 @@ from nodestage.trainer.data.samples import DataKeys
 from nodestage.trainer.feed import Feed
 from nodestage.trainer.loader import Loader
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
-from nodestage.trainer.recipe import Position, thread_share
+from nodestage.trainer.recipe import Position, threads_for_rank
 from nodestage.trainer.signature import DataSignature
 
 FORMAT = 1
@@ -75,19 +74,19 @@ class ImageLoader:
         decode: Literal["auto", "gpu", "cpu"] = "auto",
     ) -> None:
         _check_arguments(locals())
-        self._position, company = _company()
+        self._position, collective = _join_ranks()
         gpu = _gpu_of(device, self._position)
         if decode == "gpu" and gpu is None:
             raise ValueError("decode='gpu' needs a CUDA device")
-        threads = thread_share(self._position)
+        threads = threads_for_rank(self._position)
         sources = [_source(path) for path in (dataset, val_dataset) if path is not None]
         shared = any(source.partitioned for source in sources) and self._position.world > 1
-        if shared and not isinstance(company, GlooCollective):
+        if shared and not isinstance(collective, GlooCollective):
             raise NodestageError(
                 "The dataset is partitioned, so the ranks must compare their shares. Call "
                 "torch.distributed.init_process_group before creating the ImageLoader."
             )
-        wanted = DataRequest(
+        request = DataRequest(
             train=sources[0],
             val=sources[1] if val_dataset is not None else None,
             others=[path for path in _staged() if all(path != s.path for s in sources)],
@@ -100,7 +99,7 @@ class ImageLoader:
             threads=threads * self._position.local_world,
         )
         self._feed = Feed(
-            open_data(wanted, company),
+            open_data(request, collective),
             self._position,
             Preprocessing(image_size, flip, tuple(mean), tuple(std)),
             Tuning.of(loader_threads, threads, gpu, prefetch, decode),
@@ -113,7 +112,7 @@ class ImageLoader:
 
     @property
     def classes(self) -> list[str]:
-        return list(self._feed.terms.classes)
+        return list(self._feed.signature.classes)
 
     @property
     def step(self) -> int:
@@ -127,7 +126,7 @@ class ImageLoader:
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
-        return self._feed.terms.steps_per_epoch
+        return self._feed.signature.steps_per_epoch
 
     def __iter__(self) -> Iterator[TrainingBatch]:
         epoch = self.epoch
@@ -140,41 +139,46 @@ class ImageLoader:
             yield TrainingBatch(images, labels, weights)
 
     def validation(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Images and labels: over all ranks, each once. Ranks may get different numbers of
-        batches, so use the model without DDP around it.
+        """Yield this rank's validation images and labels. Each image goes to one rank.
+
+        Ranks may get different numbers of batches, so use the model without DDP around it.
         """
         return ((images, labels) for images, labels, _ in self._feed.validation())
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values, the same on every rank. Take it when the last batch has been learnt."""
-        return {"version": FORMAT, "step": self._step, **dataclasses.asdict(self._feed.terms)}
+        """Return the loader's position, in plain values that are the same on every rank.
+
+        Call it after the optimizer's step for the last batch that was handed out.
+        """
+        return {"version": FORMAT, "step": self._step, **encode(self._feed.signature)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Refuses other classes, and warns of whatever else keeps it from being exact."""
+        """Go to a saved position. It refuses other classes, and warns of whatever is not exact."""
         fields = dict(state)
         require_version(fields.pop("version", None), FORMAT, "The loader's state")
         step = fields.pop("step")
-        self._step, notes = self._feed.terms.resumed(DataSignature(**fields), step)
+        self._step, notes = self._feed.signature.resumed(DataSignature(**fields), step)
         self._loader = None
         for note in notes:
             warnings.warn(f"The resume is not exact: {note}.", stacklevel=2)
 
 
-class _Apart(Collective):
-    """Without a process group, each rank comes to its own conclusions, and they are the same."""
+class _Ungrouped(Collective):
+    """Opens the data without a process group. Each rank does it alone, with the same outcome."""
 
     def __init__(self, position: Position) -> None:
-        self._speaks = position.rank == 0
+        self._is_first = position.rank == 0
 
     def say(self, text: str) -> None:
-        if self._speaks:
+        if self._is_first:
             super().say(text)
 
 
-def _company() -> tuple[Position, Collective]:
+def _join_ranks() -> tuple[Position, Collective]:
+    """Find this rank's position, and the means of opening the data with the other ranks."""
     position = Position.from_environment()
     if not dist.is_initialized():
-        return position, _Apart(position)
+        return position, _Ungrouped(position)
     # Launchers differ in what they tell a rank of its node, so the ranks work that out.
     group: Any = dist.new_group(backend="gloo")
     rank = dist.get_rank()

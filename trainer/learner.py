@@ -1,11 +1,11 @@
-"""One step of training, and one pass of validation. It needs torch alone, and no DALI."""
+"""Runs one step of training, or one pass of validation. It needs torch alone, and no DALI."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,19 +13,24 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from nodestage.errors import TransientError
-from nodestage.protocol.codec import Json
 from nodestage.trainer import models
 from nodestage.trainer.group import Group
+from nodestage.trainer.metrics import Validation
 from nodestage.trainer.order import Batch
-from nodestage.trainer.stopwatch import COMPUTE, WAIT, Stopwatch
+from nodestage.trainer.stopwatch import Phase, Stopwatch
 
-Taken = tuple[torch.Tensor, torch.Tensor, Batch]
 
-NO_VALIDATION: Json = {"val_loss": None, "val_top1": None, "val_top5": None, "val_samples": 0}
+class DeviceBatch(NamedTuple):
+    """A batch as the model takes it."""
+
+    images: torch.Tensor
+    labels: torch.Tensor
+    batch: Batch
 
 
 @contextlib.contextmanager
-def _explaining_memory() -> Generator[None]:
+def _explain_out_of_memory() -> Generator[None]:
+    """Add the remedy to an error about a full GPU."""
     try:
         yield
     except torch.cuda.OutOfMemoryError as error:
@@ -46,7 +51,7 @@ class Learner:
         label_smoothing: float = 0.0,
         compiled: bool = False,
     ) -> None:
-        """All ranks get rank 0's weights. A step's gradient is summed over `parts` batches."""
+        """Give all ranks rank 0's weights. A step's gradient is summed over `parts` batches."""
         self._model, self._optimizer, self._group = model, optimizer, group
         self._parts, self._label_smoothing = parts, label_smoothing
         cuda = group.device.type == "cuda"
@@ -56,15 +61,15 @@ class Learner:
         )
         # Training never reads batch statistics, so ranks need not wait for each other's.
         self._ddp.broadcast_buffers = models.has_other_state(model)
-        # Or an epoch's last, smaller batch would bring in a slower graph for any size, for good.
+        # If dynamic, an epoch's last, smaller batch would switch to a slower graph for good.
         self._forward: Any = torch.compile(self._ddp, dynamic=False) if compiled else self._ddp
         # The first layer's gradient comes last. After it, a rank only waits for the others.
         first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
-        first.register_post_accumulate_grad_hook(lambda _: self.stopwatch.mark(COMPUTE))
+        first.register_post_accumulate_grad_hook(lambda _: self.stopwatch.mark(Phase.COMPUTE))
 
-    @_explaining_memory()
-    def rehearse(self, taken: Taken) -> None:
-        """Go through a step and leave no trace of it.
+    @_explain_out_of_memory()
+    def dry_run(self, taken: DeviceBatch) -> None:
+        """Run a forward and a backward pass, and undo their effects.
 
         DDP regroups the gradients after its first step, which changes the order in which more
         than two ranks' are added. A resumed run must not round its first step otherwise.
@@ -76,14 +81,14 @@ class Learner:
             for buffer, before in zip(self._model.buffers(), buffers, strict=True):
                 buffer.copy_(before)
 
-    @_explaining_memory()
-    def step(self, take: Callable[[], Taken], lr: float) -> tuple[torch.Tensor, int, int]:
-        """Returns this rank's sum of losses, its count of samples, and all ranks' count."""
+    @_explain_out_of_memory()
+    def step(self, take: Callable[[], DeviceBatch], lr: float) -> tuple[torch.Tensor, int, int]:
+        """Train for a step. Return this rank's sum of losses and its samples, and all ranks'."""
         self.stopwatch.start()
         scaler, loss_sums, counted = self._group.scaler, [], 0
         for part in range(self._parts):
             _, _, batch = taken = take()
-            self.stopwatch.mark(WAIT)
+            self.stopwatch.mark(Phase.WAIT)
             with self._ddp.no_sync() if part < self._parts - 1 else contextlib.nullcontext():
                 loss_sums.append(self._backward(taken))
             counted += batch.counted
@@ -95,7 +100,8 @@ class Learner:
         self.stopwatch.stop(counted)
         return torch.stack(loss_sums).sum(), counted, batch.global_size
 
-    def _backward(self, taken: Taken) -> torch.Tensor:
+    def _backward(self, taken: DeviceBatch) -> torch.Tensor:
+        """Add a batch's gradient, and return its sum of losses."""
         images, labels, batch = taken
         with self._group.autocast():
             losses = functional.cross_entropy(
@@ -111,12 +117,15 @@ class Learner:
         return loss_sum.detach()
 
     @torch.no_grad()
-    def validate(self, batches: Iterable[Taken], give_up: Callable[[], bool]) -> Json | None:
-        """On the bare model, with no collective inside, so ranks may take different steps.
+    def validate(
+        self, batches: Iterable[DeviceBatch], give_up: Callable[[], bool]
+    ) -> Validation | None:
+        """Evaluate the model on all ranks' batches.
 
-        `give_up` is asked before each batch. If it says so on any rank, all get None.
+        It runs without DDP, so ranks may have different numbers of batches. `give_up` is called
+        before each batch, and if it returns true on any rank, all get None.
         """
-        self._group.share_buffers(self._model)
+        self._group.broadcast_buffers(self._model)
         self._model.eval()
         sums = torch.zeros(3, dtype=torch.float64, device=self._group.device)
         seen, gave_up = 0, False
@@ -130,12 +139,8 @@ class Learner:
             sums += torch.stack([loss, hits[:, 0].sum().float(), hits.sum().float()])
             seen += len(labels)
         self._model.train()
-        loss_sum, top1, top5, count, left = self._group.sum(*sums.tolist(), seen, gave_up)
-        if left:
+        loss_sum, top1, top5, count, any_gave_up = self._group.sum(*sums.tolist(), seen, gave_up)
+        if any_gave_up:
             return None
-        return {
-            "val_loss": loss_sum / count if math.isfinite(loss_sum) else None,
-            "val_top1": top1 / count,
-            "val_top5": top5 / count,
-            "val_samples": int(count),
-        }
+        mean_loss = loss_sum / count if math.isfinite(loss_sum) else None
+        return Validation(mean_loss, top1 / count, top5 / count, int(count))

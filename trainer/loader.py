@@ -1,25 +1,30 @@
-"""Feeding a rank's batches through DALI, and handing them to torch."""
+"""Feeds a rank's batches through DALI, and hands them to torch."""
 
 from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from nodestage.errors import NodestageError
+from nodestage.trainer.crops import random_crops
 from nodestage.trainer.data.check import diagnose
 from nodestage.trainer.data.index import SampleIndex
+from nodestage.trainer.learner import DeviceBatch
 from nodestage.trainer.order import Batch
-from nodestage.trainer.pipeline import Decoder, build_pipeline
+from nodestage.trainer.pipeline import Decoder, HeaderParser, as_batch, build_pipeline
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
-from nodestage.trainer.reader import Read, Reader
+from nodestage.trainer.reader import EncodedBatch, Reader
+
+_SAMPLES_FOR_HINT = 512
 
 
 class Loader:
-    """`batches` must not end: DALI reads ahead of what is taken."""
+    """Turns batches of sample numbers into images and labels on the device."""
 
     def __init__(
         self,
@@ -31,54 +36,79 @@ class Loader:
         most_samples: int,
         tuning: Tuning,
     ) -> None:
-        """With a `seed` the images are augmented for training; with None they are not."""
-        self._index = index
-        self._gpu = tuning.gpu
-        self._reader = reader = Reader(index, batches)
-        self._fed = fed = collections.deque[tuple[Read, Any]]()
+        """With a `seed` the images are augmented for training; with None they are not.
 
-        def feed() -> Any:
-            read = reader.take()
-            batch = read.batch
-            drawn = None if seed is None else preprocessing.draw(seed, batch.epoch, batch.samples)
-            fed.append((read, drawn))
-            return read.images if drawn is None else (read.images, drawn)
+        `batches` must not end, because DALI reads ahead of what is taken.
+        """
+        self._index, self._gpu = index, tuning.gpu
+        self._reader = reader = Reader(index, batches)
+        # Each batch that DALI is working on, with the inputs whose memory it borrows.
+        self._in_flight = in_flight = collections.deque[tuple[EncodedBatch, list[Any]]]()
+        headers = None if seed is None else HeaderParser(most_samples)
+
+        def next_inputs() -> list[Any]:
+            encoded = reader.take()
+            inputs: list[Any] = []
+            in_flight.append((encoded, inputs))  # first, so that a bad image can be named
+            inputs.append(as_batch(encoded.images))
+            if headers and seed is not None:
+                inputs += random_crops(preprocessing, seed, encoded.batch, headers.sizes(inputs[0]))
+            return inputs
 
         self._pipeline = build_pipeline(
-            feed, preprocessing, training=seed is not None, most_samples=most_samples, tuning=tuning
+            next_inputs,
+            preprocessing,
+            training=seed is not None,
+            most_samples=most_samples,
+            tuning=tuning,
+            size_hint=largest_size(index) if tuning.decodes_on_gpu else (0, 0),
         )
-        weakref.finalize(self, _stop, self._pipeline, fed)
+        weakref.finalize(self, _stop, self._pipeline, in_flight)
 
-    def take(self) -> tuple[torch.Tensor, torch.Tensor, Batch]:
-        """The next images and labels, on the device."""
+    def take(self) -> DeviceBatch:
+        """Return the next batch."""
         try:
             (output,) = self._pipeline.run()
         except (RuntimeError, ValueError):
-            self._name_bad_image()
+            samples = (s for encoded, _ in self._in_flight for s in encoded.batch.samples.tolist())
+            _raise_for_bad_image(self._index, samples)
             raise
-        read, _ = self._fed.popleft()
-        batch = read.batch
-        self._reader.give_back(read)  # given no stream, `run` has waited for the GPU's part too
+        encoded, _ = self._in_flight.popleft()
+        self._reader.recycle(encoded)  # given no stream, `run` has waited for the GPU's part too
         # The dynamic executor gives up its output, so DLPack needs no copy and orders the streams.
         images = torch.from_dlpack(output.as_tensor())  # type: ignore[attr-defined]
-        labels = torch.from_numpy(self._index.labels(batch.samples))
+        labels = torch.from_numpy(self._index.labels(encoded.batch.samples))
         if self._gpu is not None:
             images = images.permute(0, 3, 1, 2)
             labels = labels.pin_memory().to(images.device, non_blocking=True)
-        return images, labels, batch
-
-    def _name_bad_image(self) -> None:
-        decoder = Decoder()
-        for read, _ in self._fed:
-            for sample, image in zip(read.batch.samples.tolist(), read.images, strict=True):
-                if not decoder.decodes([image.tobytes()]):
-                    raise NodestageError(
-                        f"{self._index.name(sample)} is {diagnose(image.tobytes())}. Mend or "
-                        "remove it in the source, or set `train.check_images: decode` and "
-                        "`train.bad_images: skip`."
-                    ) from None
+        return DeviceBatch(images, labels, encoded.batch)
 
 
-def _stop(pipeline: Any, fed: object) -> None:
-    """DALI's threads must be done with the batches in `fed` before their memory is freed."""
+def largest_size(index: SampleIndex) -> tuple[int, int]:
+    """The largest width and the largest height among images taken evenly from the whole split."""
+    samples = np.linspace(0, len(index) - 1, min(len(index), _SAMPLES_FOR_HINT), dtype=np.int64)
+    headers, largest = HeaderParser(1), np.zeros(2, np.int64)
+    for sample in samples.tolist():  # one at a time, as they may be very large
+        image = memoryview(bytearray(index.read(sample)))
+        try:
+            largest = np.maximum(largest, headers.sizes(as_batch([image]))[0])
+        except (RuntimeError, ValueError):
+            _raise_for_bad_image(index, [sample])
+            raise
+    return int(largest[0]), int(largest[1])
+
+
+def _raise_for_bad_image(index: SampleIndex, samples: Iterable[int]) -> None:
+    """Raise an error that names the first of these samples that cannot be decoded, if any."""
+    decoder = Decoder()
+    for sample in samples:
+        if not decoder.decodes([image := index.read(sample)]):
+            raise NodestageError(
+                f"{index.name(sample)} is {diagnose(image)}. Mend or remove it in the source, "
+                "or set `train.check_images: decode` and `train.bad_images: skip`."
+            ) from None
+
+
+def _stop(pipeline: Any, in_flight: object) -> None:
+    """Stop DALI's threads. Holding `in_flight` keeps its memory alive until they have stopped."""
     getattr(pipeline, "_shutdown", lambda: None)()

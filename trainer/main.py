@@ -1,4 +1,4 @@
-"""One rank of the built-in trainer."""
+"""Runs one rank of the built-in trainer."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import sys
 
 from nodestage.errors import NodestageError, TransientError
 from nodestage.trainer.data.dataset import open_data
-from nodestage.trainer.recipe import RankEnv, Recipe, thread_share
-from nodestage.trainer.reports import Reports
+from nodestage.trainer.recipe import RankEnv, Recipe, threads_for_rank
+from nodestage.trainer.status import StatusWriter
 
 NO_RESTART = 78  # tells the agent that another attempt would fail alike
 
@@ -18,30 +18,32 @@ def main(recipe_path: str) -> None:
     # Some schedulers warn of a preemption by signalling every process. The agent then asks for a
     # checkpoint, which a dead rank could not help to write.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    recipe, seat = Recipe.read(recipe_path), RankEnv.from_environment()
+    recipe, env = Recipe.read(recipe_path), RankEnv.from_environment()
     try:
-        _train(recipe, seat)
+        _train(recipe, env)
     except NodestageError as error:
         print(error, file=sys.stderr, flush=True)
         # An orderly exit may wait on ranks that are waiting for this one.
         os._exit(1 if isinstance(error, TransientError) else NO_RESTART)
 
 
-def _train(recipe: Recipe, seat: RankEnv) -> None:
-    position = seat.position
-    reports = Reports(recipe.reports, recipe.logs, position.rank)
-    reports.advanced("starting")
+def _train(recipe: Recipe, env: RankEnv) -> None:
+    position = env.position
+    status = StatusWriter(recipe.reports, recipe.logs, position.rank, recipe.timing)
+    status.advanced("starting")
+    # Only now, because importing torch takes seconds.
     from nodestage.trainer.collective import GlooCollective
     from nodestage.trainer.group import Group
     from nodestage.trainer.loop import Trainer
 
-    def leave_if_asked() -> None:
-        if group.sum(seat.save_flag.exists())[0]:
-            reports.say("stopped on request before training began")
+    def exit_if_asked_to_stop() -> None:
+        if group.sum(env.save_flag.exists())[0]:
+            status.say("stopped on request before training began")
             os._exit(0)
 
-    group = Group(position, seat.cuda)
-    company = GlooCollective(position, group.side, reports.advanced, leave_if_asked)
-    data = open_data(recipe.wanted(thread_share(position) * position.local_world), company)
-    Trainer(recipe, seat, data, group, company, reports).run()
+    group = Group(position, env.cuda, recipe.timing)
+    collective = GlooCollective(position, group.gloo, status.advanced, exit_if_asked_to_stop)
+    threads = threads_for_rank(position) * position.local_world
+    data = open_data(recipe.data_request(threads), collective)
+    Trainer(recipe, env, data, group, collective, status).run()
     group.close()

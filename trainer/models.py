@@ -1,8 +1,9 @@
-"""From a model's name to the model."""
+"""Builds a model from its name, and loads its pretrained weights."""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 import difflib
 import importlib
 import os
@@ -12,8 +13,9 @@ from typing import Any
 from torch import nn
 
 from nodestage.errors import NodestageError, TransientError
+from nodestage.trainer.preprocessing import Preprocessing
 
-DEFAULT_SIZE = 224
+_USUAL = Preprocessing(size=224)
 
 
 def build_model(name: str, num_classes: int, image_size: int) -> nn.Module:
@@ -33,7 +35,10 @@ def build_model(name: str, num_classes: int, image_size: int) -> nn.Module:
 
 
 def load_pretrained(model: nn.Module, name: str, num_classes: int, image_size: int) -> list[str]:
-    """For rank 0 alone: DDP hands them to the others. Returns the layers that stay new."""
+    """Load the published weights that fit the model, and return the layers that stay new.
+
+    Only rank 0 needs to call it, as DDP sends its weights to the others.
+    """
     try:
         if name.startswith("timm:"):
             source = _timm(name.removeprefix("timm:"), num_classes, image_size, pretrained=True)
@@ -60,41 +65,46 @@ def load_pretrained(model: nn.Module, name: str, num_classes: int, image_size: i
 
 
 def put_weights(model: nn.Module, weights: dict[str, Any], strict: bool = True) -> None:
-    """Weights that do not state their layers' versions are of the model's. MNASNet insists."""
+    """Load weights into a model.
+
+    If they do not state their layers' versions, which MNASNet requires, the model's are assumed.
+    """
     versioned: Any = collections.OrderedDict(weights)
     stated = weights if hasattr(weights, "_metadata") else model.state_dict()
     versioned._metadata = getattr(stated, "_metadata", None)
     model.load_state_dict(versioned, strict=strict)
 
 
-def own_preprocessing(name: str, pretrained: bool) -> dict[str, Any]:
-    """`Preprocessing`'s fields, as far as the model states them. No weights are fetched.
+def model_preprocessing(name: str, pretrained: bool) -> Preprocessing:
+    """The preprocessing that a model was published with, or else the usual one.
 
-    An untrained model has no way of being evaluated, but timm's come with a normalisation.
+    No weights are fetched. Of a model that is not pretrained, only timm's normalisation is used.
     """
     if name.startswith("timm:"):
         config = _timm_config(name.removeprefix("timm:"))
-        own: dict[str, Any] = {key: tuple(config[key]) for key in ("mean", "std") if key in config}
+        mean, std = config.get("mean", _USUAL.mean), config.get("std", _USUAL.std)
+        normalised = dataclasses.replace(_USUAL, mean=tuple(mean), std=tuple(std))
         if not (pretrained and config):
-            return own
-        return own | {
-            "size": config["input_size"][-1],
-            "crop_fraction": config["crop_pct"],
-            "interpolation": config["interpolation"],
-            "squash": config["crop_mode"] == "squash",
-        }
+            return normalised
+        return dataclasses.replace(
+            normalised,
+            size=config["input_size"][-1],
+            crop_fraction=config["crop_pct"],
+            interpolation=config["interpolation"],
+            squash=config["crop_mode"] == "squash",
+        )
     if not pretrained:
-        return {}
+        return _USUAL
     from torchvision import models
 
     preset = models.get_model_weights(_known_to_torchvision(name)).DEFAULT.transforms()
-    return {
-        "size": preset.crop_size[0],
-        "mean": tuple(preset.mean),
-        "std": tuple(preset.std),
-        "crop_fraction": preset.crop_size[0] / preset.resize_size[0],
-        "interpolation": preset.interpolation.value,
-    }
+    return Preprocessing(
+        size=preset.crop_size[0],
+        mean=tuple(preset.mean),
+        std=tuple(preset.std),
+        crop_fraction=preset.crop_size[0] / preset.resize_size[0],
+        interpolation=preset.interpolation.value,
+    )
 
 
 def _import(module: str) -> Any:

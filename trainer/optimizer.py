@@ -1,4 +1,4 @@
-"""The optimizer, and the learning rate as a function of how far training has come."""
+"""Builds the optimizer, and computes the learning rate of each step."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
 
 
 def learning_rate(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
-    """Stateless, so that a resumed or lengthened job simply follows its own recipe."""
+    """The rate at a step. It keeps no state, so a resumed or longer job follows its own recipe."""
     total = recipe.epochs * steps_per_epoch
     warmup = min(round(recipe.warmup_epochs * steps_per_epoch), total)
     if step < warmup:

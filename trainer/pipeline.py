@@ -1,14 +1,15 @@
-"""The DALI graph: decode, crop, resize and normalise. It draws no random number of its own."""
+"""The DALI graphs: decode, crop, resize and normalise. They draw no random numbers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from nvidia.dali import Pipeline, fn, math, types
+from nvidia.dali import Pipeline, fn, tensors, types
 
-from nodestage.trainer.preprocessing import LEAST_AREA, Preprocessing, Tuning
+from nodestage.trainer.order import Ints
+from nodestage.trainer.preprocessing import Preprocessing, Tuning
 
 _INTERPOLATIONS = {
     "bilinear": types.INTERP_LINEAR,
@@ -16,6 +17,16 @@ _INTERPOLATIONS = {
     "lanczos": types.INTERP_LANCZOS3,
     "nearest": types.INTERP_NN,
 }
+# What NVIDIA's ImageNet example asks for. One huge image must not reserve more than that.
+_LARGEST_HINT = 5980, 6430
+
+
+def as_batch(images: Sequence[memoryview]) -> Any:
+    """Wrap encoded images as a DALI batch, with no copy. The caller keeps them alive.
+
+    DALI takes this several times faster than a list of arrays, which it checks one by one.
+    """
+    return tensors.TensorListCPU(list(map(tensors.TensorCPU, images)), contiguous=False)
 
 
 def build_pipeline(
@@ -25,10 +36,13 @@ def build_pipeline(
     training: bool,
     most_samples: int,
     tuning: Tuning,
+    size_hint: tuple[int, int] = (0, 0),
 ) -> Pipeline:
-    """`source` gives one batch a call: the encoded images and, for training, their rows of `draw`.
+    """Build the graph that turns encoded images into the model's input.
 
+    `source` gives one batch a call: the encoded images and, for training, the fields of `Crops`.
     The images are not copied, so they must stay as they are until their batch has been taken.
+    `size_hint` is the largest width and height that the GPU's decoder should expect.
     On a GPU the output is NHWC, which torch takes as channels-last with no copy; else NCHW.
     """
     gpu, size = tuning.gpu, preprocessing.size
@@ -39,27 +53,24 @@ def build_pipeline(
         prefetch_queue_depth=tuning.prefetch,
         exec_dynamic=True,
     )
-    decoder: dict[str, Any] = {"device": "cpu", "output_type": types.RGB}
-    if tuning.decodes_on_gpu:
-        # Left alone, nvJPEG upsamples colour more coarsely than what models were trained with.
-        decoder |= {"device": "mixed", "jpeg_fancy_upsampling": True}
+    decoder = _decoder_options(tuning, size_hint)
 
-    def placed(images: Any) -> Any:
+    def on_device(images: Any) -> Any:
         return images if gpu is None else images.gpu()
 
     with pipeline:
         mirror: Any = 0
         if training:
-            encoded, drawn = fn.external_source(source, num_outputs=2, batch=True, no_copy=True)
-            fused = not tuning.decodes_on_gpu
-            crops = decode_crop(encoded, drawn, decoder, fused=fused, harsh=not preprocessing.small)
-            images = fn.resize(placed(crops), size=[size, size])
-            mirror = fn.cast(drawn[4], dtype=types.INT32)
+            encoded, anchor, extent, mirror = fn.external_source(
+                source, num_outputs=4, batch=True, no_copy=True
+            )
+            crops = decode_crop(encoded, anchor, extent, decoder, fused=not tuning.decodes_on_gpu)
+            images = fn.resize(on_device(crops), size=[size, size])
         else:
-            encoded = fn.external_source(source, batch=True, no_copy=True)
+            (encoded,) = fn.external_source(source, num_outputs=1, batch=True, no_copy=True)
             side = preprocessing.scaled_side
             images = fn.resize(
-                placed(fn.decoders.image(encoded, **decoder)),
+                on_device(fn.decoders.image(encoded, **decoder)),
                 interp_type=_INTERPOLATIONS.get(preprocessing.interpolation, types.INTERP_LINEAR),
                 **({"size": [side, side]} if preprocessing.squash else {"resize_shorter": side}),
             )
@@ -76,42 +87,60 @@ def build_pipeline(
     return pipeline
 
 
-def decode_crop(
-    encoded: Any, drawn: Any, decoder: dict[str, Any], *, fused: bool, harsh: bool = True
-) -> Any:
-    """In whole pixels, so that rounding never takes the crop over the edge.
+def _decoder_options(tuning: Tuning, size_hint: tuple[int, int]) -> dict[str, Any]:
+    if not tuning.decodes_on_gpu:
+        return {"device": "cpu", "output_type": types.RGB}
+    width, height = map(min, size_hint, _LARGEST_HINT)
+    return {
+        "device": "mixed",
+        "output_type": types.RGB,
+        # Left alone, nvJPEG upsamples colour more coarsely than what models were trained with.
+        "jpeg_fancy_upsampling": True,
+        # Without these, the hardware decoder allocates again whenever it meets a larger image.
+        "preallocate_width_hint": width,
+        "preallocate_height_hint": height,
+    }
 
-    `fused` decodes only the crop. On GPUs, nvImageCodec 0.9 is reported to crash at that:
+
+def decode_crop(
+    encoded: Any, anchor: Any, extent: Any, decoder: dict[str, Any], *, fused: bool
+) -> Any:
+    """Decode the images and crop them. With `fused`, only the crop is decoded.
+
+    On GPUs, nvImageCodec 0.9 is reported to crash when fused:
     https://github.com/NVIDIA/nvImageCodec/issues/55
     """
-    shape = fn.peek_image_shape(encoded, dtype=types.FLOAT)
-    whole = fn.stack(shape[1], shape[0])
-    aspect = fn.stack(drawn[1], 1.0 / drawn[1])
-    area = drawn[0] * shape[0] * shape[1]
-    if harsh:
-        # The usual recipe draws again until a crop fits. Scaling the areas down to those that fit
-        # comes to nearly the same, while cutting a crop to size would favour large ones.
-        least, rooms = LEAST_AREA * shape[0] * shape[1], whole * whole / aspect
-        luck = (drawn[0] - LEAST_AREA) / (1 - LEAST_AREA)
-        area = least + luck * (math.min(rooms[0], rooms[1]) - least)
-    wanted = math.sqrt(area * aspect)
-    extent = math.min(math.max(math.floor(wanted + 0.5), 1.0), whole)
-    anchor = math.min(math.floor(drawn[2:4] * (whole - extent + 1.0)), whole - extent)
     in_pixels: dict[str, Any] = {"normalized_anchor": False, "normalized_shape": False}
     if fused:
         return fn.decoders.image_slice(encoded, anchor, extent, **in_pixels, **decoder)
     return fn.slice(fn.decoders.image(encoded, **decoder), anchor, extent, **in_pixels)
 
 
+class HeaderParser:
+    """Reads the sizes of encoded images from their headers."""
+
+    def __init__(self, most_images: int) -> None:
+        self._pipeline = Pipeline(most_images, 1, None, exec_async=False, exec_pipelined=False)
+        with self._pipeline:
+            encoded = fn.external_source(name="encoded", no_copy=True)
+            self._pipeline.set_outputs(fn.peek_image_shape(encoded))
+        self._pipeline.build()
+
+    def sizes(self, encoded: Any) -> Ints:
+        """The width and height of each image of a DALI batch, once it is turned upright."""
+        (shapes,) = self._pipeline.run(encoded=encoded)
+        return np.array(shapes.as_array()[:, 1::-1], np.int64)
+
+
 class Decoder:
-    """Tries images on the CPU, to find out which are bad."""
+    """Decodes images on the CPU, to find out which are bad."""
 
     def __init__(self, most_images: int = 1, threads: int = 1) -> None:
         self._shape = {"batch_size": most_images, "num_threads": threads}
         self._pipeline: Any = None
 
     def decodes(self, images: list[bytes]) -> bool:
-        """Whether all of them do."""
+        """Whether all of these images can be decoded."""
         if self._pipeline is None:
             self._pipeline = Pipeline(**self._shape, device_id=None, prefetch_queue_depth=1)
             with self._pipeline:
@@ -120,6 +149,6 @@ class Decoder:
         try:
             self._pipeline.run(encoded=[np.frombuffer(image, np.uint8) for image in images])
         except (RuntimeError, ValueError):
-            self._pipeline = None  # one that has failed is of no more use
+            self._pipeline = None  # a pipeline cannot run again after a failure
             return False
         return True

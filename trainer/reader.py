@@ -1,95 +1,144 @@
-"""Reading batches of encoded images from the disk, ahead of DALI and off the training thread."""
+"""Reads batches of encoded images from the disk, ahead of DALI.
+
+The reading is done by worker processes. Threads would take Python's interpreter lock back after
+each of their system calls, several times an image, and so slow down both themselves and training.
+"""
 
 from __future__ import annotations
 
 import collections
-import errno
+import contextlib
+import ctypes
+import itertools
+import mmap
 import os
+import pickle
+import queue
+import subprocess
+import sys
+import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
-from nodestage.errors import NodestageError
+from nodestage.errors import NodestageError, TransientError
+from nodestage.trainer import read_worker
 from nodestage.trainer.data.index import SampleIndex
 from nodestage.trainer.order import Batch
 
-Bytes = NDArray[np.uint8]
-
-_AHEAD = 2  # batches, each with a thread
-_MOST_OPEN = 64  # files, by each of those
+_WORKERS = 2
 
 
 @dataclass(frozen=True)
-class Read:
+class _Buffer:
+    offset: int  # in the shared memory
+    memory: mmap.mmap
+
+
+@dataclass(frozen=True)
+class EncodedBatch:
     batch: Batch
-    images: list[Bytes]  # views of the buffer
-    buffer: Bytes
+    images: list[memoryview]  # views of the buffer
+    buffer: _Buffer
 
 
 class Reader:
-    """Each batch is read into one buffer. Reusing those saves a page fault for every 4 KiB."""
+    """Reads each batch into one buffer. Buffers are reused, as new memory faults on every page."""
 
     def __init__(self, index: SampleIndex, batches: Iterator[Batch]) -> None:
         """`batches` must not end."""
         self._index, self._batches = index, batches
-        self._pool = ThreadPoolExecutor(_AHEAD, thread_name_prefix="reader")
-        self._pending: collections.deque[Future[Read]] = collections.deque()
-        self._spare: list[Bytes] = []
-        self._flags = getattr(os, "RWF_NOWAIT", 0)
+        self._memory_fd = _shared_memory()
+        self._spare: list[_Buffer] = []
+        self._pending: collections.deque[Future[EncodedBatch]] = collections.deque()
+        self._pool = ThreadPoolExecutor(_WORKERS, thread_name_prefix="reader")
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        workers = [_Worker(self._memory_fd) for _ in range(_WORKERS)]
+        for worker in workers:
+            self._idle.put(worker)
+        weakref.finalize(self, _close, os.getpid(), workers, self._memory_fd)
 
-    def take(self) -> Read:
-        while len(self._pending) <= _AHEAD:
-            buffer = self._spare.pop() if self._spare else np.empty(0, np.uint8)
-            self._pending.append(self._pool.submit(self._read, next(self._batches), buffer))
+    def take(self) -> EncodedBatch:
+        """Return the next batch, and start reading those after it."""
+        while len(self._pending) <= _WORKERS:
+            batch = next(self._batches)
+            files, offsets, lengths = self._index.locate(batch.samples)
+            buffer = self._buffer(sum(lengths))
+            request = read_worker.Request(
+                buffer.offset, len(buffer.memory), files, offsets, lengths
+            )
+            self._pending.append(self._pool.submit(self._read, batch, buffer, request))
         return self._pending.popleft().result()
 
-    def give_back(self, read: Read) -> None:
-        self._spare.append(read.buffer)
+    def recycle(self, encoded: EncodedBatch) -> None:
+        """Let a later batch overwrite this one."""
+        self._spare.append(encoded.buffer)
 
-    def _read(self, batch: Batch, buffer: Bytes) -> Read:
-        files, offsets, lengths = self._index.locate(batch.samples)
-        ends = np.cumsum(lengths).tolist()
-        if len(buffer) < ends[-1]:
-            buffer = np.empty(ends[-1] * 5 // 4, np.uint8)
-        images = [buffer[end - length : end] for end, length in zip(ends, lengths, strict=True)]
-        for first in range(0, len(images), _MOST_OPEN):
-            part = slice(first, first + _MOST_OPEN)
-            self._fill(files[part], offsets[part], images[part])
-        return Read(batch, images, buffer)
+    def _buffer(self, size: int) -> _Buffer:
+        if self._spare:
+            spare = self._spare.pop()
+            if len(spare.memory) >= size:
+                return spare
+            with contextlib.suppress(OSError):  # gVisor cannot, and the pages then stay
+                spare.memory.madvise(mmap.MADV_REMOVE)  # frees them in every process
+        offset = os.fstat(self._memory_fd).st_size
+        size = (2 * size // mmap.PAGESIZE + 1) * mmap.PAGESIZE  # untouched pages cost nothing
+        os.ftruncate(self._memory_fd, offset + size)
+        return _Buffer(offset, mmap.mmap(self._memory_fd, size, offset=offset))
 
-    def _fill(self, files: list[str], offsets: list[int], images: list[Bytes]) -> None:
-        """Asks for all that is not in memory before waiting for any: a disk is fast only so."""
-        fds: dict[str, int] = {}
-        late, file = [], ""
+    def _read(self, batch: Batch, buffer: _Buffer, request: read_worker.Request) -> EncodedBatch:
+        worker = self._idle.get()
         try:
-            for file, offset, image in zip(files, offsets, images, strict=True):
-                if file not in fds:
-                    fds[file] = os.open(file, os.O_RDONLY)
-                if not self._read_if_cached(fds[file], offset, image):
-                    os.posix_fadvise(fds[file], offset, len(image), os.POSIX_FADV_WILLNEED)
-                    late.append((file, offset, image))
-            for file, offset, image in late:
-                if os.preadv(fds[file], [image.data], offset) != len(image):
-                    raise OSError(errno.EIO, "it is shorter than it was")
-        except OSError as error:
-            raise NodestageError(
-                f"{file} cannot be read: {error.strerror}. Check the disk, and mend the copy "
-                "with `nodestage cache verify`."
-            ) from None
+            worker.read(request)
         finally:
-            for fd in fds.values():
-                os.close(fd)
+            self._idle.put(worker)
+        whole = memoryview(buffer.memory)
+        bounds = itertools.pairwise(itertools.accumulate(request.lengths, initial=0))
+        return EncodedBatch(batch, [whole[start:end] for start, end in bounds], buffer)
 
-    def _read_if_cached(self, fd: int, offset: int, image: Bytes) -> bool:
-        if not self._flags:
-            return False
+
+class _Worker:
+    """One `read_worker` process."""
+
+    def __init__(self, memory_fd: int) -> None:
+        command = [sys.executable, "-S", read_worker.__file__, str(memory_fd)]
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, pass_fds=[memory_fd])
+
+    def read(self, request: read_worker.Request) -> None:
+        process = self._process
+        assert process.stdin and process.stdout
         try:
-            return os.preadv(fd, [image.data], offset, self._flags) == len(image)
-        except BlockingIOError:
-            return False
-        except (OSError, NotImplementedError):  # not every file system can tell
-            self._flags = 0
-            return False
+            process.stdin.write(pickle.dumps(tuple(request)))
+            process.stdin.flush()
+            error = pickle.load(process.stdout)
+        except (BrokenPipeError, EOFError):
+            raise TransientError(
+                f"A process that reads the images ended with status {process.wait()}. "
+                "Check whether the node ran out of memory."
+            ) from None
+        if error:
+            raise NodestageError(
+                f"{error.filename} cannot be read: {error.strerror}. Check the disk, and mend "
+                "the copy with `nodestage cache verify`."
+            )
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self._process as process:
+            process.kill()
+
+
+def _shared_memory() -> int:
+    """Create a file in memory. Unlike one in /dev/shm, it is not capped at 64 MB in a pod."""
+    # Conda's builds of Python lack `os.memfd_create`.
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"nodestage-batches", 1)  # CLOEXEC
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "memfd_create")
+    return fd
+
+
+def _close(owner_pid: int, workers: list[_Worker], memory_fd: int) -> None:
+    if os.getpid() == owner_pid:  # and not a fork of it, such as a DataLoader's worker
+        for worker in workers:
+            worker.close()
+        os.close(memory_fd)

@@ -1,4 +1,4 @@
-"""What the trainer is asked to do, as the agent resolved it, and where this rank stands."""
+"""Reads a rank's inputs: the recipe file that the agent wrote, and the environment."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodestage.protocol.codec import decode
 from nodestage.protocol.launch import data_variable, share_variable
+from nodestage.protocol.timing import Timing
 from nodestage.trainer.data.dataset import DataRequest
 from nodestage.trainer.data.local import DatasetFolder
 from nodestage.trainer.data.samples import DataKeys
@@ -16,7 +18,7 @@ from nodestage.trainer.data.samples import DataKeys
 
 @dataclass(frozen=True)
 class Recipe(DataKeys):
-    """The job file's keys are explained in spec/recipe.py."""
+    """What the trainer is asked to do. The job file's keys are explained in spec/recipe.py."""
 
     _: dataclasses.KW_ONLY
     dataset: str
@@ -50,22 +52,25 @@ class Recipe(DataKeys):
     pruned: bool  # whether the agent removes old checkpoints
     reports: str = ""  # the folder in which the agent looks for progress, metrics and the summary
     logs: str = ""  # the folder whose files go to the attempt's logs
+    timing: Timing = dataclasses.field(default_factory=Timing)
 
     @classmethod
     def read(cls, path: str) -> Recipe:
-        return cls(**json.loads(Path(path).read_text()))
+        return decode(cls, json.loads(Path(path).read_text()))
 
-    def wanted(self, threads: int) -> DataRequest:
+    def data_request(self, threads: int) -> DataRequest:
+        """What to open, with each dataset's name resolved to its folder on this node."""
+
         def source(name: str) -> DatasetFolder:
             return DatasetFolder(
                 Path(os.environ[data_variable(name)]), share_variable(name) in os.environ
             )
 
-        apart = self.val_dataset if self.val_dataset != self.dataset else None
+        separate = self.val_dataset if self.val_dataset != self.dataset else None
         return DataRequest(
             train=source(self.dataset),
-            val=source(apart) if apart else None,
-            others=[source(n).path for n in self.datasets if n not in (self.dataset, apart)],
+            val=source(separate) if separate else None,
+            others=[source(n).path for n in self.datasets if n not in (self.dataset, separate)],
             choices=DataKeys(
                 **{f.name: getattr(self, f.name) for f in dataclasses.fields(DataKeys)}
             ),
@@ -91,7 +96,7 @@ class Position:
 
     @classmethod
     def from_environment(cls) -> Position:
-        """From torchrun's variables. Without them, it is alone."""
+        """Read torchrun's variables. Without them, this is the only rank."""
         env = os.environ
         return cls(
             rank=int(env.get("RANK", 0)),
@@ -102,8 +107,11 @@ class Position:
         )
 
 
-def thread_share(position: Position) -> int:
-    """The agent puts a rank's share of the CPUs in OMP_NUM_THREADS. torchrun always puts 1."""
+def threads_for_rank(position: Position) -> int:
+    """How many CPUs this rank may use.
+
+    The agent puts that in OMP_NUM_THREADS. Outside a job it is ignored, as torchrun always puts 1.
+    """
     in_a_job = "NODESTAGE_NODE" in os.environ
     given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] if in_a_job else ""
     return max(1, int(given or len(os.sched_getaffinity(0)) // position.local_world))

@@ -1,4 +1,4 @@
-"""Writing checkpoints behind training's back. It pauses only for a copy into spare memory."""
+"""Writes checkpoints in the background. Training pauses only for a copy into spare memory."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ class Saver:
         self._writing: Future[None] | None = None
         self._on_gpu = False
 
-    def make_room(self, files: dict[str, Any]) -> None:
+    def preallocate(self, files: dict[str, Any]) -> None:
         """Allocate the spare memory ahead of the first save, in the background."""
         tensors: list[tuple[tuple[Any, ...], torch.Tensor]] = []
-        _mapped(files, (), lambda path, tensor: tensors.append((path, tensor)))
+        _map_tensors(files, (), lambda path, tensor: tensors.append((path, tensor)))
 
         def allocate() -> None:
             for path, tensor in tensors:
@@ -36,15 +36,18 @@ class Saver:
         self._writing = self._pool.submit(allocate)
 
     def save(self, names: list[str], files: dict[str, Any]) -> None:
-        """A folder for each name appears whole, in that order. Text is written as it is."""
+        """Copy the files' contents, and begin to write them to a folder of each name.
+
+        Each folder appears whole, in that order. Text is written as it is, and the rest by torch.
+        """
         self.wait()
-        copied = _mapped(files, (), self._copy)
+        copied = _map_tensors(files, (), self._copy)
         if self._on_gpu:
             torch.cuda.synchronize()
         self._writing = self._pool.submit(self._write_or_explain, names, copied)
 
     def wait(self) -> None:
-        """Until the last one is written. Raises what kept it from that."""
+        """Wait until the last checkpoint is written, and raise its error if it failed."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
@@ -91,16 +94,16 @@ class Saver:
             aside.rename(self._folder / name)
 
 
-def _mapped(value: Any, path: tuple[Any, ...], convert: Any) -> Any:
-    """A deep copy, in which `convert(path, tensor)` stands for each tensor."""
+def _map_tensors(value: Any, path: tuple[Any, ...], convert: Any) -> Any:
+    """Copy a value deeply, replacing each tensor by `convert(path, tensor)`."""
     if isinstance(value, torch.Tensor):
         return convert(path, value)
     if isinstance(value, dict):
         # A state dict has its layers' versions in an attribute.
         mapped = copy.copy(value) if hasattr(value, "_metadata") else {}
         for key, item in value.items():
-            mapped[key] = _mapped(item, (*path, key), convert)
+            mapped[key] = _map_tensors(item, (*path, key), convert)
         return mapped
     if type(value) in (list, tuple):
-        return type(value)(_mapped(item, (*path, n), convert) for n, item in enumerate(value))
+        return type(value)(_map_tensors(item, (*path, n), convert) for n, item in enumerate(value))
     return value if isinstance(value, str | int | float) else copy.deepcopy(value)

@@ -1,4 +1,4 @@
-"""Whether a run can go on exactly where a checkpoint left off. Pure."""
+"""Decides whether a run can resume exactly where a checkpoint left off."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from nodestage.trainer.preprocessing import Preprocessing
 
 @dataclass(frozen=True)
 class DataSignature:
-    """All that decides which pixels a step sees. It is saved, to tell if a resume is exact.
+    """The settings that decide which pixels a step sees. A checkpoint records them.
 
     None stands for what an older checkpoint did not record.
     """
@@ -35,7 +35,7 @@ class DataSignature:
             )
 
     def resumed(self, saved: DataSignature, step: int) -> tuple[int, list[str]]:
-        """The step to go on from, and a note for each way in which that is not exact."""
+        """Return the step to resume from, and a note for each way in which that is not exact."""
         self.require_same_classes(saved)
         notes = [
             f"{key} was {str(before).lower()}, so the images differ from an unbroken run's"

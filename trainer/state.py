@@ -1,4 +1,4 @@
-"""The trainer's checkpoint: a folder `step-N` that appears whole, by a rename.
+"""Writes and reads the trainer's checkpoint, which is a folder of three files.
 
 model.pt       the plain state dict, on the CPU
 optimizer.pt   the optimizer's and the loss scaler's state
@@ -9,7 +9,6 @@ Version 1 lacked `ranks`, `val_samples_digest`, `best`, `preprocessing` and some
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import pickle
 from dataclasses import dataclass, field
@@ -20,33 +19,37 @@ import torch
 from torch import nn
 
 from nodestage.errors import NodestageError
-from nodestage.protocol.codec import Json, require_version
+from nodestage.protocol.codec import Malformed, decode, encode, require_version
+from nodestage.trainer.metrics import BestEpoch, Epoch, TimedEpoch
 from nodestage.trainer.models import put_weights
+from nodestage.trainer.preprocessing import Preprocessing
 from nodestage.trainer.signature import DataSignature
 
 FORMAT = 2
 
 
 @dataclass
-class Progress:
-    terms: DataSignature
+class TrainerState:
+    """How far training has come. It is `trainer.json`, where the signature's keys are inline."""
+
+    signature: DataSignature
     optimizer: str
-    ranks: list[int] | None = None  # their number, and the parts in which each takes a step
+    ranks: list[int] | None = None  # the number of ranks, and `train.accumulate`
     val_samples_digest: str | None = None
-    preprocessing: Json | None = None
+    preprocessing: Preprocessing | None = None
     step: int = 0
     epoch_loss_sum: float = 0.0  # over all ranks, in the epoch under way
     epoch_samples: int = 0
-    history: list[Json] = field(default_factory=list)
-    best: Json | None = None  # the step, epoch and val_top1 of the best epoch
+    history: list[TimedEpoch | Epoch] = field(default_factory=list)
+    best: BestEpoch | None = None
 
-    def note_epoch(self, metrics: Json) -> bool:
-        """Whether it is the best so far."""
+    def record_epoch(self, metrics: Epoch) -> bool:
+        """Add an epoch to the history, and return whether it is the best so far."""
         self.history.append(metrics)
-        top1 = metrics["val_top1"]
-        if top1 is None or (self.best and top1 <= self.best["val_top1"]):
+        top1 = metrics.val_top1
+        if top1 is None or (self.best and top1 <= self.best.val_top1):
             return False
-        self.best = {key: metrics[key] for key in ("step", "epoch", "val_top1")}
+        self.best = BestEpoch(metrics.step, metrics.epoch, top1)
         return True
 
 
@@ -55,35 +58,45 @@ def tensors_of(model: nn.Module, optimizer: Any, scaler: Any) -> dict[str, Any]:
     return {"model.pt": model.state_dict(), "optimizer.pt": state}
 
 
-def files_of(progress: Progress, model: nn.Module, optimizer: Any, scaler: Any) -> dict[str, Any]:
-    fields = {key: value for key, value in vars(progress).items() if key != "terms"}
-    record = {"version": FORMAT, **vars(progress.terms), **fields}
+def files_of(state: TrainerState, model: nn.Module, optimizer: Any, scaler: Any) -> dict[str, Any]:
+    """The contents of a checkpoint's files, by name."""
+    fields = encode(state)
+    record = {"version": FORMAT, **fields.pop("signature"), **fields}
     return {**tensors_of(model, optimizer, scaler), "trainer.json": json.dumps(record)}
 
 
-def read_progress(checkpoint: Path) -> Progress:
-    record = json.loads((checkpoint / "trainer.json").read_text())
-    version = record.pop("version")
-    if version != 1:
-        require_version(version, FORMAT, f"The checkpoint {checkpoint.name}")
-    keys = [each.name for each in dataclasses.fields(DataSignature) if each.name in record]
-    saved = Progress(DataSignature(**{key: record.pop(key) for key in keys}), **record)
+def read_state(checkpoint: Path) -> TrainerState:
+    try:
+        record = decode(dict[str, Any], json.loads((checkpoint / "trainer.json").read_text()))
+        if (version := record.get("version")) != 1:
+            require_version(version, FORMAT, f"The checkpoint {checkpoint.name}")
+        saved: TrainerState = decode(TrainerState, {**record, "signature": record})
+    except (json.JSONDecodeError, Malformed) as error:
+        raise NodestageError(
+            f"{checkpoint.name}/trainer.json is damaged ({error}). Remove that checkpoint from "
+            "`output`, or start over with --fresh."
+        ) from None
     if version == 1:
         epochs, saved.history = saved.history, []
         for metrics in epochs:
-            saved.note_epoch(metrics)
+            saved.record_epoch(metrics)
     return saved
 
 
 def resume(
-    checkpoint: Path, saved: Progress, now: Progress, model: nn.Module, optimizer: Any, scaler: Any
+    checkpoint: Path,
+    saved: TrainerState,
+    now: TrainerState,
+    model: nn.Module,
+    optimizer: Any,
+    scaler: Any,
 ) -> list[str]:
-    """Bring `now`, the model and the optimizer to where they were. Returns what is not exact."""
-    now.step, notes = now.terms.resumed(saved.terms, saved.step)
+    """Load a checkpoint into `now`, the model and the optimizer. Return what is not exact."""
+    now.step, notes = now.signature.resumed(saved.signature, saved.step)
     now.history = saved.history
-    if now.step % now.terms.steps_per_epoch:
+    if now.step % now.signature.steps_per_epoch:
         now.epoch_loss_sum, now.epoch_samples = saved.epoch_loss_sum, saved.epoch_samples
-    if saved.val_samples_digest in (None, now.val_samples_digest) or now.terms.shares:
+    if saved.val_samples_digest in (None, now.val_samples_digest) or now.signature.shares:
         now.best = saved.best
     elif saved.best:
         notes.append("the validation samples are not the same, so the best epoch is sought anew")
@@ -104,7 +117,9 @@ def resume(
 
 
 def _lay_out_like_parameters(optimizer: Any) -> None:
-    """Moments are saved contiguous. Beside channels-last weights, they would make the optimizer
+    """Give each of the optimizer's moments the memory layout of its parameter.
+
+    Moments are saved contiguous. Beside channels-last weights, they would make the optimizer
     launch kernels for each tensor, and not for all at once.
     """
     for parameter, moments in optimizer.state.items():

@@ -1,4 +1,4 @@
-"""Scalars in TensorBoard's event format, written directly, as nodes need not have TensorBoard."""
+"""Writes scalars in TensorBoard's event format, so that nodes need not have TensorBoard."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from nodestage.trainer.data.records import masked_crc
 
 
-class Events:
+class EventFile:
     def __init__(self, folder: Path) -> None:
         self._path = folder / f"events.out.tfevents.{int(time.time())}.nodestage"
         self._write(0, _field(3, b"brain.Event:2"))

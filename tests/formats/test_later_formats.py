@@ -23,14 +23,14 @@ HERE = Path(__file__).parent
 def test_a_trainer_s_checkpoint_of_format_2_is_resumed_from():
     """Step 6 of the job of `test_trainer_checkpoint.py`."""
     checkpoint = HERE / "trainer-2/step-00000006"
-    saved = state.read_progress(checkpoint)
-    now = state.Progress(saved.terms, "sgd", saved.ranks, saved.val_samples_digest)
+    saved = state.read_state(checkpoint)
+    now = state.TrainerState(saved.signature, "sgd", saved.ranks, saved.val_samples_digest)
     model = runpy.run_path(str(HERE / "trainer-1/code/nets.py"))["tiny"](3)
     recipe = SimpleNamespace(optimizer="sgd", lr=0.02, momentum=0.9, weight_decay=0.0)
     optimizer = build_optimizer(model, recipe)
     scaler = torch.amp.GradScaler(enabled=False)
     assert state.resume(checkpoint, saved, now, model, optimizer, scaler) == []
-    assert (now.step, now.epoch_samples, now.best["epoch"]) == (6, 16, 1)
+    assert (now.step, now.epoch_samples, now.best.epoch) == (6, 16, 1)
     assert model[1].num_batches_tracked == 6 and len(optimizer.state) == 6
 
 

@@ -41,6 +41,7 @@ def one_rank(folder):
     import torch
     from torch import nn
 
+    from nodestage.protocol.timing import Timing
     from nodestage.trainer import state
     from nodestage.trainer.group import Group
     from nodestage.trainer.learner import Learner
@@ -51,7 +52,7 @@ def one_rank(folder):
     from nodestage.trainer.small import small_cnn
 
     cuda, position = torch.cuda.is_available(), Position.from_environment()
-    group = Group(position, cuda)
+    group = Group(position, cuda, Timing())
     assert torch.distributed.get_backend() == ("nccl" if cuda else "gloo")
     layout = torch.channels_last if cuda else torch.contiguous_format
 
@@ -63,7 +64,7 @@ def one_rank(folder):
         model = small_cnn(3).to(group.device, memory_format=layout)
         next(m for m in model if isinstance(m, nn.Conv2d)).register_forward_hook(check_precision)
         optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9)
-        progress = state.Progress(DataSignature(list("abc"), SAMPLES, 1000, []), "sgd")
+        progress = state.TrainerState(DataSignature(list("abc"), SAMPLES, 1000, []), "sgd")
         return progress, (model, optimizer, group.scaler)
 
     def synthetic():
@@ -80,21 +81,21 @@ def one_rank(folder):
 
     progress, parts = start(0)
     learner = Learner(*parts[:2], group, parts=2, label_smoothing=0.1)
-    learner.rehearse(synthetic())
+    learner.dry_run(synthetic())
     train(learner, range(STEPS))
-    timed = learner.stopwatch.figures()
-    assert 0 < timed["compute_ms"] < timed["step_ms"] and 0 < timed["data_wait"] < 1, timed
+    timed = learner.stopwatch.speed(position.rank, "a")
+    assert 0 < timed.compute_ms < timed.step_ms and 0 < timed.data_wait < 1, timed
     assert len(set(group.gather(parts[0][0].weight.sum().item()))) == 1
 
     progress.step, expected = STEPS, copy.deepcopy(parts[0].state_dict())
     saver = Saver(folder)
     if position.rank == 0:
-        saver.make_room(state.tensors_of(*parts))
+        saver.preallocate(state.tensors_of(*parts))
         saver.save(["step"], state.files_of(progress, *parts))
     train(learner, range(STEPS, STEPS + 3))  # while it is being written
     saver.wait()
     validated = learner.validate([synthetic() for _ in range(position.rank + 1)], lambda: False)
-    assert validated["val_top1"] > 0.9, validated
+    assert validated.val_top1 > 0.9, validated
     assert learner.validate([synthetic()], lambda: position.rank == position.world - 1) is None
     saved = torch.load(folder / "step/model.pt", weights_only=True)
     assert all(tensor.is_cpu and tensor.is_contiguous() for tensor in saved.values())
@@ -102,7 +103,7 @@ def one_rank(folder):
         torch.testing.assert_close(saved, expected, atol=0, rtol=0, check_device=False)
 
     now, again = start(1)
-    assert state.resume(folder / "step", state.read_progress(folder / "step"), now, *again) == []
+    assert state.resume(folder / "step", state.read_state(folder / "step"), now, *again) == []
     train(Learner(*again[:2], group, parts=2, label_smoothing=0.1), range(now.step, STEPS + 3))
     weights = [dict(each[0].named_parameters()) for each in (parts, again)]
     torch.testing.assert_close(*weights, atol=5e-3 * cuda, rtol=0)  # cuDNN's kernels vary

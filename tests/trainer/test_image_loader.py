@@ -9,7 +9,7 @@ import torch
 
 from nodestage import NodestageError
 from nodestage.trainer import ImageLoader
-from nodestage.trainer.recipe import Position, thread_share
+from nodestage.trainer.recipe import Position, threads_for_rank
 from support import write_tree
 from support.data import picture, write_pictures
 
@@ -82,7 +82,7 @@ def test_a_resume_that_cannot_be_exact_says_so_or_refuses(loaders, tmp_path):
 def test_torchrun_s_one_thread_does_not_starve_it(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert thread_share(Position(local_world=8)) == 8
+    assert threads_for_rank(Position(local_world=8)) == 8
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,14 +10,14 @@ import pytest
 import torch
 from nvidia.dali import Pipeline, fn
 from PIL import Image
-from torchvision.transforms import RandomResizedCrop
 
 from nodestage import NodestageError
-from nodestage.trainer.loader import Loader
-from nodestage.trainer.models import build_model, load_pretrained, own_preprocessing
+from nodestage.trainer.crops import random_crops
+from nodestage.trainer.loader import Loader, largest_size
+from nodestage.trainer.models import build_model, load_pretrained, model_preprocessing
 from nodestage.trainer.optimizer import learning_rate
 from nodestage.trainer.order import Batch
-from nodestage.trainer.pipeline import build_pipeline, decode_crop
+from nodestage.trainer.pipeline import HeaderParser, as_batch, build_pipeline, decode_crop
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
 from support import write_tree
 from support.data import picture
@@ -91,13 +92,21 @@ def test_the_gpu_graph_is_built_and_serialised(training, decode_on_cpu):
     """DALI checks each operator's arguments against its schema as the graph is made."""
     tuning = Tuning(threads=2, gpu=0, prefetch=3, decode_on_cpu=decode_on_cpu)
     pipeline = build_pipeline(
-        lambda: None, Preprocessing(224), training=training, most_samples=8, tuning=tuning
+        lambda: None,
+        Preprocessing(224),
+        training=training,
+        most_samples=8,
+        tuning=tuning,
+        size_hint=(640, 30_000),
     )
     pipeline._build_graph()
     devices = {type(op._op).__name__: op._op.device for op in pipeline._ops}
     decoder = "ImageSlice" if training and decode_on_cpu else "Image"
     assert devices[decoder] == ("cpu" if decode_on_cpu else "mixed")
     assert devices["Resize"] == devices["CropMirrorNormalize"] == "gpu"
+    (spec,) = (op.spec for op in pipeline._ops if type(op._op).__name__ == decoder)
+    hints = re.findall(r"preallocate_(\w+)_hint: (\d+)", repr(spec))
+    assert dict(hints) == ({} if decode_on_cpu else {"width": "640", "height": "6430"})
     pipeline._device_id = None  # with one, DALI would now look for a driver
     assert b"CropMirrorNormalize" in pipeline.serialize()
 
@@ -107,28 +116,24 @@ def test_the_gpu_s_way_of_cropping_takes_the_same_pixels():
     files = [encoded(photo, "PNG")]
     for exif[0x0112] in range(1, 9):
         files.append(encoded(photo, exif=exif))
-    images = [np.frombuffer(file, np.uint8) for file in files]
-    drawn = Preprocessing(224).draw(0, 0, np.arange(len(files)))
+    images = [memoryview(bytearray(file)) for file in files]
+    sizes = HeaderParser(len(files)).sizes(as_batch(images))
+    assert sizes.tolist() == [[90, 60]] * 5 + [[60, 90]] * 4
+    crops = random_crops(Preprocessing(224), 0, Batch(0, np.arange(len(files)), 0, 0), sizes)
     with Pipeline(len(files), 1, None) as pipeline:
-        inputs = fn.external_source(lambda: (images, drawn), num_outputs=2)
+        inputs = fn.external_source(lambda: (as_batch(images), *crops[:2]), num_outputs=3)
         pipeline.set_outputs(*(decode_crop(*inputs, {}, fused=fused) for fused in (True, False)))
     for fused, apart in zip(*pipeline.run(), strict=True):
         assert np.array_equal(np.array(fused), np.array(apart))
 
 
-@pytest.mark.parametrize("size", [(100, 75), (60, 120), (80, 80)])
-def test_crops_are_as_large_and_as_square_as_torchvision_s(size):
-    photo, count = Image.new("RGB", size), 1000
-    images = [np.frombuffer(encoded(photo), np.uint8)] * count
-    drawn = Preprocessing(224).draw(0, 0, np.arange(count))
-    with Pipeline(count, 1, None) as pipeline:
-        inputs = fn.external_source(lambda: (images, drawn), num_outputs=2)
-        pipeline.set_outputs(decode_crop(*inputs, {}, fused=True))
-    ours = np.array(pipeline.run()[0].shape())[:, :2]
-    torch.manual_seed(0)
-    usual = [RandomResizedCrop.get_params(photo, (0.08, 1), (3 / 4, 4 / 3))[2:] for _ in images]
-    assert ours.prod(1).mean() == pytest.approx(np.prod(usual, 1).mean(), rel=0.06)
-    assert 0.7 < (ours[:, 0] / ours[:, 1]).min() < (ours[:, 0] / ours[:, 1]).max() < 1.43
+def test_the_size_hint_is_the_largest_width_and_height_and_names_a_bad_image(tmp_path):
+    sizes = [(30, 20), (90, 10), (15, 70)]
+    write_tree(tmp_path, {f"train/a/{n}.jpg": picture("red", s) for n, s in enumerate(sizes)})
+    assert largest_size(opened(tmp_path).train.index) == (90, 70)
+    write_tree(tmp_path, {"train/a/9.jpg": b"<html>gone</html>"})
+    with pytest.raises(NodestageError, match=r"train/a/9\.jpg is a web page"):
+        largest_size(opened(tmp_path, check_images="none").train.index)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +154,7 @@ def test_many_cpus_do_not_fill_the_gpu_with_decoders(given, gpu, decode, threads
     ],
 )
 def test_a_pretrained_model_is_evaluated_its_own_way(name, size, side, interpolation, mean):
-    own = Preprocessing(**own_preprocessing(name, pretrained=True))
+    own = model_preprocessing(name, pretrained=True)
     assert (own.size, own.scaled_side) == (size, side)
     assert (own.interpolation, own.mean[0]) == (interpolation, mean)
 

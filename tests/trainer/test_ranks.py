@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from nodestage.errors import NodestageError, TransientError
+from nodestage.protocol.timing import Timing
 from nodestage.spec import recipe as keys
 from nodestage.trainer import loop
 from nodestage.trainer.collective import GlooCollective
@@ -18,7 +19,8 @@ from nodestage.trainer.group import Group
 from nodestage.trainer.learner import Learner
 from nodestage.trainer.order import Batch
 from nodestage.trainer.recipe import Position, RankEnv, Recipe
-from nodestage.trainer.reports import Reports
+from nodestage.trainer.status import StatusWriter
+from nodestage.trainer.stop_vote import StopVote
 from support.data import write_pictures
 from support.layouts import Listener, opened
 
@@ -29,7 +31,7 @@ def group(monkeypatch):
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
     for name, value in {**env, "RANK": 0, "WORLD_SIZE": 1, "GLOO_SOCKET_IFNAME": "lo"}.items():
         monkeypatch.setenv(name, str(value))
-    yield (group := Group(Position(), cuda=False))
+    yield (group := Group(Position(), False, Timing()))
     group.close()
 
 
@@ -53,22 +55,24 @@ def test_a_full_gpu_is_explained(group):
 
 
 @pytest.mark.parametrize("epochs", [1, 2])
-def test_a_stop_saves_the_epoch_and_leaves_its_validation_to_the_resume(
-    group, tmp_path, monkeypatch, epochs
-):
-    monkeypatch.setattr(loop, "_SHORT_VALIDATION_S", 0)
+def test_a_stop_saves_the_epoch_and_leaves_its_validation_to_the_resume(group, tmp_path, epochs):
+    timing = Timing(last_validation_s=0)
     data = opened(write_pictures(tmp_path / "data", train=8, val=9))
-    given = keys.Recipe(
+    given = keys.RecipeKeys(
         model="nodestage.trainer.small:small_cnn", image_size=8, batch_size=4, epochs=epochs
     )
-    recipe = Recipe(**keys.resolve_recipe(given, ["data"]), datasets=["data"], pruned=True)
+    recipe = Recipe(
+        **keys.resolve_recipe(given, ["data"]), datasets=["data"], pruned=True, timing=timing
+    )
 
     def run(name, resume=None, stop=False):
         (folder := tmp_path / name).mkdir()
-        seat = RankEnv(Position(), "a", False, folder, resume, folder / "flag")
-        trainer = loop.Trainer(recipe, seat, data, group, Listener(), Reports(folder, "", 0))
+        env = RankEnv(Position(), "a", False, folder, resume, folder / "flag")
+        trainer = loop.Trainer(
+            recipe, env, data, group, Listener(), StatusWriter(folder, "", 0, timing)
+        )
         trainer._model.register_forward_hook(
-            lambda model, *_: seat.save_flag.touch() if stop and not model.training else None
+            lambda model, *_: env.save_flag.touch() if stop and not model.training else None
         )
         trainer.run()
         lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
@@ -80,21 +84,62 @@ def test_a_stop_saves_the_epoch_and_leaves_its_validation_to_the_resume(
     assert (tmp_path / "resumed/best-00000002").is_dir()
 
 
-@pytest.mark.parametrize("kind", [TransientError, NodestageError, RuntimeError])
-def test_one_rank_s_failure_is_of_the_same_kind_on_all(group, kind):
+def on_ranks(world, run):
+    """Call `run(rank, gloo_group)` in a thread for each rank, and return the futures."""
     store = dist.HashStore()
 
-    def run(rank):
+    def join_and_run(rank):
+        ranks = dist.ProcessGroup(store, rank, world)
+        gloo = dist.ProcessGroupGloo(store, rank, world)
+        ranks._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+        return run(rank, ranks), ranks  # which stay connected until all have ended
+
+    with ThreadPoolExecutor(world) as pool:
+        return [pool.submit(join_and_run, rank) for rank in range(world)]
+
+
+@pytest.mark.parametrize("kind", [TransientError, NodestageError, RuntimeError])
+def test_one_rank_s_failure_is_of_the_same_kind_on_all(group, kind):
+    def run(rank, ranks):
         def task():
             if rank == 1:
                 raise kind("no weights")
 
-        pair = dist.ProcessGroup(store, rank, 2)
-        gloo = dist.ProcessGroupGloo(store, rank, 2)
-        pair._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
-        GlooCollective(Position(rank, 2), pair).work(task)
+        GlooCollective(Position(rank, 2), ranks).work(task)
 
-    with ThreadPoolExecutor(2) as pool:
-        errors = [future.exception() for future in [pool.submit(run, n) for n in range(2)]]
+    errors = [future.exception() for future in on_ranks(2, run)]
     assert [type(error) for error in errors] == [kind] * 2
     assert str(errors[0]).startswith("On rank 1: ") and "no weights" in str(errors[0])
+
+
+def vote_until_stopped(world, step_s, asked_from):
+    """The step at which all ranks stop, and their votes, if the last rank alone is asked to."""
+
+    def run(rank, ranks):
+        step, votes = 0, []
+
+        def asked():
+            votes.append(step)
+            return rank == world - 1 and step >= asked_from
+
+        own_step_s = step_s * (0.5 + rank / (world - 1))  # the ranks' clocks disagree
+        vote = StopVote(ranks, asked, lambda: step * own_step_s)
+        while True:
+            vote.before_step()
+            step += 1
+            if vote.after_step():
+                return step, len(votes)
+
+    (agreed,) = {future.result()[0] for future in on_ranks(world, run)}
+    return agreed
+
+
+@pytest.mark.parametrize("world", [2, 4, 16])
+def test_a_rank_s_vote_messages_do_not_grow_with_the_ranks(group, world):
+    stopped_at, votes = vote_until_stopped(world, 0.001, asked_from=2000)
+    assert 2000 < stopped_at <= 2000 + 2 * (5 * world + 1)
+    assert votes * 2 * (world - 1) / stopped_at < 0.5  # a ring's messages, for each step
+
+
+def test_slow_steps_are_stopped_at_the_next_one(group):
+    assert vote_until_stopped(4, 2.0, asked_from=7) == (8, 8)

@@ -65,6 +65,9 @@ class Timing:
     last_upload_s: float = 900.0  # the latter, where scratch ends with the allocation
     tell_result_s: float = 5.0  # for the nodes to fetch the result from the coordinator
     all_reduce_s: float = 180.0  # for `doctor`'s ranks to import torch, meet and finish
+    last_validation_s: float = 5.0  # once asked to stop, the trainer drops a longer validation
+    collective_s: float = 1800.0  # for all of the trainer's ranks to join in an all-reduce
+    silent_work_s: float = 3600.0  # work that shows no progress, such as compiling a model
 
     # Back ends
     connect_s: float = 30.0  # to log in to a host, or exec into a pod, and start the remote helper
@@ -136,6 +139,8 @@ ORDER = (
     ("left_open_s", "save_s", "a file that is only left open must not use up a cancel's time"),
     ("behind_s", "upload_s", "snapshots must stop piling up before an upload is given up"),
     ("upload_s", "last_upload_s", "a checkpoint that would be lost is worth the longer wait"),
+    ("last_validation_s", "save_s", "the trainer has to save after it"),
+    ("peer_silence_s", "collective_s", "the agents can name a lost node, and torch cannot"),
     # Back ends
     ("heartbeat_s", "journal_stall_s", "an agent that is still saving must not be killed"),
     ("answer_s", "host_down_s", "one broken connection does not show that a host is down"),
