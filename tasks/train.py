@@ -70,5 +70,5 @@ def train_node(node: GangNode, rendezvous: Rendezvous) -> GangNode:
             say(f"{error}\nTraining may be going on; trying again.", warning=True)
     gang.followed = TrainingState.RANKS_ENDED
     if ended.failures:
-        raise AttemptFailed(f"{node}: {ended.failures[0]}")
+        raise AttemptFailed(f"{node}: {ended.failures[0]}", ended.signature)
     return node

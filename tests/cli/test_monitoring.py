@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 from nodestage.cli import main
 from nodestage.node.ranks.log_feed import LogFeed
-from nodestage.node.ranks.tracebacks import output_tail
 from support import wait_for
 from support.project import NODESTAGE
 
@@ -72,11 +71,3 @@ def test_a_flood_is_cut_and_counted_and_its_end_is_kept():
     feed.close()
     gap = "[9,890 lines are only in the log file]"
     assert shown == [*map(str, range(100)), gap, *map(str, range(9990, 10_000))]
-
-
-def test_a_traceback_is_shown_although_other_lines_have_buried_it():
-    raised = ["Traceback (most recent call last):", '  File "t.py"', "ValueError: real"]
-    assert "ValueError: real" in output_tail([*raised, *["child"] * 200], tagged=False)[1]
-    for tag in ("[1,{}]<stderr>:", "[prterun-n1-77@1,{}]<stderr>: ", "[{}] "):
-        lines = [tag.format(rank) + line for line in raised for rank in (2, 0)]
-        assert output_tail([*lines, "mpirun noticed"], tagged=True) == (2, "\n".join(lines[::2]))

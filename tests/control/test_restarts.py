@@ -6,10 +6,11 @@ import pytest
 
 from nodestage.errors import NodestageError
 from nodestage.node.checkpoints.committer import Committer
-from nodestage.node.checkpoints.queue import PendingCheckpoint
-from nodestage.output.folder import Commit, Output
+from nodestage.output.folder import Output
+from nodestage.protocol.checkpoints import Commit
 from nodestage.protocol.job import Location
 from support import read_tree, wait_for
+from support.records import claim_record
 
 
 @pytest.mark.usefixtures("api")
@@ -44,11 +45,11 @@ def test_damaged_checkpoints_give_way_to_the_last_sound_one_on_every_node(projec
 def test_an_attempt_that_comes_back_neither_commits_nor_prunes(tmp_path):
     output = Output(Location(str(tmp_path)))
     first = Commit("0001-000001", "c-1", [], ["a"], 1, {})
-    output.create_claim(1, {})
+    output.create_claim(1, claim_record())
     output.commit(first)
-    scribe = Committer(output, 1, [first], {"identity": {}}, 1, Fake(notice=lambda *_, **__: None))
-    wait_for(lambda: output.record(1, "alive"))
-    output.create_claim(2, {})
-    scribe.commit(PendingCheckpoint("0001-000002", "c-2", {}, ["a"], 2, 0, {"a": []}))
-    assert "A newer attempt has taken over" in str(wait_for(lambda: scribe.superseded))
+    committer = Committer(output, 1, [first], 1, Fake(notice=lambda *_, **__: None))
+    wait_for(lambda: output.heartbeat(1))
+    output.create_claim(2, claim_record())
+    committer.request(Commit("0001-000002", "c-2", [], ["a"], 2, {}))
+    assert "A newer attempt has taken over" in str(wait_for(lambda: committer.superseded))
     assert output.commits(1) == [first]

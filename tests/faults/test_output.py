@@ -12,16 +12,21 @@ import pytest
 from nodestage.errors import NodestageError, TransientError
 from nodestage.node.cache.scratch import Scratch
 from nodestage.node.checkpoints import claim, committer, undelivered
-from nodestage.node.checkpoints.queue import PendingCheckpoint
+from nodestage.node.checkpoints.restore import fallback_for
 from nodestage.node.checkpoints.scanner import CheckpointScanner
 from nodestage.node.checkpoints.uploader import Uploader
-from nodestage.output.folder import Commit, Output, crc32_of
+from nodestage.output.folder import Output, crc32_of
+from nodestage.output.logs import newest_checkpoint
+from nodestage.output.records import HeartbeatRecord
+from nodestage.protocol.attempt import AttemptResult
+from nodestage.protocol.checkpoints import CheckpointOrder, Commit, CommitFile, UndeliveredNote
+from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.job import Location
+from nodestage.protocol.timing import Timing
 from nodestage.system.redaction import Scrubber, public_url, url_secrets
 from support import read_tree, wait_for, write_tree
 from support.inline import stage_inline
-
-CLAIM = {"first_attempt": 1, "fresh_token": None, "place": "there", "host": "h"}
+from support.records import claim_record
 
 
 @pytest.fixture
@@ -37,24 +42,24 @@ def journal():
 
 
 def commit_of(number, *paths):
-    files = [{"path": path, "size": 1, "crc32": 0} for path in paths]
+    files = [CommitFile(path, 1, 0) for path in paths]
     return Commit(f"0001-{number:06d}", paths[0].partition("/")[0], files, ["a"], number, {})
 
 
-def test_a_log_that_was_written_last_is_not_resumed_from(output, journal):
+def test_a_log_that_was_written_last_is_not_resumed_from():
     written = [["c-1.pt"], ["runs/log.txt", "runs/c-2.pt"], ["summary.csv"], ["tb/e.tfevents.1"]]
     commits = [commit_of(number, *paths) for number, paths in enumerate(written)]
-    writer = committer.Committer(output, 1, commits, {"identity": {}}, None, journal)
-    assert writer.finish("completed", None, None)["checkpoint"].endswith("/runs")
-    assert [writer.pass_over(commits[n]) for n in (1, 0)] == [commits[0], None]
+    assert newest_checkpoint(commits).name == "runs"
+    assert fallback_for(commits.pop(1), commits) == commits[0]
+    assert fallback_for(commits.pop(0), commits) is None
 
 
-def test_a_commit_s_trouble_outlasts_the_beats_and_a_prune_s_is_none(output, journal, monkeypatch):
-    monkeypatch.setattr(committer, "BEAT_S", 0)
+def test_a_commit_s_error_outlasts_the_heartbeats_and_a_prune_s_is_none(output, journal):
+    output.timing = Timing().scaled(0.01)
     seen = []
 
     def commit(record):
-        seen.append(writer.trouble)
+        seen.append(writer.error)
         if len(seen) == 1:
             raise TransientError("busy")
 
@@ -62,13 +67,11 @@ def test_a_commit_s_trouble_outlasts_the_beats_and_a_prune_s_is_none(output, jou
         raise NodestageError("no right to delete")
 
     output.commit, output.remove_checkpoint = commit, refuse
-    writer = committer.Committer(output, 1, [commit_of(1, "c-1")], {"identity": {}}, 1, journal)
-    writer.commit(
-        PendingCheckpoint("0001-000002", "c-2", {}, ["a"], 2, 0, {"a": commit_of(2, "c-2").files})
-    )
+    writer = committer.Committer(output, 1, [commit_of(1, "c-1")], 1, journal)
+    writer.request(commit_of(2, "c-2"))
     wait_for(lambda: "no right to delete" in journal.said)
-    assert (str(seen[1]), writer.trouble) == ("busy", None)
-    writer.finish("completed", None, None)
+    assert (seen[1].message, writer.error) == ("busy", None)
+    writer.close()
 
 
 @pytest.mark.parametrize("key", ["version", "nodes", "crc32", "0001"])
@@ -83,11 +86,11 @@ def test_a_record_that_is_damaged_and_still_json_is_passed_over(output, key):
 def test_of_two_that_wait_out_a_dead_attempt_the_second_is_refused(output, journal):
     def wait(_):
         """Time passes, in which attempt 1 ends and the rival's begins and beats."""
-        output.write_record(1, "result", {"status": "failed"})
-        output.create_claim(2, {**CLAIM, "started_at": 9e9})
-        output.write_record(2, "alive", {"at": 9e9 + len(journal.said)})
+        output.write_result(1, AttemptResult(AttemptStatus.FAILED))
+        output.create_claim(2, claim_record(started_at=9e9))
+        output.write_heartbeat(2, HeartbeatRecord(9e9 + len(journal.said)))
 
-    output.create_claim(1, {**CLAIM, "started_at": 9e9})
+    output.create_claim(1, claim_record(started_at=9e9))
     with pytest.raises(NodestageError, match="being written by another run on h"):
         claim.history_once_free(output, None, "here", journal, Fake(wait=wait))
 
@@ -97,7 +100,7 @@ def test_a_store_that_ignores_the_condition_is_warned_of(output, journal, honour
     if not honoured:
         output.store.create = lambda path, content: not output.store.put(path, content)
     history = claim.history_once_free(output, None, "here", journal, threading.Event())
-    claim.claim_attempt(output, history, {}, journal)
+    claim.claim_attempt(output, history, "here", "run", journal)
     assert ("no exclusive create" in str(journal.said)) != honoured
 
 
@@ -117,11 +120,11 @@ def test_logs_that_come_late_do_not_hold_up_a_job_that_started_over(output):
 def test_half_an_upload_is_not_taken_for_the_file(tmp_path, scheme, cut_short):
     stored = write_tree(tmp_path / "out/checkpoints/0001-000001/c", {cut_short: "ha"})
     snapshot = write_tree(tmp_path / "node/0001-000001", {"c/f": "half and half"})
-    files = [{"path": "c/f", "size": 13, "crc32": crc32_of(snapshot / "c/f")}]
+    files = [CommitFile("c/f", 13, crc32_of(snapshot / "c/f"))]
     commit = dataclasses.replace(commit_of(1, "c"), files=files)
-    undelivered.write_note(snapshot, dataclasses.asdict(commit), ["c/f"], None)
+    undelivered.write_note(snapshot, UndeliveredNote(commit, ["c/f"], None))
     output = Output(Location(f"{scheme}{tmp_path}/out"))
-    assert undelivered.deliver(snapshot.parent, output)["kept"] == {}
+    assert undelivered.deliver(snapshot.parent, output, Scrubber([])).kept == {}
     assert read_tree(stored) == {"f": b"half and half"}
 
 
@@ -129,15 +132,15 @@ def test_a_snapshot_with_no_room_takes_none_and_follows_once_the_ranks_end(
     tmp_path, output, journal, monkeypatch
 ):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: Fake(free=2))
-    watcher = CheckpointScanner(write_tree(tmp_path / "checkpoints", {"c": "abc"}))
-    outbox = Uploader(tmp_path / "outbox/job", watcher, output.store, journal, False)
-    signature = watcher.scan(())["c"]["signature"]
-    outbox.follow([{"id": "1", "name": "c", "send": False, "signature": signature}])
+    scanner = CheckpointScanner(write_tree(tmp_path / "checkpoints", {"c": "abc"}))
+    uploader = Uploader(tmp_path / "outbox/job", scanner, output, journal, False)
+    signature = scanner.scan(())["c"].signature
+    uploader.follow([CheckpointOrder("1", "c", signature)])
     assert "it needs 3 B, and 2 B is free" in wait_for(lambda: journal.said)[0]
     assert list(read_tree(tmp_path)) == ["checkpoints/c"]
-    outbox.writers_ended = True
-    wait_for(lambda: outbox.report()["shares"])
-    assert [read_tree(path) for path in outbox.close()] == [{"c": b"abc"}]
+    uploader.writers_ended = True
+    wait_for(lambda: uploader.snapshots)
+    assert [read_tree(path) for path in uploader.close()] == [{"c": b"abc"}]
 
 
 def test_a_run_that_filled_the_disk_is_removed_and_its_outbox_kept(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """An `output` that fails, and a scratch disk without locks."""
 
-import dataclasses
 import os
 import sys
 import time
@@ -11,12 +10,21 @@ from nodestage import NodestageError
 from nodestage.errors import TransientError
 from nodestage.node.checkpoints import undelivered
 from nodestage.node.checkpoints.queue import CheckpointQueue
-from nodestage.output.folder import Commit, Output, crc32_of
+from nodestage.output.folder import Output, crc32_of
+from nodestage.protocol.checkpoints import (
+    Commit,
+    CommitFile,
+    Snapshot,
+    SnapshotStatus,
+    UndeliveredNote,
+)
 from nodestage.protocol.job import Location
 from nodestage.protocol.steps import EvictCache, Stage
 from nodestage.system.parallel import within
+from nodestage.system.redaction import Scrubber
 from support import read_tree, write_tree
 from support.native import compile_library
+from support.records import candidate, claim_record
 
 # A file in the folder's place makes every write there fail.
 OUTAGE = """
@@ -65,45 +73,46 @@ def test_the_backlog_is_bounded_and_the_newest_is_delivered_later(project, by):
     assert not list(project.scratch.glob("*/*/undelivered/*/*")) and project.leftovers() == []
 
 
-def test_what_is_put_off_is_sent_after_the_newest_if_the_script_still_has_it():
-    def entry(step):
-        return {"signature": "s", "files": 1, "written_ns": step, "still_s": 9}
+def test_what_is_deferred_is_uploaded_after_the_newest_if_the_script_still_has_it():
+    queue = CheckpointQueue(1, 1, None)
+    candidates = {f"c-{step}": candidate(9, written_ns=step) for step in range(1, 8)}
+    queue.consider({"a": candidates}, exited=False)
+    assert queue.hold_only_the_newest() == ["c-1", "c-2", "c-3", "c-4", "c-5"]
+    del candidates["c-2"]
+    queue.consider({"a": candidates}, exited=False)
 
-    drain, entries = CheckpointQueue(1, 1, None), {f"c-{step}": entry(step) for step in range(1, 8)}
-    drain.consider({"a": entries}, exited=False)
-    assert drain.hold_only_the_newest() == ["c-1", "c-2", "c-3", "c-4", "c-5"]
-    del entries["c-2"]
-    drain.consider({"a": entries}, exited=False)
+    def snapshots(status):
+        return {"a": {each.id: Snapshot(status) for each in queue.pending}}
+
     sent = []
-    while drain.queue or drain.deferred:
-        shares = {"a": {wanted.id: {"files": [], "uploaded": True} for wanted in drain.queue}}
-        drain.advance(shares, behind=True)
-        if wanted := drain.uploaded(shares):
-            sent.append(wanted.name)
-            drain.done(wanted)
+    while queue.not_uploaded:
+        queue.advance(snapshots(SnapshotStatus.TAKEN), behind=True)
+        if checkpoint := queue.uploaded(snapshots(SnapshotStatus.UPLOADED)):
+            sent.append(checkpoint.name)
+            queue.done(checkpoint)
     assert sent == ["c-7", "c-6", "c-5", "c-4", "c-3", "c-1"]
 
 
 @pytest.mark.parametrize(("first_attempt", "place"), [(1, ""), (2, "earlier/before-0002/")])
-def test_a_share_is_kept_until_the_whole_is_committed(tmp_path, first_attempt, place):
+def test_a_snapshot_is_kept_until_the_whole_is_committed(tmp_path, first_attempt, place):
     output = Output(Location(str(tmp_path / "out")))
-    output.create_claim(2, {"first_attempt": first_attempt, "fresh_token": None})
+    output.create_claim(2, claim_record(first_attempt))
     held = {n: write_tree(tmp_path / n / "0001-000001", {f"c/{n}": n}) for n in "ab"}
-    files = [{"path": f"c/{n}", "size": 1, "crc32": crc32_of(held[n] / "c" / n)} for n in "ab"]
-    commit = dataclasses.asdict(Commit("0001-000001", "c", files, ["a", "b"], 1, {}))
+    files = [CommitFile(f"c/{n}", 1, crc32_of(held[n] / "c" / n)) for n in "ab"]
+    commit = Commit("0001-000001", "c", files, ["a", "b"], 1, {})
     for node, snapshot in held.items():
-        undelivered.write_note(snapshot, commit, [f"c/{node}"], None)
+        undelivered.write_note(snapshot, UndeliveredNote(commit, [f"c/{node}"], None))
 
     def deliver(node):
-        return undelivered.deliver(tmp_path / node, output)
+        return undelivered.deliver(tmp_path / node, output, Scrubber([]))
 
-    assert "until each of a, b" in deliver("a")["kept"][str(held["a"])]
+    assert "until each of a, b" in deliver("a").kept[str(held["a"])]
     write_tree(held["b"], {"c/b": "x"})
-    assert "damaged on this disk" in deliver("b")["kept"][str(held["b"])]
+    assert "damaged on this disk" in deliver("b").kept[str(held["b"])]
     assert not list(tmp_path.glob("out/**/0001-000001.json"))
     write_tree(held["b"], {"c/b": "b"})
     url = f"{tmp_path}/out/{place}checkpoints/0001-000001/c"
-    assert [deliver(node)["delivered"] for node in "ba"] == [[url]] * 2
+    assert [deliver(node).delivered for node in "ba"] == [[url]] * 2
     assert read_tree(url) == {"a": b"a", "b": b"b"} and read_tree(tmp_path / "a") == {}
 
 

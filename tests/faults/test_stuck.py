@@ -15,11 +15,13 @@ from nodestage.errors import AttemptFailed, NodeLost, NodestageError, TransientE
 from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.node.checks import probe
 from nodestage.protocol.attempt import StopKind
+from nodestage.protocol.checkpoints import Snapshot, SnapshotStatus
 from nodestage.protocol.steps import AwaitResult, ClaimOutput, Stop, Train
 from nodestage.protocol.timing import Timing
 from nodestage.spec import load_job
 from nodestage.system.files import Lock
 from support import read_tree, wait_for, write_tree
+from support.records import candidate
 
 WAITS = """
     (notes / node).write_text(str(time.time()))
@@ -68,14 +70,14 @@ def test_a_driver_that_never_answers_is_named(monkeypatch, tmp_path):
         probe.check_gpus(Fake(ranks=1), tmp_path, Timing(gpu_driver_s=0.01))
 
 
-def test_an_entry_that_changed_after_the_last_look_is_given_up():
-    entries = {"a": {"c": {"signature": "s", "files": 1, "written_ns": 1, "still_s": 0}}}
-    drain, warnings = CheckpointQueue(1, 1, None), []
+def test_a_candidate_that_changed_after_the_last_look_is_given_up():
+    candidates = {"a": {"c": candidate(0)}}
+    queue, warnings = CheckpointQueue(1, 1, None), []
     for _ in range(5):
-        shares = {"a": {wanted.id: {"stale": True} for wanted in drain.queue}}
-        warnings += drain.advance(shares, ended=True)
-        drain.consider(entries, exited=True)
-    assert (drain.queue, warnings) == ([], ["not kept, as it changed after the ranks ended: c"])
+        snapshots = {"a": {each.id: Snapshot(SnapshotStatus.STALE) for each in queue.pending}}
+        warnings += queue.advance(snapshots, ended=True)
+        queue.consider(candidates, exited=True)
+    assert (queue.pending, warnings) == ([], ["not kept, as it changed after the ranks ended: c"])
 
 
 @pytest.mark.usefixtures("api")

@@ -12,6 +12,7 @@ import torch
 from nodestage.node.checkpoints import undelivered
 from nodestage.output.folder import Output
 from nodestage.protocol.job import Location
+from nodestage.system.redaction import Scrubber
 from nodestage.trainer import ImageLoader, state
 from nodestage.trainer.optimizer import build_optimizer
 from support import read_tree
@@ -45,6 +46,7 @@ def test_a_loader_goes_on_from_its_stored_state(tmp_path):
 
 def test_a_checkpoint_that_was_left_on_a_node_is_delivered(tmp_path):
     left = shutil.copytree(HERE / "undelivered-1", tmp_path / "left")
-    (url,) = undelivered.deliver(left, Output(Location(str(tmp_path / "out"))))["delivered"]
+    output = Output(Location(str(tmp_path / "out")))
+    (url,) = undelivered.deliver(left, output, Scrubber([])).delivered
     assert read_tree(url) == {"weights": b"left on the node\n"}
     assert (tmp_path / "out/checkpoints/0001-000001.json").exists() and not read_tree(left)

@@ -61,7 +61,7 @@ def test_a_live_job_would_be_adopted():
 def test_a_later_version_is_refused(released):
     record = released.output / "records/0001.result.json"
     output = Output(Location(str(released.output)))
-    assert output.record(1, "result")["status"] == "failed"
+    assert output.result(1).status == "failed"
     record.write_text(json.dumps({**json.loads(record.read_text()), "version": 99}))
     with pytest.raises(NodestageError, match=r"format version 99.*Upgrade nodestage"):
-        output.record(1, "result")
+        output.result(1)

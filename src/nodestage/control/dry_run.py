@@ -35,7 +35,8 @@ def _ranks(plan: Plan) -> list[Json]:
     job = plan.request.job
     setting = launch.Setting(
         python=plan.cluster.layout.python,
-        trainer=["{bundle}", "trainer", "{recipe}"],
+        bundle="{bundle}",
+        recipe="{recipe}",
         datasets={name: f"{{{name}}}" for name in job.datasets},
         checkpoints="{checkpoints}",
         resume="{resume}",

@@ -10,10 +10,11 @@ from typing import TypeVar
 from nodestage.clusters import Backend, Handle
 from nodestage.control.agent_client import AgentClient
 from nodestage.errors import NodestageError
-from nodestage.protocol.codec import Json, decode
+from nodestage.protocol.codec import decode
 from nodestage.protocol.events import Event, RankOutput
 from nodestage.protocol.mailbox import MONITOR
 from nodestage.protocol.replies import AgentStatus
+from nodestage.protocol.stack_report import StackRecord
 from nodestage.protocol.steps import GetStacks, GetStatus, Step
 from nodestage.protocol.timing import Timing
 from nodestage.system.deadline import Deadline
@@ -91,10 +92,10 @@ class JobMonitor:
         except NodestageError as error:
             return NodeView(name, Absence.SILENT, str(error))
 
-    def stacks(self) -> dict[str, list[Json] | None]:
+    def stacks(self) -> dict[str, list[StackRecord] | None]:
         """Ask each running node where its ranks are. One that does not answer has None."""
 
-        def ask(slot: str) -> list[Json] | None:
+        def ask(slot: str) -> list[StackRecord] | None:
             try:
                 return self._ask(slot, GetStacks(), 2 * self._timing.call_s)
             except NodestageError:

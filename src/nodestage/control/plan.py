@@ -12,8 +12,11 @@ from dataclasses import dataclass
 from nodestage.clusters import Backend, ClusterLayout, Request, open_cluster
 from nodestage.clusters.bundle import build_bundle
 from nodestage.clusters.usercode import Code, choose_code
+from nodestage.control.programs import script_program, trainer_program
 from nodestage.protocol.codec import Json, digest
 from nodestage.protocol.job import (
+    Device,
+    Launcher,
     Location,
     NetworkChoice,
     ResolvedDataset,
@@ -86,7 +89,7 @@ def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
     assert job.training
     job = dataclasses.replace(
         job,
-        training=dataclasses.replace(job.training, device="cpu"),
+        training=dataclasses.replace(job.training, device=Device.CPU),
         datasets={name: dataclasses.replace(d, keep=True) for name, d in job.datasets.items()},
         code_digest=None,
     )
@@ -156,20 +159,23 @@ def _code(job: Job, train: Train, layout: ClusterLayout) -> Code | None:
 
 
 def _training(job: Job, train: Train, layout: ClusterLayout) -> Training:
-    built_in = train.command is None
+    if train.command is None:
+        recipe = _recipe(job, train)
+        program, grace_s = trainer_program(recipe, job.cluster.timing), 120.0
+    else:
+        recipe, program, grace_s = None, script_program(train.command), 10.0
     cuda = train.device == "cuda" or (train.device == "auto" and layout.gpus)
-    grace_s = (120.0 if built_in else 10.0) if train.stop_grace is None else train.stop_grace
     return Training(
         command=train.command,
-        recipe=_recipe(job, train) if built_in else None,
-        launcher=train.launcher,
-        device="cuda" if cuda else "cpu",
+        recipe=recipe,
+        launcher=Launcher(train.launcher),
+        device=Device.CUDA if cuda else Device.CPU,
         hide_gpus=train.device == "cpu",
         keep_checkpoints=train.keep_checkpoints,
-        # The trainer's checkpoints appear by a rename, whole.
-        settle_s=0.0 if built_in else train.checkpoint_settle,
-        stop_grace_s=grace_s,
+        settle_s=0.0 if program.checkpoints_appear_whole else train.checkpoint_settle,
+        stop_grace_s=grace_s if train.stop_grace is None else train.stop_grace,
         hang_timeout_s=train.hang_timeout,
+        program=program,
     )
 
 

@@ -73,7 +73,7 @@ class Agent:
         heartbeat = Interval(self._timing.heartbeat_s)
         while not self._may_exit():
             if self._time_limit.expired:
-                self._context.interrupt("the allocation is about to reach its time limit")
+                self._interrupt("the allocation is about to reach its time limit")
             if heartbeat.due():
                 self._journal.emit(Heartbeat(PROTOCOL))
             for message in self._take_messages():
@@ -102,16 +102,19 @@ class Agent:
             self._linger.restart()
             return False
         awaited = self._context.job.training and self._is_followed() and not self._handlers.cleaned
-        lingers = awaited and self._context.stop_request is StopKind.INTERRUPT
+        lingers = awaited and self._context.stop_request.kind is StopKind.INTERRUPT
         return not lingers or self._linger.expired
 
     def _on_signal(self, *_: object) -> None:
         self._leaving = True
-        self._context.interrupt("the node was taken back, as in a preemption or an eviction")
+        self._interrupt("the node was taken back, as in a preemption or an eviction")
+
+    def _interrupt(self, why: str) -> None:
+        self._handlers.request_stop(StopKind.INTERRUPT, why)
 
     def _leave(self) -> None:
         self._leaving = True
-        self._context.request_stop(StopKind.CANCEL)
+        self._handlers.request_stop(StopKind.CANCEL)
 
     def _watch(self) -> None:
         watchdog = Watchdog(self._timing)
@@ -161,8 +164,8 @@ class Agent:
                     self._configure(step)
                 self._reply(Reply(message.id, encode(self._status(message.from_))))
             case Stop():
-                self._context.lost_nodes.update(step.lost)
-                self._context.request_stop(step.how)
+                self._handlers.attempt.lost_nodes.update(step.lost)
+                self._handlers.request_stop(step.how)
                 self._cancelled |= step.how is StopKind.CANCEL
             case Leave():
                 self._leave()
@@ -229,7 +232,7 @@ class Agent:
             return earlier
         before = []
         if isinstance(step, Clean):
-            self._context.request_stop(StopKind.ABORT)
+            self._handlers.request_stop(StopKind.ABORT)
             before = list(self._work.values())
 
         def perform() -> Any:
@@ -249,8 +252,9 @@ class Agent:
         if (caught := work.exception()) is None:
             self._reply(Reply(message.id, work.result()))
             return
-        if isinstance(caught, Stopped) and self._context.stop_request is StopKind.INTERRUPT:
-            caught = Interrupted(f"{self._context.interruption}.")
+        stop = self._context.stop_request
+        if isinstance(caught, Stopped) and stop.kind is StopKind.INTERRUPT:
+            caught = Interrupted(f"{stop.interruption}.")
         error = explain(caught, f"the {message.step} step failed")
         self._reply(Reply(message.id, error=ErrorRecord.of(error)))
 

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import threading
 from pathlib import Path
 
-from nodestage.errors import NodestageError, Stopped
+from nodestage.errors import NodestageError
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.scratch import Scratch
 from nodestage.node.journal import Journal
 from nodestage.node.net.network import Network
-from nodestage.protocol.attempt import StopKind
-from nodestage.protocol.job import Node, ResolvedJob, Secrets
+from nodestage.node.stop_request import StopRequest
+from nodestage.output.folder import Output
+from nodestage.protocol.job import Launcher, Node, ResolvedJob, Secrets, Training
 from nodestage.protocol.mailbox import ECHO_VARIABLE, JOURNAL
 from nodestage.system.files import Lock
 from nodestage.system.redaction import Scrubber, secrets_among
 
 
 class Context:
+    """The job, the node and the services that last as long as the agent does."""
+
     def __init__(
         self, mailbox: Path, job: ResolvedJob, node: str, address: str, run: str, secrets: Secrets
     ) -> None:
@@ -32,11 +34,9 @@ class Context:
         echo = bool(os.environ.pop(ECHO_VARIABLE, ""))
         scrubber = Scrubber([*secrets.values(), *secrets_among(os.environ)])  # ranks inherit those
         self.journal = Journal(mailbox / JOURNAL, scrubber, echo)
-        self.stop = threading.Event()
-        self.stop_request: StopKind | None = None
-        self.interruption = ""  # why the scheduler wants the node back
+        self.stop_request = StopRequest()  # for all but an attempt, which has its own
+        self.stop = self.stop_request.event
         self.staging: str | None = None  # the dataset that is being staged
-        self.lost_nodes: set[str] = set()
         self._cache: Cache | None = None
         self._run_lock: Lock | None = None
 
@@ -53,21 +53,17 @@ class Context:
             )
         return dataclasses.replace(node, scratch=scratch)
 
-    def request_stop(self, how: StopKind) -> None:
-        if self.stop_request is None or (self.stop_request, how) == (
-            StopKind.INTERRUPT,
-            StopKind.CANCEL,
-        ):
-            self.stop_request = how
-        self.stop.set()
+    @property
+    def training(self) -> Training:
+        assert self.job.training, "this agent was not started to train"
+        return self.job.training
 
-    def interrupt(self, why: str) -> None:
-        self.interruption = self.interruption or why
-        self.request_stop(StopKind.INTERRUPT)
+    def open_output(self) -> Output:
+        assert self.secrets.output, "this agent was given no `output`"
+        return Output(self.secrets.output, self.job.timing)
 
     def refuse_if_stopping(self) -> None:
-        if self.stop.is_set():
-            raise Stopped("Stopped on request.")
+        self.stop_request.raise_if_made()
 
     @property
     def touched_scratch(self) -> bool:
@@ -75,7 +71,7 @@ class Context:
 
     @property
     def cache(self) -> Cache:
-        """Made on first use, so that a disk that the probe refuses is never written to."""
+        """This node's cache. It is made on first use: a refused disk is never written to."""
         if self._cache is None:
             self._cache = Cache(
                 Scratch(self.node.scratch, self.job.allow_filesystems, self.job.timing.lock_s),
@@ -83,12 +79,17 @@ class Context:
             )
         return self._cache
 
-    def run_folder(self) -> Path:
-        """A launcher on the head hands its own paths to every node, so there they must agree."""
+    def lease_run_folder(self) -> tuple[Path, Lock]:
+        """Make a folder on scratch, which counts as a dead run's once the lock is closed."""
         names = [self.run]
-        if self.job.training and self.job.training.launcher == "head":
+        # A launcher on the first node hands its own paths to every node, so they must agree.
+        if self.job.training and self.job.training.launcher is Launcher.HEAD:
             names.insert(0, self.run.rpartition("-")[0])
-        folder, self._run_lock = self.cache.scratch.open_run(names)
+        return self.cache.scratch.open_run(names)
+
+    def run_folder(self) -> Path:
+        """Make a folder for a check or a benchmark, which lasts until the agent cleans up."""
+        folder, self._run_lock = self.lease_run_folder()
         return folder
 
     def let_go_of_run_folder(self) -> None:

@@ -22,6 +22,7 @@ from nodestage.node.context import Context
 from nodestage.node.staging.datasets import Datasets
 from nodestage.output.folder import Output
 from nodestage.protocol import steps
+from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.checks import NodeProbe
 from nodestage.protocol.codec import encode
 from nodestage.protocol.replies import Delivery
@@ -43,6 +44,11 @@ class Handlers:
     def finished(self) -> bool:
         """Whether this agent's work is over or ending, so that a new run needs a new agent."""
         return self.attempt.over or self._context.stop.is_set()
+
+    def request_stop(self, kind: StopKind, interruption: str = "") -> None:
+        """Ask all that this agent is doing to stop: its attempt, and any other step."""
+        self._context.stop_request.make(kind, interruption)
+        self.attempt.stop.make(kind, interruption)
 
     def perform(self, step: steps.Step[Any]) -> object:
         """Do the step, in the calling thread, and return its reply."""
@@ -69,9 +75,9 @@ class Handlers:
             case steps.InspectOutput():
                 return attempt.inspect_output()
             case steps.ClaimOutput():
-                return attempt.claim_output(step.place, encode(step.datasets))
+                return attempt.claim_output(step.place, step.datasets)
             case steps.Train():
-                return attempt.train(encode(step.rendezvous))
+                return attempt.train(step.rendezvous)
             case steps.AwaitResult():
                 return attempt.await_result()
             case steps.GetStacks():
@@ -86,9 +92,9 @@ class Handlers:
         context, datasets = self._context, self._datasets
         match step:
             case steps.ReadHistory(attempt):
-                return reporting.read_history(self._output(), attempt, context.job.timing)
+                return reporting.read_history(context.open_output(), attempt, context.job.timing)
             case steps.WriteReport(attempt, html):
-                return reporting.write_report(self._output(), attempt, html, context.job.timing)
+                return reporting.write_report(context.open_output(), attempt, html, context.job.timing)
 
             case steps.ListCache():
                 return upkeep.list_entries(context.cache)
@@ -103,7 +109,7 @@ class Handlers:
             case steps.Examine():
                 return examine(context)
             case steps.WriteMarker() | steps.FindMarker() | steps.RemoveMarker():
-                return use_marker(context, self._output(), step)
+                return use_marker(context, context.open_output(), step)
             case steps.FindFreePort():
                 return free_port(context.job.network.port)
             case steps.AllReduce():
@@ -112,10 +118,6 @@ class Handlers:
                 context.refuse_if_stopping()
                 return self._bench.perform(step)
         raise AssertionError(f"the step {step.name} has no handler")
-
-    def _output(self) -> Output:
-        assert self._context.secrets.output
-        return Output(self._context.secrets.output)
 
     def _probe(self) -> NodeProbe:
         context = self._context
@@ -129,24 +131,22 @@ class Handlers:
         return found
 
     def _undelivered_folder(self, output: Output) -> Path:
-        return self._context.cache.scratch.undelivered / undelivered.job_key(output.store)
+        return self._context.cache.scratch.undelivered / undelivered.job_key(output)
 
     def _may_have_undelivered(self) -> bool:
-        folder = self._undelivered_folder(self._output())
+        folder = self._undelivered_folder(self._context.open_output())
         return any(folder.glob("*")) or self._context.cache.scratch.has_dead_outbox(folder.name)
 
     def _deliver(self) -> Delivery:
         self._dead_runs += self._context.cache.scratch.remove_dead_runs()
-        output, scrub = self._output(), self._context.journal.scrubber.text
-        outcome = undelivered.deliver(self._undelivered_folder(output), output)
-        kept = {path: scrub(why) for path, why in outcome["kept"].items()}
-        return Delivery(outcome["delivered"], kept, scrub(outcome["outage"]))
+        output, scrubber = self._context.open_output(), self._context.journal.scrubber
+        return undelivered.deliver(self._undelivered_folder(output), output, scrubber)
 
     def clean(self, drop: bool) -> None:
         """Remove this run's files and leases. With `drop`, also data that is not to be kept."""
         context = self._context
         with self._cleaning:
-            self.attempt.wait()
+            self.attempt.close()
             if not self.cleaned and context.touched_scratch:
                 context.let_go_of_run_folder()
                 self._datasets.release(drop=drop)

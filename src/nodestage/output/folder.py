@@ -26,7 +26,7 @@ from nodestage.output.logs import newest_checkpoint
 from nodestage.output.records import Claim, HeartbeatRecord
 from nodestage.protocol.attempt import AttemptResult
 from nodestage.protocol.checkpoints import Commit
-from nodestage.protocol.codec import Json, decode, encode, require_version
+from nodestage.protocol.codec import decode, encode, require_version
 from nodestage.protocol.job import Location
 from nodestage.protocol.timing import Timing
 from nodestage.stores import WritableStore, open_store
@@ -37,7 +37,6 @@ from nodestage.system.parallel import within
 T = TypeVar("T")
 
 FORMAT = 1
-ANSWER_S = 45.0
 METRICS = "metrics.jsonl"
 # An upload gets `upload_s`, and as long again for each so many bytes: 250 kB/s by default.
 _BYTES_PER_UPLOAD_LIMIT = 15_000_000
@@ -74,10 +73,6 @@ def earlier_path(first_attempt: int) -> str:
 
 def _record_path(attempt: int, kind: str) -> str:
     return f"records/{attempt:04d}.{kind}.json"
-
-
-def upload_limit_s(size_bytes: int) -> float:
-    return 60 + size_bytes / 250_000
 
 
 def crc32_of(path: Path) -> int:
@@ -132,13 +127,6 @@ class Output:
 
     def _write(self, path: str, record: object) -> None:
         self.ask(lambda: self.store.put(path, _dump(record)))
-
-    def record(self, attempt: int, kind: str) -> Json | None:
-        record = self._read(Json, _record_path(attempt, kind))
-        return record and {key: value for key, value in record.items() if key != "version"}
-
-    def write_record(self, attempt: int, kind: str, record: Json) -> None:
-        self._write(_record_path(attempt, kind), record)
 
     # Attempts
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
+from nodestage.protocol.checkpoints import Commit, Identity
 from nodestage.protocol.codec import Json
 from nodestage.protocol.endings import AttemptStatus, ErrorRecord
 
@@ -26,7 +27,7 @@ class AttemptResult:
     training: Json | None = None  # the summary that the ranks left
     ended_at: float | None = None
     # What the next run compares with its own job, to tell whether there is more to do.
-    identity: Json = field(default_factory=dict)
+    identity: Identity = field(default_factory=dict)
     epochs: int | None = None
     sources: dict[str, tuple[str, str]] = field(default_factory=dict)  # id and fingerprint
 
@@ -45,7 +46,7 @@ class Rendezvous:
     attempt: int
     address: str
     port: int
-    resume: Json | None = None  # a commit record
+    resume: Commit | None = None
     checkpoint: str | None = None  # its URL
 
 
@@ -58,4 +59,7 @@ class AlreadyFinished:
 
 @dataclass(frozen=True)
 class RanksEnded:
+    """One node's ranks have ended, with these failures. The verdict is still to come."""
+
     failures: list[str]
+    signature: str = ""  # of the first, as in `AttemptFailed`

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from nodestage.protocol.checkpoints import Identity
 from nodestage.protocol.codec import Json, decode, digest, encode, require_version
 from nodestage.protocol.timing import Timing
 from nodestage.system.redaction import named_secrets
@@ -35,24 +37,80 @@ class ResolvedDataset:
     everywhere: list[str]  # patterns for the files that every share has
 
 
+class Launcher(str, enum.Enum):
+    """How the ranks are started: `train.launcher`."""
+
+    TORCHRUN = "torchrun"  # each by its node's agent, with torchrun's variables
+    NONE = "none"  # one command on each node
+    HEAD = "head"  # one command on the first node, which starts the rest
+    MPI = "mpi"  # the same, with mpirun as that command
+
+    @property
+    def starts_from_head(self) -> bool:
+        return self in (Launcher.HEAD, Launcher.MPI)
+
+
+class Device(str, enum.Enum):
+    CUDA = "cuda"
+    CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class PreCheck:
+    """A module of the bundle that looks at a staged dataset before an attempt is claimed."""
+
+    module: str  # its argument is the dataset's folder
+    dataset: str
+    refusal_code: int  # the exit code with which it refuses the dataset; any other lets it pass
+    problem: str  # the error is this, what the module printed, and the remedy
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """Python modules that the ranks need, for the probe to look for."""
+
+    needed_by: str
+    modules: dict[str, str]  # each with the name that people know it by
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Program:
+    """What the plan declares of the program that the ranks run. The defaults fit any script."""
+
+    bundle_entry: str | None = None  # run with the recipe file, in place of the job's command
+    checkpoints_appear_whole: bool = False  # by a rename, so even a killed rank's are complete
+    checkpoints_may_move: bool = False  # it never looks at one again
+    takes_sigterm: bool = True  # if not, a stop goes from the save flag straight to SIGKILL
+    hang_timeout_s: float = 0.0  # unless the job sets one; 0 for never
+    fatal_exit_code: int | None = None  # says that a restart would not help
+    identity: Identity = field(default_factory=dict)  # all but the data, which the nodes add
+    identity_dataset: str | None = None  # the only one that its checkpoints depend on
+    epochs: int | None = None  # a finished job goes on if this is raised
+    requirements: Requirements | None = None
+    pre_check: PreCheck | None = None
+
+
 @dataclass(frozen=True)
 class Training:
-    """`recipe` is set for the built-in trainer, and `command` for a user's script."""
+    """What the ranks run, and how they are started, watched and stopped."""
 
     command: list[str] | None
-    recipe: Json | None
-    launcher: str
-    device: str  # cuda | cpu
+    recipe: Json | None  # settings that are handed to the ranks in a file
+    launcher: Launcher
+    device: Device
     hide_gpus: bool
     keep_checkpoints: int | None
     settle_s: float
     stop_grace_s: float
-    hang_timeout_s: float | None = None  # 0 for never; None leaves it to the nodes
+    hang_timeout_s: float | None = None  # 0 for never; None leaves it to `program`
+    program: Program = field(default_factory=Program)
 
 
 @dataclass(frozen=True)
 class NetworkChoice:
-    """What the job says of it. All else is found by testing."""
+    """What the job file says of the network. All else is found by testing."""
 
     interfaces: list[str]
     address: str | None
@@ -81,12 +139,13 @@ class ResolvedJob:
 
     @property
     def digest(self) -> str:
-        """The same for two runs that may share one allocation."""
+        """A name that is the same for two runs that may share one allocation, in any release."""
         record = dataclasses.replace(self, code_digest=None, fresh_token=None).to_json()
         # How patient a live job is must not keep a run from adopting it.
         del record["scratch_lasts"], record["timing"]
         if self.training:
             del record["training"]["hang_timeout_s"]
+            del record["training"]["program"]  # it follows from the rest
         return digest(record)
 
     def to_json(self) -> Json:
@@ -98,7 +157,7 @@ class ResolvedJob:
         return decode(cls, record)
 
     def placed_on(self, hosts: list[str]) -> ResolvedJob:
-        """The job with its nodes named for the hosts that a scheduler chose."""
+        """Return the job with its nodes named for the hosts that a scheduler chose."""
         nodes = [dataclasses.replace(n, name=h) for n, h in zip(self.nodes, hosts, strict=True)]
         return dataclasses.replace(self, nodes=nodes)
 
@@ -116,7 +175,7 @@ class Location:
 
 @dataclass(frozen=True)
 class Secrets:
-    """Handed straight to a started agent: never in a manifest, an argument or an event."""
+    """What is handed straight to a started agent, and never put in a manifest or an event."""
 
     token: str = field(repr=False)
     sources: dict[str, Location]
@@ -136,7 +195,7 @@ class Secrets:
         return decode(cls, json.loads(text))
 
     def values(self) -> list[str]:
-        """The strings to mask wherever they turn up."""
+        """Return the strings to mask wherever they turn up."""
         locations = [*self.sources.values(), *filter(None, [self.output])]
         parts: list[Any] = [self.store_env, self.train_env]
         parts += [part for at in locations for part in (at.url, at.options)]

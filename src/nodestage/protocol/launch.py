@@ -1,11 +1,11 @@
-"""The commands and variables of a node's ranks. Pure, so that `plan` can show them."""
+"""The commands and variables of a node's ranks. It does no IO, so `plan` can show them."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
 
-from nodestage.protocol.job import Node, ResolvedJob
+from nodestage.protocol.job import Launcher, Node, ResolvedJob
 
 RESERVED_NAMES = ("checkpoints", "resume", "hosts")
 
@@ -15,7 +15,8 @@ class Setting:
     """What only the node knows, once the data is staged and the attempt begun."""
 
     python: str
-    trainer: list[str]  # the arguments that start the built-in trainer
+    bundle: str
+    recipe: str  # the file
     datasets: dict[str, str]
     checkpoints: str
     resume: str
@@ -49,15 +50,15 @@ def fill_in(argument: str, values: dict[str, str]) -> str:
 
 
 def launches(job: ResolvedJob, node: Node, setting: Setting) -> list[Launch]:
-    """Ranks are started directly, with torchrun's variables: a script needs no torch for that."""
+    """Return what this node starts. The default sets torchrun's variables, and needs no torch."""
     assert job.training is not None
     index = _index_of(job, node)
     first_rank = sum(other.ranks for other in job.nodes[:index])
     argv, env = command_of(job, setting), shared_env(job, node, setting)
-    if job.training.launcher == "mpi":
+    if job.training.launcher is Launcher.MPI:
         argv = ["mpirun", "-np", str(sum(n.ranks for n in job.nodes)), "-H", hosts_of(job), *argv]
-    if job.training.launcher != "torchrun":
-        runs_here = job.training.launcher == "none" or index == 0
+    if job.training.launcher is not Launcher.TORCHRUN:
+        runs_here = job.training.launcher is Launcher.NONE or index == 0
         return [Launch(first_rank, argv, env)] if runs_here else []
     world = str(sum(other.ranks for other in job.nodes))
     env |= {
@@ -79,7 +80,7 @@ def launches(job: ResolvedJob, node: Node, setting: Setting) -> list[Launch]:
 
 
 def default_env(node: Node, setting: Setting) -> dict[str, str]:
-    """Variables that the node's own environment and the job's `env` may override."""
+    """Return the variables that the node's own environment and the job's `env` may override."""
     threads = max(1, setting.cpus // node.machine_ranks)
     env = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
     # Gloo otherwise takes the host name's address, which may be 127.0.1.1 or none at all.
@@ -96,8 +97,9 @@ def hosts_of(job: ResolvedJob) -> str:
 
 def command_of(job: ResolvedJob, setting: Setting) -> list[str]:
     assert job.training is not None
-    if job.training.command is None:
-        return [setting.python, *setting.trainer]
+    if entry := job.training.program.bundle_entry:
+        return [setting.python, setting.bundle, entry, setting.recipe]
+    assert job.training.command
     values = {
         **setting.datasets,
         "checkpoints": setting.checkpoints,
@@ -117,7 +119,7 @@ def shared_env(job: ResolvedJob, node: Node, setting: Setting) -> dict[str, str]
         "NODESTAGE_NODE": node.name,
         "NODESTAGE_HOSTS": hosts_of(job),
         "NODESTAGE_ATTEMPT": str(setting.attempt),
-        "NODESTAGE_DEVICE": job.training.device,
+        "NODESTAGE_DEVICE": job.training.device.value,
         "NODESTAGE_CHECKPOINTS": setting.checkpoints,
         "NODESTAGE_RESUME": setting.resume,
         "NODESTAGE_SAVE_FLAG": setting.save_flag,

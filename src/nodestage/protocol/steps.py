@@ -27,6 +27,7 @@ from nodestage.protocol.replies import (
     Peer,
     StagedDataset,
 )
+from nodestage.protocol.stack_report import StackRecord
 
 R = TypeVar("R")
 
@@ -175,7 +176,7 @@ class Clean(Step[None], name="clean", once=True):
 
 
 @dataclass(frozen=True)
-class GetStacks(Step[list[Json]], name="stacks"):
+class GetStacks(Step[list[StackRecord]], name="stacks"):
     pass
 
 

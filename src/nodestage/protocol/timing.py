@@ -64,6 +64,7 @@ class Timing:
     upload_s: float = 60.0  # for a small upload, and for `output` to return once the ranks end
     last_upload_s: float = 900.0  # the latter, where scratch ends with the allocation
     tell_result_s: float = 5.0  # for the nodes to fetch the result from the coordinator
+    short_program_s: float = 60.0  # for one that runs before the ranks, such as `mpirun --version`
     all_reduce_s: float = 180.0  # for `doctor`'s ranks to import torch, meet and finish
     last_validation_s: float = 5.0  # once asked to stop, the trainer drops a longer validation
     collective_s: float = 1800.0  # for all of the trainer's ranks to join in an all-reduce

@@ -3,10 +3,12 @@
 import pytest
 
 from nodestage import NodestageError
-from nodestage.node.attempt import hangs
-from nodestage.protocol.job import Training
-from nodestage.protocol.stack_report import describe_stacks
+from nodestage.node.attempt.hangs import HangWatch
+from nodestage.protocol.job import Program
+from nodestage.protocol.stack_report import Frame, StackRecord, describe_stacks
+from nodestage.protocol.timing import Timing
 from support import read_tree
+from support.records import training
 
 STUCK = """
     import ctypes, signal
@@ -66,13 +68,13 @@ def test_the_rank_that_skips_a_real_all_reduce_is_pointed_out_and_the_job_restar
     assert "torch/distributed/distributed_c10d.py" in result
 
 
-def watch(timeout_s=None, recipe=None):
-    return hangs.HangWatch(Training([], recipe, "torchrun", "cpu", False, None, 1, 1, timeout_s))
-
-
-def seconds_until_hung(watch, frozen=False, signs=lambda now: 0, step_s=1, warnings=None):
+def seconds_until_hung(
+    timeout_s=None, default_s=0, frozen=False, marker=lambda now: 0, step_s=1, warnings=None
+):
+    now, program = 0, Program(hang_timeout_s=default_s)
+    watch = HangWatch(training(hang_timeout_s=timeout_s, program=program), Timing(), lambda: now)
     for now in range(step_s, 20_000, step_s):
-        if (warning := watch.tick(now, signs(now), frozen)) and warnings is not None:
+        if (warning := watch.tick(marker(now), frozen)) and warnings is not None:
             warnings.append(warning)
         if watch.hung:
             return now - step_s
@@ -81,19 +83,18 @@ def seconds_until_hung(watch, frozen=False, signs=lambda now: 0, step_s=1, warni
 
 def test_when_silence_counts_as_a_hang():
     warnings = []
-    assert seconds_until_hung(watch(), warnings=warnings) is None
+    assert seconds_until_hung(warnings=warnings) is None
     assert [w.split("for ")[1][:6] for w in warnings[:3]] == ["10 min", "20 min", "40 min"]
-    assert seconds_until_hung(watch(), frozen=True) == hangs.FROZEN_S + 1
-    assert seconds_until_hung(watch(), frozen=True, signs=lambda now: now // 30) is None
-    assert seconds_until_hung(watch(recipe={})) == hangs.TRAINER_TIMEOUT_S + 1
-    assert seconds_until_hung(watch(0, recipe={}), frozen=True) is None
-    assert seconds_until_hung(watch(100), signs=lambda now: min(now // 90, 5)) == 450 + 99
-    assert seconds_until_hung(watch(100), step_s=1000) is None  # the whole job was suspended
+    assert seconds_until_hung(frozen=True) == Timing().frozen_s + 1
+    assert seconds_until_hung(frozen=True, marker=lambda now: now // 30) is None
+    assert seconds_until_hung(default_s=900) == 901
+    assert seconds_until_hung(0, default_s=900, frozen=True) is None
+    assert seconds_until_hung(100, marker=lambda now: min(now // 90, 5)) == 450 + 100
+    assert seconds_until_hung(100, step_s=1000) is None  # the whole job was suspended
 
 
 def rank(number, source):
-    frame = {"file": "t.py", "line": len(source), "function": "f", "source": source}
-    return {"rank": number, "frozen": False, "in_kernel": False, "frames": [frame]}
+    return StackRecord(number, [Frame("t.py", len(source), "f", source)])
 
 
 @pytest.mark.parametrize(
@@ -112,6 +113,6 @@ def test_the_odd_rank(sources, verdict):
 
 
 def test_a_rank_that_has_exited_and_a_node_that_does_not_tell():
-    stacks = {"a": [rank(0, "barrier()")], "b": [{"rank": 1, "exited": True, "frames": []}]}
+    stacks = {"a": [rank(0, "barrier()")], "b": [StackRecord(1, exited=True)]}
     assert describe_stacks(stacks)[0] == "Odd one out: rank 1 on b (exited)."
     assert describe_stacks({**stacks, "c": None})[0].startswith("c could not be asked")

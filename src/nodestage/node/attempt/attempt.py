@@ -2,153 +2,150 @@
 
 from __future__ import annotations
 
-import dataclasses
-import socket
-import threading
 from concurrent.futures import Future
+from dataclasses import replace
 
 from nodestage.errors import Stopped
 from nodestage.node.attempt.coordinator import Coordinator
 from nodestage.node.attempt.supervisor import NodeSupervisor
-from nodestage.node.checkpoints import claim
+from nodestage.node.checkpoints import claim, undelivered
 from nodestage.node.checkpoints.committer import Committer
-from nodestage.node.checks.dataset_check import require_samples
+from nodestage.node.checks.dataset_check import run_pre_check
 from nodestage.node.context import Context
+from nodestage.node.ranks.workspace import Workspace
 from nodestage.node.staging.datasets import Datasets
-from nodestage.output.folder import Output
-from nodestage.protocol.codec import Json, decode, encode
-from nodestage.protocol.job import Training
-from nodestage.protocol.replies import AgentState, CoordinatorStatus
+from nodestage.node.stop_request import StopRequest
+from nodestage.protocol.attempt import (
+    AlreadyFinished,
+    AttemptResult,
+    NodeResult,
+    RanksEnded,
+    Rendezvous,
+)
+from nodestage.protocol.coordination import NodePhase
+from nodestage.protocol.replies import AgentState, CoordinatorStatus, StagedDataset
+from nodestage.protocol.stack_report import StackRecord
+from nodestage.system.files import Lock
+from nodestage.system.parallel import in_background
 
 _STATE_IN_PHASE = {
-    **dict.fromkeys(("preparing", "ready"), AgentState.RESTORING),
-    "running": AgentState.TRAINING,
-    **dict.fromkeys(("ended", "closed"), AgentState.SAVING),
+    NodePhase.PREPARING: AgentState.RESTORING,
+    NodePhase.READY: AgentState.RESTORING,
+    NodePhase.RUNNING: AgentState.TRAINING,
+    NodePhase.ENDED: AgentState.SAVING,
+    NodePhase.CLOSED: AgentState.SAVING,
 }
 
 
 class Attempt:
+    """Owns all that lasts for one attempt. It only reads the agent's context and datasets.
+
+    The first node runs the coordinator. Every node runs a supervisor, which has its ranks.
+    """
+
     def __init__(self, context: Context, datasets: Datasets) -> None:
+        self.stop = StopRequest()
+        self.lost_nodes: set[str] = set()  # according to the flow
         self._context = context
         self._datasets = datasets
-        self._lead: Coordinator | None = None
-        self._member: NodeSupervisor | None = None
-        self._result: Future[Json] = Future()
+        self._coordinator: Coordinator | None = None
+        self._supervisor: NodeSupervisor | None = None
+        self._result: Future[NodeResult] | None = None
+        self._workspace_lease: Lock | None = None
 
     @property
     def running(self) -> bool:
-        leading = self._lead is not None and self._lead.thread.is_alive()
-        return leading or (self._member is not None and not self._result.done())
+        coordinating = self._coordinator is not None and self._coordinator.thread.is_alive()
+        return coordinating or (self._result is not None and not self._result.done())
 
     @property
     def over(self) -> bool:
-        return bool(self._lead or self._member) and not self.running
+        return bool(self._coordinator or self._result) and not self.running
 
     @property
     def state(self) -> AgentState | None:
-        member = self._member
-        return _STATE_IN_PHASE[member.standing()["phase"]] if member and self.running else None
+        supervisor = self._supervisor
+        return _STATE_IN_PHASE[supervisor.phase] if supervisor and self.running else None
 
     @property
     def progress_marker(self) -> int | None:
-        return self._member.pulse if self._member else None
+        return self._supervisor.progress_marker if self._supervisor else None
 
     def coordinator_status(self) -> CoordinatorStatus | None:
-        return decode(CoordinatorStatus, self._lead.standing()) if self._lead else None
+        return self._coordinator.status() if self._coordinator else None
 
-    def stacks(self) -> list[Json]:
-        return self._member.stacks() if self._member and self.running else []
+    def stacks(self) -> list[StackRecord]:
+        return self._supervisor.stacks() if self._supervisor and self.running else []
 
-    def wait(self) -> None:
-        if self._member:
-            self._result.exception()
-        if self._lead:
-            self._lead.thread.join()
-
-    def _output(self) -> tuple[Output, Training]:
-        assert self._context.secrets.output and self._context.job.training
-        return Output(self._context.secrets.output), self._context.job.training
-
-    def inspect_output(self) -> Json | None:
-        """On the lead, before a long staging: refuse a changed job, or return a finished one."""
-        output, training = self._output()
-        history = claim.read_history(output, self._context.job.fresh_token)
-        identity = claim.identity_of(training, None)
-        claim.refuse_changes(output, history, identity)
-        result = claim.finished_result(history, training, identity)
-        if result is None:
+    def inspect_output(self) -> AttemptResult | None:
+        """Refuse a changed job, or return the result of a finished one, before a long staging."""
+        job, output = self._context.job, self._context.open_output()
+        history = claim.read_history(output, job.fresh_token)
+        result = claim.check_history(output, history, claim.basis_of(self._context.training))
+        if result is None or set(result.sources) != set(job.datasets):
             return None
-        sources = result["sources"]
-        unchanged = set(sources) == set(self._context.job.datasets) and all(
+        unchanged = all(
             (stager := self._datasets.stager(name)).source_id == source_id
             and stager.still_is(fingerprint)
-            for name, (source_id, fingerprint) in sources.items()
+            for name, (source_id, fingerprint) in result.sources.items()
         )
         return result if unchanged else None
 
-    def claim_output(self, place: str, datasets: Json) -> Json:
-        """On the lead: claim `output`, and say where the nodes meet and what they resume from."""
-        context = self._context
-        self._context.refuse_if_stopping()
-        output, training = self._output()
-        token = context.job.fresh_token
-        history = claim.history_once_free(output, token, place, context.journal, context.stop)
-        identity = claim.identity_of(training, {n: d["digest"] for n, d in datasets.items()})
-        claim.refuse_changes(output, history, identity)
-        if result := claim.finished_result(history, training, identity):
-            return {"finished": result}
-        require_samples(training.recipe, encode(self._datasets.staged))
-        owner = {"place": place, "run": context.run, "host": socket.gethostname()}
-        attempt = claim.claim_attempt(output, history, owner, context.journal)
-        output.remove_uncommitted()
-        for folder in ("records", "checkpoints", f"logs/{attempt - 1:04d}"):
-            output.remove_scraps(folder)
-        output.set_aside(history.first_attempt)
-        facts = {
-            "identity": identity,
-            "epochs": training.recipe and training.recipe["epochs"],
-            "sources": {
-                n: [self._datasets.stager(n).source_id, d["fingerprint"]]
-                for n, d in datasets.items()
+    def claim_output(
+        self, place: str, datasets: dict[str, StagedDataset]
+    ) -> AlreadyFinished | Rendezvous:
+        """Claim `output` and start the coordinator, unless the job turns out to be finished."""
+        self.stop.raise_if_made()
+        context, output = self._context, self._context.open_output()
+        job, journal, training = context.job, context.journal, context.training
+        history = claim.history_once_free(output, job.fresh_token, place, journal, self.stop.event)
+        basis = replace(
+            claim.basis_of(training, {name: each.digest for name, each in datasets.items()}),
+            sources={
+                name: (self._datasets.stager(name).source_id, each.fingerprint)
+                for name, each in datasets.items()
             },
-        }
-        keep = training.keep_checkpoints
-        scribe = Committer(output, attempt, history.commits, facts, keep, context.journal)
-        for damage in output.damaged:
-            context.journal.notice(f"passed over: {damage}", warning=True)
-        if resume := scribe.newest:
-            context.journal.notice(f"resuming from {output.url_of(resume)}")
-        self._lead = Coordinator(context, scribe)
-        return {
-            "finished": None,
-            "attempt": attempt,
-            "address": context.network.address,
-            "port": self._lead.port,
-            "resume": resume and dataclasses.asdict(resume),
-            "checkpoint": resume and output.url_of(resume),
-        }
+        )
+        if result := claim.check_history(output, history, basis):
+            return AlreadyFinished(result)
+        if check := training.program.pre_check:
+            run_pre_check(check, self._datasets.staged[check.dataset].path, job.timing)
+        number = claim.claim_attempt(output, history, place, context.run, journal)
+        committer = Committer(output, number, history.commits, training.keep_checkpoints, journal)
+        resume, url = committer.newest, committer.newest_url
+        if url:
+            journal.notice(f"resuming from {url}")
+        self._coordinator = Coordinator(context, committer, basis, self.stop, self.lost_nodes)
+        return Rendezvous(number, context.network.address, self._coordinator.port, resume, url)
 
-    def train(self, rendezvous: Json) -> Json:
-        """Returns when this node's ranks have ended. The attempt goes on to its end by itself."""
-        if self._member is None:
-            self._context.refuse_if_stopping()
-            self._member = NodeSupervisor(self._context, rendezvous, encode(self._datasets.staged))
-            threading.Thread(target=self._take_part, daemon=True, name="member").start()
-        self._member.ranks_ended.wait()
-        return {"failures": [failure["message"] for failure in self._member.failures]}
+    def train(self, rendezvous: Rendezvous) -> RanksEnded:
+        """Join the attempt, and return when this node's ranks end. The rest follows by itself."""
+        self.stop.raise_if_made()
+        context, output = self._context, self._context.open_output()
+        folder, self._workspace_lease = context.lease_run_folder()
+        workspace = Workspace(folder, undelivered.job_key(output), rendezvous.attempt)
+        supervisor = self._supervisor = NodeSupervisor(
+            context, rendezvous, workspace, self._datasets.staged, self.stop, self.lost_nodes
+        )
+        self._result = in_background(supervisor.run, "supervisor")
+        return supervisor.await_ranks()
 
-    def _take_part(self) -> None:
-        assert self._member is not None
-        try:
-            self._result.set_result(self._member.run())
-        except Exception as error:
-            self._result.set_exception(error)
-
-    def await_result(self) -> Json:
-        """Returns the attempt's result, once the drain is over and the result recorded."""
-        if self._member is None:
+    def await_result(self) -> NodeResult:
+        """Return the result, once the last checkpoints are uploaded and it is recorded."""
+        if self._result is None:
             raise Stopped("Training did not start here.")
         result = self._result.result()
-        if self._lead:
-            self._lead.thread.join()
+        self._wait()
         return result
+
+    def close(self) -> None:
+        """Wait for the attempt's end, and leave its folder to be removed as a dead run's."""
+        self._wait()
+        if self._workspace_lease:
+            self._workspace_lease.close()
+
+    def _wait(self) -> None:
+        if self._result:
+            self._result.exception()
+        if self._coordinator:
+            self._coordinator.thread.join()

@@ -1,47 +1,42 @@
-"""The lead's judgement of a gang that lives and gets nowhere: when, and which rank. No IO."""
+"""Deciding when ranks that live and make no progress count as hung. It does no IO."""
 
 from __future__ import annotations
 
-from nodestage.protocol.codec import Json
+import math
+
 from nodestage.protocol.job import Training
-from nodestage.protocol.stack_report import describe_stacks
+from nodestage.protocol.stack_report import Stacks
+from nodestage.protocol.timing import Timing
+from nodestage.system.deadline import AwakeClock, Clock, Deadline
 from nodestage.system.units import format_seconds
 
-TRAINER_TIMEOUT_S = 15 * 60.0
-FROZEN_S = 40.0
-FIRST_WARNING_S = 10 * 60.0
-# Time in which the lead itself stood still, as in a suspended job, is not the ranks' silence.
-_LONGEST_TICK_S = 2.0
-_STACKS_WAIT_S = 20.0
+_FIRST_WARNING_S = 10 * 60.0
 
 
 class HangWatch:
-    def __init__(self, training: Training) -> None:
-        self.quiet_s = 0.0
-        self.hung = False
-        given = training.hang_timeout_s
-        usual = TRAINER_TIMEOUT_S if training.recipe is not None else 0.0
-        self._timeout_s = usual if given is None else given
-        self._minds_frozen = given is None
-        self._signs: object = None
-        self._ticked_at: float | None = None
-        self._frozen_s = self._asked_s = 0.0
-        self._warn_at_s = FIRST_WARNING_S
+    """Counts only time in which this process ran: a suspended job has not hung."""
 
-    def tick(self, now: float, signs: object, frozen: bool) -> str | None:
-        """`signs` changes whenever any rank prints or saves. Returns a warning, when one is due."""
-        passed_s = min(now - (self._ticked_at or now), _LONGEST_TICK_S)
-        self._ticked_at = now
+    def __init__(self, training: Training, timing: Timing, clock: Clock) -> None:
+        given_s, awake = training.hang_timeout_s, AwakeClock(clock)
+        timeout_s = training.program.hang_timeout_s if given_s is None else given_s
+        self.quiet_s = 0.0  # as of the last tick
+        self.hung = False
+        self._quiet = Deadline(timeout_s or math.inf, awake)
+        self._frozen = Deadline(timing.frozen_s if given_s is None else math.inf, awake)
+        self._stacks = Deadline(timing.stacks_s, awake)
+        self._warn_at_s = _FIRST_WARNING_S
+
+    def tick(self, progress_marker: object, frozen: bool) -> str | None:
+        """Take in the ranks' state, and return a warning when one is due."""
         if self.hung:
-            self._asked_s += passed_s
             return None
-        if signs != self._signs:
-            self._signs, self.quiet_s, self._warn_at_s = signs, 0.0, FIRST_WARNING_S
-        self.quiet_s += passed_s
-        self._frozen_s = min(self._frozen_s + passed_s, self.quiet_s) if frozen else 0.0
-        self.hung = 0 < self._timeout_s < self.quiet_s or (
-            self._minds_frozen and self._frozen_s > FROZEN_S
-        )
+        if progressed := self._quiet.restart_on_progress(progress_marker):
+            self._warn_at_s = _FIRST_WARNING_S
+        if progressed or not frozen:
+            self._frozen.restart()
+        self._stacks.restart()
+        self.quiet_s = self._quiet.elapsed_s
+        self.hung = self._quiet.expired or self._frozen.expired
         if self.hung or self.quiet_s < self._warn_at_s:
             return None
         self._warn_at_s *= 2
@@ -51,12 +46,6 @@ class HangWatch:
             "sets when such a job is stopped."
         )
 
-    def is_settled(self, stacks: dict[str, list[Json] | None]) -> bool:
-        """Whether the hung ranks may now be ended: every node has told where its ranks are."""
-        return self.hung and (None not in stacks.values() or self._asked_s > _STACKS_WAIT_S)
-
-    def explain(self, stacks: dict[str, list[Json] | None]) -> str:
-        verdict, details = describe_stacks(stacks)
-        remedy = "If a step may take so long, raise `train.hang_timeout`."
-        quiet = format_seconds(self.quiet_s)
-        return f"The job hung: it made no progress for {quiet}. {verdict} {remedy}\n{details}"
+    def may_kill(self, stacks: Stacks) -> bool:
+        """Return whether the ranks are hung, and the nodes have had their chance to say where."""
+        return self.hung and (None not in stacks.values() or self._stacks.expired)

@@ -1,28 +1,32 @@
-"""The timing of a cancel or an interruption: the save flag, then SIGTERM, then SIGKILL. No IO."""
+"""The stages of a cancel or an interruption: the save flag, then SIGTERM, then SIGKILL."""
 
 from __future__ import annotations
 
+from nodestage.protocol.coordination import StopStage
 from nodestage.protocol.job import Training
-
-# A stop waits past `stop_grace` for a checkpoint that is under way, but no longer than this.
-SAVE_LIMIT_S = 120.0
-_LEAST_TERM_S = 5.0
+from nodestage.protocol.timing import Timing
+from nodestage.system.deadline import Clock, Deadline
 
 
 class Stopping:
-    def __init__(self, training: Training, now: float) -> None:
-        self.stage = "save"
-        self._grace_s = training.stop_grace_s
-        self._built_in = training.recipe is not None  # it has no use for SIGTERM
-        self._began_at = self._stage_at = now
+    """Gives each stage `train.stop_grace`, and longer while a checkpoint is being written."""
 
-    def advance(self, now: float, saving: bool) -> bool:
-        """Returns whether it is only a checkpoint under way that holds it up."""
-        grace_s = self._grace_s if self.stage == "save" else max(self._grace_s, _LEAST_TERM_S)
-        if self.stage == "kill" or now - self._stage_at <= grace_s:
+    def __init__(self, training: Training, timing: Timing, clock: Clock) -> None:
+        grace_s = training.stop_grace_s
+        self.stage = StopStage.SAVE
+        self._takes_sigterm = training.program.takes_sigterm
+        self._term_s = max(grace_s, timing.term_s)
+        self._grace = Deadline(grace_s, clock)
+        self._saving = Deadline(max(grace_s, timing.save_s), clock)
+
+    def advance(self, saving: bool) -> bool:
+        """Move to the next stage if it is due. Return whether only a save holds that up."""
+        if self.stage is StopStage.KILL or not self._grace.expired:
             return False
-        if saving and now - self._began_at <= max(self._grace_s, SAVE_LIMIT_S):
+        if saving and not self._saving.expired:
             return True
-        self.stage = "term" if self.stage == "save" and not self._built_in else "kill"
-        self._stage_at = now
+        gently = self.stage is StopStage.SAVE and self._takes_sigterm
+        self.stage = StopStage.TERM if gently else StopStage.KILL
+        self._grace.limit_s = self._term_s
+        self._grace.restart()
         return False

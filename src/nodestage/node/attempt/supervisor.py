@@ -1,259 +1,278 @@
-"""One node's part in an attempt. It obeys the lead, and needs no orchestrator to reach its end."""
+"""One node's part in an attempt: it follows the coordinator's orders, and needs no flow."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from nodestage.errors import NodestageError, Stopped, TransientError, explain
-from nodestage.node.attempt.coordinator import SILENT_S, lost_error
+from nodestage.node.attempt.node_states import NodeStates
 from nodestage.node.attempt.rank_monitor import RankMonitor
+from nodestage.node.attempt.verdict import AttemptFacts, judge
 from nodestage.node.checkpoints.restore import restore
-from nodestage.node.checkpoints.undelivered import job_key
 from nodestage.node.checkpoints.uploader import Uploader
 from nodestage.node.context import Context
 from nodestage.node.net import rpc
+from nodestage.node.ranks.failures import blank_details
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.starter import Starter
 from nodestage.node.ranks.workspace import Workspace
-from nodestage.output.folder import Output, upload_limit_s
-from nodestage.protocol.checkpoints import Commit
-from nodestage.protocol.codec import Json, decode
+from nodestage.node.stop_request import StopRequest
+from nodestage.protocol.attempt import AttemptResult, NodeResult, RanksEnded, Rendezvous, StopKind
+from nodestage.protocol.coordination import Failure, NodePhase, NodeState, Order, StopStage
+from nodestage.protocol.endings import AttemptStatus, ErrorRecord
 from nodestage.protocol.mailbox import CODE_FILE
+from nodestage.protocol.replies import StagedDataset
+from nodestage.protocol.stack_report import StackRecord
+from nodestage.system.deadline import Deadline, Interval
 from nodestage.system.files import remove_tree
 from nodestage.system.parallel import within
 
 _TICK_S = 0.1
-_SAVE_LOGS_EVERY_S = 60.0
-# Logs are sent whole each time, so larger ones are sent more rarely.
+_UPLOAD_LOGS_EVERY_S = 60.0
+# Logs are uploaded whole each time, so larger ones are uploaded more rarely.
 _LOG_BYTES_PER_S = 1 << 20
-# After the ranks exit, a child of theirs may still be writing a checkpoint.
-_LINGER_S = 120.0
 
 
 class NodeSupervisor:
-    """Goes through the phases preparing, ready, running, ended and closed."""
+    """Takes one node through the `NodePhase`s: restores, runs the ranks and uploads their files."""
 
-    def __init__(self, context: Context, rendezvous: Json, datasets: dict[str, Json]) -> None:
-        assert context.job.training and context.secrets.output
-        self.ranks_ended = threading.Event()
-        self.failures: list[Json] = []
-        self.pulse: int | None = 0  # rises with each look at the ranks, until the last
+    def __init__(
+        self,
+        context: Context,
+        rendezvous: Rendezvous,
+        workspace: Workspace,
+        datasets: Mapping[str, StagedDataset],
+        stop: StopRequest,
+        lost_nodes: set[str],
+    ) -> None:
+        self.phase = NodePhase.PREPARING
+        self.progress_marker: int | None = 0  # rises with each look at the ranks, until the last
         self._context = context
-        self._training = training = context.job.training
-        self._rendezvous = rendezvous = dict(rendezvous)  # a damaged checkpoint changes `resume`
-        self._output = Output(context.secrets.output)
-        store, journal = self._output.store, context.journal
-        self._files = Workspace(context.run_folder(), job_key(store), rendezvous["attempt"])
-        self._ranks = Ranks()
-        self._lookout = RankMonitor(training, self._files, self._ranks, journal)
-        built_in = training.recipe is not None
-        self._outbox = Uploader(self._files.outbox, self._lookout.watcher, store, journal, built_in)
-        self._starter = Starter(context, self._files, self._ranks, rendezvous, datasets)
-        # Under these launchers the head's command starts the other nodes' processes.
-        self._hosts_guests = context.index > 0 and training.launcher in ("mpi", "head")
-        self._phase = "preparing"
-        self._killed = self._cut_short = self._asked_to_end = False
-        self._damaged: str | None = None
-        self._stacks: list[Json] | None = None
-        self._exited_at: float | None = None
-        self._next_log_save = time.monotonic() + _SAVE_LOGS_EVERY_S
-        self._background = ThreadPoolExecutor(1, thread_name_prefix="member")
-        self._errand: Future[None] = self._background.submit(self._prepare)
-        # The lead hears from this thread even while the main one waits for ranks to die.
-        self._order: Json = {}
-        self._report = self._make_report()
-        self._heard_at = time.monotonic()
+        self._program = program = context.training.program
+        self._timing = context.job.timing
+        self._rendezvous = rendezvous
+        self._resume = rendezvous.resume  # the coordinator names another if this one is damaged
+        self._workspace = workspace
+        self._stop = stop
+        self._lost_nodes = lost_nodes
+        self._output = context.open_output()
+        self._ranks = Ranks(context, workspace)
+        self._starter = Starter(context, workspace, self._ranks, datasets)
+        self._monitor = RankMonitor(context.training, workspace, self._ranks, context.journal)
+        self._uploader = Uploader(
+            workspace.outbox,
+            self._monitor.scanner,
+            self._output,
+            context.journal,
+            move=program.checkpoints_may_move,
+        )
+        self._hosts_guests = context.index > 0 and context.training.launcher.starts_from_head
+        self._failures: list[Failure] = []
+        self._killed = self._cut_short = self._sent_sigterm = False
+        self._damaged_url: str | None = None
+        self._stacks: list[StackRecord] | None = None
+        self._last_writes: Deadline | None = None  # a child may still save after the ranks exit
+        self._ranks_ended = threading.Event()
+        self._log_uploads = Interval(_UPLOAD_LOGS_EVERY_S, at_once=False)
+        self._background = ThreadPoolExecutor(1, thread_name_prefix="supervisor")
+        self._background_work: Future[None] = self._background.submit(self._prepare)
+        self._order = Order()
+        self._state = self._current_state()
+        self._silence = Deadline(self._timing.peer_silence_s)
         self._done = threading.Event()
-        threading.Thread(target=self._talk, daemon=True, name="talk").start()
 
-    def run(self) -> Json:
-        """Take part until the lead has recorded the result, and return that."""
+    def run(self) -> NodeResult:
+        """Take part until the coordinator has recorded the result, and return that."""
         try:
-            while not (result := self._order.get("result") or self._without_lead()):
+            # The coordinator hears from that thread even while this one waits for ranks to die.
+            threading.Thread(target=self._exchange, daemon=True, name="node state").start()
+            while not (result := self._order.result or self._result_if_cut_off()):
                 self._advance(self._order)
-                self._report = self._make_report()
-                self.pulse = (self.pulse or 0) + 1
+                self._state = self._current_state()
+                self.progress_marker = (self.progress_marker or 0) + 1
                 time.sleep(_TICK_S)
         finally:
-            self.pulse = None
+            self.progress_marker = None
             self._done.set()
             self._end_ranks()
-            kept = self._outbox.close()
-        if self._phase not in ("ended", "closed"):
-            self._save_logs(last=True)
-        undelivered = self._context.cache.scratch.undelivered / self._files.outbox.name
-        if result["status"] == "completed":
+            kept = self._uploader.close()
+        if not self.phase.ranks_ended:
+            self._upload_logs(last=True)
+        undelivered = self._context.cache.scratch.undelivered / self._workspace.outbox.name
+        if result.status is AttemptStatus.COMPLETED:
             remove_tree(undelivered)  # an earlier attempt's, and this one has gone past it
-        return {**result, "undelivered": [str(undelivered / path.name) for path in kept]}
+        return NodeResult(**vars(result), undelivered=[str(undelivered / p.name) for p in kept])
 
-    def standing(self) -> Json:
-        return {"phase": self._phase}
+    def await_ranks(self) -> RanksEnded:
+        self._ranks_ended.wait()
+        failures = self._failures
+        signature = failures[0].signature if failures else ""
+        return RanksEnded([failure.message for failure in failures], signature)
 
-    def stacks(self) -> list[Json]:
-        return self._lookout.stacks(self._context.node.name, ending=False)
+    def stacks(self) -> list[StackRecord]:
+        return self._monitor.stacks(self._context.node.name, ending=False)
 
-    def _talk(self) -> None:
-        rendezvous = self._rendezvous
-        client = rpc.Client(rendezvous["address"], rendezvous["port"], self._context.secrets.token)
-        while not self._done.wait(_TICK_S):
-            report = {**self._report, **self._outbox.report()}
-            report |= {"stop": self._context.stop_request}
-            if order := client.exchange(report | {"interruption": self._context.interruption}):
-                self._outbox.follow(order["wanted"])
-                self._order, self._heard_at = order, time.monotonic()
-        client.close()
+    def _exchange(self) -> None:
+        """Send this node's state and fetch its order, over and over."""
+        at, token = self._rendezvous, self._context.secrets.token
+        client = rpc.Client(at.address, at.port, token, self._timing.quick_call_s)
+        with contextlib.closing(client):
+            while not self._done.wait(_TICK_S):
+                state = replace(
+                    self._state,
+                    snapshots=self._uploader.snapshots,
+                    upload_error=self._uploader.error,
+                    stop_request=self._stop.kind,
+                    interruption=self._stop.interruption,
+                )
+                if order := client.ask(state):
+                    self._uploader.follow(order.checkpoints)
+                    self._order = order
+                    self._silence.restart()
 
-    def _without_lead(self) -> Json | None:
-        lead = self._context.job.nodes[0].name
-        told = lead in self._context.lost_nodes
-        if not told and time.monotonic() - self._heard_at < SILENT_S:
-            return None
-        if not told:
-            self._context.journal.lost(lead, SILENT_S)
-        return {
-            "status": "failed",
-            "error": {"type": "AttemptFailed", "message": lost_error([lead])},
-        }
+    def _result_if_cut_off(self) -> AttemptResult | None:
+        """Return a result of this node's own making, if the coordinator's node is lost."""
+        first = self._context.job.nodes[0].name
+        if first not in self._lost_nodes:
+            if not self._silence.expired:
+                return None
+            self._context.journal.lost(first, self._silence.limit_s)
+        verdict = judge(AttemptFacts(NodeStates([first], lost={first})))
+        assert verdict.error
+        return AttemptResult(verdict.ending.status, ErrorRecord.of(verdict.error))
 
-    @property
-    def _resume_id(self) -> str | None:
-        return self._rendezvous["resume"] and str(self._rendezvous["resume"]["id"])
+    def _current_state(self) -> NodeState:
+        monitor, ended = self._monitor, self.phase.ranks_ended
+        # The wait for a child that outlives the ranks has its own limit, and is no hang.
+        waiting = self._last_writes is not None and not ended
+        return NodeState(
+            node=self._context.node.name,
+            phase=self.phase,
+            resume_id=self._resume.id if self._resume else None,
+            damaged_url=self._damaged_url,
+            failures=list(self._failures),
+            killed=self._killed,
+            cut_short=self._cut_short,
+            progress_marker=str(self.progress_marker) if waiting else monitor.progress_marker,
+            frozen=monitor.frozen and not ended,
+            stacks=self._stacks,
+            candidates=monitor.candidates,
+            scans=None if ended else monitor.scans,
+            summary=self._workspace.read_json("summary") if ended else None,
+        )
 
-    def _make_report(self) -> Json:
-        ended = self._phase in ("ended", "closed")
-        return {
-            "node": self._context.node.name,
-            "phase": self._phase,
-            "resume": self._resume_id,
-            "damaged": self._damaged,
-            "failures": list(self.failures),
-            "killed": self._killed,
-            "cut_short": self._cut_short,
-            "entries": self._lookout.entries,
-            "scans": None if ended else self._lookout.scans,
-            # The wait for a child that outlives the ranks has its own bound, and is no hang.
-            "signs": self.pulse if self._exited_at and not ended else self._lookout.signs,
-            "frozen": self._lookout.frozen and not ended,
-            "stacks": self._stacks,
-            "summary": self._files.report("summary") if ended else None,
-        }
-
-    def _advance(self, order: Json) -> None:
+    def _advance(self, order: Order) -> None:
         try:
-            if order.get("hung") and self._stacks is None:
+            if order.hung and self._stacks is None:
                 self._stacks = []  # and so it stays, if they cannot be had
-                self._stacks = self._lookout.stacks(self._context.node.name, ending=True)
-            if self._phase in ("preparing", "ready"):
+                self._stacks = self._monitor.stacks(self._context.node.name, ending=True)
+            if self.phase in (NodePhase.PREPARING, NodePhase.READY):
                 self._get_ready(order)
-            elif self._phase == "running":
-                self._supervise(order["stop"], order["head_done"], order["hung"])
-            elif self._phase == "ended" and self._errand.done():
-                self._phase = "closed"
+            elif self.phase is NodePhase.RUNNING:
+                self._supervise(order)
+            elif self.phase is NodePhase.ENDED and self._background_work.done():
+                self.phase = NodePhase.CLOSED
+        except Stopped:
+            self._finish(killed=True)
         except Exception as caught:
-            if not isinstance(caught, Stopped):
-                error = explain(caught, "the attempt cannot go on")
-                message = self._context.journal.scrubber.text(str(error))
-                failure = {"message": message, "at": time.time(), "echo": False}
-                self.failures.append({**failure, "restartable": isinstance(caught, TransientError)})
-            self._killed = True
-            self._finish()
+            error = explain(caught, "the attempt cannot go on")
+            message = self._context.journal.scrubber.text(str(error))
+            signature = blank_details(message, self._context.node.scratch)
+            restartable = isinstance(caught, TransientError)
+            self._failures.append(Failure(message, signature, time.time(), restartable=restartable))
+            self._finish(killed=True)
 
-    def _get_ready(self, order: Json) -> None:
-        if order.get("stop"):
-            self._killed = True
-            self._finish()
-        elif self._errand.done():
-            self._errand.result()
-            if (other := order.get("resume")) and other["id"] != self._resume_id:
-                self._rendezvous["resume"], self._damaged, self._phase = other, None, "preparing"
-                self._errand = self._background.submit(self._restore)
-            elif self._phase == "ready" and order.get("start"):
-                self._phase = "running"
-                self._starter.start(order["master_port"])
-            elif not self._damaged:
-                self._phase = "ready"
+    def _get_ready(self, order: Order) -> None:
+        if order.stop:
+            self._finish(killed=True)
+        elif self._background_work.done():
+            self._background_work.result()
+            if order.resume and order.resume != self._resume:
+                self._resume, self._damaged_url = order.resume, None
+                self.phase = NodePhase.PREPARING
+                self._background_work = self._background.submit(self._restore)
+            elif self.phase is NodePhase.READY and order.master_port is not None:
+                self.phase = NodePhase.RUNNING
+                rendezvous = replace(self._rendezvous, resume=self._resume)
+                self._starter.start(rendezvous, order.master_port)
+            elif not self._damaged_url:
+                self.phase = NodePhase.READY
 
     def _prepare(self) -> None:
-        code, attempt = self._context.mailbox / CODE_FILE, self._rendezvous["attempt"]
+        code, output = self._context.mailbox / CODE_FILE, self._output
         if code.exists():
-            self._files.unpack_code(code)
+            self._workspace.unpack_code(code)
         with contextlib.suppress(NodestageError):
-            if self._output.store.is_local and not self._output.record(attempt, "claim"):
+            if output.store.is_local and not output.claim(self._rendezvous.attempt):
                 self._context.journal.notice(
-                    f"{self._output.store.url} does not show what the first node wrote there. "
+                    f"{output.store.url} does not show what the first node wrote there. "
                     "Unless `output` is one shared folder, checkpoints will be split.",
                     warning=True,
                 )
         self._restore()
 
     def _restore(self) -> None:
-        if not (record := self._rendezvous["resume"]):
-            return
-        commit, store, folder = decode(Commit, record), self._output.store, self._files.checkpoints
-        remove_tree(folder)
-        folder.mkdir()
-        limit_s = upload_limit_s(sum(file.size for file in commit.files)) + len(commit.files)
-        self._damaged = within(
-            limit_s, lambda: restore(store, commit, folder, self._context.stop), store.url
-        )
-        self._lookout.watcher.note_restored(commit.name)
+        if commit := self._resume:
+            folder = self._workspace.checkpoints
+            self._damaged_url = restore(self._output, commit, folder, self._stop.event)
+            self._monitor.scanner.note_restored(commit.name)
 
-    def _supervise(self, stop: str | None, head_done: bool, hung: bool) -> None:
-        lookout = self._lookout
-        if stop == "save":
-            self._files.save_flag.touch()
-        elif stop == "term" and not self._asked_to_end:
-            self._asked_to_end = True
-            lookout.distrust_open_entries()
-            self._ranks.ask_to_end()
-        exited = head_done if self._hosts_guests else self._ranks.all_succeeded()
-        if exited and self._exited_at is None:
-            self._cut_short = self._context.stop_request == "interrupt"
-        if exited or lookout.is_due:
-            lookout.scan()
+    def _supervise(self, order: Order) -> None:
+        monitor = self._monitor
+        if order.stop is StopStage.SAVE:
+            self._workspace.save_flag.touch()
+        elif order.stop is StopStage.TERM and not self._sent_sigterm:
+            self._sent_sigterm = True
+            monitor.distrust_open_candidates()
+            self._ranks.send_sigterm()
+        exited = order.head_done if self._hosts_guests else self._ranks.all_succeeded()
+        if exited and self._last_writes is None:
+            self._cut_short = self._stop.kind is StopKind.INTERRUPT
+            self._last_writes = Deadline(self._timing.save_s)
+        if exited or monitor.is_due:
+            monitor.scan()
         # Looked at after the scan: a crash closes files, and that must not pass for completion.
         failures = self._ranks.failures()
-        ours = self._asked_to_end or hung  # it is our signals that end them
-        self.failures = [] if ours else failures
-        if exited:
-            self._exited_at = self._exited_at or time.monotonic()
-            if not lookout.is_writing or time.monotonic() - self._exited_at > _LINGER_S:
-                self._finish()
-                return
-        if stop == "kill" or (failures and self._asked_to_end):
-            self._killed = True
-            self._finish()
-        elif time.monotonic() >= self._next_log_save and self._errand.done():
-            pause_s = max(_SAVE_LOGS_EVERY_S, self._files.log_bytes() / _LOG_BYTES_PER_S)
-            self._next_log_save = time.monotonic() + pause_s
-            self._errand = self._background.submit(self._save_logs)
+        ended_by_us = self._sent_sigterm or order.hung
+        self._failures = [] if ended_by_us else failures
+        if self._last_writes and (not monitor.is_writing or self._last_writes.expired):
+            self._finish(killed=False)
+        elif order.stop is StopStage.KILL or (failures and self._sent_sigterm):
+            self._finish(killed=True)
+        elif self._background_work.done() and self._log_uploads.due():
+            for_size_s = self._workspace.log_bytes() / _LOG_BYTES_PER_S
+            self._log_uploads.period_s = max(_UPLOAD_LOGS_EVERY_S, for_size_s)
+            self._background_work = self._background.submit(self._upload_logs)
 
-    def _finish(self) -> None:
-        if self._phase in ("ended", "closed"):
+    def _finish(self, *, killed: bool) -> None:
+        self._killed |= killed
+        if self.phase.ranks_ended:
             return
         self._end_ranks()
-        if self._training.recipe is not None and self._phase == "running":
-            self._lookout.scan()  # its checkpoints appear whole, so even a killed trainer's count
-        self._outbox.writers_ended = True
-        self._phase = "ended"
-        self._errand = self._background.submit(self._save_logs, last=True)
+        if self._program.checkpoints_appear_whole and self.phase is NodePhase.RUNNING:
+            self._monitor.scan()  # so even those of a rank that was killed count
+        self._uploader.writers_ended = True
+        self.phase = NodePhase.ENDED
+        self._background_work = self._background.submit(self._upload_logs, last=True)
 
     def _end_ranks(self) -> None:
-        if not self.ranks_ended.is_set():
-            warned = self._asked_to_end or self._stacks is not None
-            self._ranks.end(gently=self._training.recipe is None and not warned)
-            self.ranks_ended.set()
+        if not self._ranks_ended.is_set():
+            signalled = self._sent_sigterm or self._stacks is not None
+            self._ranks.end(gently=self._program.takes_sigterm and not signalled)
+            self._ranks_ended.set()
 
-    def _save_logs(self, last: bool = False) -> None:
-        files, output = self._files, self._output
+    def _upload_logs(self, last: bool = False) -> None:
+        workspace, output = self._workspace, self._output
         try:
-            limit_s = upload_limit_s(files.log_bytes())
-            within(limit_s, lambda: files.save_logs(output), output.store.url)
+            limit_s = output.transfer_limit_s(workspace.log_bytes())
+            within(limit_s, lambda: workspace.upload_logs(output), output.store.url)
             if last:
-                files.drop_logs()
+                workspace.drop_logs()
         except Exception as caught:
             later = " They stay on the node, for the next run or sweep." if last else ""
             error = explain(caught, "Cannot save logs")

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import socket
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from nodestage.errors import NodestageError, Stopped
 from nodestage.node.journal import Journal
-from nodestage.output.folder import Output
-from nodestage.output.records import Claim
-from nodestage.protocol.checkpoints import Commit
-from nodestage.protocol.codec import Json, decode
+from nodestage.output.folder import Output, logs_path
+from nodestage.output.records import RAREST_HEARTBEAT_S, Claim
+from nodestage.protocol.attempt import AttemptResult
+from nodestage.protocol.checkpoints import Commit, Identity
+from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.job import Training
+from nodestage.system.deadline import Deadline
 
-BEAT_S = 5.0
-# An attempt started from elsewhere counts as dead when its beat has stood still this long.
-_DEAD_AFTER_S = 30.0
-_SURELY_DEAD_AFTER_S = 3600.0
-_CHOOSE_SAMPLES = ("train_path", "train_labels", "image_key", "label_key", "label_offset")
+# A heartbeat that is older than this, by another host's clock, needs no watching.
+_MOST_CLOCK_SKEW_S = 3600.0
+_POLL_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -26,44 +27,61 @@ class History:
     """What `output` holds for a job, with anything before a fresh start left out."""
 
     last_attempt: int | None
-    last_claim: Json | None
-    last_result: Json | None
+    last_claim: Claim | None
+    last_result: AttemptResult | None
     first_attempt: int  # of the job as it now stands
     fresh_token: str | None
     commits: list[Commit]
     next_attempt: int
 
 
+@dataclass(frozen=True)
+class JobBasis:
+    """What a job trains on and how far. A result records it, for later runs to compare."""
+
+    identity: Identity
+    epochs: int | None
+    sources: dict[str, tuple[str, str]] = field(default_factory=dict)  # id and fingerprint
+
+
 def read_history(output: Output, fresh_token: str | None) -> History:
-    """A token asks for a fresh start once: a retry that brings the same one resumes."""
+    """Read the job's history. A token starts it afresh once: a retry with the same one resumes."""
     next_attempt = output.next_attempt()
     last = max(output.attempts(), default=None)
-    claim = output.record(last, "claim") if last else None
-    result = output.record(last, "result") if last else None
-    known_token = claim["fresh_token"] if claim else None
-    first = claim["first_attempt"] if claim else 1
+    claim = output.claim(last) if last else None
+    result = output.result(last) if last else None
+    known_token = claim.fresh_token if claim else None
+    first = claim.first_attempt if claim else 1
     if fresh_token and fresh_token != known_token:
         first = next_attempt
     commits = output.commits(since_attempt=first)
     return History(last, claim, result, first, fresh_token or known_token, commits, next_attempt)
 
 
-def identity_of(training: Training, digests: dict[str, str] | None) -> Json:
-    """What a checkpoint depends on. Data is known by its content, so a source may move."""
-    recipe = training.recipe
-    identity: Json = {"model": recipe and recipe["model"], "command": training.command}
-    if recipe:  # None where the job gives none of them, as in records from before they existed
-        chosen = {key: recipe[key] for key in _CHOOSE_SAMPLES if recipe.get(key)}
-        identity["training split"] = chosen or None
+def basis_of(training: Training, digests: dict[str, str] | None = None) -> JobBasis:
+    """Return the job's basis. Staged data counts by its `digests`, so that a source may move."""
+    program, identity = training.program, dict(training.program.identity)
     if digests is not None:
-        identity["dataset"] = digests[recipe["dataset"]] if recipe else digests
-    return identity
+        only = program.identity_dataset
+        identity["dataset"] = digests[only] if only else digests
+    return JobBasis(identity, program.epochs)
 
 
-def refuse_changes(output: Output, history: History, identity: Json) -> None:
-    if not history.commits:
-        return
-    before = history.commits[-1].identity
+def check_history(output: Output, history: History, basis: JobBasis) -> AttemptResult | None:
+    """Refuse a job that its checkpoints do not fit. Return the last result if it is finished."""
+    if history.commits:
+        _refuse_changes(output, history.commits[-1].identity, basis.identity)
+    result, fresh = history.last_result, history.first_attempt == history.next_attempt
+    if not result or result.status is not AttemptStatus.COMPLETED or fresh:
+        return None
+    if any(result.identity.get(what) != now for what, now in basis.identity.items()):
+        return None
+    if basis.epochs is not None and not 0 < basis.epochs <= (result.epochs or 0):
+        return None
+    return result if history.commits else replace(result, checkpoint=None)
+
+
+def _refuse_changes(output: Output, before: Identity, identity: Identity) -> None:
     for what, now in identity.items():
         if before.get(what) != now:
             detail = "" if what == "dataset" else f" ({before.get(what)!r}, now {now!r})"
@@ -73,29 +91,11 @@ def refuse_changes(output: Output, history: History, identity: Json) -> None:
             )
 
 
-def finished_result(history: History, training: Training, same: Json) -> Json | None:
-    """The last attempt's result, if it already is all that this job asks for."""
-    result = history.last_result
-    if not result or result["status"] != "completed":
-        return None
-    if history.first_attempt == history.next_attempt:
-        return None
-    if any(result["identity"].get(what) != now for what, now in same.items()):
-        return None
-    if training.recipe and not 0 < training.recipe["epochs"] <= result["epochs"]:
-        return None
-    return result if history.commits else {**result, "checkpoint": None}
-
-
-def claim_attempt(output: Output, history: History, owner: Json, journal: Journal) -> int:
-    """Take the next attempt's number. Of several rivals, one succeeds."""
-    claim = {
-        **owner,
-        "first_attempt": history.first_attempt,
-        "fresh_token": history.fresh_token,
-        "started_at": time.time(),
-    }
-    if not output.create_claim(history.next_attempt, decode(Claim, claim)):
+def claim_attempt(output: Output, history: History, place: str, run: str, journal: Journal) -> int:
+    """Take the next attempt's number, and tidy up after the earlier ones. One rival succeeds."""
+    attempt, first = history.next_attempt, history.first_attempt
+    claim = Claim(place, run, socket.gethostname(), first, history.fresh_token, time.time())
+    if not output.create_claim(attempt, claim):
         raise _taken(output, "that has just started")
     if not output.store.exclusive:
         journal.notice(
@@ -103,13 +103,22 @@ def claim_attempt(output: Output, history: History, owner: Json, journal: Journa
             "moment could both write to it.",
             warning=True,
         )
-    return history.next_attempt
+    output.remove_uncommitted()
+    for folder in ("records", "checkpoints", logs_path(attempt - 1)):
+        output.remove_scraps(folder)
+    output.set_aside(first)
+    for damage in output.damaged:
+        journal.notice(f"passed over: {damage}", warning=True)
+    return attempt
 
 
 def history_once_free(
     output: Output, fresh_token: str | None, place: str, journal: Journal, stop: threading.Event
 ) -> History:
-    """A rival may have waited out the same dead attempt, and then its own is the one to check."""
+    """Read the history once its last attempt is known to be over.
+
+    A rival may have waited out the same dead attempt, and then its own is the one to check.
+    """
     history = read_history(output, fresh_token)
     while _wait_until_free(output, history, place, journal, stop):
         checked, history = history.last_attempt, read_history(output, fresh_token)
@@ -121,23 +130,24 @@ def history_once_free(
 def _wait_until_free(
     output: Output, history: History, place: str, journal: Journal, stop: threading.Event
 ) -> bool:
-    """Refuse if the last attempt lives on elsewhere. True if it took a wait to find out.
+    """Refuse if the last attempt lives on elsewhere. Return whether it took a wait to find out.
 
     An attempt from this same place is dead: a back end runs one allocation per name.
     """
     attempt, claim = history.last_attempt, history.last_claim
-    if not attempt or not claim or history.last_result or claim["place"] == place:
+    if not attempt or not claim or history.last_result or claim.place == place:
         return False
-    beat = output.record(attempt, "alive")
-    if time.time() - (beat["at"] if beat else claim["started_at"]) > _SURELY_DEAD_AFTER_S:
+    heartbeat = output.heartbeat(attempt)
+    if time.time() - (heartbeat.at if heartbeat else claim.started_at) > _MOST_CLOCK_SKEW_S:
         return False
-    journal.notice(f"checking whether attempt {attempt}, started on {claim['host']}, still lives")
-    deadline = time.monotonic() + _DEAD_AFTER_S
-    while time.monotonic() < deadline and not output.record(attempt, "result"):
-        if stop.wait(1):
+    journal.notice(f"checking whether attempt {attempt}, started on {claim.host}, still lives")
+    # That attempt may run on a slower time scale than this one.
+    silence = Deadline(max(output.timing.peer_silence_s, RAREST_HEARTBEAT_S + _POLL_S))
+    while not silence.expired and not output.result(attempt):
+        if stop.wait(_POLL_S):
             raise Stopped("Stopped on request.")
-        if output.record(attempt, "alive") != beat:
-            raise _taken(output, f"on {claim['host']}")
+        if output.heartbeat(attempt) != heartbeat:
+            raise _taken(output, f"on {claim.host}")
     return True
 
 

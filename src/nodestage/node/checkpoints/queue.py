@@ -1,29 +1,41 @@
-"""The lead's decisions about checkpoints: which are complete, who uploads what, what to prune.
+"""Deciding which candidates are complete checkpoints, who uploads what, and what to prune.
 
-No IO happens here. A checkpoint is *wanted*; each node that holds part of it takes a snapshot;
-the files are shared out; the nodes upload them; and the lead commits.
+It does no IO. A complete candidate becomes *pending*; each node that holds some of it takes a
+snapshot; each file is assigned to one node; the nodes upload; and the coordinator commits.
 
 While `output` is behind, only the newest few are held, which bounds the room that snapshots take.
-A script's other checkpoints are put off, and are sent from its own copies if it still has them.
+A script's other checkpoints are *deferred*, and are uploaded later if it still has them.
 """
 
 from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Protocol, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
 
 from nodestage.output.folder import checkpoint_id
-from nodestage.protocol.checkpoints import Commit, CommitFile
-from nodestage.protocol.codec import Json
+from nodestage.output.logs import may_be_log
+from nodestage.protocol.checkpoints import (
+    Candidate,
+    CheckpointOrder,
+    Commit,
+    CommitFile,
+    Identity,
+    Snapshot,
+    SnapshotFile,
+    SnapshotStatus,
+    UndeliveredNote,
+)
+from nodestage.system.deadline import Clock
 
-# How many times longer an entry must stand still when it looks unfinished.
-PATIENCE = 15
-_LEFT_OPEN_S = 60.0
+Candidates = Mapping[str, Mapping[str, Candidate]]  # by node, then by name
+Snapshots = Mapping[str, Mapping[str, Snapshot]]  # by node, then by checkpoint id
+
+# How many times longer a candidate must stand still when it looks unfinished.
+UNFINISHED_FACTOR = 15
 _HELD_OF_A_SERIES, _HELD_IN_ALL = 2, 8
-_LOG = re.compile(r".*\.(log|txt|csv|jsonl|out)|.*tfevents.*|logs?|runs|tb|tensorboard|wandb")
 _TEMPORARY = re.compile(r"(\.|tmp[-_.]).*|.*\.(tmp|temp|part|partial|lock)", re.DOTALL)
 
 
@@ -36,12 +48,12 @@ N = TypeVar("N", bound=_Named)
 
 
 def series_of(name: str) -> str:
-    """`step-100` and `step-2000` are of one series; `best.pt` is of another."""
+    """Return the name without its numbers: `step-100` and `step-2000` are of one series."""
     return re.sub(r"\d+(\.\d+)?(e[-+]?\d+)?", "#", name)
 
 
 def surplus(oldest_first: Sequence[N], keep: int | None) -> list[N]:
-    """All but the newest `keep` of each series."""
+    """Return all but the newest `keep` of each series."""
     if keep is None:
         return []
     seen: dict[str, int] = {}
@@ -54,222 +66,252 @@ def surplus(oldest_first: Sequence[N], keep: int | None) -> list[N]:
     return extra
 
 
+class _Shape(NamedTuple):
+    writers: int  # nodes
+    files: int  # the most on one node
+
+
 @dataclass(eq=False)
 class PendingCheckpoint:
+    """A complete candidate that is not committed yet."""
+
     id: str
     name: str
     signatures: dict[str, str]  # by node
     writers: list[str]
     written_ns: int
-    wanted_at: float
-    owners: dict[str, list[Json]] | None = None  # by node, the files that it uploads
+    queued_at: float
+    owners: dict[str, list[CommitFile]] | None = None  # by node, the files that it uploads
 
-    def as_commit(self, identity: Json) -> Commit:
+    def as_commit(self, identity: Identity) -> Commit:
         assert self.owners is not None
-        files = [CommitFile(**file) for owned in self.owners.values() for file in owned]
+        files = [file for owned in self.owners.values() for file in owned]
         return Commit(self.id, self.name, files, self.writers, self.written_ns, identity)
+
+    def snapshots_in(self, snapshots: Snapshots) -> dict[str, Snapshot | None]:
+        """Return the snapshot of each node that is to take one, or None while it has not."""
+        return {node: snapshots.get(node, {}).get(self.id) for node in self.signatures}
+
+    def statuses_in(self, snapshots: Snapshots) -> set[SnapshotStatus | None]:
+        return {each.status if each else None for each in self.snapshots_in(snapshots).values()}
 
 
 class CheckpointQueue:
-    def __init__(self, attempt: int, settle_s: float, keep: int | None) -> None:
-        self.queue: list[PendingCheckpoint] = []  # oldest first
+    def __init__(
+        self, attempt: int, settle_s: float, keep: int | None, clock: Clock = time.monotonic
+    ) -> None:
+        self.pending: list[PendingCheckpoint] = []  # oldest first
         self.deferred: list[PendingCheckpoint] = []
-        self.sending: PendingCheckpoint | None = None
-        self._stranded: list[
-            PendingCheckpoint
-        ] = []  # a lost node has a part; the others keep theirs
+        self._uploading: PendingCheckpoint | None = None
+        # A lost node has some of each of these. The other nodes keep their snapshots.
+        self._stranded: list[PendingCheckpoint] = []
         self._attempt = attempt
         self._settle_s = settle_s
         self._keep = keep
+        self._clock = clock
         self._count = 0
-        self._settled_at: dict[tuple[object, ...], Json] = {}  # the nodes' scans at that time
-        self._taken: dict[str, dict[str, str]] = {}  # by name and node, the last signature wanted
+        self._scans_when_settled: dict[tuple[object, ...], Mapping[str, int]] = {}
+        self._queued: dict[str, dict[str, str]] = {}  # by name and node, the last signature queued
         self._stale: dict[str, dict[str, str]] = {}  # the same, of the last that had changed
-        self._usual: dict[str, tuple[int, int]] = {}  # by series: writing nodes, most files on one
+        self._usual: dict[str, _Shape] = {}  # by series
 
-    def learn_from(self, restored: Commit, nodes: Iterable[str]) -> None:
-        if set(restored.nodes) <= set(nodes):
-            files = len(restored.files) // len(restored.nodes)
-            self._usual[series_of(restored.name)] = (len(restored.nodes), files)
-
-    def unsettled(self, entries: dict[str, Json]) -> list[str]:
-        """The entries that have changed since they were last wanted."""
-        return sorted(name for name, held in _by_name(entries).items() if self._writers(name, held))
-
-    def being_saved(self, entries: dict[str, Json]) -> list[str]:
-        """Those worth holding up a cancel for: no log, and no file that is just left open."""
-        by_name = _by_name(entries)
-        return [
-            name
-            for name in self.unsettled(entries)
-            if not _LOG.fullmatch(name)
-            and any(
-                e["still_s"] >= 0 or e["unchanged_s"] < _LEFT_OPEN_S for e in by_name[name].values()
-            )
-        ]
-
-    def _writers(self, name: str, held: dict[str, Json]) -> list[str]:
-        taken = self._taken.get(name, {})
-        return [node for node, entry in held.items() if entry["signature"] != taken.get(node)]
-
-    def consider(
-        self, entries: dict[str, Json], *, exited: bool, scans: Json | None = None
-    ) -> None:
-        """Want each complete entry. Call it only while no rank has failed or been killed.
-
-        `scans` counts the looks of each node whose ranks run. A node may be slow, frozen or cut
-        off, so its having no part in an entry is believed only from a look that began afterwards.
-        """
-        found, scans = [], scans or {}
-        settled_at: dict[tuple[object, ...], Json] = {}
-        for name, held in _by_name(entries).items():
-            writers = self._writers(name, held)
-            temporary = bool(_TEMPORARY.fullmatch(name))
-            shape = (len(writers), max(entry["files"] for entry in held.values()))
-            usual = self._usual.get(series_of(name), shape)
-            # A pause between two files, or a node that is late, must not pass for the end.
-            unfinished = shape[0] < usual[0] or shape[1] < usual[1]
-            wait_s = 0 if exited else self._settle_s * (PATIENCE if unfinished else 1)
-            settled = all(entry["still_s"] >= wait_s for entry in held.values())
-            if not (writers and settled and (not temporary or (exited and self._settle_s))):
-                continue
-            key = (name, *sorted((node, entry["signature"]) for node, entry in held.items()))
-            then = settled_at[key] = self._settled_at.get(key, scans)
-            if all(count >= then.get(node, 0) + 2 for node, count in scans.items()):
-                written_ns = 0 if temporary else max(e["written_ns"] for e in held.values())
-                found.append((written_ns, name, held, writers, shape))
-        self._settled_at = settled_at
-        for written_ns, name, held, writers, shape in sorted(found, key=lambda each: each[:2]):
-            self._count += 1
-            signatures = {node: entry["signature"] for node, entry in held.items()}
-            self._taken[name] = signatures
-            self._usual[series_of(name)] = shape
-            new_id = checkpoint_id(self._attempt, self._count)
-            self.queue.append(
-                PendingCheckpoint(new_id, name, signatures, writers, written_ns, time.monotonic())
-            )
-        # What would be pruned on arrival is not worth uploading.
-        skipped = surplus([*self.deferred, *self._waiting()], self._keep)
-        self.queue = [wanted for wanted in self.queue if wanted not in skipped]
-        self.deferred = [
-            wanted
-            for wanted in self.deferred
-            if wanted not in skipped and _is_unchanged(wanted, entries)
-        ]
-
-    def _waiting(self) -> list[PendingCheckpoint]:
-        return [wanted for wanted in self.queue if wanted is not self.sending]
+    @property
+    def not_uploaded(self) -> list[str]:
+        return [checkpoint.name for checkpoint in (*self.deferred, *self.pending)]
 
     @property
     def lag_s(self) -> float:
-        return time.monotonic() - min((w.wanted_at for w in self.queue), default=time.monotonic())
+        """For how long the oldest pending checkpoint has waited."""
+        now = self._clock()
+        return now - min((checkpoint.queued_at for checkpoint in self.pending), default=now)
+
+    def learn_from(self, restored: Commit, nodes: Iterable[str]) -> None:
+        """Take the restored checkpoint's shape as the usual one of its series."""
+        if set(restored.nodes) <= set(nodes):
+            files = len(restored.files) // len(restored.nodes)
+            self._usual[series_of(restored.name)] = _Shape(len(restored.nodes), files)
+
+    def unsettled(self, candidates: Candidates) -> list[str]:
+        """Return the candidates that have changed since they were last queued."""
+        by_name = _by_name(candidates)
+        return sorted(name for name, held in by_name.items() if self._writers(name, held))
+
+    def being_saved(self, candidates: Candidates, left_open_s: float) -> list[str]:
+        """Return those worth holding up a cancel for: no log, and no file just left open."""
+        by_name = _by_name(candidates)
+        return [
+            name
+            for name in self.unsettled(candidates)
+            if not may_be_log(name)
+            and any(
+                each.still_s is not None or each.unchanged_s < left_open_s
+                for each in by_name[name].values()
+            )
+        ]
+
+    def _writers(self, name: str, held: Mapping[str, Candidate]) -> list[str]:
+        queued = self._queued.get(name, {})
+        return [node for node, each in held.items() if each.signature != queued.get(node)]
+
+    def consider(
+        self, candidates: Candidates, *, exited: bool, scans: Mapping[str, int] | None = None
+    ) -> None:
+        """Queue each complete candidate. Call it only while no rank has failed or been killed.
+
+        `scans` counts the looks of each node whose ranks run. A node may be slow, frozen or cut
+        off, so that it has none of a candidate is believed only from a look that began afterwards.
+        """
+        found, scans = [], scans or {}
+        scans_when_settled: dict[tuple[object, ...], Mapping[str, int]] = {}
+        for name, held in _by_name(candidates).items():
+            writers = self._writers(name, held)
+            temporary = bool(_TEMPORARY.fullmatch(name))
+            shape = _Shape(len(writers), max(each.files for each in held.values()))
+            wait_s = 0 if exited else self._settle_s_for(name, shape)
+            settled = all(c.still_s is not None and c.still_s >= wait_s for c in held.values())
+            if not (writers and settled and (not temporary or (exited and self._settle_s))):
+                continue
+            key = (name, *sorted((node, each.signature) for node, each in held.items()))
+            then = scans_when_settled[key] = self._scans_when_settled.get(key, scans)
+            if all(count >= then.get(node, 0) + 2 for node, count in scans.items()):
+                written_ns = 0 if temporary else max(each.written_ns for each in held.values())
+                found.append((written_ns, name, held, writers, shape))
+        self._scans_when_settled = scans_when_settled
+        for written_ns, name, held, writers, shape in sorted(found, key=lambda each: each[:2]):
+            self._count += 1
+            signatures = self._queued[name] = {node: each.signature for node, each in held.items()}
+            self._usual[series_of(name)] = shape
+            new_id = checkpoint_id(self._attempt, self._count)
+            self.pending.append(
+                PendingCheckpoint(new_id, name, signatures, writers, written_ns, self._clock())
+            )
+        # What would be pruned on arrival is not worth uploading.
+        skipped = surplus([*self.deferred, *self._waiting()], self._keep)
+        self.pending = [each for each in self.pending if each not in skipped]
+        self.deferred = [
+            each for each in self.deferred if each not in skipped and _is_intact(each, candidates)
+        ]
+
+    def _settle_s_for(self, name: str, shape: _Shape) -> float:
+        """Wait longer for less than usual: a pause between files, or a late node, is no end."""
+        usual = self._usual.get(series_of(name), shape)
+        unfinished = shape.writers < usual.writers or shape.files < usual.files
+        return self._settle_s * (UNFINISHED_FACTOR if unfinished else 1)
+
+    def _waiting(self) -> list[PendingCheckpoint]:
+        return [each for each in self.pending if each is not self._uploading]
 
     def hold_only_the_newest(self) -> list[str]:
-        """Returns the names of those that are put off."""
+        """Defer all but the newest few, and return their names."""
         waiting = self._waiting()
         extra = surplus(waiting, _HELD_OF_A_SERIES)
-        held = [wanted for wanted in waiting if wanted not in extra][-_HELD_IN_ALL:]
-        extra = [wanted for wanted in waiting if wanted not in held]
-        self.queue = [wanted for wanted in self.queue if wanted not in extra]
+        held = [each for each in waiting if each not in extra][-_HELD_IN_ALL:]
+        extra = [each for each in waiting if each not in held]
+        self.pending = [each for each in self.pending if each not in extra]
         self.deferred += extra
-        return [wanted.name for wanted in extra]
+        return [each.name for each in extra]
 
-    def orders_for(self, node: str, shares: Json, identity: Json) -> list[Json]:
-        """Each node gets the commit record too, so that its share can be delivered without us."""
+    def orders_for(
+        self, node: str, snapshots: Mapping[str, Snapshot], identity: Identity
+    ) -> list[CheckpointOrder]:
+        """Return what one node is to hold. It gets each commit record too, to deliver it alone."""
         orders = []
-        for wanted in (each for each in (*self._stranded, *self.queue) if node in each.signatures):
-            order: Json = {"id": wanted.id, "name": wanted.name, "send": wanted is self.sending}
-            if wanted.owners is not None and not shares.get(wanted.id, {}).get("noted"):
-                own = [file["path"] for file in wanted.owners.get(node, [])]
-                commit = asdict(wanted.as_commit(identity))
-                order["note"] = {"commit": commit, "own": own, "keep": self._keep}
-            orders.append({**order, "signature": wanted.signatures[node]})
+        for each in (*self._stranded, *self.pending):
+            if node not in each.signatures:
+                continue
+            snapshot, note = snapshots.get(each.id), None
+            if each.owners is not None and not (snapshot and snapshot.is_noted):
+                own = [file.path for file in each.owners.get(node, [])]
+                note = UndeliveredNote(each.as_commit(identity), own, self._keep)
+            upload = each is self._uploading
+            orders.append(CheckpointOrder(each.id, each.name, each.signatures[node], upload, note))
         return orders
 
-    def give_up_on(self, lost: set[str], shares: dict[str, Json]) -> None:
-        """What needs a lost node holds up nothing else, and may be delivered once that is back."""
-        for wanted in [each for each in self.queue if lost & set(each.signatures)]:
-            if wanted is not self.uploaded(shares):
-                self.done(wanted)
-                self._stranded += [wanted] if wanted.owners is not None else []
+    def give_up_on(self, lost: set[str], snapshots: Snapshots) -> None:
+        """Stop waiting for what needs a lost node. It may be delivered once that node is back."""
+        for checkpoint in [each for each in self.pending if lost & set(each.signatures)]:
+            if checkpoint is not self.uploaded(snapshots):
+                self.done(checkpoint)
+                self._stranded += [checkpoint] if checkpoint.owners is not None else []
         self.deferred = [each for each in self.deferred if not lost & set(each.signatures)]
 
-    def done(self, wanted: PendingCheckpoint) -> None:
-        self.queue.remove(wanted)
-        self.sending = None if wanted is self.sending else self.sending
+    def done(self, checkpoint: PendingCheckpoint) -> None:
+        self.pending.remove(checkpoint)
+        self._uploading = None if checkpoint is self._uploading else self._uploading
 
     def advance(
-        self, shares: dict[str, Json], *, behind: bool = False, ended: bool = False
+        self, snapshots: Snapshots, *, behind: bool = False, ended: bool = False
     ) -> list[str]:
-        """Drop what changed under its snapshot, and share out the uploads. Returns warnings.
+        """Drop what changed under its snapshot, and assign the uploads. Return warnings.
 
         Once the ranks have `ended` no node looks again, so a change would be found for ever.
         """
         clashes, warnings = [], []
-        for wanted in list(self.queue):
-            snapshots = _shares_of(wanted, shares)
-            if any(share.get("stale") for share in snapshots.values()):
-                self.done(wanted)
-                if ended and self._stale.get(wanted.name) == wanted.signatures:
-                    warnings.append(f"not kept, as it changed after the ranks ended: {wanted.name}")
-                elif self._taken.get(wanted.name) == wanted.signatures:
-                    del self._taken[wanted.name]
-                self._stale[wanted.name] = wanted.signatures
-            elif wanted.owners is None and all("files" in share for share in snapshots.values()):
-                wanted.owners, found = share_out({n: s["files"] for n, s in snapshots.items()})
+        for checkpoint in list(self.pending):
+            name, statuses = checkpoint.name, checkpoint.statuses_in(snapshots)
+            if SnapshotStatus.STALE in statuses:
+                self.done(checkpoint)
+                if ended and self._stale.get(name) == checkpoint.signatures:
+                    warnings.append(f"not kept, as it changed after the ranks ended: {name}")
+                elif self._queued.get(name) == checkpoint.signatures:
+                    del self._queued[name]
+                self._stale[name] = checkpoint.signatures
+            elif checkpoint.owners is None and statuses == {SnapshotStatus.TAKEN}:
+                taken = checkpoint.snapshots_in(snapshots).items()
+                checkpoint.owners, found = assign_files({n: s.files for n, s in taken if s})
                 clashes += found
-        if not self.queue and self.deferred:
-            self.queue.append(self.deferred.pop())
-        ready = [wanted for wanted in self.queue if wanted.owners is not None]
-        if self.sending is None and ready:
-            self.sending = ready[-1 if behind else 0]
+        if not self.pending and self.deferred:
+            self.pending.append(self.deferred.pop())
+        ready = [each for each in self.pending if each.owners is not None]
+        if self._uploading is None and ready:
+            self._uploading = ready[-1 if behind else 0]
         warnings += [f"several nodes wrote different {path}; {n}'s is kept" for path, n in clashes]
         return warnings
 
-    def uploaded(self, shares: dict[str, Json]) -> PendingCheckpoint | None:
-        """The checkpoint that is being sent, once every node's share of it is durable."""
-        head = self.sending
-        if head and all(share.get("uploaded") for share in _shares_of(head, shares).values()):
-            return head
-        return None
+    def uploaded(self, snapshots: Snapshots) -> PendingCheckpoint | None:
+        """Return the checkpoint that is being uploaded, once every node's files are durable."""
+        head = self._uploading
+        return head if head and head.statuses_in(snapshots) == {SnapshotStatus.UPLOADED} else None
 
-    def snapshots_pending(self, shares: dict[str, Json]) -> bool:
-        found = (share for wanted in self.queue for share in _shares_of(wanted, shares).values())
-        return not all(share.get("noted") for share in found)
+    def awaits_snapshots(self, snapshots: Snapshots) -> bool:
+        """Return whether some pending checkpoint could not yet be delivered by a later run."""
+        found = (each for one in self.pending for each in one.snapshots_in(snapshots).values())
+        return not all(each and each.is_noted for each in found)
 
 
-def share_out(files: dict[str, list[Json]]) -> tuple[dict[str, list[Json]], list[tuple[str, str]]]:
+def assign_files(
+    files: Mapping[str, list[SnapshotFile]],
+) -> tuple[dict[str, list[CommitFile]], list[tuple[str, str]]]:
     """Give each path to one node: the first that wrote it anew, or else the first that has it.
 
     Also returns the (path, chosen node) of each path that nodes wrote differently.
     """
-    copies: dict[str, list[tuple[str, Json]]] = {}
+    copies: dict[str, list[tuple[str, SnapshotFile]]] = {}
     for node, held in files.items():
         for file in held:
-            copies.setdefault(file["path"], []).append((node, file))
-    owners: dict[str, list[Json]] = {node: [] for node in files}
+            copies.setdefault(file.path, []).append((node, file))
+    owners: dict[str, list[CommitFile]] = {node: [] for node in files}
     clashes = []
     for path, found in sorted(copies.items()):
-        rivals = [(node, file) for node, file in found if not file["restored"]] or found
+        rivals = [(node, file) for node, file in found if not file.restored] or found
         node, file = rivals[0]
-        owners[node].append({key: file[key] for key in ("path", "size", "crc32")})
-        if len({(rival["size"], rival["crc32"]) for _, rival in rivals}) > 1:
+        owners[node].append(CommitFile(path, file.size, file.crc32))
+        if len({(rival.size, rival.crc32) for _, rival in rivals}) > 1:
             clashes.append((path, node))
     return owners, clashes
 
 
-def _by_name(entries: dict[str, Json]) -> dict[str, dict[str, Json]]:
-    by_name: dict[str, dict[str, Json]] = {}
-    for node, held in entries.items():
-        for name, entry in held.items():
-            by_name.setdefault(name, {})[node] = entry
+def _by_name(candidates: Candidates) -> dict[str, dict[str, Candidate]]:
+    by_name: dict[str, dict[str, Candidate]] = {}
+    for node, held in candidates.items():
+        for name, candidate in held.items():
+            by_name.setdefault(name, {})[node] = candidate
     return by_name
 
 
-def _is_unchanged(wanted: PendingCheckpoint, entries: dict[str, Json]) -> bool:
-    found = {node: entries.get(node, {}).get(wanted.name, {}) for node in wanted.signatures}
-    return {node: entry.get("signature") for node, entry in found.items()} == wanted.signatures
-
-
-def _shares_of(wanted: PendingCheckpoint, shares: dict[str, Json]) -> dict[str, Json]:
-    return {node: shares.get(node, {}).get(wanted.id, {}) for node in wanted.signatures}
+def _is_intact(checkpoint: PendingCheckpoint, candidates: Candidates) -> bool:
+    """Return whether the script's own copy is still what was queued, on every node."""
+    return all(
+        (found := candidates.get(node, {}).get(checkpoint.name)) and found.signature == signature
+        for node, signature in checkpoint.signatures.items()
+    )

@@ -2,7 +2,7 @@
 
 undelivered/JOB/ID/NAME         this node's files of a checkpoint
                 .ID.json        its whole commit record, and which of the files are this node's
-                .logs-ATTEMPT/  logs that were not saved to their end
+                .logs-ATTEMPT/  logs that were not uploaded to their end
 
 Nodes need not be up together: each uploads its own files, and whichever then finds all of them
 there commits. A node keeps its copy until it has seen that.
@@ -18,94 +18,96 @@ from nodestage.errors import NodestageError, TransientError, explain
 from nodestage.node.checkpoints import claim
 from nodestage.node.checkpoints.queue import surplus
 from nodestage.node.transfer.tree import inside_path
-from nodestage.output.folder import (
-    ANSWER_S,
-    Output,
-    checkpoint_path,
-    crc32_of,
-    upload_limit_s,
-)
-from nodestage.protocol.checkpoints import Commit
-from nodestage.protocol.codec import Json, decode, digest, require_version
-from nodestage.stores import WritableStore
+from nodestage.output.folder import Output, checkpoint_path, crc32_of, earlier_path, logs_path
+from nodestage.protocol.checkpoints import UndeliveredNote
+from nodestage.protocol.codec import decode, digest, encode, require_version
+from nodestage.protocol.replies import Delivery
 from nodestage.stores.base import retrying
 from nodestage.system.files import remove_tree, write_json
 from nodestage.system.parallel import within
+from nodestage.system.redaction import Scrubber
 
 FORMAT = 1
 
 
-def job_key(store: WritableStore) -> str:
-    return digest(within(ANSWER_S, lambda: store.identity, store.url))  # a path is resolved
+def job_key(output: Output) -> str:
+    """Return the name of a job's folder on the nodes. It may ask the disk, to resolve a path."""
+    return digest(within(output.timing.call_s, lambda: output.store.identity, output.store.url))
 
 
 def note_of(snapshot: Path) -> Path:
     return snapshot.with_name(f".{snapshot.name}.json")
 
 
-def write_note(snapshot: Path, commit: Json, own: list[str], keep: int | None) -> None:
-    write_json(note_of(snapshot), {"version": FORMAT, "commit": commit, "own": own, "keep": keep})
+def write_note(snapshot: Path, note: UndeliveredNote) -> None:
+    write_json(note_of(snapshot), {"version": FORMAT, **encode(note)})
 
 
-def deliver(folder: Path, output: Output) -> Json:
-    """Returns the URLs now `delivered`, the paths that are `kept` with why, and any `outage`."""
+def _read_note(snapshot: Path) -> UndeliveredNote:
+    if not note_of(snapshot).exists():
+        raise NodestageError(
+            "it is not known what other nodes hold of it. Copy it by hand if you need it; "
+            "it goes when the job completes here."
+        )
+    record = json.loads(note_of(snapshot).read_text())
+    require_version(record["version"], FORMAT, str(note_of(snapshot)))
+    return decode(UndeliveredNote, record)
+
+
+def deliver(folder: Path, output: Output, scrubber: Scrubber) -> Delivery:
+    """Upload the checkpoints, newest first, and then the logs. Remove each once it is stored."""
     delivered, kept, outage = [], {}, ""
     for path in [*sorted(folder.glob("[!.]*"), reverse=True), *folder.glob(".logs-*")]:
         try:
             if outage:
                 raise TransientError(outage)
             if path.name.startswith("."):
-                _send_logs(path, output)
+                _deliver_logs(path, output)
             else:
-                delivered.append(_Parcel(path, output).send())
+                delivered.append(_LeftSnapshot(path, output).deliver())
                 note_of(path).unlink()
             remove_tree(path)
         except Exception as caught:
             error = explain(caught, "it cannot be read")
-            kept[str(path)] = str(error)
-            outage = str(error) if isinstance(error, TransientError) else outage
-    return {"delivered": delivered, "kept": kept, "outage": outage}
+            why = kept[str(path)] = scrubber.text(str(error))
+            outage = why if isinstance(error, TransientError) else outage
+    return Delivery(delivered, kept, outage)
 
 
-def _send_logs(logs: Path, output: Output) -> None:
-    attempt = logs.name.removeprefix(".logs-")
-    place = _place(output, int(attempt))
+def _deliver_logs(logs: Path, output: Output) -> None:
+    attempt = int(logs.name.removeprefix(".logs-"))
+    folder = _prefix_for(output, attempt) + logs_path(attempt)
     for log in logs.iterdir():
-        _put(output.store, f"{place}logs/{attempt}/{log.name}", log)
+        _upload(output, f"{folder}/{log.name}", log)
 
 
-def _place(output: Output, attempt: int) -> str:
-    """What dates from before a fresh start goes where that set the rest aside."""
+def _prefix_for(output: Output, attempt: int) -> str:
+    """Return where in `output` an attempt's files belong. A fresh start has moved older ones."""
     last = max(output.attempts(), default=None)
-    record = output.record(last, "claim") if last else None
-    first = record["first_attempt"] if record else 1
-    return f"earlier/before-{first:04d}/" if attempt < first else ""
+    record = output.claim(last) if last else None
+    first = record.first_attempt if record else 1
+    return f"{earlier_path(first)}/" if attempt < first else ""
 
 
-def _put(store: WritableStore, path: str, content: Path) -> None:
-    limit_s = upload_limit_s(content.stat().st_size)
-    within(limit_s, lambda: retrying(lambda: store.put(path, content)), store.url)
+def _upload(output: Output, path: str, content: Path) -> None:
+    limit_s = output.transfer_limit_s(content.stat().st_size)
+    within(limit_s, lambda: retrying(lambda: output.store.put(path, content)), output.store.url)
 
 
-class _Parcel:
-    def __init__(self, snapshot: Path, output: Output) -> None:
-        if not note_of(snapshot).exists():
-            raise NodestageError(
-                "it is not known what other nodes hold of it. Copy it by hand if you need it; "
-                "it goes when the job completes here."
-            )
-        note = json.loads(note_of(snapshot).read_text())
-        require_version(note["version"], FORMAT, str(note_of(snapshot)))
-        self._snapshot = snapshot
-        self._note = note
+class _LeftSnapshot:
+    """This node's files of one checkpoint that was never committed."""
+
+    def __init__(self, folder: Path, output: Output) -> None:
+        self._folder = folder
+        self._note = _read_note(folder)
         self._output = output
-        self._commit = decode(Commit, note["commit"])
-        self._place = _place(output, self._commit.attempt)
+        self._commit = self._note.commit
+        self._prefix = _prefix_for(output, self._commit.attempt)
         self._files = {self._path(file.path): file.path for file in self._commit.files}
         self._folders = set(map(posixpath.dirname, self._files))
 
     def _path(self, path: str) -> str:
-        return self._place + checkpoint_path(self._commit.id, path)
+        return self._prefix + checkpoint_path(self._commit.id, path)
 
     def _missing(self) -> set[str]:
         paths = dict(self._files)
@@ -114,31 +116,31 @@ class _Parcel:
                 paths.pop(f"{folder}/{name}", None)
         return set(paths.values())
 
-    def send(self) -> str:
-        """Returns its URL, once it is committed."""
-        unsent = set(self._note["own"])
+    def deliver(self) -> str:
+        """Upload this node's files, and commit if that completes it. Return its URL, or raise."""
+        wanted = set(self._note.own)
         if self._output.store.atomic:  # elsewhere, a file that is there may be half of one
-            unsent &= self._missing()
+            wanted &= self._missing()
         for file in self._commit.files:
-            local = self._snapshot / inside_path(file.path)
-            if file.path in unsent:
+            local = self._folder / inside_path(file.path)
+            if file.path in wanted:
                 if not local.is_file() or crc32_of(local) != file.crc32:
                     raise NodestageError(f"{file.path} is damaged on this disk.")
-                _put(self._output.store, self._path(file.path), local)
+                _upload(self._output, self._path(file.path), local)
         if not self._missing():
-            self._output.commit(self._commit, self._place)
+            self._output.commit(self._commit, self._prefix)
         # Asked again, because an attempt that starts now removes what is not committed.
         if self._missing():
             nodes = ", ".join(self._commit.nodes)
-            raise NodestageError(f"it is not whole until each of {nodes} has delivered its share.")
+            raise NodestageError(f"it is not whole until each of {nodes} has delivered its files.")
         for folder in self._folders:
             self._output.remove_scraps(folder, spared=self._files)
         self._prune()
         return self._output.store.url_of(self._path(self._commit.name))
 
     def _prune(self) -> None:
-        """Never under a later attempt, which may be resuming from what would go."""
+        """Remove surplus checkpoints, unless a later attempt may be resuming from one."""
         history = claim.read_history(self._output, None)
         if history.last_attempt == self._commit.attempt:
-            for commit in surplus(history.commits, self._note["keep"]):
+            for commit in surplus(history.commits, self._note.keep):
                 self._output.remove_checkpoint(commit.id)

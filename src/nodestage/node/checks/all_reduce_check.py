@@ -2,40 +2,43 @@
 
 from __future__ import annotations
 
-import dataclasses
-import time
+import copy
+from dataclasses import replace
 
 from nodestage.errors import NodestageError
 from nodestage.node.context import Context
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.starter import BUNDLE, Starter
 from nodestage.node.ranks.workspace import Workspace
+from nodestage.protocol.attempt import Rendezvous
 from nodestage.protocol.codec import Json
-
-# Importing torch from a busy shared disk takes its time, and then the ranks have a minute to meet.
-_LIMIT_S = 180.0
+from nodestage.protocol.job import Launcher, Program
+from nodestage.system.deadline import Deadline
 
 
 def run_all_reduce(context: Context, master_port: int) -> Json | None:
-    """The first node returns the figures. Under mpirun, the others take part until stopped."""
-    training = context.job.training
-    assert training
-    launcher = "mpi" if training.launcher == "mpi" else "torchrun"
-    files, ranks = Workspace(context.run_folder(), "doctor", 0), Ranks()
-    command = ["python", BUNDLE, "all-reduce", launcher, str(files.reports / "sum.json")]
-    training = dataclasses.replace(training, command=command, recipe=None, launcher=launcher)
-    context.job = dataclasses.replace(context.job, training=training)
-    rendezvous = {"resume": None, "attempt": 0, "address": context.network.address_of(0)}
-    hosts_guests = launcher == "mpi" and context.index > 0
-    deadline = time.monotonic() + _LIMIT_S
+    """Run it, and return the figures on the first node. Under mpirun, others wait to be stopped."""
+    launcher = Launcher.MPI if context.training.launcher is Launcher.MPI else Launcher.TORCHRUN
+    workspace = Workspace(context.run_folder(), "doctor", 0)
+    command = ["python", BUNDLE, "all-reduce", launcher.value, str(workspace.reports / "sum.json")]
+    training = replace(
+        context.training, command=command, recipe=None, launcher=launcher, program=Program()
+    )
+    context = copy.copy(context)  # the agent's own keeps the job as it is
+    context.job = replace(context.job, training=training)
+    ranks, limit = Ranks(context, workspace), Deadline(context.job.timing.all_reduce_s)
+    hosts_guests = launcher.starts_from_head and context.index > 0
     try:
-        Starter(context, files, ranks, rendezvous, {}).start(master_port)
-        while (hosts_guests or not ranks.all_succeeded()) and not context.stop.wait(0.05):
+        rendezvous = Rendezvous(0, context.network.address_of(0), port=0)
+        Starter(context, workspace, ranks, {}).start(rendezvous, master_port)
+        for _ in limit.polls(stop=context.stop):
             if failures := ranks.failures():
-                raise NodestageError(min(failures, key=lambda f: (f["echo"], f["at"]))["message"])
-            if time.monotonic() > deadline:
-                raise NodestageError(f"its ranks had not finished after {_LIMIT_S:.0f} s.")
-        return files.report("sum")
+                raise NodestageError(min(failures, key=lambda each: each.cause_order).message)
+            if ranks.all_succeeded() and not hosts_guests:
+                break
+            if limit.expired:
+                raise NodestageError(f"its ranks had not finished after {limit.limit_s:.0f} s.")
+        return workspace.read_json("sum")
     finally:
         ranks.end(gently=False)
-        files.drop_logs()
+        workspace.drop_logs()

@@ -1,4 +1,4 @@
-"""Refusing a dataset that the built-in trainer can find nothing in, before any rank starts."""
+"""Letting the job's program refuse a staged dataset, before any rank starts."""
 
 from __future__ import annotations
 
@@ -9,29 +9,21 @@ import sys
 
 from nodestage.errors import NodestageError
 from nodestage.node.ranks.starter import BUNDLE
-from nodestage.protocol.codec import Json
-
-_NOTHING = 78
-_TIMEOUT_S = 60
+from nodestage.protocol.job import PreCheck
+from nodestage.protocol.timing import Timing
 
 
-def require_samples(recipe: Json | None, staged: dict[str, Json]) -> None:
-    """What counts as a sample is the trainer's to say. If in doubt, the ranks will find out."""
-    if not recipe or recipe["train_path"] or not recipe["epochs"]:
-        return
-    name = recipe["dataset"]
+def run_pre_check(check: PreCheck, folder: str, timing: Timing) -> None:
+    """Raise if the check refuses the dataset. If it fails or is slow, the ranks will find out."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         answer = subprocess.run(
-            [sys.executable, "-m", "nodestage.trainer.data.look", staged[name]["path"]],
+            [sys.executable, "-m", check.module, folder],
             cwd=BUNDLE,
             env={**os.environ, "PYTHONPATH": BUNDLE},
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_TIMEOUT_S,
+            timeout=timing.short_program_s,
         )
-        if answer.returncode == _NOTHING:
-            raise NodestageError(
-                f"The dataset {name} has no images, TFRecords or tars. {answer.stdout.strip()} "
-                "Check its `source`, or name its shards in `train.train_path`."
-            )
+        if answer.returncode == check.refusal_code:
+            raise NodestageError(f"{check.problem} {answer.stdout.strip()} {check.remedy}")

@@ -25,7 +25,6 @@ from nodestage.system.processes import search_path
 
 T = TypeVar("T")
 
-_TRAINER_NEEDS = {"torch": "torch", "torchvision": "torchvision", "nvidia.dali": "DALI"}
 
 
 def probe(job: ResolvedJob, node: Node, mailbox: Path) -> NodeProbe:
@@ -93,13 +92,13 @@ def _is_per_job(path: str) -> bool:
 
 def check_programs(training: Training) -> None:
     """Raise if a package or a program that the ranks need is missing."""
-    missing = [name for module, name in _TRAINER_NEEDS.items() if not _importable(module)]
-    if training.recipe is not None and missing:
-        raise NodestageError(
-            f"the built-in trainer needs {', '.join(missing)}, which {sys.executable} lacks. "
-            "Install nodestage's `trainer` extra (pip install '.[trainer]' in its checkout), "
-            "or point `cluster.python` at a Python that has them."
-        )
+    if needs := training.program.requirements:
+        missing = [name for module, name in needs.modules.items() if not _importable(module)]
+        if missing:
+            raise NodestageError(
+                f"{needs.needed_by} needs {', '.join(missing)}, which {sys.executable} lacks. "
+                f"{needs.remedy}"
+            )
     if training.launcher == "mpi" and not shutil.which("mpirun", path=search_path()):
         raise NodestageError(
             "`launcher: mpi` needs mpirun, which is not on this node's PATH. "

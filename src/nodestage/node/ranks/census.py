@@ -36,7 +36,7 @@ def offspring() -> list[int]:
 
 
 def census() -> list[Process]:
-    """Parents before their children."""
+    """Return the processes under this agent, parents before their children."""
     found = []
     for pid in offspring():
         with contextlib.suppress(OSError):
@@ -59,6 +59,6 @@ def _look_at(pid: int) -> Process:
 
 
 def rank_leaders(everyone: list[Process]) -> set[int]:
-    """The process that a launcher started for each rank."""
+    """Return the process that a launcher started for each rank."""
     ranked = {each.pid for each in everyone if each.rank is not None}
     return {each.pid for each in everyone if each.pid in ranked and each.parent not in ranked}

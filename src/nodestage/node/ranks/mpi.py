@@ -19,7 +19,7 @@ _SCRIPT_VARIABLE = "NODESTAGE_RANK_SCRIPT"
 
 
 def default_env(network: Network, temporary: Path) -> dict[str, str]:
-    """Open MPI 4 reads OMPI_MCA_*; the launcher of Open MPI 5 reads PRTE_MCA_*."""
+    """Return Open MPI's settings. Version 4 reads OMPI_MCA_*, and 5's launcher PRTE_MCA_*."""
     # The head's settings are sent to all nodes, so they name every node's interface.
     interfaces = ",".join(sorted({peer.interface for peer in network.peers}))
     return {
@@ -33,23 +33,29 @@ def default_env(network: Network, temporary: Path) -> dict[str, str]:
     }
 
 
-def write_rank_script(files: Workspace, argv: list[str]) -> dict[str, str]:
-    """mpirun gives all nodes one command, and a node's paths are its own. Returns the variable."""
-    script = files.root / "rank.sh"
+def write_rank_script(workspace: Workspace, argv: list[str]) -> dict[str, str]:
+    """Write this node's command to a script, and return the variable that names it.
+
+    mpirun gives all nodes one command, but each node has paths of its own.
+    """
+    script = workspace.root / "rank.sh"
     lines = [
         'export RANK="${OMPI_COMM_WORLD_RANK:-$PMI_RANK}"',
         'export WORLD_SIZE="${OMPI_COMM_WORLD_SIZE:-$PMI_SIZE}"',
         'export LOCAL_RANK="${OMPI_COMM_WORLD_LOCAL_RANK:-$MPI_LOCALRANKID}"',
         'export LOCAL_WORLD_SIZE="${OMPI_COMM_WORLD_LOCAL_SIZE:-$MPI_LOCALNRANKS}"',
         "[ ! -t 1 ] || unset PYTHONUNBUFFERED",  # or mpirun tags every piece of a line
-        f"cd {shlex.quote(str(files.code))} && exec {shlex.join(argv)}",
+        f"cd {shlex.quote(str(workspace.code))} && exec {shlex.join(argv)}",
     ]
     script.write_text("\n".join(lines) + "\n", errors="surrogateescape")
     return {_SCRIPT_VARIABLE: str(script)}
 
 
 def mpirun(job: ResolvedJob, network: Network, env: dict[str, str]) -> list[str]:
-    asked = subprocess.run(["mpirun", "--version"], env=env, capture_output=True, timeout=60)
+    """Return the command line for whichever mpirun is on the PATH in `env`."""
+    asked = subprocess.run(
+        ["mpirun", "--version"], env=env, capture_output=True, timeout=job.timing.short_program_s
+    )
     version = (asked.stdout + asked.stderr).decode(errors="replace")
     hosts = launch.hosts_of(job)
     if "Open MPI" in version or "OpenRTE" in version:

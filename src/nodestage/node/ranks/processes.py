@@ -14,47 +14,42 @@ import time
 from pathlib import Path
 
 from nodestage.errors import NodestageError
-from nodestage.node.journal import Journal
+from nodestage.node.context import Context
 from nodestage.node.ranks.census import census, offspring
+from nodestage.node.ranks.failures import RankExit, describe_exit
 from nodestage.node.ranks.log_feed import LogFeed
-from nodestage.node.ranks.tracebacks import output_tail
-from nodestage.protocol.codec import Json
-from nodestage.protocol.job import ResolvedJob
+from nodestage.node.ranks.workspace import Workspace
+from nodestage.output.folder import rank_log_name
+from nodestage.protocol.coordination import Failure
 from nodestage.protocol.launch import Launch
 from nodestage.system import processes
 from nodestage.system.cgroups import oom_kills
 
-_TERM_GRACE_S = 5.0
 _TAIL_LINES = 300
 _LONGEST_LINE = 1 << 16
-# What a rank says when it fails only because another did.
-_ECHO = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|remote process exit|ncclRemoteError"
-    r"|Failed to recv, got 0 bytes"
-)
+# How long a rank's last output is awaited. A child of its may hold the pipe open for ever.
+_PIPE_AFTER_EXIT_S, _PIPE_AFTER_KILL_S = 0.5, 2.0
 
 
 class Rank:
-    def __init__(
-        self, launch: Launch, cwd: Path, log: Path, journal: Journal, job: ResolvedJob
-    ) -> None:
+    """One process that this node started, with a thread that logs its output."""
+
+    def __init__(self, launch: Launch, context: Context, workspace: Workspace) -> None:
         self.number = launch.rank
-        self.log = log
+        self.log = workspace.logs / rank_log_name(launch.rank)
         self.printed_bytes = 0
-        self._hosts = [node.name for node in job.nodes for _ in range(node.ranks)]
-        assert job.training
-        self._built_in = job.training.recipe is not None  # its exit code says if a restart may help
-        alone = job.training.launcher in ("mpi", "head")
-        self._feed = LogFeed(journal, launch.rank, 1 if alone else len(self._hosts))
-        self._name = "mpirun" if launch.argv[0] == "mpirun" else f"rank {launch.rank}"
-        self._journal = journal
+        self._context = context
+        self._hosts = [node.name for node in context.job.nodes for _ in range(node.ranks)]
+        printers = 1 if context.training.launcher.starts_from_head else len(self._hosts)
+        self._feed = LogFeed(context.journal, launch.rank, printers)
+        self._is_mpirun = launch.argv[0] == "mpirun"
         self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self._ended_at: float | None = None
         self._oom_kills_before = oom_kills()
         try:
             self._process = subprocess.Popen(
                 launch.argv,
-                cwd=cwd,
+                cwd=workspace.code,
                 env=launch.env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -75,33 +70,26 @@ class Rank:
         code = self._process.poll()
         if code is not None and self._ended_at is None:
             self._ended_at = time.time()
-            self.reader.join(0.5)  # bounded, as a child may hold the pipe open
+            self.reader.join(_PIPE_AFTER_EXIT_S)
         return code
 
-    def failure(self) -> Json | None:
-        code = self.poll()
-        if not code:
+    def failure(self) -> Failure | None:
+        if not (code := self.poll()):
             return None
-        how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
-        if code == -signal.SIGKILL:
-            how += (
-                " for lack of memory (OOM). Raise `cluster.memory_per_rank`, or use less"
-                if oom_kills() > self._oom_kills_before
-                else ", perhaps for lack of memory"
-            )
-        first, tail = output_tail(list(self._tail.copy()), tagged=self._name == "mpirun")
-        if first is not None and first < len(self._hosts):
-            how += f", after rank {first} failed on {self._hosts[first]}"
-        return {
-            "message": f"{self._name} {how}" + (f". Its last output:\n{tail}" if tail else "."),
-            "at": self._ended_at,
-            "echo": bool(_ECHO.search(tail)),
-            "restartable": not (self._built_in and code == os.EX_CONFIG),
-        }
+        assert self._ended_at is not None
+        exit_ = RankExit(
+            rank=None if self._is_mpirun else self.number,
+            code=code,
+            lines=list(self._tail.copy()),
+            at=self._ended_at,
+            out_of_memory=oom_kills() > self._oom_kills_before,
+        )
+        fatal_code = self._context.training.program.fatal_exit_code
+        return describe_exit(exit_, self._hosts, self._context.node.scratch, fatal_code)
 
     def _read(self) -> None:
         assert self._process.stdout is not None
-        pending = b""
+        pending, scrub = b"", self._context.journal.scrubber.text
         with self._process.stdout as pipe, self.log.open("ab", buffering=0) as file:
             while (data := os.read(pipe.fileno(), _LONGEST_LINE)) or pending:
                 self.printed_bytes += len(data)
@@ -109,7 +97,7 @@ class Rank:
                 *whole, pending = re.split(rb"\r\n|\r|\n", pending + data)
                 if not data or len(pending) > _LONGEST_LINE:
                     whole, pending = [*whole, pending], b""
-                lines = [self._journal.scrubber.text(w.decode(errors="replace")) for w in whole]
+                lines = [scrub(w.decode(errors="replace")) for w in whole]
                 self._tail.extend(line[:2000] for line in lines if line)
                 with contextlib.suppress(OSError):  # a full disk must not block the rank's pipe
                     file.write("".join(f"{line}\n" for line in lines).encode())
@@ -118,19 +106,19 @@ class Rank:
 
 
 class Ranks:
-    """Call `start` and `start_guest` from threads that outlive the processes."""
+    """All of a node's training processes. Start them from threads that outlive them."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Context, workspace: Workspace) -> None:
+        self._context = context
+        self._workspace = workspace
         self._ranks: list[Rank] = []
         self._guests: list[subprocess.Popen[bytes]] = []
         self._lock = threading.Lock()
         self._ended = False
         processes.adopt_orphans()
 
-    def start(
-        self, launch: Launch, cwd: Path, logs: Path, journal: Journal, job: ResolvedJob
-    ) -> None:
-        self._ranks.append(Rank(launch, cwd, logs / f"rank-{launch.rank}.log", journal, job))
+    def start(self, launch: Launch) -> None:
+        self._ranks.append(Rank(launch, self._context, self._workspace))
 
     @property
     def printed_bytes(self) -> int:
@@ -140,24 +128,24 @@ class Ranks:
         return [rank.number for rank in self._ranks if rank.poll() is not None]
 
     def log_of(self, pid: int) -> Path | None:
-        """Where a process's output is kept, if that is on this node."""
+        """Return where a process's output is kept, if that is on this node."""
         found = (r.log for r in self._ranks if pid in (r.pid, *processes.descendants(r.pid)))
         return next(found, None)
 
-    def ask_to_end(self) -> None:
-        """SIGTERM for the ranks and not their launcher, which would kill them as they save."""
+    def send_sigterm(self) -> None:
+        """Signal the ranks and not their launcher, which would kill them as they save."""
         everyone = census()
         ranks = [each for each in everyone if each.rank is not None] or everyone
         processes.send_signal([each.pid for each in ranks], signal.SIGTERM)
 
-    def start_guest(self, command: str, cwd: Path, env: dict[str, str]) -> subprocess.Popen[bytes]:
-        """A shell command from a launcher on another node. The caller waits for it."""
+    def start_guest(self, command: str, env: dict[str, str]) -> subprocess.Popen[bytes]:
+        """Start a shell command for a launcher on another node. The caller waits for it."""
         with self._lock:
             if self._ended:
                 raise ProcessLookupError("the attempt has ended")
             guest = subprocess.Popen(
                 [shutil.which("bash") or "sh", "-c", command],
-                cwd=cwd,
+                cwd=self._workspace.code,
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -168,7 +156,7 @@ class Ranks:
             self._guests.append(guest)
             return guest
 
-    def failures(self) -> list[Json]:
+    def failures(self) -> list[Failure]:
         self._reap_orphans()
         return [failure for rank in self._ranks if (failure := rank.failure())]
 
@@ -176,12 +164,13 @@ class Ranks:
         return all(rank.poll() == 0 for rank in self._ranks)
 
     def end(self, gently: bool) -> None:
+        """Kill every process under this agent, after a SIGTERM and a wait if `gently`."""
         with self._lock:
             self._ended = True
-        processes.end_all(offspring, _TERM_GRACE_S if gently else 0)
+        processes.end_all(offspring, self._context.job.timing.term_s if gently else 0)
         for rank in self._ranks:
             rank.poll()
-            rank.reader.join(2)
+            rank.reader.join(_PIPE_AFTER_KILL_S)
         self._reap_orphans()
 
     def _reap_orphans(self) -> None:

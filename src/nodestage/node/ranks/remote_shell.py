@@ -6,6 +6,7 @@ stdin. For any other host, the real ssh is called.
 
 from __future__ import annotations
 
+import contextlib
 import getopt
 import json
 import os
@@ -14,12 +15,20 @@ import shlex
 import shutil
 import sys
 import threading
-import time
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from nodestage.node.net import rpc
-from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.codec import decode, encode
+from nodestage.protocol.remote_shell import (
+    RunCommand,
+    ShellAnswer,
+    ShellConfig,
+    ShellExit,
+    ShellHost,
+    ShellOutput,
+)
+from nodestage.system.deadline import Deadline
 
 if TYPE_CHECKING:  # the client runs once per command, and has to start fast
     from nodestage.node.context import Context
@@ -27,18 +36,21 @@ if TYPE_CHECKING:  # the client runs once per command, and has to start fast
 
 _SSH_OPTIONS = "1246AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
 _SSH_FAILED = 255
-_READY_S = 30.0
+_CONFIG_FILE = "peers.json"
+_MOST_QUEUED, _MOST_IN_AN_ANSWER = 1000, 100
+
+_Events = queue.Queue[ShellOutput | ShellExit]
 
 
 def install(context: Context, run: Path, bundle: str) -> Path:
-    """Returns the folder to put first on PATH."""
-    folder = run / "bin"
+    """Write the `ssh` program, and return the folder to put first on PATH."""
+    folder, timing = run / "bin", context.job.timing
     folder.mkdir(0o700)
+    pairs = zip(context.job.nodes, context.network.peers, strict=True)
+    hosts = {node.name: ShellHost(peer.address, peer.port) for node, peer in pairs}
+    config = ShellConfig(context.secrets.token, hosts, timing.quick_call_s, timing.peer_silence_s)
     # In a private file and not in a variable: launchers repeat variables in their arguments.
-    peers = dict(
-        zip((node.name for node in context.job.nodes), encode(context.network.peers), strict=True)
-    )
-    (folder / "peers.json").write_text(json.dumps({"token": context.secrets.token, "peers": peers}))
+    (folder / _CONFIG_FILE).write_text(json.dumps(encode(config)))
     command = shlex.join([sys.executable, bundle, "ssh", str(folder)])
     (folder / "ssh").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     (folder / "ssh").chmod(0o700)
@@ -46,37 +58,36 @@ def install(context: Context, run: Path, bundle: str) -> Path:
 
 
 class Server:
-    def __init__(self, ranks: Ranks, cwd: Path, env: dict[str, str]) -> None:
+    """Runs launchers' commands on this node, and holds their output until it is asked for."""
+
+    def __init__(self, ranks: Ranks, env: dict[str, str], hold_s: float) -> None:
         self._ranks = ranks
-        self._cwd = cwd
         self._env = env
-        self._outputs: dict[str, queue.Queue[list[object]]] = {}
+        self._hold_s = hold_s  # how long a request waits for the command to do something
+        self._events: dict[str, _Events] = {}
 
-    def answer(self, request: Json) -> Json:
-        """The first request with an id starts its command. Each gets what has happened since."""
-        if request["id"] not in self._outputs:
-            output = self._outputs[request["id"]] = queue.Queue(1000)
-            threading.Thread(target=self._run, args=(request["run"], output), daemon=True).start()
-        output, events = self._outputs[request["id"]], []
-        try:
-            events.append(output.get(timeout=2))
-            while len(events) < 100:
-                events.append(output.get_nowait())
-        except queue.Empty:
-            pass
-        return {"events": events}
+    def answer(self, request: RunCommand) -> ShellAnswer:
+        if request.id not in self._events:
+            events = self._events[request.id] = _Events(_MOST_QUEUED)
+            threading.Thread(target=self._run, args=(request.command, events), daemon=True).start()
+        events, found = self._events[request.id], []
+        with contextlib.suppress(queue.Empty):
+            found.append(events.get(timeout=self._hold_s))
+            while len(found) < _MOST_IN_AN_ANSWER:
+                found.append(events.get_nowait())
+        return ShellAnswer(found)
 
-    def _run(self, command: str, output: queue.Queue[list[object]]) -> None:
+    def _run(self, command: str, events: _Events) -> None:
         def relay(fd: int, pipe: IO[bytes]) -> None:
             with pipe:
                 while data := os.read(pipe.fileno(), 1 << 16):
-                    output.put([fd, data.decode("latin-1")])
+                    events.put(ShellOutput(fd, data.decode("latin-1")))
 
         try:
-            guest = self._ranks.start_guest(command, self._cwd, self._env)
+            guest = self._ranks.start_guest(command, self._env)
         except OSError as error:
-            output.put([2, f"{error}\n"])
-            output.put([0, _SSH_FAILED])
+            events.put(ShellOutput(2, f"{error}\n"))
+            events.put(ShellExit(_SSH_FAILED))
             return
         errors = threading.Thread(target=relay, args=(2, guest.stderr), daemon=True)
         errors.start()
@@ -84,52 +95,51 @@ class Server:
         relay(1, guest.stdout)
         errors.join()
         code = guest.wait()
-        output.put([0, code if code >= 0 else 128 - code])
+        events.put(ShellExit(code if code >= 0 else 128 - code))
 
 
-def find_peer(host: str, peers: Json) -> Json | None:
-    """Launchers drop the user and the domain from names."""
+def find_host(wanted: str, hosts: dict[str, ShellHost]) -> ShellHost | None:
+    """Return the node that a launcher means, which may have dropped the user and the domain."""
     for shorten in (
         lambda name: name,
         lambda name: name.rpartition("@")[2],
         lambda name: name.rpartition("@")[2].partition(".")[0] if name[:1].isalpha() else name,
     ):
-        found = [peer for name, peer in peers.items() if shorten(name) == shorten(host)]
+        found = [host for name, host in hosts.items() if shorten(name) == shorten(wanted)]
         if len(found) == 1:
-            return dict(found[0])
-    return next((peer for peer in peers.values() if peer["address"] == host), None)
+            return found[0]
+    return next((host for host in hosts.values() if host.address == wanted), None)
 
 
 def main(folder: str, arguments: list[str]) -> int:
-    known = json.loads(Path(folder, "peers.json").read_text())
+    """Act as `ssh` with these arguments, and return its exit code."""
+    config = decode(ShellConfig, json.loads(Path(folder, _CONFIG_FILE).read_text()))
     try:
-        host, *rest = getopt.getopt(arguments, _SSH_OPTIONS)[1]
+        name, *rest = getopt.getopt(arguments, _SSH_OPTIONS)[1]
         words = getopt.getopt(rest, _SSH_OPTIONS)[1]  # options may follow the host too
     except (getopt.GetoptError, ValueError):
-        host, words = "", []
-    if words and (peer := find_peer(host, known["peers"])):
-        return _follow(rpc.Client(peer["address"], peer["port"], known["token"]), host, words)
+        name, words = "", []
+    if words and (host := find_host(name, config.hosts)):
+        client = rpc.Client(host.address, host.port, config.token, config.call_s)
+        return _follow(client, name, " ".join(words), Deadline(config.silence_s))
     path = os.pathsep.join(each for each in os.get_exec_path() if each != folder)
     if real := shutil.which("ssh", path=path):
         os.execv(real, [real, *arguments])
-    print(f"ssh: {host} is not one of this job's nodes", file=sys.stderr)
+    print(f"ssh: {name} is not one of this job's nodes", file=sys.stderr)
     return _SSH_FAILED
 
 
-def _follow(client: rpc.Client, host: str, words: list[str]) -> int:
-    request = {"service": "shell", "id": os.urandom(16).hex(), "run": " ".join(words)}
-    heard_at = time.monotonic()
-    while time.monotonic() - heard_at < _READY_S:
-        answer = client.exchange(request) or {}
-        if "events" not in answer:  # out of reach, or a moment behind the head in starting
-            time.sleep(0.05)
-            continue
-        heard_at = time.monotonic()
-        for fd, content in answer["events"]:
-            if fd == 0:
-                return int(content)
-            stream = (sys.stdout if fd == 1 else sys.stderr).buffer
-            stream.write(content.encode("latin-1"))
+def _follow(client: rpc.Client, name: str, command: str, silence: Deadline) -> int:
+    """Run the command on that node, print its output, and return its exit code."""
+    request = RunCommand(os.urandom(16).hex(), command)
+    # There is no answer while the node is out of reach, or a moment behind the first in starting.
+    while answer := silence.wait_for(lambda: client.ask(request)):
+        for event in answer.events:
+            if isinstance(event, ShellExit):
+                return event.code
+            stream = (sys.stdout if event.fd == 1 else sys.stderr).buffer
+            stream.write(event.data.encode("latin-1"))
             stream.flush()
-    print(f"ssh: the agent on {host} does not answer", file=sys.stderr)
+        silence.restart()
+    print(f"ssh: the agent on {name} does not answer", file=sys.stderr)
     return _SSH_FAILED

@@ -1,7 +1,7 @@
 """Copied to `sitecustomize.py` on the ranks' PYTHONPATH, so that they can be asked where they are.
 
 The handler is in C and needs no GIL, so it answers from within a collective too. The signal is one
-that is otherwise ignored. This runs under whatever Python a script uses, and so keeps to the old.
+that is otherwise ignored. This runs under a script's own Python, so it uses no recent syntax.
 """
 
 import os

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import pwd
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import nodestage
@@ -14,7 +15,11 @@ from nodestage.node.ranks import mpi, remote_shell, stacks
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.workspace import Workspace
 from nodestage.protocol import launch
-from nodestage.protocol.codec import Json
+from nodestage.protocol.attempt import Rendezvous
+from nodestage.protocol.codec import encode
+from nodestage.protocol.job import Launcher
+from nodestage.protocol.remote_shell import RunCommand
+from nodestage.protocol.replies import StagedDataset
 from nodestage.system.cgroups import usable_cpus
 from nodestage.system.files import write_json
 from nodestage.system.gpus import visible_gpus
@@ -37,86 +42,100 @@ _SLURM_NAME_OF = {
 
 
 class Starter:
+    """Works out the commands and variables of this node's ranks, and starts them."""
+
     def __init__(
         self,
         context: Context,
-        files: Workspace,
+        workspace: Workspace,
         ranks: Ranks,
-        rendezvous: Json,
-        datasets: dict[str, Json],
+        datasets: Mapping[str, StagedDataset],
     ) -> None:
-        assert context.job.training
         self._context = context
-        self._training = context.job.training
-        self._files = files
+        self._workspace = workspace
         self._ranks = ranks
-        self._rendezvous = rendezvous
         self._datasets = datasets
 
-    def start(self, master_port: int) -> None:
-        context, files, launcher = self._context, self._files, self._training.launcher
-        job, node = context.job, context.node
-        if self._training.recipe is not None:
-            folders = {"reports": str(files.reports), "logs": str(files.logs)}
-            write_json(files.recipe, {**self._training.recipe, **folders})
-        setting = self._setting(master_port)
+    def start(self, rendezvous: Rendezvous, master_port: int) -> None:
+        context, launcher = self._context, self._context.training.launcher
+        self._write_recipe()
+        setting = self._setting(rendezvous, master_port)
         base = self._base_env(setting)
-        launches = launch.launches(job, node, setting)
-        if launcher in ("mpi", "head"):
-            base = mpi.default_env(context.network, files.temporary) | base
-            base |= launch.shared_env(job, node, setting)
-            base["PATH"] = f"{remote_shell.install(context, files.root, BUNDLE)}:{base['PATH']}"
-            if "SLURM_JOB_ID" in base:  # for a site's own launcher, such as ibrun
-                ranks = [each.ranks for each in job.nodes]
-                base |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), str(sum(ranks)))
-                base["SLURM_NNODES"] = str(len(ranks))
-                base["SLURM_TASKS_PER_NODE"] = ",".join(map(str, ranks))
-            if launcher == "mpi":
-                base |= mpi.write_rank_script(files, launch.command_of(job, setting))
-                argv = mpi.mpirun(job, context.network, base) if launches else []
+        launches = launch.launches(context.job, context.node, setting)
+        if launcher.starts_from_head:
+            base = self._launcher_env(setting, base)
+            if launcher is Launcher.MPI:
+                base |= mpi.write_rank_script(
+                    self._workspace, launch.command_of(context.job, setting)
+                )
+                argv = mpi.mpirun(context.job, context.network, base) if launches else []
                 launches = [dataclasses.replace(each, argv=argv) for each in launches]
-            server = remote_shell.Server(self._ranks, files.code, base)
-            context.network.services["shell"] = server.answer
+            server = remote_shell.Server(self._ranks, base, context.job.timing.heartbeat_s)
+            context.network.serve(RunCommand, server.answer)
         for each in launches:
             env = base | each.env
-            if "SLURM_JOB_ID" in env and launcher == "torchrun":
+            if "SLURM_JOB_ID" in env and launcher is Launcher.TORCHRUN:
                 env |= {name: env[ours] for ours, name in _SLURM_NAME_OF.items()}
-            each = dataclasses.replace(each, env=env)
-            self._ranks.start(each, files.code, files.logs, context.journal, job)
+            self._ranks.start(dataclasses.replace(each, env=env))
 
-    def _setting(self, master_port: int) -> launch.Setting:
-        files, resume = self._files, self._rendezvous["resume"]
+    def _write_recipe(self) -> None:
+        """Write the job's recipe, if it has one, with what only the node knows."""
+        workspace, timing = self._workspace, encode(self._context.job.timing)
+        if recipe := self._context.training.recipe:
+            folders = {"reports": str(workspace.reports), "logs": str(workspace.logs)}
+            write_json(workspace.recipe, {**recipe, **folders, "timing": timing})
+
+    def _setting(self, rendezvous: Rendezvous, master_port: int) -> launch.Setting:
+        workspace, resume = self._workspace, rendezvous.resume
         return launch.Setting(
             python=sys.executable,
-            trainer=[BUNDLE, "trainer", str(files.recipe)],
-            datasets={name: staged["path"] for name, staged in self._datasets.items()},
-            checkpoints=str(files.checkpoints),
-            resume=str(files.checkpoints / resume["name"]) if resume else "",
-            save_flag=str(files.save_flag),
-            master_address=self._context.job.network.address or self._rendezvous["address"],
+            bundle=BUNDLE,
+            recipe=str(workspace.recipe),
+            datasets={name: staged.path for name, staged in self._datasets.items()},
+            checkpoints=str(workspace.checkpoints),
+            resume=str(workspace.checkpoints / resume.name) if resume else "",
+            save_flag=str(workspace.save_flag),
+            master_address=self._context.job.network.address or rendezvous.address,
             master_port=master_port,
-            attempt=self._rendezvous["attempt"],
+            attempt=rendezvous.attempt,
             cpus=usable_cpus(),
-            shares={n: d["share"] for n, d in self._datasets.items() if d["share"]},
+            shares={name: each.share for name, each in self._datasets.items() if each.share},
             interface=self._context.network.interface,
         )
 
+    def _launcher_env(self, setting: launch.Setting, base: dict[str, str]) -> dict[str, str]:
+        """Add what a launcher on the first node needs to start processes on the others."""
+        context, workspace = self._context, self._workspace
+        env = mpi.default_env(context.network, workspace.temporary) | base
+        env |= launch.shared_env(context.job, context.node, setting)
+        env["PATH"] = f"{remote_shell.install(context, workspace.root, BUNDLE)}:{env['PATH']}"
+        if "SLURM_JOB_ID" in env:  # for a site's own launcher, such as ibrun
+            ranks = [node.ranks for node in context.job.nodes]
+            env |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), str(sum(ranks)))
+            env["SLURM_NNODES"] = str(len(ranks))
+            env["SLURM_TASKS_PER_NODE"] = ",".join(map(str, ranks))
+        return env
+
     def _base_env(self, setting: launch.Setting) -> dict[str, str]:
-        context, files = self._context, self._files
+        context, workspace = self._context, self._workspace
         env = {**launch.default_env(context.node, setting), **os.environ}
         if "SLURM_JOB_ID" in env:
             env = {name: value for name, value in env.items() if not name.startswith(_SLURM_STEP)}
             env["SLURM_OVERLAP"] = "1"  # or a script's own srun would wait for the agents to end
-        env |= {"PWD": str(files.code), "PATH": search_path(), RUN_VARIABLE: files.root.name}
+        env |= {
+            "PWD": str(workspace.code),
+            "PATH": search_path(),
+            RUN_VARIABLE: workspace.root.name,
+        }
         # A container's random UID has no name and no home, and libraries expect both.
         try:
             pwd.getpwuid(os.getuid())
         except KeyError:
             env.setdefault("USER", f"user{os.getuid()}")
         if not os.access(env.get("HOME", ""), os.W_OK):
-            env["HOME"] = str(files.temporary)
-        if self._training.hide_gpus and visible_gpus():
+            env["HOME"] = str(workspace.temporary)
+        if context.training.hide_gpus and visible_gpus():
             env["CUDA_VISIBLE_DEVICES"] = ""
         env |= context.secrets.train_env
-        env |= stacks.prepare(files, env)
+        env |= stacks.prepare(workspace, env)
         return env | {"PYTHONPATH": f"{env['PYTHONPATH']}:{BUNDLE}"}  # for `nodestage.trainer`

@@ -1,8 +1,9 @@
-"""An attempt's files on one node, and what of them goes to `output` besides checkpoints."""
+"""An attempt's folders on one node, and the upload of its logs and metrics."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import tarfile
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from nodestage.node.archives.streams import chunks_of
 from nodestage.node.cache.scratch import OUTBOX
 from nodestage.node.transfer.tree import inside_path
-from nodestage.output.folder import METRICS, Output
+from nodestage.output.folder import METRICS, Output, logs_path
 from nodestage.protocol.codec import Json
 from nodestage.stores.base import retrying
 from nodestage.system.files import remove_tree
@@ -22,19 +23,21 @@ class Workspace:
         self.temporary = run / "tmp"
         self.code = run / "code"
         self.checkpoints = run / "checkpoints"
-        self.reports = run / "reports"  # the built-in trainer's progress, metrics and summary
+        self.reports = (
+            run / "reports"
+        )  # the ranks' progress, metrics and summary, if they write any
         self.outbox = run / OUTBOX / job_key
         self.logs = self.outbox / f".logs-{attempt:04d}"  # there, they outlive a killed agent
         self.stacks = run / "python" / "stacks"
         self.save_flag = run / "save-now"
         self.recipe = run / "recipe.json"
         self._attempt = attempt
-        self._saved: dict[Path, tuple[int, int]] = {}
+        self._uploaded: dict[Path, tuple[int, int]] = {}
         for folder in (self.code, self.checkpoints, self.logs, self.reports, self.temporary):
             folder.mkdir(parents=True, exist_ok=True)
 
     def unpack_code(self, archive: Path) -> None:
-        """The orchestrator packs plain files only."""
+        """Unpack the user's code. The flow packs plain files only."""
         with tarfile.open(archive) as tar:
             for member in tar:
                 target = self.code / inside_path(member.name)
@@ -44,28 +47,29 @@ class Workspace:
                         file.writelines(chunks_of(content))
                     target.chmod(member.mode & 0o755)
 
-    def report(self, name: str) -> Json | None:
+    def read_json(self, name: str) -> Json | None:
+        """Return what the ranks have written under this name in `reports`, if anything."""
         with contextlib.suppress(FileNotFoundError):
             record: Json = json.loads((self.reports / f"{name}.json").read_text())
             return record
         return None
 
     def drop_logs(self) -> None:
-        """Or they would be kept for delivery."""
+        """Remove the logs, so that a later run or sweep does not deliver them."""
         remove_tree(self.logs)
 
     def log_bytes(self) -> int:
         return sum(log.stat().st_size for log in self.logs.iterdir())
 
-    def save_logs(self, output: Output) -> None:
+    def upload_logs(self, output: Output) -> None:
         """Upload the logs and metrics that have changed since the last call."""
         store, attempt = output.store, self._attempt
-        files = {log: f"logs/{attempt:04d}/{log.name}" for log in self.logs.iterdir()}
+        files = {log: f"{logs_path(attempt)}/{log.name}" for log in self.logs.iterdir()}
         # All attempts write their metrics under one name.
         if (self.reports / METRICS).exists() and not output.is_superseded(attempt):
             files[self.reports / METRICS] = METRICS
         for local, remote in files.items():
             found = local.stat()
-            if self._saved.get(local) != (stamp := (found.st_size, found.st_mtime_ns)):
-                retrying(lambda local=local, remote=remote: store.put(remote, local))  # type: ignore[misc]
-                self._saved[local] = stamp
+            if self._uploaded.get(local) != (stamp := (found.st_size, found.st_mtime_ns)):
+                retrying(functools.partial(store.put, remote, local))
+                self._uploaded[local] = stamp

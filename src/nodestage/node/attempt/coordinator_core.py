@@ -1,0 +1,220 @@
+"""The coordinator's decisions: when the ranks start and stop, and when the attempt is over.
+
+It takes node states and a clock, and gives orders. `coordinator.py` does all the IO around it.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from nodestage.errors import NodestageError
+from nodestage.node.attempt.hangs import HangWatch
+from nodestage.node.attempt.node_states import NodeStates
+from nodestage.node.attempt.stopping import Stopping
+from nodestage.node.attempt.uploads import Uploads
+from nodestage.node.attempt.verdict import AttemptFacts
+from nodestage.node.checkpoints.restore import fallback_for
+from nodestage.output.logs import newest_checkpoint
+from nodestage.protocol.attempt import StopKind
+from nodestage.protocol.checkpoints import Commit, Identity, UploadError
+from nodestage.protocol.coordination import NodePhase, NodeState, Order, StopStage
+from nodestage.protocol.events import Notice
+from nodestage.protocol.job import ResolvedJob
+from nodestage.system.deadline import Clock, Deadline
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What the coordinator learns other than from the node states."""
+
+    stop_request: StopKind | None = None  # on its own node
+    lost_nodes: Collection[str] = ()  # according to the flow
+    committed: Collection[str] = ()  # ids
+    commit_error: UploadError | None = None
+    superseded: NodestageError | None = None
+
+
+@dataclass
+class Actions:
+    """What the coordinator is to do after one tick."""
+
+    notices: list[Notice] = field(default_factory=list)
+    silent_nodes: list[str] = field(default_factory=list)  # they count as lost from now on
+    damaged: Commit | None = None  # it is no longer to be named or pruned
+    start: bool = False  # find a free port, and pass it to `start`
+    commit: Commit | None = None  # its files are uploaded
+    over: bool = False  # judge `facts`, and record the result
+
+
+class CoordinatorCore:
+    """One attempt's state as the first node sees it. Only `hear`, `start` and `tick` change it."""
+
+    def __init__(
+        self,
+        job: ResolvedJob,
+        attempt: int,
+        commits: list[Commit],
+        identity: Identity,
+        clock: Clock = time.monotonic,
+    ) -> None:
+        assert job.training
+        self.nodes = NodeStates([node.name for node in job.nodes])
+        self.hangs = HangWatch(job.training, job.timing, clock)
+        self.uploads = Uploads(job, attempt, self.nodes, clock)
+        self.resume = newest_checkpoint(commits)
+        self._training, self._timing, self._clock = job.training, job.timing, clock
+        self._commits = list(commits)
+        self._identity = identity
+        self._observed = Observed()
+        self._silence = {name: Deadline(job.timing.join_s, clock) for name in self.nodes.names}
+        self._late_join = Deadline(job.timing.straggler_s, clock)  # runs once a stop is asked
+        self._real_failure = Deadline(job.timing.straggler_s, clock)  # runs once a rank fails
+        self._master_port: int | None = None
+        self._stage: StopStage | None = None
+        self._stopping: Stopping | None = None
+        self._said_saving = False
+        self._fault: NodestageError | None = None
+        self._upload_error = ""
+        if self.resume:
+            self.uploads.queue.learn_from(self.resume, self.nodes.names)
+
+    def hear(self, state: NodeState) -> Order:
+        """Take in one node's state, and return its order. A lost node stays lost."""
+        node, resume = state.node, self.resume
+        if not (lost := node in self.nodes.lost):
+            self.nodes.latest[node] = state
+            self._silence[node] = Deadline(self._timing.peer_silence_s, self._clock)
+        head = self.nodes.latest.get(self.nodes.names[0])
+        return Order(
+            resume=resume if resume and resume.id != state.resume_id else None,
+            master_port=self._master_port,
+            stop=StopStage.KILL if lost else self._stage,
+            hung=self.hangs.hung,
+            head_done=head is not None and head.phase.ranks_ended,
+            checkpoints=self.uploads.queue.orders_for(node, state.snapshots, self._identity),
+        )
+
+    def start(self, master_port: int) -> None:
+        """Order the ranks to start, and to meet at this port."""
+        self._master_port = master_port
+
+    def fail(self, fault: NodestageError) -> None:
+        """Give the attempt up, for a reason that outranks all that the nodes say."""
+        self._fault, self._stage = fault, StopStage.KILL
+
+    def tick(self, observed: Observed) -> Actions:
+        """Bring the orders up to date, and return what else is to be done."""
+        self._observed, actions = observed, Actions()
+        self._find_lost_nodes(actions)
+        self._fall_back_if_damaged(actions)
+        self._watch_for_hang(actions)
+        self._decide_stop(actions)
+        self._decide_uploads(actions)
+        actions.start = self._may_start()
+        if self.nodes.all_closed:
+            self._decide_end(actions)
+        return actions
+
+    @property
+    def facts(self) -> AttemptFacts:
+        return AttemptFacts(
+            self.nodes,
+            started=self._master_port is not None,
+            asked_to_save=self._stopping is not None,
+            stop_request=self._observed.stop_request,
+            hung_for_s=self.hangs.quiet_s if self.hangs.hung else None,
+            fault=self._observed.superseded or self._fault,
+            upload_error=self._upload_error,
+        )
+
+    def _find_lost_nodes(self, actions: Actions) -> None:
+        nodes = self.nodes
+        if self._observed.stop_request is None:
+            self._late_join.restart()
+        for name, silence in self._silence.items():
+            if (silent := silence.expired) and name not in nodes.lost:
+                actions.silent_nodes.append(name)
+            never_came = name not in nodes.latest and self._late_join.expired
+            if silent or never_came or name in self._observed.lost_nodes:
+                nodes.lost.add(name)
+
+    def _fall_back_if_damaged(self, actions: Actions) -> None:
+        """Send all the nodes back to an earlier checkpoint if any finds this one damaged."""
+        if not (damaged := self.resume) or self._stage:
+            return
+        found = (state.damaged_url for state in self.nodes.joined if state.resume_id == damaged.id)
+        if not (url := next(filter(None, found), None)):
+            return
+        self._commits.remove(damaged)
+        actions.damaged, self.resume = damaged, fallback_for(damaged, self._commits)
+        if self.resume:
+            text = f"{url} is missing or damaged; resuming from {self.resume.name} instead"
+            actions.notices.append(Notice(text, warning=True))
+            return
+        self.fail(
+            NodestageError(
+                f"{url} is missing or damaged, and there is no sound checkpoint before it. Mend "
+                f"it, or start over: remove checkpoints/{damaged.id}.json, or use --fresh."
+            )
+        )
+
+    def _watch_for_hang(self, actions: Actions) -> None:
+        if self._master_port is None or self._stage or self.nodes.ranks_ended:
+            return
+        states = self.nodes.joined
+        markers = [state.progress_marker for state in states]
+        if warning := self.hangs.tick(markers, any(state.frozen for state in states)):
+            actions.notices.append(Notice(warning, warning=True))
+        if self.hangs.may_kill(self.nodes.stacks):
+            self._stage = StopStage.KILL
+
+    def _decide_stop(self, actions: Actions) -> None:
+        nodes, states, first = self.nodes, self.nodes.joined, self.nodes.first_failure
+        requests = {state.stop_request for state in states}
+        gentle = {StopKind.CANCEL, StopKind.INTERRUPT} & {*requests, self._observed.stop_request}
+        # Ranks that a scheduler's signal reached too may have exited 0 with their work undone.
+        finished = nodes.all_succeeded and not any(state.cut_short for state in states)
+        if gentle and not (self._stage or first or finished):
+            self._stopping = Stopping(self._training, self._timing, self._clock)
+        if self._stopping and self._stage is not StopStage.KILL:
+            saving = self.uploads.queue.being_saved(nodes.candidates, self._timing.left_open_s)
+            if self._stopping.advance(bool(saving)) and not self._said_saving:
+                self._said_saving = True
+                actions.notices.append(Notice(f"waiting for {', '.join(saving)} to be complete"))
+            self._stage = self._stopping.stage
+        if first is None:
+            self._real_failure.restart()
+        if (
+            nodes.lost
+            or self._observed.superseded
+            or StopKind.ABORT in requests
+            # A rank that fails because a peer vanished may exit before that peer does.
+            or (first and (not first[1].is_secondary or self._real_failure.expired))
+            or (self._stage is StopStage.TERM and any(state.killed for state in states))
+        ):
+            self._stage = StopStage.KILL
+
+    def _decide_uploads(self, actions: Actions) -> None:
+        uploads = self.uploads
+        uploads.commit_error = self._observed.commit_error
+        warnings = uploads.advance(hung=self.hangs.hung, killing=self._stage is StopStage.KILL)
+        actions.notices += [Notice(text, warning=True) for text in warnings]
+        if checkpoint := uploads.queue.uploaded(self.nodes.snapshots):
+            if checkpoint.id in self._observed.committed:
+                uploads.queue.done(checkpoint)
+            else:
+                actions.commit = checkpoint.as_commit(self._identity)
+
+    def _may_start(self) -> bool:
+        if self._master_port is not None or self._stage:
+            return False
+        restored = {state.resume_id for state in self.nodes.joined}
+        return self.nodes.all_in(NodePhase.READY) and restored == {self.resume and self.resume.id}
+
+    def _decide_end(self, actions: Actions) -> None:
+        self._upload_error = self.uploads.hopeless_error(stopping=self._stopping is not None)
+        if self._upload_error or not self.uploads.queue.not_uploaded:
+            actions.notices += [Notice(text, warning=True) for text in self.uploads.not_kept()]
+            actions.over, self._stage = True, StopStage.KILL
