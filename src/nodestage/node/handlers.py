@@ -94,7 +94,9 @@ class Handlers:
             case steps.ReadHistory(attempt):
                 return reporting.read_history(context.open_output(), attempt, context.job.timing)
             case steps.WriteReport(attempt, html):
-                return reporting.write_report(context.open_output(), attempt, html, context.job.timing)
+                return reporting.write_report(
+                    context.open_output(), attempt, html, context.job.timing
+                )
 
             case steps.ListCache():
                 return upkeep.list_entries(context.cache)

@@ -16,7 +16,7 @@ from nodestage.protocol.attempt import (
 from nodestage.protocol.bench import Emulation, Span, StagedRead, Transfer
 from nodestage.protocol.cache import CacheListing, Eviction, Swept, Verification
 from nodestage.protocol.checks import AllReduceFigures, Check, NodeProbe
-from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.codec import encode
 from nodestage.protocol.history import OutputHistory
 from nodestage.protocol.mailbox import Message
 from nodestage.protocol.replies import (

@@ -26,7 +26,6 @@ from nodestage.system.processes import search_path
 T = TypeVar("T")
 
 
-
 def probe(job: ResolvedJob, node: Node, mailbox: Path) -> NodeProbe:
     """Describe the node's disk, CPUs and GPUs, or refuse it. Writes nothing."""
     disk = probe_disk(job, node)
