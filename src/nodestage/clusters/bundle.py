@@ -34,7 +34,7 @@ class Bundle:
 
     @functools.cached_property
     def packed(self) -> bytes:
-        """As a zip."""
+        """The bundle as a zip archive."""
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for path, content in self.files.items():

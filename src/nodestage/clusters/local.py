@@ -72,6 +72,8 @@ def state_folder() -> Path:
 
 
 class LocalCluster(Backend):
+    """Runs the agents as processes of this machine, with their mailboxes in `state_folder`."""
+
     def __init__(self, job: Job) -> None:
         spec = job.cluster
         self._state = state_folder()

@@ -17,6 +17,8 @@ _READ_WAIT_S = 0.5
 
 
 class RemoteCluster(Backend):
+    """Carries messages and events over one channel for each host."""
+
     def __init__(self, timing: Timing) -> None:
         self._timing = timing
         self._channels: dict[str, Channel] = {}

@@ -30,6 +30,8 @@ _LOGINS_AT_ONCE = 8
 
 
 class SshCluster(RemoteCluster):
+    """Runs one agent on each host, with its mailbox in the user's folder there."""
+
     def __init__(self, job: Job) -> None:
         super().__init__(job.cluster.timing)
         self._spec = spec = job.cluster

@@ -17,7 +17,7 @@ def open_output(job: Job) -> Output:
     assert job.output
     output = Output(Location(job.output, job.output_options), job.cluster.timing)
     store = output.store
-    if store.is_local and job.cluster.kind != "local" and not os.path.isdir(store.url):
+    if store.is_local and not job.cluster.traits.on_this_machine and not os.path.isdir(store.url):
         raise NodestageError(
             f"This machine does not see {store.url}. If the job has run, ask one that does."
         )

@@ -1,4 +1,4 @@
-"""The API server through the official client: plain JSON, bounded waits and sorted errors."""
+"""Calling the API server through the official client, with plain JSON and bounded waits."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import copy
 import functools
 import json
 import os
+import ssl
 import threading
 import time
+from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,13 @@ class Forbidden(NodestageError):
 
 class Conflict(NodestageError):
     """The name is taken, or the object is no longer the one that was meant."""
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and those that led to it. The client wraps them, and drops their codes."""
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 class Api:
@@ -116,10 +125,12 @@ class Api:
         status, said = getattr(error, "status", None), str(error)
         with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
             said = json.loads(error.body)["message"]  # type: ignore[attr-defined]
-        if "CERTIFICATE_VERIFY_FAILED" in said or status == 401:
+        untrusted = any(isinstance(each, ssl.SSLCertVerificationError) for each in _causes(error))
+        if untrusted or status == 401:
             return NodestageError(f"{self.server} refuses this kubeconfig ({said}). Log in again.")
         if not status or status in (408, 429) or status >= 500:
             return TransientError(f"The API server at {self.server} fails: {said}")
+        # RBAC, quotas and admission all answer 403. The words only choose the remedy.
         if status == 403 and " cannot " in said:
             return Forbidden(f"{said}. deployments/kubernetes/rbac.yaml has the rights needed.")
         kind = {403: Forbidden, 404: NotFound, 409: Conflict}.get(status, NodestageError)
@@ -176,6 +187,7 @@ class ExecPipe:
         self._socket: Any = None
         self._opened_or_closed = threading.Event()
         self._said = b""
+        self._forbidden = False
 
     def write(self, data: bytes) -> None:
         self._opened_or_closed.wait()
@@ -198,6 +210,7 @@ class ExecPipe:
                 if frame[0] in (_STDERR, _STATUS):
                     self._said = (self._said + frame[1:])[-1000:]
         except Exception as error:
+            self._forbidden = any(getattr(e, "status_code", None) == 403 for e in _causes(error))
             self._said += str(error.reason if isinstance(error, ApiException) else error).encode()
         return b""
 
@@ -210,7 +223,7 @@ class ExecPipe:
 
     def failure(self) -> NodestageError:
         said = self._said.decode(errors="replace").rpartition("-+-+-")[2].strip()
-        if b"status 403" in self._said:
+        if self._forbidden:
             return Forbidden(
                 f"This account may not exec into pods ({said}). "
                 "deployments/kubernetes/rbac.yaml has the rights needed."

@@ -32,6 +32,8 @@ _KUEUE_GROUPS = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
 
 
 class KubernetesCluster(RemoteCluster):
+    """Runs one agent in each pod, with its mailbox inside the pod."""
+
     def __init__(self, job: Job) -> None:
         super().__init__(job.cluster.timing)
         self._spec = spec = job.cluster

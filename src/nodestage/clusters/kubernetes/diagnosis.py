@@ -1,4 +1,8 @@
-"""From a pod's status and events to what the operator should know. Pure."""
+"""Finding a pod's state, with its cause and remedy, from its status and events. Pure.
+
+It goes by Kubernetes's reason codes. `Unschedulable`, `FailedMount` and `FailedCreate` each cover
+both faults that pass and faults that do not, so only there is the message read too.
+"""
 
 from __future__ import annotations
 
@@ -128,11 +132,15 @@ def _describe_end(status: Json, state: Json, record: ExitRecord | None) -> str:
     return f"its agent ended with code {ended.get('exitCode')}{': ' if said else ''}{said}"
 
 
-def _latest(events: list[Json], *reasons: str) -> str:
-    """Return the message of the newest event that has one of these reasons."""
+def _latest_event(events: list[Json], *reasons: str) -> Json:
+    """Return the newest event that has one of these reasons, or an empty one."""
     found = [event for event in events if event.get("reason") in reasons]
     found.sort(key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
-    return str(found[-1].get("message", "")) if found else ""
+    return found[-1] if found else {}
+
+
+def _latest_message(events: list[Json], *reasons: str) -> str:
+    return str(_latest_event(events, *reasons).get("message", ""))
 
 
 def _unscheduled(condition: Json, events: list[Json], may_fit: Callable[[], bool]) -> Finding:
@@ -142,7 +150,7 @@ def _unscheduled(condition: Json, events: list[Json], may_fit: Callable[[], bool
     if not said:
         return Finding(PodState.STARTING, "the pod is not scheduled yet")
     text = f"the pod cannot be scheduled: {said}"
-    if _latest(events, "TriggeredScaleUp", "Nominated"):
+    if _latest_event(events, "TriggeredScaleUp", "Nominated"):
         return Finding(PodState.STARTING, f"{text} A node is being added.", Patience.LONG)
     if re.search("unbound immediate|ephemeral volume", said):
         return Finding(
@@ -163,13 +171,13 @@ def _starting(waiting: Json, events: list[Json]) -> Finding:
     if reason in ("ErrImagePull", "ImagePullBackOff"):
         text = f"the image cannot be pulled ({reason}): {said}. {_IMAGE_REMEDY}"
         return Finding(PodState.STARTING, text, Patience.SHORT)
-    if (pulling := _latest(events, "Pulling", "Pulled", "Failed")).startswith("Pulling"):
-        return Finding(PodState.STARTING, pulling, Patience.LONG)
-    if mount := _latest(events, "FailedMount"):
+    if (pull := _latest_event(events, "Pulling", "Pulled", "Failed")).get("reason") == "Pulling":
+        return Finding(PodState.STARTING, pull.get("message", ""), Patience.LONG)
+    if mount := _latest_message(events, "FailedMount"):
         text = f"a volume cannot be mounted: {mount}. Check that its folder exists on the node."
         missing = re.search("does not exist|not a directory|not found", mount)
         return Finding(PodState.STARTING, text, Patience.SHORT if missing else Patience.USUAL)
-    failure = _latest(events, "FailedCreatePodSandBox", "FailedAttachVolume", "Failed")
+    failure = _latest_message(events, "FailedCreatePodSandBox", "FailedAttachVolume", "Failed")
     return Finding(
         PodState.STARTING, f"the pod is starting{': ' if failure else ''}{failure or said}"
     )
@@ -191,7 +199,7 @@ def diagnose_owner(owner: Json, events: list[Json]) -> Finding:
         return Finding(PodState.QUEUED, "the Job is suspended")
     if status.get("failed") or status.get("succeeded"):
         return Finding(PodState.GONE, f"its Job has ended. {said}".strip())
-    if not (refusal := _latest(events, "FailedCreate")):
+    if not (refusal := _latest_message(events, "FailedCreate")):
         return Finding(PodState.STARTING, "the pod is being created")
     text = f"the pod is refused: {refusal}"
     may_pass = re.search("exceeded quota|calling webhook", refusal)

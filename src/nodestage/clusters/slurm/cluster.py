@@ -57,6 +57,8 @@ def _secret_variables(job: Job) -> set[str]:
 
 
 class SlurmCluster(RemoteCluster):
+    """Runs the agents as steps of one Slurm job, with their mailboxes on a shared disk."""
+
     def __init__(self, job: Job) -> None:
         super().__init__(job.cluster.timing)
         self._spec = spec = job.cluster

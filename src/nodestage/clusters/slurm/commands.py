@@ -1,4 +1,7 @@
-"""Running Slurm's commands on the login host, and turning their failures into our errors."""
+"""Running Slurm's commands on the login host, and turning their failures into our errors.
+
+The commands exit with 1 whatever went wrong, so their messages have to tell the causes apart.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,8 @@ _SCANCEL_FILTERS = ("PARTITION", "STATE", "NAME")
 
 
 class SlurmCommands:
+    """Runs `sbatch`, `squeue`, `scancel` and `scontrol` through a channel."""
+
     def __init__(self, spec: Cluster, channel: Channel) -> None:
         self._spec = spec
         self._channel = channel

@@ -20,6 +20,8 @@ _SQUEUE_LEAST_S, _SQUEUE_MOST_S = 2.0, 30.0
 
 
 class Watch:
+    """Keeps one allocation's status up to date."""
+
     def __init__(
         self,
         spec: Cluster,

@@ -14,6 +14,7 @@ from nodestage.errors import NodestageError, TransientError
 from nodestage.protocol.timing import Timing
 
 _SERVER_ALIVE_COUNT = 3
+# ssh exits with 255 for every failure of its own, so only its message shows a permanent one.
 _REMEDIES = {
     "Host key verification failed": "Check its key, and accept it by running `ssh {host}` once.",
     "Permission denied|Too many authentication": "Make `ssh {host}` work with no prompt.",

@@ -29,7 +29,8 @@ Json = Dict[str, Any]
 
 GREETING = b"nodestage remote helper 1\n"
 RECORD = "allocation.json"
-PROVISIONED = "equipped"  # a folder in a mailbox whose agent has been sent its secrets
+# A folder in a mailbox whose agent has been sent its secrets. Running jobs have it by this name.
+PROVISIONED = "equipped"
 _MOST_READ_BYTES = 4 << 20
 _BUNDLE_KEPT_S = 30 * 24 * 3600
 _CLOCK_SKEW_S = 60  # how far this host's clock may be from a file server's
