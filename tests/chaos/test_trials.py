@@ -29,7 +29,7 @@ def test_a_handful_of_trials(campaign):
     assert list(campaign.leaks()) == []
 
 
-@pytest.mark.slow
+@pytest.mark.services
 def test_the_checks_find_what_is_planted(campaign):
     with Trial(campaign, draw("local", 1, "kill rank")) as trial:
         trial.prepare()

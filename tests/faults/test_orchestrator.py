@@ -1,16 +1,21 @@
 """The Prefect server and the worker die, and the flow sleeps."""
 
+import contextlib
 import json
 import os
 import signal
+import sys
 
 import pytest
 from chaos.orchestrators import Server
 
 from support import wait_for
-from support.deployed import deploy, run_deployment, worker
+from support.deployed import deploy, worker
+from support.lab import QUICK
+from support.project import Project
+from support.web import Web
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.services
 
 WAITS = """
     with open(notes / "starts", "a") as file:
@@ -18,6 +23,7 @@ WAITS = """
     (notes / f"ready-{node}").touch()
     until((notes / "go").exists)
     (checkpoints / "final").write_text("x")
+    (notes / "saved").touch()
 """
 
 
@@ -35,47 +41,79 @@ def check_trained_once(project):
     assert not list(project.scratch.glob("*/*/runs/*"))
 
 
-@pytest.fixture(scope="module")
-def migrated(tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("server") / "home")
-    server.start()
-    server.kill()
-    return server
+class HeldJob(contextlib.ExitStack):
+    """A job under the command line that stays in one phase until it is let go."""
+
+    def __init__(self, folder, phase):
+        super().__init__()
+        self.phase = phase
+        self.web = Web()
+        self.project = project = Project(folder, folder / "state")
+        self.callback(self.web.close)
+        self.callback(project.close)
+        self.web.files["f"] = bytes(1 << 20)
+        self.web.hold_after_bytes = 1000 if phase == "staging" else None
+        project.dataset(f"{self.web.url}/f").script(WAITS)
+        if phase == "allocating":
+            python = folder / "python"
+            hold = f'until [ -e "{project.notes}/go" ]; do sleep 0.2; done'
+            python.write_text(f'#!/bin/sh\n{hold}\nexec "{sys.executable}" "$@"\n')
+            python.chmod(0o755)
+            project.set(cluster={"python": "./python"})
+
+    def start(self, server):
+        env = {"PREFECT_API_URL": server.url, "NODESTAGE_STATE_DIR": str(self.project.state)}
+        self.flow = self.project.start("run", "job.yaml", env=os.environ | env)
+
+    def is_held(self):
+        assert self.flow.poll() is None, self.flow.log.read_text()
+        if self.phase == "allocating":
+            return self.project.processes()
+        if self.phase == "staging":
+            return self.web.sent_bytes
+        return (self.project.notes / "ready-a").exists()
+
+    def let_go(self):
+        self.web.hold_after_bytes = None
+        (self.project.notes / "go").touch()
 
 
-@pytest.mark.parametrize("phase", ["allocating", "staging", "training", "draining"])
-def test_with_the_server_dead_the_job_finishes_and_says_so(project, web, migrated, phase):
-    server = Server(project.folder / "server", like=migrated)
-    server.start()
-    try:
-        web.hold_after_bytes = 1000 if phase == "staging" else None
-        flow = project.start("run", "job.yaml", env={**os.environ, "PREFECT_API_URL": server.url})
-        if phase == "draining":
-            (project.notes / "go").touch()
-        reached = {
-            "allocating": project.processes,
-            "staging": lambda: web.sent_bytes,
-            "training": (project.notes / "ready-a").exists,
-            "draining": lambda: (
-                list(project.scratch.glob("*/*/runs/*/checkpoints/final")) or project.commits()
-            ),
-        }
-        wait_for(reached[phase], 240)
-    finally:
+def test_with_the_server_dead_in_any_phase_the_job_finishes_and_says_so(tmp_path):
+    """One job for each phase, under one server, since a server is slow to start."""
+    with contextlib.ExitStack() as stack:
+        phases = ("allocating", "staging", "training", "ending")
+        jobs = [stack.enter_context(HeldJob(tmp_path / phase, phase)) for phase in phases]
+        server = Server(tmp_path / "server")
+        stack.callback(server.kill)
+        server.start()
+        for job in jobs:
+            job.start(server)
+        wait_for(lambda: all(job.is_held() for job in jobs), 240, "each job's phase")
+        ending = jobs[-1].project
+        jobs[-1].let_go()
+        ending.wait_for_note("saved")
         server.kill()
-    web.hold_after_bytes = None
-    (project.notes / "go").touch()
-    code, result = project.finish(flow)
-    assert (code, result["status"]) == (0, "completed"), flow.log.read_text()
-    check_trained_once(project)
-    assert project.leftovers() == []
+        for job in jobs:
+            job.let_go()
+        for job in jobs:
+            code, result = job.project.finish(job.flow)
+            said = job.flow.log.read_text()
+            assert (code, result["status"]) == (0, "completed"), f"{job.phase}: {said}"
+            assert job.project is ending or "server has stopped answering" in said
+            check_trained_once(job.project)
+            assert job.project.leftovers() == []
 
 
+@pytest.fixture(scope="module")
+def deployed(api):
+    deploy("")
+
+
+@pytest.mark.usefixtures("deployed")
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_retry_on_a_new_worker_adopts_the_job_of_a_killed_one(project, api, number):
-    deploy("")
+    run = api.start("train", job=str(project.file))
     with worker(project.folder) as first:
-        run = run_deployment("train", f"job={project.file}")
         wait_for((project.notes / "ready-a").exists, 240)
         os.killpg(first.pid, number)
         first.wait(120)
@@ -89,7 +127,7 @@ def test_a_retry_on_a_new_worker_adopts_the_job_of_a_killed_one(project, api, nu
 
 @pytest.mark.parametrize("swept", [False, True])
 def test_a_flow_that_sleeps_through_the_job_s_end_reports_its_success(project, api, swept):
-    flow = project.start("run", "job.yaml")
+    flow = project.set(cluster=QUICK).start("run", "job.yaml")
     project.wait_for_note("ready-a")
     flow.send_signal(signal.SIGSTOP)
     (project.notes / "go").touch()

@@ -23,6 +23,7 @@ from nodestage.protocol.steps import EvictCache, Stage
 from nodestage.system.parallel import within
 from nodestage.system.redaction import Scrubber
 from support import read_tree, write_tree
+from support.lab import QUICK
 from support.native import compile_library
 from support.records import candidate, claim_record
 
@@ -49,11 +50,11 @@ OUTAGE = """
 
 
 @pytest.mark.usefixtures("api")
-@pytest.mark.parametrize("by", ["sweep", pytest.param("run", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("by", ["sweep", pytest.param("run", marks=pytest.mark.services)])
 def test_the_backlog_is_bounded_and_the_newest_is_delivered_later(project, by):
     from nodestage.flows import sweep
 
-    project.set(cluster={"nodes": "a:1,b:1"})
+    project.set(cluster={"nodes": "a:1,b:1", **QUICK})
     project.script(OUTAGE)
     with pytest.raises(NodestageError, match=r"could not be saved.*are kept in"):
         project.train()

@@ -21,6 +21,7 @@ from nodestage.protocol.timing import Timing
 from nodestage.spec import load_job
 from nodestage.system.files import Lock
 from support import read_tree, wait_for, write_tree
+from support.lab import QUICK, QUICK_TIMING
 from support.records import candidate
 
 WAITS = """
@@ -116,10 +117,13 @@ def test_a_failure_during_a_cancel_is_a_cancel_and_inherited_secrets_are_masked(
 
 
 @pytest.mark.usefixtures("api")
-@pytest.mark.parametrize("late_s", [1, pytest.param(70, marks=pytest.mark.slow)])
-def test_a_warm_node_waits_for_one_that_is_still_staging(project, late_s):
+@pytest.mark.parametrize(
+    ("keys", "late_s"),
+    [({}, 1), pytest.param(QUICK, QUICK_TIMING.idle_exit_s + 3, marks=pytest.mark.services)],
+)
+def test_a_warm_node_waits_for_one_that_is_still_staging(project, keys, late_s):
     project.dataset(write_tree(project.folder / "source", {"f": "1"})).stage()
-    project.set(cluster={"nodes": "a:1,b:1"}).script(WAITS)
+    project.set(cluster={"nodes": "a:1,b:1", **keys}).script(WAITS)
     (project.notes / "go").touch()
     own = project.scratch / f"b/nodestage-{os.geteuid()}"
     own.mkdir(0o700, parents=True)

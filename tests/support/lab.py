@@ -14,7 +14,8 @@ from support import ROOT, wait_for
 from support.project import Project
 
 # For the `cluster` block of a test that waits for one of the job's time limits.
-QUICK = {"time_scale": 0.25}
+# TEST_TIME_SCALE=1 runs those tests with the limits that users get.
+QUICK = {"time_scale": float(os.environ.get("TEST_TIME_SCALE", 0.25))}
 QUICK_TIMING = Timing().scaled(QUICK["time_scale"])
 SAMPLE = ROOT / "src/nodestage/demo/fashion-mnist-sample.tar.xz"
 _PRELUDE = """\

@@ -1,4 +1,4 @@
-"""Faults that take a minute or so to play out, on local nodes. With -s, they print their times."""
+"""Faults that last until a time limit expires, on local nodes. With -s, they print their times."""
 
 import os
 import signal
@@ -8,10 +8,11 @@ import pytest
 
 from nodestage.report.observer import observed_by
 from support import wait_for
+from support.lab import QUICK, QUICK_TIMING
 from support.losses import Stopwatch
 from support.servers import s3_server
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("api")]
+pytestmark = [pytest.mark.services, pytest.mark.usefixtures("api")]
 
 SAVES_SLOWLY = """
     import signal
@@ -19,7 +20,7 @@ SAVES_SLOWLY = """
         (checkpoints / "saved").mkdir(exist_ok=True)
         with open(checkpoints / "saved" / node, "w") as file:
             for _ in range(45):
-                file.write("."), file.flush(), time.sleep(1)
+                file.write("."), file.flush(), time.sleep(float(sys.argv[2]) / 45)
         sys.exit()
     if resume:
         (notes / node).write_text(str([len(p.read_text()) for p in Path(resume).iterdir()]))
@@ -31,9 +32,16 @@ SAVES_SLOWLY = """
 """
 
 
+@pytest.fixture
+def project(project):
+    return project.set(cluster=QUICK)
+
+
 @pytest.mark.parametrize("told_by", ["flag", "sigterm"])
-def test_a_preemption_waits_for_a_save_of_45_s_and_the_job_resumes_from_it(project, told_by):
-    project.set(cluster={"nodes": "a:1,b:1"}).script(SAVES_SLOWLY, told_by)
+def test_a_preemption_waits_for_a_slow_save_and_the_job_resumes_from_it(project, told_by):
+    saving_s = QUICK_TIMING.silence_s + 1  # also longer than `stop_grace`, twice over
+    project.set(cluster={"nodes": "a:1,b:1"})
+    project.script(SAVES_SLOWLY, told_by, str(saving_s), stop_grace=saving_s / 3)
     flow = project.start("run", "job.yaml")
     for node in "ab":
         project.wait_for_note(f"ready-{node}")
@@ -66,7 +74,8 @@ def test_a_frozen_rank_or_agent_is_named_by_default(project, victim, node):
 
 
 def test_a_quiet_step_is_no_hang_by_default(project):
-    assert project.script("time.sleep(70)").train()["status"] == "completed"
+    quiet_s = QUICK_TIMING.frozen_s * 1.5
+    assert project.script(f"time.sleep({quiet_s})").train()["status"] == "completed"
 
 
 def test_a_store_that_freezes_holds_up_no_step_and_sweep_delivers_the_newest(project, tmp_path):
@@ -78,7 +87,7 @@ def test_a_store_that_freezes_holds_up_no_step_and_sweep_delivers_the_newest(pro
             """
             (notes / "ready").touch()
             until((notes / "go").exists)
-            for step in range(1, 31):
+            for step in range(1, 13):
                 (checkpoints / f"step-{step}").write_text(str(step))
                 (checkpoints / f"step-{step - 2}").unlink(missing_ok=True)
                 time.sleep(1)
@@ -96,5 +105,5 @@ def test_a_store_that_freezes_holds_up_no_step_and_sweep_delivers_the_newest(pro
         assert "could not be saved" in project.finish(flow)[1]["error"]
         assert len(list(project.scratch.glob("*/*/undelivered/*/*/step-*"))) <= 3
         os.kill(s3.pid, signal.SIGCONT)
-        assert sweep(str(project.file))["delivered"][-1].endswith("/step-30")
-        assert any(key.endswith("/step-30") for key in s3.keys("out/checkpoints"))
+        assert sweep(str(project.file))["delivered"][-1].endswith("/step-12")
+        assert any(key.endswith("/step-12") for key in s3.keys("out/checkpoints"))
