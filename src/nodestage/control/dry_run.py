@@ -9,6 +9,7 @@ import yaml
 from nodestage.control.plan import Plan, plan_staging_apart
 from nodestage.protocol import launch
 from nodestage.protocol.codec import Json
+from nodestage.protocol.command import misspelt_counts
 from nodestage.system.redaction import Scrubber
 from nodestage.system.units import format_size
 
@@ -64,8 +65,12 @@ def as_text(description: Json) -> str:
     if description["secrets"]:
         notes.append(f"Variables sent as secrets: {', '.join(description['secrets'])}")
     if ranks := description["ranks"]:
+        command = description["job"]["training"]["command"] or []
         lines = (f"{r['node']}, rank {r['rank']}: {shlex.join(r['command'])}" for r in ranks)
         notes.append("Started once the data is staged:\n" + "\n".join(lines))
+        if groups := [shlex.join(item) for item in command if isinstance(item, list)]:
+            notes.append("Left out while a placeholder in it is empty:\n" + "\n".join(groups))
+        notes += filter(None, [misspelt_counts(command, description["job"]["datasets"])])
     comments = (f"# {line}".rstrip() for line in "\n\n".join(notes).splitlines())
     submitted = filter(None, (description["submit_first"], description["submit"]))
     return "\n".join([*(text.rstrip() for text in submitted), "", *comments])

@@ -176,6 +176,8 @@ def _training(job: Job, train: Train, layout: ClusterLayout) -> Training:
         stop_grace_s=grace_s if train.stop_grace is None else train.stop_grace,
         hang_timeout_s=train.hang_timeout,
         program=program,
+        checkpoint_pattern=train.checkpoint_pattern,
+        checkpoint_marker=train.checkpoint_marker,
     )
 
 

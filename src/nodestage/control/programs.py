@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from nodestage.protocol.codec import Json
+from nodestage.protocol.command import Command
 from nodestage.protocol.job import PreCheck, Program, Requirements
 from nodestage.protocol.timing import Timing
 
@@ -17,7 +18,7 @@ _TRAINER_REQUIREMENTS = Requirements(
 )
 
 
-def script_program(command: list[str]) -> Program:
+def script_program(command: Command) -> Program:
     return Program(identity={"model": None, "command": command})
 
 

@@ -10,10 +10,13 @@ from typing import Any
 
 from nodestage.protocol.checkpoints import Identity
 from nodestage.protocol.codec import Json, decode, digest, encode, require_version
+from nodestage.protocol.command import Command
 from nodestage.protocol.timing import Timing
 from nodestage.system.redaction import named_secrets
 
 JOB_FORMAT = 1
+# Unset, these are no part of a job's digest, which therefore stays what it was in that release.
+_TRAINING_KEYS_SINCE_0_1 = ("checkpoint_pattern", "checkpoint_marker")
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ class Program:
 class Training:
     """What the ranks run, and how they are started, watched and stopped."""
 
-    command: list[str] | None
+    command: Command | None
     recipe: Json | None  # settings that are handed to the ranks in a file
     launcher: Launcher
     device: Device
@@ -106,6 +109,8 @@ class Training:
     stop_grace_s: float
     hang_timeout_s: float | None = None  # 0 for never; None leaves it to `program`
     program: Program = field(default_factory=Program)
+    checkpoint_pattern: str | None = None  # a glob from `{checkpoints}`, with no empty part or `.`
+    checkpoint_marker: str | None = None  # a glob for a file's name
 
 
 @dataclass(frozen=True)
@@ -146,6 +151,9 @@ class ResolvedJob:
         if self.training:
             del record["training"]["hang_timeout_s"]
             del record["training"]["program"]  # it follows from the rest
+            for key in _TRAINING_KEYS_SINCE_0_1:
+                if record["training"][key] is None:
+                    del record["training"][key]
         return digest(record)
 
     def to_json(self) -> Json:

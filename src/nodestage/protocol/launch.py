@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from nodestage.protocol.command import fill_in
 from nodestage.protocol.job import Launcher, Node, ResolvedJob
-
-RESERVED_NAMES = ("checkpoints", "resume", "hosts")
 
 
 @dataclass(frozen=True)
@@ -44,17 +43,12 @@ def share_variable(dataset: str) -> str:
     return data_variable(dataset).replace("_DATA_", "_SHARE_", 1)
 
 
-def fill_in(argument: str, values: dict[str, str]) -> str:
-    """Replace known `{names}` in one pass. Other braces, and the values, stay as they are."""
-    return re.sub(r"\{([^{}]+)\}", lambda match: values.get(match[1], match[0]), argument)
-
-
 def launches(job: ResolvedJob, node: Node, setting: Setting) -> list[Launch]:
     """Return what this node starts. The default sets torchrun's variables, and needs no torch."""
     assert job.training is not None
     index = _index_of(job, node)
     first_rank = sum(other.ranks for other in job.nodes[:index])
-    argv, env = command_of(job, setting), shared_env(job, node, setting)
+    argv, env = command_of(job, node, setting), shared_env(job, node, setting)
     if job.training.launcher is Launcher.MPI:
         argv = ["mpirun", "-np", str(sum(n.ranks for n in job.nodes)), "-H", hosts_of(job), *argv]
     if job.training.launcher is not Launcher.TORCHRUN:
@@ -95,18 +89,22 @@ def hosts_of(job: ResolvedJob) -> str:
     return ",".join(f"{node.name}:{node.ranks}" for node in job.nodes)
 
 
-def command_of(job: ResolvedJob, setting: Setting) -> list[str]:
+def command_of(job: ResolvedJob, node: Node, setting: Setting) -> list[str]:
     assert job.training is not None
     if entry := job.training.program.bundle_entry:
         return [setting.python, setting.bundle, entry, setting.recipe]
     assert job.training.command
     values = {
+        "cluster.nodes": str(len(job.nodes)),
+        "cluster.ranks": str(sum(each.ranks for each in job.nodes)),
+        "node.ranks": str(node.ranks),
+        "node.index": str(_index_of(job, node)),
         **setting.datasets,
         "checkpoints": setting.checkpoints,
         "resume": setting.resume,
         "hosts": hosts_of(job),
     }
-    program, *arguments = (fill_in(argument, values) for argument in job.training.command)
+    program, *arguments = fill_in(job.training.command, values)
     return [setting.python if program == "python" else program, *arguments]
 
 

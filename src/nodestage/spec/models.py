@@ -12,6 +12,8 @@ from nodestage.spec.cluster import Cluster
 from nodestage.spec.recipe import Count, RecipeKeys
 from nodestage.spec.values import (
     Block,
+    CheckpointMarker,
+    CheckpointPattern,
     Command,
     Expanded,
     Name,
@@ -59,7 +61,8 @@ class Origin(Block):
 
 class Train(RecipeKeys):
     command: Command | None = None
-    """Your own script, in the built-in trainer's place."""
+    """Your own script, in the built-in trainer's place. A list within it is left out when a
+    placeholder in that list is empty."""
     code: Name | None = None
     """A folder that is shipped to every node, and is the working directory there."""
     code_exclude: Words = []
@@ -74,6 +77,12 @@ class Train(RecipeKeys):
     """How often a failed attempt is started again from its newest checkpoint."""
     keep_checkpoints: Positive | None = None
     """Prune all but the newest N of each series of names. Default: keep all."""
+    checkpoint_pattern: CheckpointPattern | None = None
+    """Which paths under `{checkpoints}` are a script's checkpoints: `run/*/epoch-*.pt`. `*` stays
+    within a folder, and `**` is any number of folders. Default: all that lies directly there."""
+    checkpoint_marker: CheckpointMarker | None = None
+    """The name, or a glob, of the file that a script writes last. It alone then decides that a
+    checkpoint is whole."""
     checkpoint_settle: Annotated[Seconds, Field(gt=0)] = 2.0
     """How long a script's checkpoint must stand closed and unchanged to count as complete."""
     stop_grace: Seconds | None = None

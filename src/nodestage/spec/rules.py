@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator
 
 from nodestage.protocol.codec import Json
-from nodestage.protocol.launch import RESERVED_NAMES, data_variable
+from nodestage.protocol.command import COUNT_NAMES, RESERVED_NAMES, Command, names_in, words_of
+from nodestage.protocol.launch import data_variable
 from nodestage.spec.cluster_rules import broken_cluster_rules
 from nodestage.spec.document import KeyPath
 from nodestage.spec.models import Job, Train
@@ -20,7 +21,9 @@ def broken_rules(job: Job, folder: str, *, training: bool) -> Iterator[Problem]:
     yield from _datasets(job)
     yield from ((("cluster", key), text) for key, text in broken_cluster_rules(job.cluster))
     if job.train:
-        yield from _script(job.train, folder) if job.train.command else _trainer(job, job.train)
+        yield from (
+            _script(job, job.train, folder) if job.train.command else _trainer(job, job.train)
+        )
     if job.output:
         yield from _store(job.output, ("output",), job.output_options, ("output_options",))
     if not training:
@@ -70,19 +73,35 @@ def _store(url: str, at: KeyPath, options: Json, options_at: KeyPath) -> Iterato
             yield at, f"{scheme}:// is not a known kind of URL. Did you mean {guess}://?"
 
 
-def _script(train: Train, folder: str) -> Iterator[Problem]:
+def _script(job: Job, train: Train, folder: str) -> Iterator[Problem]:
     assert train.command
+    yield from _groups(train.command, [*job.datasets, *RESERVED_NAMES, *COUNT_NAMES])
     for key in sorted(train.model_fields_set & RecipeKeys.model_fields.keys() - {"dataset"}):
         yield ("train", key), "only the built-in trainer reads this; pass it in `command` instead"
     if not train.code:
-        for word in train.command[:2]:
+        for word in words_of(train.command)[:2]:
             if not os.path.isabs(word) and os.path.isfile(os.path.join(folder, word)):
                 yield ("train", "command"), f"{word} would not reach the nodes; add `code: .`"
+
+
+def _groups(command: Command, known: list[str]) -> Iterator[Problem]:
+    """Refuse a group that could never be left out. Most likely its placeholder is misspelt."""
+    for index, group in enumerate(command):
+        if isinstance(group, list) and not set(names := names_in(group)) & set(known):
+            guess = next(filter(None, (nearest(name, known) for name in names)), None)
+            text = "a list here is left out when a placeholder in it is empty, and this has none"
+            advice = (
+                f". Did you mean {{{guess}}}?"
+                if guess
+                else "; remove its brackets, or put quotes around them if they are text"
+            )
+            yield ("train", "command", index), text + advice
 
 
 def _trainer(job: Job, train: Train) -> Iterator[Problem]:
     ranks = sum(job.cluster.ranks_by_node().values())
     cuda = train.device == "cuda" or (train.device == "auto" and job.cluster.gpus is not False)
     yield from broken_recipe_rules(train, list(job.datasets), ranks, cuda)
-    if train.launcher != "torchrun":
-        yield ("train", "launcher"), "this is for your own `command`; remove it"
+    for key in ("launcher", "checkpoint_pattern", "checkpoint_marker"):
+        if getattr(train, key) != Train.model_fields[key].default:
+            yield ("train", key), "this is for your own `command`; remove it"

@@ -31,7 +31,8 @@ def job_schema() -> dict[str, Any]:
     # YAML's numbers and truth values, as in `[train.py, --epochs, 3]`, are taken for their text.
     scalar = {"type": ["string", "number", "boolean"]}
     train = schema["$defs"]["Train"]["properties"]
-    train["command"]["anyOf"].append({"type": "array", "items": scalar})
+    argument = {"anyOf": [scalar, {"type": "array", "items": scalar, "minItems": 1}]}
+    train["command"]["anyOf"].append({"type": "array", "items": argument})
     train["env"]["patternProperties"] = dict.fromkeys(train["env"]["patternProperties"], scalar)
     return {"$schema": _AsWritten.schema_dialect, **schema, "title": "A nodestage job"}
 

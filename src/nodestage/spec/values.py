@@ -85,12 +85,51 @@ def parse_nodes(value: Any) -> int | dict[str, int | None]:
 
 
 def _command(value: Any) -> Any:
+    if isinstance(value, list):
+        _check_groups(value)
     if not isinstance(value, str):
         return value
     words = shlex.split(value.replace("\\\n", " "))
     if any(word in _SHELL_SYNTAX for word in words):
         raise ValueError('no shell runs this; for shell syntax write [bash, -c, "..."]')
     return words
+
+
+def _check_groups(command: list[Any]) -> None:
+    if command and isinstance(command[0], list):
+        raise ValueError("the program cannot be left out; take it out of the inner list")
+    for number, item in enumerate(command, 1):
+        if item == []:
+            raise ValueError(f"item {number} is an empty list; remove it, or write '[]' for text")
+        for word in item if isinstance(item, list) else [item]:
+            if isinstance(word, list):
+                raise ValueError(f"item {number} has a list within a list; put them side by side")
+            if not isinstance(word, str):
+                raise ValueError(f"item {number} must be text; put quotes around it")
+            _no_nul(word)
+
+
+def _checkpoint_pattern(text: str) -> str:
+    if text.startswith(("/", "~", "{checkpoints}")) or "://" in text or ".." in text.split("/"):
+        raise ValueError("this is a path within {checkpoints}; write it from there, like run/*.pt")
+    parts = [part for part in _no_braces(text).split("/") if part not in ("", ".")]
+    if any("**" in part and part != "**" for part in parts):
+        raise ValueError("** stands for whole folders; put slashes around it, like **/*.ckpt")
+    if not parts or parts[-1] == "**":
+        raise ValueError("this must end in a checkpoint's own name, like **/step-*")
+    return "/".join(parts)
+
+
+def _checkpoint_marker(text: str) -> str:
+    if "/" in text or "**" in text or text in (".", ".."):
+        raise ValueError("this is a file's name, without its folder, like done or *.index")
+    return _no_braces(text)
+
+
+def _no_braces(glob: str) -> str:
+    if re.search(r"\{.*\}", glob):
+        raise ValueError("braces have no meaning here; write * for the part that varies")
+    return glob
 
 
 def _listed(value: Any) -> Any:
@@ -157,5 +196,7 @@ TimeLimit = Annotated[float, BeforeValidator(lambda v: parse_slurm_time(str(v)))
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), Field(gt=0)]
 Seconds = Annotated[float, BeforeValidator(lambda value: parse_seconds(str(value)))]
 Nodes = Annotated[int | dict[str, int | None], BeforeValidator(parse_nodes)]
-Command = Annotated[list[Text], BeforeValidator(_command), Field(min_length=1)]
+Command = Annotated[list[Text | list[Text]], BeforeValidator(_command), Field(min_length=1)]
+CheckpointPattern = Annotated[Line, AfterValidator(_checkpoint_pattern)]
+CheckpointMarker = Annotated[Line, AfterValidator(_checkpoint_marker)]
 Words = Annotated[list[Text], BeforeValidator(_listed)]

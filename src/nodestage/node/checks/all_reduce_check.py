@@ -12,6 +12,7 @@ from nodestage.node.ranks.starter import BUNDLE, Starter
 from nodestage.node.ranks.workspace import Workspace
 from nodestage.protocol.attempt import Rendezvous
 from nodestage.protocol.codec import Json
+from nodestage.protocol.command import Command
 from nodestage.protocol.job import Launcher, Program
 from nodestage.system.deadline import Deadline
 
@@ -20,7 +21,13 @@ def run_all_reduce(context: Context, master_port: int) -> Json | None:
     """Run it, and return the figures on the first node. Under mpirun, others wait to be stopped."""
     launcher = Launcher.MPI if context.training.launcher is Launcher.MPI else Launcher.TORCHRUN
     workspace = Workspace(context.run_folder(), "doctor", 0)
-    command = ["python", BUNDLE, "all-reduce", launcher.value, str(workspace.reports / "sum.json")]
+    command: Command = [
+        "python",
+        BUNDLE,
+        "all-reduce",
+        launcher.value,
+        str(workspace.reports / "sum.json"),
+    ]
     training = replace(
         context.training, command=command, recipe=None, launcher=launcher, program=Program()
     )

@@ -17,6 +17,7 @@ from nodestage.node.ranks.workspace import Workspace
 from nodestage.protocol import launch
 from nodestage.protocol.attempt import Rendezvous
 from nodestage.protocol.codec import encode
+from nodestage.protocol.command import misspelt_counts
 from nodestage.protocol.job import Launcher
 from nodestage.protocol.remote_shell import RunCommand
 from nodestage.protocol.replies import StagedDataset
@@ -58,6 +59,10 @@ class Starter:
 
     def start(self, rendezvous: Rendezvous, master_port: int) -> None:
         context, launcher = self._context, self._context.training.launcher
+        if context.index == 0 and (
+            warning := misspelt_counts(context.training.command or [], self._datasets)
+        ):
+            context.journal.notice(warning, warning=True)
         self._write_recipe()
         setting = self._setting(rendezvous, master_port)
         base = self._base_env(setting)
@@ -66,7 +71,7 @@ class Starter:
             base = self._launcher_env(setting, base)
             if launcher is Launcher.MPI:
                 base |= mpi.write_rank_script(
-                    self._workspace, launch.command_of(context.job, setting)
+                    self._workspace, launch.command_of(context.job, context.node, setting)
                 )
                 argv = mpi.mpirun(context.job, context.network, base) if launches else []
                 launches = [dataclasses.replace(each, argv=argv) for each in launches]
