@@ -63,7 +63,7 @@ class Loader:
             tuning=tuning,
             size_hint=largest_size(index) if tuning.decodes_on_gpu else (0, 0),
         )
-        weakref.finalize(self, _stop, self._pipeline, in_flight)
+        weakref.finalize(self, _stop, self._pipeline, reader, in_flight)
 
     def take(self) -> DeviceBatch:
         """Return the next batch."""
@@ -109,6 +109,11 @@ def _raise_for_bad_image(index: SampleIndex, samples: Iterable[int]) -> None:
             ) from None
 
 
-def _stop(pipeline: Any, in_flight: object) -> None:
-    """Stop DALI's threads. Holding `in_flight` keeps its memory alive until they have stopped."""
+def _stop(pipeline: Any, reader: Reader, in_flight: object) -> None:
+    """Stop DALI's threads, and then the reader.
+
+    Holding `in_flight` keeps its memory alive until they have stopped. The pipeline refers to the
+    reader and to itself, so left alone the reader's processes would wait for a garbage collection.
+    """
     getattr(pipeline, "_shutdown", lambda: None)()
+    reader.close()

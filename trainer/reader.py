@@ -56,7 +56,11 @@ class Reader:
         workers = [_Worker(self._memory_fd) for _ in range(_WORKERS)]
         for worker in workers:
             self._idle.put(worker)
-        weakref.finalize(self, _close, os.getpid(), workers, self._memory_fd)
+        self._finalizer = weakref.finalize(self, _close, os.getpid(), workers, self._memory_fd)
+
+    def close(self) -> None:
+        """End the worker processes. Batches that were taken stay readable."""
+        self._finalizer()
 
     def take(self) -> EncodedBatch:
         """Return the next batch, and start reading those after it."""

@@ -1,5 +1,6 @@
 """Reading batches through worker processes."""
 
+import gc
 import itertools
 import os
 import random
@@ -10,9 +11,11 @@ import numpy as np
 import pytest
 
 from nodestage.errors import NodestageError, TransientError
+from nodestage.trainer import ImageLoader
 from nodestage.trainer.order import Batch
 from nodestage.trainer.reader import Reader
 from support import wait_for
+from support.data import write_pictures
 
 
 class Ranges:
@@ -71,6 +74,17 @@ def test_workers_outlast_a_warning_signal_and_end_with_their_reader():
     assert workers and {bytes(reader.take().images[0]) for _ in range(10)} == {b'"""'}
     del reader
     wait_for(lambda: not workers & children(), 20, "the workers to end")
+
+
+def test_a_loader_that_is_dropped_ends_its_workers_with_no_garbage_collection(tmp_path, request):
+    loader = ImageLoader(write_pictures(tmp_path, 8, 1), batch_size=2, image_size=8, device="cpu")
+    before = children()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    next(iter(loader))
+    workers = children() - before
+    del loader
+    assert workers and not workers & children()
 
 
 def test_a_killed_worker_is_an_error_that_a_restart_may_mend():
