@@ -1,7 +1,7 @@
 """The trainer beside its peers: `python benchmarks/trainer_speed.py [--photos FOLDER] [NAME...]`.
 
 It needs no pytest, and `checkpoint` and `steps` need only torch and torchvision. It uses a GPU if
-there is one. Figures are printed, and go into results.json.
+there is one. Figures are printed, and go into results.json, or the copy of it that RESULTS names.
 """
 
 import argparse
@@ -39,7 +39,7 @@ from nodestage.trainer.recipe import Position
 from nodestage.trainer.saver import Saver
 from nodestage.trainer.signature import DataSignature
 
-RESULTS = Path(__file__).with_name("results.json")
+RESULTS = Path(os.environ.get("RESULTS") or Path(__file__).with_name("results.json"))
 REPEATS = int(os.environ.get("REPEATS", "5"))
 CORES = len(os.sched_getaffinity(0))
 CUDA = torch.cuda.is_available()
@@ -315,8 +315,11 @@ def main():
     arguments = parser.parse_args()
     has_dali = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
     for name in arguments.names or benchmarks:
-        if name in ("images", "shards", "feed") and not (arguments.photos and has_dali):
-            print(f"{name}: not measured, as it needs DALI and --photos")
+        if name in ("images", "shards", "feed") and not has_dali:
+            print(f"{name}: not measured, as it needs DALI")
+            continue
+        if name in ("images", "shards") and not arguments.photos:
+            print(f"{name}: not measured, as it needs --photos")
             continue
         with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp")) as work:
             found = benchmarks[name](arguments.photos, Path(work))
