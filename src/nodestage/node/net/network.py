@@ -6,12 +6,10 @@ import contextlib
 import fcntl
 import socket
 import struct
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nodestage.node.net import rpc
-from nodestage.protocol.codec import Json
 from nodestage.protocol.mailbox import ANY_ADDRESS
 from nodestage.protocol.peers import GetIndex
 from nodestage.protocol.replies import Interface, Listening, Peer
@@ -50,13 +48,11 @@ class Network:
 
     def __init__(self, address: str, index: int, token: str, timing: Timing) -> None:
         self.peers: list[Peer] = []  # by node
-        self.services: dict[str, Callable[[Json], Json]] = {}
         self._bind = "" if address == ANY_ADDRESS else address
         self._index = index
         self._token = token
         self._timing = timing
         self._services = rpc.Services()
-        self._services.untyped = self._answer
         self.serve = self._services.add
         self.serve(GetIndex, lambda request: index)
 
@@ -75,11 +71,6 @@ class Network:
         server = rpc.listen(self._bind, self._token, self._services, self._timing)
         usable = [each for each in interfaces() if self._bind in ("", each.address)]
         return Listening(server.server_address[1], usable)
-
-    def _answer(self, request: Json) -> Json:
-        if service := self.services.get(request.get("service", "")):
-            return service(request)
-        return {}
 
     def ask_self(self, request: Request[R]) -> R:
         """Answer a request that has no body, with no connection: this node may not be listening."""

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from nodestage.protocol.codec import Json, decode, encode
+from nodestage.protocol.codec import decode, encode
 from nodestage.protocol.requests import Request
 
 if TYPE_CHECKING:  # the remote shell's client has to start fast
@@ -24,9 +24,6 @@ if TYPE_CHECKING:  # the remote shell's client has to start fast
 R = TypeVar("R")
 Q = TypeVar("Q", bound=Request[Any])
 
-# In an answer, this key holds chunks of bytes to send after the line.
-BODY = "body"
-_TIMEOUT_S = 10.0
 _NONCE_BYTES = 32
 _LONGEST_LINE = 64 << 20
 _CHUNK_BYTES = 1 << 20
@@ -48,7 +45,6 @@ class Services:
     """The requests that a server answers, each with its handler."""
 
     def __init__(self) -> None:
-        self.untyped: Callable[[Json], Json] = lambda request: {}
         self._handlers: dict[str, tuple[type[Request[Any]], Callable[[Any], object]]] = {}
 
     def add(self, kind: type[Q], handler: Callable[[Q], object]) -> None:
@@ -64,24 +60,13 @@ class Services:
 
     def answer(self, line: bytes) -> tuple[object, Iterable[bytes]]:
         """Return the encoded reply and its body. A request that has no handler yet gets None."""
-        if isinstance(message := json.loads(line), dict):
-            untyped = dict(self.untyped(message))
-            return untyped, untyped.pop(BODY, ())
-        name, fields = message
+        name, fields = json.loads(line)
         if name not in self._handlers:
             return None, ()
         reply = self.call(decode(self._handlers[name][0], fields))
         if isinstance(reply, WithBody):
             return encode(reply.reply), reply.chunks
         return encode(reply), ()
-
-
-def serve(address: str, token: str, answer: Callable[[Json], Json]) -> socketserver.TCPServer:
-    from nodestage.protocol.timing import Timing
-
-    services = Services()
-    services.untyped = answer
-    return listen(address, token, services, Timing())
 
 
 def listen(address: str, token: str, services: Services, timing: Timing) -> socketserver.TCPServer:
@@ -116,7 +101,7 @@ def listen(address: str, token: str, services: Services, timing: Timing) -> sock
 class Client:
     """One connection to a server, made on first use and again after a failure."""
 
-    def __init__(self, address: str, port: int, token: str, timeout_s: float = _TIMEOUT_S) -> None:
+    def __init__(self, address: str, port: int, token: str, timeout_s: float) -> None:
         self.own_address = ""  # the one by which this host was last seen to reach the peer
         self._peer = (address, port)
         self._timeout_s = timeout_s
@@ -126,12 +111,12 @@ class Client:
 
     def ask(self, request: Request[R]) -> R | None:
         """Return the reply, or None if the peer is out of reach or does not serve this yet."""
-        answer = self.exchange([request.name, encode(request)])
+        answer = self._exchange([request.name, encode(request)])
         reply: R | None = None if answer is None else decode(request.reply_type, answer)
         return reply
 
-    def exchange(self, request: object) -> Json | None:
-        """The peer's answer, or None if it cannot be reached just now."""
+    def _exchange(self, request: object) -> object:
+        """Return the peer's answer, or None if it cannot be reached just now."""
         try:
             if self._stream is None:
                 connection = self._socket = socket.create_connection(self._peer, self._timeout_s)
@@ -141,7 +126,7 @@ class Client:
                 self._stream.write(_proof(self._token, self._stream.read(_NONCE_BYTES)))
             self._stream.write(json.dumps(request).encode() + b"\n")
             self._stream.flush()
-            answer: Json = json.loads(self._stream.readline(_LONGEST_LINE))
+            answer: object = json.loads(self._stream.readline(_LONGEST_LINE))
         except (OSError, ValueError):
             self.close()
             return None
