@@ -12,6 +12,7 @@ from dataclasses import replace
 from nodestage.errors import NodestageError, Stopped, TransientError, explain
 from nodestage.node.attempt.node_states import NodeStates
 from nodestage.node.attempt.rank_monitor import RankMonitor
+from nodestage.node.attempt.stray_files import StrayFiles
 from nodestage.node.attempt.verdict import AttemptFacts, judge
 from nodestage.node.checkpoints.restore import restore
 from nodestage.node.checkpoints.uploader import Uploader
@@ -71,6 +72,7 @@ class NodeSupervisor:
             context.journal,
             move=program.checkpoints_may_move,
         )
+        self._stray_files = StrayFiles(workspace, context.journal)
         self._hosts_guests = context.index > 0 and context.training.launcher.starts_from_head
         self._failures: list[Failure] = []
         self._killed = self._cut_short = self._sent_sigterm = False
@@ -248,6 +250,8 @@ class NodeSupervisor:
             for_size_s = self._workspace.log_bytes() / _LOG_BYTES_PER_S
             self._log_uploads.period_s = max(_UPLOAD_LOGS_EVERY_S, for_size_s)
             self._background_work = self._background.submit(self._upload_logs)
+        elif self._background_work.done() and self._stray_files.is_due:
+            self._background_work = self._background.submit(self._stray_files.warn_early)
 
     def _finish(self, *, killed: bool) -> None:
         self._killed |= killed
@@ -257,6 +261,8 @@ class NodeSupervisor:
         if self._program.checkpoints_appear_whole and self.phase is NodePhase.RUNNING:
             self._monitor.scan()  # so even those of a rank that was killed count
         self._uploader.writers_ended = True
+        if self.phase is NodePhase.RUNNING:
+            self._background.submit(self._stray_files.warn_at_end)
         self.phase = NodePhase.ENDED
         self._background_work = self._background.submit(self._upload_logs, last=True)
 

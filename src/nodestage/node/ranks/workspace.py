@@ -31,6 +31,7 @@ class Workspace:
         self.stacks = run / "python" / "stacks"
         self.save_flag = run / "save-now"
         self.recipe = run / "recipe.json"
+        self.shipped: dict[Path, tuple[int, int]] = {}  # the code's files, with size and time
         self._attempt = attempt
         self._uploaded: dict[Path, tuple[int, int]] = {}
         for folder in (self.code, self.checkpoints, self.logs, self.reports, self.temporary):
@@ -46,6 +47,7 @@ class Workspace:
                     with target.open("wb") as file:
                         file.writelines(chunks_of(content))
                     target.chmod(member.mode & 0o755)
+                    self.shipped[target] = member.size, target.stat().st_mtime_ns
 
     def read_json(self, name: str) -> Json | None:
         """Return what the ranks have written under this name in `reports`, if anything."""
