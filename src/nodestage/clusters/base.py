@@ -108,6 +108,10 @@ class Status:
     why: str = ""
     # How long the agents may work before they must save.
     usable_s: float | None = None
+    # How long it is until the allocation's time limit.
+    left_s: float | None = None
+    # From the scheduler's SIGTERM to its SIGKILL, if that is known.
+    grace_s: float | None = None
     # By node, what an agent that ended of its own accord left on record.
     exits: dict[str, ExitRecord] = field(default_factory=dict)
 

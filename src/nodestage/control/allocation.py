@@ -173,7 +173,7 @@ class Allocation:
         hosts = [status.hosts.get(slot, slot) for slot in handle.nodes]
         hosts = hosts if len(set(hosts)) == len(hosts) else list(handle.nodes)
         # Waiting for the reply also skips the events from before our time.
-        step = Configure(hosts, status.usable_s)
+        step = Configure(hosts, status.usable_s, status.left_s, status.grace_s)
         found = in_parallel(lambda agent: agent.ask(step), self._agents)
         self.nodes = found[0].hosts
         for agent, name in zip(self._agents, self.nodes, strict=True):

@@ -22,6 +22,7 @@ from nodestage.node.watchdog import Watchdog, Workload
 from nodestage.protocol import mailbox
 from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.codec import Malformed, decode, digest, encode
+from nodestage.protocol.coordination import TimeLeft
 from nodestage.protocol.endings import ErrorRecord
 from nodestage.protocol.events import PROTOCOL, Heartbeat, Reply, TrainingProgress
 from nodestage.protocol.job import ResolvedJob, Secrets
@@ -61,7 +62,9 @@ class Agent:
         self._no_flow = Deadline(timing.idle_exit_s)
         self._polling_fast = Deadline(_POLL_FAST_FOR_S)
         self._linger = Deadline(timing.linger_s)
-        self._time_limit = Deadline()
+        self._time_limit = Deadline()  # until it must save
+        self._allocation_end = Deadline()
+        self._grace_s = timing.notice_s
         self._leaving = self._configured = self._cancelled = self._exiting = False
         self._job_digest = context.job.digest  # from before the nodes are named for their hosts
 
@@ -73,7 +76,9 @@ class Agent:
         heartbeat = Interval(self._timing.heartbeat_s)
         while not self._may_exit():
             if self._time_limit.expired:
-                self._interrupt("the allocation is about to reach its time limit")
+                left_s = self._allocation_end.remaining_s
+                why = "the allocation is about to reach its time limit"
+                self._interrupt(why, TimeLeft(left_s, left_s))
             if heartbeat.due():
                 self._journal.emit(Heartbeat(PROTOCOL))
             for message in self._take_messages():
@@ -107,9 +112,12 @@ class Agent:
 
     def _on_signal(self, *_: object) -> None:
         self._leaving = True
-        self._interrupt("the node was taken back, as in a preemption or an eviction")
+        # A spot machine, or a drain, may cut a longer grace period short.
+        left = TimeLeft(min(self._timing.notice_s, self._grace_s), self._grace_s)
+        self._interrupt("the node was taken back, as in a preemption or an eviction", left)
 
-    def _interrupt(self, why: str) -> None:
+    def _interrupt(self, why: str, left: TimeLeft) -> None:
+        self._handlers.attempt.stop.limit(left)
         self._handlers.request_stop(StopKind.INTERRUPT, why)
 
     def _leave(self) -> None:
@@ -193,6 +201,9 @@ class Agent:
             self._context.job = self._context.job.placed_on(step.hosts)
             if step.usable_s is not None:
                 self._time_limit = Deadline(step.usable_s)
+                self._allocation_end = Deadline(step.left_s or step.usable_s)
+            if step.grace_s is not None:
+                self._grace_s = step.grace_s
 
     def _status(self, asker: str) -> AgentStatus:
         job = self._context.job

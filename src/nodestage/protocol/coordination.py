@@ -39,6 +39,14 @@ class StopStage(str, enum.Enum):
 
 
 @dataclass(frozen=True)
+class TimeLeft:
+    """How long it is until the scheduler kills a node. A signal does not say, hence two bounds."""
+
+    least_s: float
+    most_s: float
+
+
+@dataclass(frozen=True)
 class Failure:
     """A rank that exited with an error, or a node that could not do its part."""
 
@@ -77,6 +85,8 @@ class NodeState(Request[Order], name="node_state"):
     damaged_url: str | None = None  # a file of that commit which is missing or damaged
     stop_request: StopKind | None = None
     interruption: str = ""  # why the scheduler wants the node back
+    time_left: TimeLeft | None = None  # set with that
+    awaits_sigterm: bool = False  # its ranks catch it, and show no sign of watching the save flag
     failures: list[Failure] = field(default_factory=list)
     killed: bool = False  # its ranks were ended by force, or never started
     cut_short: bool = False  # its ranks exited 0, but only after the scheduler's signal

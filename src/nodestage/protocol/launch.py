@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from nodestage.protocol.command import fill_in
 from nodestage.protocol.job import Launcher, Node, ResolvedJob
 
+SAVE_FLAG_VARIABLE = "NODESTAGE_SAVE_FLAG"
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -120,7 +122,7 @@ def shared_env(job: ResolvedJob, node: Node, setting: Setting) -> dict[str, str]
         "NODESTAGE_DEVICE": job.training.device.value,
         "NODESTAGE_CHECKPOINTS": setting.checkpoints,
         "NODESTAGE_RESUME": setting.resume,
-        "NODESTAGE_SAVE_FLAG": setting.save_flag,
+        SAVE_FLAG_VARIABLE: setting.save_flag,
         **{data_variable(name): path for name, path in setting.datasets.items()},
         **{share_variable(name): f"{share:.6g}" for name, share in setting.shares.items()},
     }

@@ -74,6 +74,8 @@ class Configure(Step[AgentStatus], name="configure"):
 
     hosts: list[str]
     usable_s: float | None  # until it must save, ahead of the allocation's time limit
+    left_s: float | None = None  # until that limit
+    grace_s: float | None = None  # from the scheduler's SIGTERM to its SIGKILL, if that is known
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class Timing:
     join_s: float = 120.0  # for a node to join an attempt
     straggler_s: float = 3.0  # for a node to join one that is ending, or to tell the real failure
     term_s: float = 5.0  # between SIGTERM and SIGKILL, at the least
+    notice_s: float = 30.0  # that a scheduler's SIGTERM is taken to give, as Slurm's KillWait does
     frozen_s: float = 40.0  # a rank that is stopped by a signal, before the job counts as hung
     stacks_s: float = 20.0  # for the nodes to say where hung ranks are
     left_open_s: float = 60.0  # an open file that has not changed, before a cancel ignores it

@@ -62,7 +62,10 @@ class Watch:
         ending, why = self._ending(roots, hosts)
         waiting = self._texts(PodState.QUEUED) | self._texts(PodState.STARTING)
         exits = {slot: f.exit_record for slot, f in self._findings.items() if f.exit_record}
-        return Status(self._texts(PodState.GONE), waiting, hosts, ending, why, exits=exits)
+        graces = [pod["spec"].get("terminationGracePeriodSeconds") for pod in self.pods.values()]
+        grace_s = min((seconds for seconds in graces if seconds is not None), default=None)
+        gone = self._texts(PodState.GONE)
+        return Status(gone, waiting, hosts, ending, why, grace_s=grace_s, exits=exits)
 
     def _texts(self, state: PodState) -> dict[str, str]:
         return {slot: f.text for slot, f in self._findings.items() if f.state is state}

@@ -45,7 +45,7 @@ def status_of(
     if job.state in _ENDINGS:
         ending, what = _ENDINGS[job.state]
         return replace(status, ending=ending, why=f"Slurm job {job.id} {what}.")
-    return replace(status, usable_s=_usable_s(spec, job))
+    return replace(status, usable_s=_usable_s(spec, job), left_s=job.left_s)
 
 
 def _status_of_agents(

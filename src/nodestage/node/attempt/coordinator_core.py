@@ -179,8 +179,11 @@ class CoordinatorCore:
         if gentle and not (self._stage or first or finished):
             self._stopping = Stopping(self._training, self._timing, self._clock)
         if self._stopping and self._stage is not StopStage.KILL:
+            for left in filter(None, (state.time_left for state in states)):
+                self._stopping.limit(left)
+            awaits_sigterm = all(s.awaits_sigterm or s.phase.ranks_ended for s in states)
             saving = self.uploads.queue.being_saved(nodes.candidates, self._timing.left_open_s)
-            if self._stopping.advance(bool(saving)) and not self._said_saving:
+            if self._stopping.advance(bool(saving), awaits_sigterm) and not self._said_saving:
                 self._said_saving = True
                 actions.notices.append(Notice(f"waiting for {', '.join(saving)} to be complete"))
             self._stage = self._stopping.stage

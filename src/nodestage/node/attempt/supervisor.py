@@ -75,7 +75,7 @@ class NodeSupervisor:
         self._stray_files = StrayFiles(workspace, context.journal)
         self._hosts_guests = context.index > 0 and context.training.launcher.starts_from_head
         self._failures: list[Failure] = []
-        self._killed = self._cut_short = self._sent_sigterm = False
+        self._killed = self._cut_short = self._sent_sigterm = self._awaits_sigterm = False
         self._damaged_url: str | None = None
         self._stacks: list[StackRecord] | None = None
         self._last_writes: Deadline | None = None  # a child may still save after the ranks exit
@@ -131,6 +131,7 @@ class NodeSupervisor:
                     upload_error=self._uploader.error,
                     stop_request=self._stop.kind,
                     interruption=self._stop.interruption,
+                    time_left=self._stop.time_left,
                 )
                 if order := client.ask(state):
                     self._uploader.follow(order.checkpoints)
@@ -160,6 +161,7 @@ class NodeSupervisor:
             failures=list(self._failures),
             killed=self._killed,
             cut_short=self._cut_short,
+            awaits_sigterm=self._awaits_sigterm,
             progress_marker=str(self.progress_marker) if waiting else monitor.progress_marker,
             frozen=monitor.frozen and not ended,
             stacks=self._stacks,
@@ -228,6 +230,8 @@ class NodeSupervisor:
         monitor = self._monitor
         if order.stop is StopStage.SAVE:
             self._workspace.save_flag.touch()
+            may_watch_flag = self._workspace.code_names_save_flag
+            self._awaits_sigterm = not may_watch_flag and self._ranks.catch_sigterm()
         elif order.stop is StopStage.TERM and not self._sent_sigterm:
             self._sent_sigterm = True
             monitor.distrust_open_candidates()

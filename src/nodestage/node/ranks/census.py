@@ -22,6 +22,8 @@ class Process:
     frozen: bool  # as by SIGSTOP. One that a debugger holds is not.
     in_kernel: bool  # in a call that no signal ends, as on a dead mount
     caught_signals: int
+    name: str = ""  # as it calls itself
+    command: bytes = b""
 
     @property
     def is_python(self) -> bool:
@@ -47,7 +49,8 @@ def census() -> list[Process]:
 def _look_at(pid: int) -> Process:
     folder = Path(f"/proc/{pid}")
     status = dict(re.findall(r"(?m)^(\w+):\s*(\S+)", (folder / "status").read_text("latin-1")))
-    program, env = status.get("Name", ""), {}
+    name = status.get("Name", "")
+    program, env = name, {}
     with contextlib.suppress(PermissionError):  # a setuid program
         program = os.path.basename(os.readlink(folder / "exe"))
         env = dict(
@@ -55,7 +58,8 @@ def _look_at(pid: int) -> Process:
         )
     rank = next((int(env[name]) for name in _RANK_VARIABLES if env.get(name, b"").isdigit()), None)
     state, caught = status["State"], int(status.get("SigCgt", "0"), 16)
-    return Process(pid, int(status["PPid"]), program, rank, state == "T", state == "D", caught)
+    parent, command = int(status["PPid"]), (folder / "cmdline").read_bytes()
+    return Process(pid, parent, program, rank, state == "T", state == "D", caught, name, command)
 
 
 def rank_leaders(everyone: list[Process]) -> set[int]:

@@ -18,6 +18,7 @@ from nodestage.node.context import Context
 from nodestage.node.ranks.census import census, offspring
 from nodestage.node.ranks.failures import RankExit, describe_exit
 from nodestage.node.ranks.log_feed import LogFeed
+from nodestage.node.ranks.sigterm import RankProcesses
 from nodestage.node.ranks.workspace import Workspace
 from nodestage.output.folder import rank_log_name
 from nodestage.protocol.coordination import Failure
@@ -132,11 +133,11 @@ class Ranks:
         found = (r.log for r in self._ranks if pid in (r.pid, *processes.descendants(r.pid)))
         return next(found, None)
 
+    def catch_sigterm(self) -> bool:
+        return RankProcesses(census()).all_catch_sigterm
+
     def send_sigterm(self) -> None:
-        """Signal the ranks and not their launcher, which would kill them as they save."""
-        everyone = census()
-        ranks = [each for each in everyone if each.rank is not None] or everyone
-        processes.send_signal([each.pid for each in ranks], signal.SIGTERM)
+        processes.send_signal(RankProcesses(census()).sigterm_targets(), signal.SIGTERM)
 
     def start_guest(self, command: str, env: dict[str, str]) -> subprocess.Popen[bytes]:
         """Start a shell command for a launcher on another node. The caller waits for it."""

@@ -13,8 +13,12 @@ from nodestage.node.cache.scratch import OUTBOX
 from nodestage.node.transfer.tree import inside_path
 from nodestage.output.folder import METRICS, Output, logs_path
 from nodestage.protocol.codec import Json
+from nodestage.protocol.launch import SAVE_FLAG_VARIABLE
 from nodestage.stores.base import retrying
 from nodestage.system.files import remove_tree
+
+_LARGEST_SOURCE_BYTES = 1 << 20
+_PROSE = (".md", ".rst", ".txt")
 
 
 class Workspace:
@@ -32,6 +36,7 @@ class Workspace:
         self.save_flag = run / "save-now"
         self.recipe = run / "recipe.json"
         self.shipped: dict[Path, tuple[int, int]] = {}  # the code's files, with size and time
+        self.code_names_save_flag = False
         self._attempt = attempt
         self._uploaded: dict[Path, tuple[int, int]] = {}
         for folder in (self.code, self.checkpoints, self.logs, self.reports, self.temporary):
@@ -48,6 +53,10 @@ class Workspace:
                         file.writelines(chunks_of(content))
                     target.chmod(member.mode & 0o755)
                     self.shipped[target] = member.size, target.stat().st_mtime_ns
+                    if member.size < _LARGEST_SOURCE_BYTES and target.suffix not in _PROSE:
+                        self.code_names_save_flag |= (
+                            SAVE_FLAG_VARIABLE.encode() in target.read_bytes()
+                        )
 
     def read_json(self, name: str) -> Json | None:
         """Return what the ranks have written under this name in `reports`, if anything."""
