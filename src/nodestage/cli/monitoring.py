@@ -16,11 +16,13 @@ from nodestage.control.monitor import Absence, JobMonitor, LogLine, NodeView, fi
 from nodestage.control.plan import training_name
 from nodestage.control.records import open_output
 from nodestage.errors import JobError, NodestageError
+from nodestage.output.folder import logs_path, rank_log_name
 from nodestage.protocol.codec import Json, decode, encode
 from nodestage.protocol.events import Progress, TrainingProgress
 from nodestage.protocol.replies import AgentState, AgentStatus
 from nodestage.protocol.stack_report import describe_stacks
 from nodestage.spec import Job, load_job
+from nodestage.stores import segments
 
 # The job's state is the first of these that any node is in.
 _TELLING_STATES = (
@@ -186,7 +188,9 @@ def _stored_lines(args: Namespace) -> Iterable[LogLine]:
     attempt = args.attempt or max(attempts, default=0)
     for rank in output.ranks_with_logs(attempt):
         if not args.rank or rank in args.rank:
-            yield from (LogLine(None, rank, t) for t in output.log(attempt, rank))
+            content = segments.read(output.store, f"{logs_path(attempt)}/{rank_log_name(rank)}")
+            lines = content.decode(errors="replace").split("\n")[:-1]
+            yield from (LogLine(None, rank, line) for line in lines)
 
 
 def _chosen(lines: Iterable[LogLine], args: Namespace) -> list[LogLine]:

@@ -68,6 +68,17 @@ def walk(root: Path, folder: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]
         yield path, entry
 
 
+def disk_bytes(path: Path) -> int:
+    """Return the space that a file takes, or a folder's files, which may vanish meanwhile."""
+    inside = (os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names)
+    blocks = {}
+    for each in inside if path.is_dir() else [str(path)]:
+        with contextlib.suppress(OSError):
+            found = os.lstat(each)
+            blocks[found.st_ino] = found.st_blocks
+    return sum(blocks.values()) * 512
+
+
 def unlock_folders(path: str | Path) -> None:
     """Make a folder and all below it writable again."""
     os.chmod(path, 0o700)

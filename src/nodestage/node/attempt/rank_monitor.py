@@ -21,6 +21,7 @@ from nodestage.protocol.job import Launcher, Training
 from nodestage.protocol.stack_report import StackRecord
 from nodestage.system import processes
 from nodestage.system.deadline import Deadline, Interval
+from nodestage.system.files import disk_bytes
 
 _SCAN_EVERY_S = 0.25
 _CENSUS_EVERY_S = 3.0
@@ -38,6 +39,8 @@ class RankMonitor:
         self.candidates: dict[str, Candidate] = {}
         self.progress_marker = ""  # changes whenever a rank prints, saves or writes its progress
         self.frozen = False
+        self.largest_save_bytes = 0
+        self._measured: set[str] = set()  # the candidates' signatures
         self.scans = 0  # those that can be trusted
         self._appear_whole = training.program.checkpoints_appear_whole
         self._sees_exit_codes = training.launcher is Launcher.TORCHRUN
@@ -79,6 +82,7 @@ class RankMonitor:
         for name in self._interrupted & found.keys():
             found[name] = replace(found[name], still_s=None, unchanged_s=math.inf)
         self.candidates = found
+        self._measure_saves()
         self.scans += trusted
         written = workspace.read_json("progress")
         if written and (progress := decode(TrainingProgress, written)) != self._progress:
@@ -89,6 +93,13 @@ class RankMonitor:
         self.progress_marker = digest([self._ranks.printed_bytes, saved, reported])
         pause_s = _PAUSE_PER_SCAN_CPU * (time.thread_time() - began_cpu_s)
         self._scan_pause = Deadline(max(_SCAN_EVERY_S, pause_s))
+
+    def _measure_saves(self) -> None:
+        closed = {c.signature: name for name, c in self.candidates.items() if c.still_s is not None}
+        for signature in closed.keys() - self._measured:
+            size_bytes = disk_bytes(self._workspace.checkpoints / closed[signature])
+            self.largest_save_bytes = max(self.largest_save_bytes, size_bytes)
+        self._measured = set(closed)
 
     def _take_census(self) -> list[int]:
         everyone = census()

@@ -10,8 +10,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from nodestage.errors import NodestageError, Stopped, TransientError, explain
+from nodestage.node.attempt.log_uploader import LogUploader
 from nodestage.node.attempt.node_states import NodeStates
 from nodestage.node.attempt.rank_monitor import RankMonitor
+from nodestage.node.attempt.room import Room
 from nodestage.node.attempt.stray_files import StrayFiles
 from nodestage.node.attempt.verdict import AttemptFacts, judge
 from nodestage.node.checkpoints.restore import restore
@@ -29,14 +31,11 @@ from nodestage.protocol.endings import AttemptStatus, ErrorRecord
 from nodestage.protocol.mailbox import CODE_FILE
 from nodestage.protocol.replies import StagedDataset
 from nodestage.protocol.stack_report import StackRecord
-from nodestage.system.deadline import Deadline, Interval
+from nodestage.system.deadline import Deadline
 from nodestage.system.files import remove_tree
-from nodestage.system.parallel import within
+from nodestage.system.parallel import in_background
 
 _TICK_S = 0.1
-_UPLOAD_LOGS_EVERY_S = 60.0
-# Logs are uploaded whole each time, so larger ones are uploaded more rarely.
-_LOG_BYTES_PER_S = 1 << 20
 
 
 class NodeSupervisor:
@@ -62,9 +61,17 @@ class NodeSupervisor:
         self._stop = stop
         self._lost_nodes = lost_nodes
         self._output = context.open_output()
-        self._ranks = Ranks(context, workspace)
+        self._room = Room(
+            context.cache, workspace, context.journal, lambda: self._monitor.largest_save_bytes
+        )
+        self._ranks = Ranks(context, workspace, self._room.is_short)
+        self._logs = LogUploader(
+            workspace, self._ranks.logs, self._output, rendezvous.attempt, context.journal
+        )
         self._starter = Starter(context, workspace, self._ranks, datasets)
-        self._monitor = RankMonitor(context.training, workspace, self._ranks, context.journal)
+        self._monitor: RankMonitor = RankMonitor(
+            context.training, workspace, self._ranks, context.journal
+        )
         self._uploader = Uploader(
             workspace.outbox,
             self._monitor.scanner,
@@ -80,7 +87,6 @@ class NodeSupervisor:
         self._stacks: list[StackRecord] | None = None
         self._last_writes: Deadline | None = None  # a child may still save after the ranks exit
         self._ranks_ended = threading.Event()
-        self._log_uploads = Interval(_UPLOAD_LOGS_EVERY_S, at_once=False)
         self._background = ThreadPoolExecutor(1, thread_name_prefix="supervisor")
         self._background_work: Future[None] = self._background.submit(self._prepare)
         self._order = Order()
@@ -93,6 +99,7 @@ class NodeSupervisor:
         try:
             # The coordinator hears from that thread even while this one waits for ranks to die.
             threading.Thread(target=self._exchange, daemon=True, name="node state").start()
+            in_background(lambda: self._room.watch(until=self._done), "room")
             while not (result := self._order.result or self._result_if_cut_off()):
                 self._advance(self._order)
                 self._state = self._current_state()
@@ -104,7 +111,7 @@ class NodeSupervisor:
             self._end_ranks()
             kept = self._uploader.close()
         if not self.phase.ranks_ended:
-            self._upload_logs(last=True)
+            self._logs.upload(last=True)
         undelivered = self._context.cache.scratch.undelivered / self._workspace.outbox.name
         if result.status is AttemptStatus.COMPLETED:
             remove_tree(undelivered)  # an earlier attempt's, and this one has gone past it
@@ -209,6 +216,7 @@ class NodeSupervisor:
 
     def _prepare(self) -> None:
         code, output = self._context.mailbox / CODE_FILE, self._output
+        self._room.make()
         if code.exists():
             self._workspace.unpack_code(code)
         with contextlib.suppress(NodestageError):
@@ -222,6 +230,7 @@ class NodeSupervisor:
 
     def _restore(self) -> None:
         if commit := self._resume:
+            self._room.make(beyond_bytes=commit.size_bytes)
             folder = self._workspace.checkpoints
             self._damaged_url = restore(self._output, commit, folder, self._stop.event)
             self._monitor.scanner.note_restored(commit.name)
@@ -250,10 +259,8 @@ class NodeSupervisor:
             self._finish(killed=False)
         elif order.stop is StopStage.KILL or (failures and self._sent_sigterm):
             self._finish(killed=True)
-        elif self._background_work.done() and self._log_uploads.due():
-            for_size_s = self._workspace.log_bytes() / _LOG_BYTES_PER_S
-            self._log_uploads.period_s = max(_UPLOAD_LOGS_EVERY_S, for_size_s)
-            self._background_work = self._background.submit(self._upload_logs)
+        elif self._background_work.done() and self._logs.is_due:
+            self._background_work = self._background.submit(self._logs.upload)
         elif self._background_work.done() and self._stray_files.is_due:
             self._background_work = self._background.submit(self._stray_files.warn_early)
 
@@ -261,6 +268,7 @@ class NodeSupervisor:
         self._killed |= killed
         if self.phase.ranks_ended:
             return
+        self._failures = self._room.explain(self._failures)
         self._end_ranks()
         if self._program.checkpoints_appear_whole and self.phase is NodePhase.RUNNING:
             self._monitor.scan()  # so even those of a rank that was killed count
@@ -268,22 +276,10 @@ class NodeSupervisor:
         if self.phase is NodePhase.RUNNING:
             self._background.submit(self._stray_files.warn_at_end)
         self.phase = NodePhase.ENDED
-        self._background_work = self._background.submit(self._upload_logs, last=True)
+        self._background_work = self._background.submit(self._logs.upload, last=True)
 
     def _end_ranks(self) -> None:
         if not self._ranks_ended.is_set():
             signalled = self._sent_sigterm or self._stacks is not None
             self._ranks.end(gently=self._program.takes_sigterm and not signalled)
             self._ranks_ended.set()
-
-    def _upload_logs(self, last: bool = False) -> None:
-        workspace, output = self._workspace, self._output
-        try:
-            limit_s = output.transfer_limit_s(workspace.log_bytes())
-            within(limit_s, lambda: workspace.upload_logs(output), output.store.url)
-            if last:
-                workspace.drop_logs()
-        except Exception as caught:
-            later = " They stay on the node, for the next run or sweep." if last else ""
-            error = explain(caught, "Cannot save logs")
-            self._context.journal.notice(f"{error}{later}", warning=True)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nodestage.node.cache import eviction
@@ -107,7 +107,7 @@ class Cache:
         with self.scratch.locked():
             usages = self._usages(beside=entry)
             victims, most = eviction.choose_evictions(
-                needed, self.free() + held, self._limit_bytes, usages
+                needed, self.free() + held, self._limit_bytes, usages, self.scratch.reserved_bytes()
             )
             for key in victims:
                 self.scratch.discard(self.scratch.datasets / key)
@@ -123,7 +123,10 @@ class Cache:
         idle = sum(u.taken.bytes for u in usages if not u.in_use)
         held = sum(u.taken.bytes for u in usages if u.in_use)
         promised = sum(u.promised.bytes for u in usages)
-        return min(self.free().bytes + idle, self._limit_bytes - held) - promised
+        return (
+            min(self.free().bytes - self.scratch.reserved_bytes() + idle, self._limit_bytes - held)
+            - promised
+        )
 
     def free(self) -> Space:
         usage = os.statvfs(self.scratch.root)
@@ -140,6 +143,21 @@ class Cache:
                 self.scratch.discard(entry.folder)
         self.scratch.empty_trash()
         return described
+
+    def evict_while(self, is_short: Callable[[], bool]) -> Iterator[CacheEntry]:
+        """Evict idle entries one by one, least recently used first, for as long as it takes."""
+        with self.scratch.locked():
+            idle = [usage for usage in self._usages() if not usage.in_use] if is_short() else []
+        for usage in sorted(idle, key=lambda usage: usage.last_used):
+            if is_short():
+                yield from self._evict_key(usage.key)
+
+    def _evict_key(self, key: str) -> list[CacheEntry]:
+        return self.evict(lambda entry: entry.key == key)
+
+    def held_bytes(self) -> int:
+        """Return the space of the entries that cannot be evicted."""
+        return int(sum(usage.taken.bytes for usage in self._usages() if usage.in_use))
 
     def trim(self) -> list[CacheEntry]:
         """Evict the least recently used entries until the cache is within its limit."""

@@ -42,20 +42,26 @@ class EntryUsage:
 
 
 def choose_evictions(
-    needed: Space, free: Space, limit_bytes: float, usages: list[EntryUsage]
+    needed: Space,
+    free: Space,
+    limit_bytes: float,
+    usages: list[EntryUsage],
+    for_saves_bytes: int = 0,
 ) -> tuple[list[str], Space]:
     """Return the keys to evict, least recently used first, and the space that is then free.
 
     `free` includes what the new entry already holds. Raises NoSpace, so that nothing is
     evicted, if evicting all that is idle would not be enough.
     """
-    on_disk = free - sum((usage.promised for usage in usages), NOTHING)
+    on_disk = free - sum((usage.promised for usage in usages), Space(for_saves_bytes, 0))
     under_limit = limit_bytes - sum(u.taken.bytes + u.promised.bytes for u in usages)
     idle = sorted((u for u in usages if not u.in_use), key=lambda u: u.last_used)
     evicted: list[str] = []
     while not (available := Space(min(on_disk.bytes, under_limit), on_disk.inodes)).holds(needed):
         if not idle:
-            raise NoSpace(_shortfall(needed, on_disk, under_limit, limit_bytes, usages))
+            saves = f" Running jobs keep {format_size(for_saves_bytes)} more for their checkpoints."
+            said = _shortfall(needed, on_disk, under_limit, limit_bytes, usages)
+            raise NoSpace(said + saves * bool(for_saves_bytes and needed.bytes > on_disk.bytes))
         victim = idle.pop(0)
         evicted.append(victim.key)
         on_disk += victim.taken

@@ -9,6 +9,7 @@ nodestage-UID/datasets/     the cache
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import socket
 import uuid
@@ -16,14 +17,16 @@ from collections.abc import Collection, Generator
 from pathlib import Path
 
 from nodestage.errors import NodestageError, TransientError
+from nodestage.protocol.codec import require_version
 from nodestage.protocol.timing import Timing
 from nodestage.system import processes
 from nodestage.system.deadline import Deadline
 from nodestage.system.disks import disk_of, is_allowed
-from nodestage.system.files import Lock, NoFlock, is_locked, private_folder, remove_tree
+from nodestage.system.files import Lock, NoFlock, is_locked, private_folder, remove_tree, write_json
 
 LEASE = "lease"
 OUTBOX = "outbox"
+_RESERVED, _RESERVED_FORMAT = "reserved.json", 1
 
 
 def _own_folder(base: Path, allowed: Collection[str]) -> Path:
@@ -94,6 +97,20 @@ class Scratch:
             lock = Lock(folder / LEASE)
             lock.acquire()
         return folder, lock
+
+    def reserve_for_run(self, run: Path, size_bytes: int) -> None:
+        """Keep other runs from staging into this much of the free space, while the run lives."""
+        write_json(run / _RESERVED, {"version": _RESERVED_FORMAT, "bytes": size_bytes})
+
+    def reserved_bytes(self) -> int:
+        total = 0
+        for path in self.runs.glob(f"*/{_RESERVED}"):
+            with contextlib.suppress(FileNotFoundError):
+                if is_locked(path.with_name(LEASE)):
+                    record = json.loads(path.read_text())
+                    require_version(record["version"], _RESERVED_FORMAT, str(path))
+                    total += record["bytes"]
+        return total
 
     def remove_dead_runs(self) -> list[str]:
         """End the processes and remove the files of every run that no agent has locked."""

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from nodestage.errors import NodestageError
@@ -18,6 +19,7 @@ from nodestage.node.context import Context
 from nodestage.node.ranks.census import census, offspring
 from nodestage.node.ranks.failures import RankExit, describe_exit
 from nodestage.node.ranks.log_feed import LogFeed
+from nodestage.node.ranks.rank_log import RankLog
 from nodestage.node.ranks.sigterm import RankProcesses
 from nodestage.node.ranks.workspace import Workspace
 from nodestage.output.folder import rank_log_name
@@ -35,9 +37,11 @@ _PIPE_AFTER_EXIT_S, _PIPE_AFTER_KILL_S = 0.5, 2.0
 class Rank:
     """One process that this node started, with a thread that logs its output."""
 
-    def __init__(self, launch: Launch, context: Context, workspace: Workspace) -> None:
+    def __init__(
+        self, launch: Launch, context: Context, workspace: Workspace, log: RankLog
+    ) -> None:
         self.number = launch.rank
-        self.log = workspace.logs / rank_log_name(launch.rank)
+        self.log = log
         self.printed_bytes = 0
         self._context = context
         self._hosts = [node.name for node in context.job.nodes for _ in range(node.ranks)]
@@ -71,6 +75,7 @@ class Rank:
         code = self._process.poll()
         if code is not None and self._ended_at is None:
             self._ended_at = time.time()
+            self.log.expect_last_lines()
             self.reader.join(_PIPE_AFTER_EXIT_S)
         return code
 
@@ -91,7 +96,7 @@ class Rank:
     def _read(self) -> None:
         assert self._process.stdout is not None
         pending, scrub = b"", self._context.journal.scrubber.text
-        with self._process.stdout as pipe, self.log.open("ab", buffering=0) as file:
+        with self._process.stdout as pipe, contextlib.closing(self.log):
             while (data := os.read(pipe.fileno(), _LONGEST_LINE)) or pending:
                 self.printed_bytes += len(data)
                 # Progress bars end their lines with a carriage return.
@@ -100,8 +105,7 @@ class Rank:
                     whole, pending = [*whole, pending], b""
                 lines = [scrub(w.decode(errors="replace")) for w in whole]
                 self._tail.extend(line[:2000] for line in lines if line)
-                with contextlib.suppress(OSError):  # a full disk must not block the rank's pipe
-                    file.write("".join(f"{line}\n" for line in lines).encode())
+                self.log.write("".join(f"{line}\n" for line in lines).encode())
                 self._feed.add(lines)
         self._feed.close()
 
@@ -109,7 +113,14 @@ class Rank:
 class Ranks:
     """All of a node's training processes. Start them from threads that outlive them."""
 
-    def __init__(self, context: Context, workspace: Workspace) -> None:
+    def __init__(
+        self,
+        context: Context,
+        workspace: Workspace,
+        disk_is_short: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.logs: list[RankLog] = []
+        self._disk_is_short = disk_is_short
         self._context = context
         self._workspace = workspace
         self._ranks: list[Rank] = []
@@ -119,7 +130,11 @@ class Ranks:
         processes.adopt_orphans()
 
     def start(self, launch: Launch) -> None:
-        self._ranks.append(Rank(launch, self._context, self._workspace))
+        path = self._workspace.logs / rank_log_name(launch.rank)
+        self.logs.append(
+            log := RankLog(path, self._disk_is_short, self._context.job.timing.quick_call_s)
+        )
+        self._ranks.append(Rank(launch, self._context, self._workspace, log))
 
     @property
     def printed_bytes(self) -> int:
@@ -130,7 +145,7 @@ class Ranks:
 
     def log_of(self, pid: int) -> Path | None:
         """Return where a process's output is kept, if that is on this node."""
-        found = (r.log for r in self._ranks if pid in (r.pid, *processes.descendants(r.pid)))
+        found = (r.log.path for r in self._ranks if pid in (r.pid, *processes.descendants(r.pid)))
         return next(found, None)
 
     def catch_sigterm(self) -> bool:

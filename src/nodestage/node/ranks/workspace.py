@@ -1,9 +1,8 @@
-"""An attempt's folders on one node, and the upload of its logs and metrics."""
+"""An attempt's folders on one node."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import tarfile
 from pathlib import Path
@@ -11,10 +10,8 @@ from pathlib import Path
 from nodestage.node.archives.streams import chunks_of
 from nodestage.node.cache.scratch import OUTBOX
 from nodestage.node.transfer.tree import inside_path
-from nodestage.output.folder import METRICS, Output, logs_path
 from nodestage.protocol.codec import Json
 from nodestage.protocol.launch import SAVE_FLAG_VARIABLE
-from nodestage.stores.base import retrying
 from nodestage.system.files import remove_tree
 
 _LARGEST_SOURCE_BYTES = 1 << 20
@@ -37,8 +34,6 @@ class Workspace:
         self.recipe = run / "recipe.json"
         self.shipped: dict[Path, tuple[int, int]] = {}  # the code's files, with size and time
         self.code_names_save_flag = False
-        self._attempt = attempt
-        self._uploaded: dict[Path, tuple[int, int]] = {}
         for folder in (self.code, self.checkpoints, self.logs, self.reports, self.temporary):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -68,19 +63,3 @@ class Workspace:
     def drop_logs(self) -> None:
         """Remove the logs, so that a later run or sweep does not deliver them."""
         remove_tree(self.logs)
-
-    def log_bytes(self) -> int:
-        return sum(log.stat().st_size for log in self.logs.iterdir())
-
-    def upload_logs(self, output: Output) -> None:
-        """Upload the logs and metrics that have changed since the last call."""
-        store, attempt = output.store, self._attempt
-        files = {log: f"{logs_path(attempt)}/{log.name}" for log in self.logs.iterdir()}
-        # All attempts write their metrics under one name.
-        if (self.reports / METRICS).exists() and not output.is_superseded(attempt):
-            files[self.reports / METRICS] = METRICS
-        for local, remote in files.items():
-            found = local.stat()
-            if self._uploaded.get(local) != (stamp := (found.st_size, found.st_mtime_ns)):
-                retrying(functools.partial(store.put, remote, local))
-                self._uploaded[local] = stamp
