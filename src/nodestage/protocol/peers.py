@@ -79,6 +79,7 @@ class StagingPlan:
     weights: list[float] = field(default_factory=list)  # each node's share, if it is partitioned
     owners: str = ""  # from `repartition`, unless the nodes hold their shares already
     owners_digest: str = ""  # as in `Share`
+    last_seen_at: float | None = None  # set for a job's version that the source has left behind
     kind: Literal["plan"] = "plan"
 
     def share(self, ranks: list[int], node: int) -> Share | None:

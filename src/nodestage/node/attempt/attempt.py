@@ -5,7 +5,7 @@ from __future__ import annotations
 from concurrent.futures import Future
 from dataclasses import replace
 
-from nodestage.errors import Stopped
+from nodestage.errors import NodestageError, Stopped
 from nodestage.node.attempt.coordinator import Coordinator
 from nodestage.node.attempt.supervisor import NodeSupervisor
 from nodestage.node.checkpoints import claim, undelivered
@@ -15,6 +15,7 @@ from nodestage.node.context import Context
 from nodestage.node.ranks.workspace import Workspace
 from nodestage.node.staging.datasets import Datasets
 from nodestage.node.stop_request import StopRequest
+from nodestage.output.folder import Output
 from nodestage.protocol.attempt import (
     AlreadyFinished,
     AttemptResult,
@@ -23,6 +24,7 @@ from nodestage.protocol.attempt import (
     Rendezvous,
 )
 from nodestage.protocol.coordination import NodePhase
+from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.replies import AgentState, CoordinatorStatus, StagedDataset
 from nodestage.protocol.stack_report import StackRecord
 from nodestage.system.files import Lock
@@ -78,10 +80,16 @@ class Attempt:
         return self._supervisor.stacks() if self._supervisor and self.running else []
 
     def inspect_output(self) -> AttemptResult | None:
-        """Refuse a changed job, or return the result of a finished one, before a long staging."""
+        """Refuse a changed job, or return the result of a finished one, before a long staging.
+
+        An unfinished job's staging is held to the data that its checkpoints were made with.
+        """
         job, output = self._context.job, self._context.open_output()
         history = claim.read_history(output, job.fresh_token)
         result = claim.check_history(output, history, claim.basis_of(self._context.training))
+        for name, digest in claim.dataset_digests(history, self._context.training).items():
+            if name in job.datasets:
+                self._datasets.stager(name).stay_with(output, digest)
         if result is None or set(result.sources) != set(job.datasets):
             return None
         unchanged = all(
@@ -110,6 +118,7 @@ class Attempt:
             return AlreadyFinished(result)
         if check := training.program.pre_check:
             run_pre_check(check, self._datasets.staged[check.dataset].path, job.timing)
+        self._record_versions(output, datasets)
         number = claim.claim_attempt(output, history, place, context.run, journal)
         committer = Committer(output, number, history.commits, training.keep_checkpoints, journal)
         resume, url = committer.newest, committer.newest_url
@@ -117,6 +126,14 @@ class Attempt:
             journal.notice(f"resuming from {url}")
         self._coordinator = Coordinator(context, committer, basis, self.stop, self.lost_nodes)
         return Rendezvous(number, context.network.address, self._coordinator.port, resume, url)
+
+    def _record_versions(self, output: Output, datasets: dict[str, StagedDataset]) -> None:
+        for name in claim.bound_datasets(self._context.training, datasets):
+            try:
+                self._datasets.stager(name).record_version(output, datasets[name])
+            except NodestageError as error:
+                text = f"the job may not be able to keep its version of {name}: {error}"
+                self._context.journal.notice(text, warning=True)
 
     def train(self, rendezvous: Rendezvous) -> RanksEnded:
         """Join the attempt, and return when this node's ranks end. The rest follows by itself."""
@@ -127,8 +144,17 @@ class Attempt:
         supervisor = self._supervisor = NodeSupervisor(
             context, rendezvous, workspace, self._datasets.staged, self.stop, self.lost_nodes
         )
-        self._result = in_background(supervisor.run, "supervisor")
+        self._result = in_background(lambda: self._supervise(supervisor), "supervisor")
         return supervisor.await_ranks()
+
+    def _supervise(self, supervisor: NodeSupervisor) -> NodeResult:
+        names = claim.bound_datasets(self._context.training, self._datasets.staged)
+        for name in names:
+            self._datasets.stager(name).keep_copy(True)
+        result = supervisor.run()
+        for name in names if result.status is AttemptStatus.COMPLETED else ():
+            self._datasets.stager(name).keep_copy(False)
+        return result
 
     def await_result(self) -> NodeResult:
         """Return the result, once the last checkpoints are uploaded and it is recorded."""

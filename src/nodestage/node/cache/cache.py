@@ -55,6 +55,15 @@ class Cache:
         else:
             self._pin_of(source_id).unlink(missing_ok=True)
 
+    def keep_for_job(self, job_key: str, source_id: str, kept: Entry | None) -> None:
+        """Mark the one version of a source that a job needs, if any. It may still go for room."""
+        for entry in (each for each in self.entries() if each.source_id == source_id):
+            with contextlib.suppress(OSError):
+                if kept and entry.key == kept.key:
+                    entry.kept_for(job_key).touch()
+                else:
+                    entry.kept_for(job_key).unlink()
+
     def is_pinned(self, entry: Entry) -> bool:
         return entry.published and self._pin_of(entry.source_id).exists()
 
@@ -166,10 +175,12 @@ class Cache:
         return self.evict(lambda entry: entry.key in keys)
 
     def evict_superseded(self) -> list[CacheEntry]:
-        """Evict versions that a source no longer has, once a newer one is published."""
+        """Evict each version that a newer one has replaced, unless an unfinished job needs it."""
         newest: dict[str, float] = {}
         for entry in self.entries():
             if entry.published:
                 listed_at = entry.facts().listed_at
                 newest[entry.source_id] = max(newest.get(entry.source_id, 0), listed_at)
-        return self.evict(lambda e: e.facts().listed_at < newest.get(e.source_id, 0))
+        return self.evict(
+            lambda e: e.facts().listed_at < newest.get(e.source_id, 0) and not e.is_kept_for_a_job
+        )

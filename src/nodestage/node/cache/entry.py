@@ -7,6 +7,7 @@ KEY/entry.json    what it is and how much space it takes
     ledger        the finished parts, with their checksums
     partial/      the tree while it is being filled, renamed to
     data/         the published tree, read-only
+    kept-for-JOB  an unfinished job trains on it, so a newer version does not replace it
     derived/      what the trainer has made from it: see trainer/data/derived.py
 """
 
@@ -74,6 +75,13 @@ class Entry:
     @property
     def in_use(self) -> bool:
         return is_locked(self.folder / LEASE)
+
+    @property
+    def is_kept_for_a_job(self) -> bool:
+        return any(self.folder.glob(self.kept_for("*").name))
+
+    def kept_for(self, job_key: str) -> Path:
+        return self.folder / f"kept-for-{job_key}"
 
     @property
     def last_used(self) -> float:

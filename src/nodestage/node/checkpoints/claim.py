@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 import threading
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from nodestage.errors import NodestageError, Stopped
@@ -67,6 +68,23 @@ def basis_of(training: Training, digests: dict[str, str] | None = None) -> JobBa
     return JobBasis(identity, program.epochs)
 
 
+def bound_datasets(training: Training, names: Iterable[str]) -> list[str]:
+    """Return the datasets that the job's checkpoints depend on."""
+    only = training.program.identity_dataset
+    return [only] if only else list(names)
+
+
+def dataset_digests(history: History, training: Training) -> dict[str, str]:
+    """Return by name the data that an unfinished job's checkpoints were made with."""
+    result = history.last_result
+    if not history.commits or (result and result.status is AttemptStatus.COMPLETED):
+        return {}
+    found, only = history.commits[-1].identity.get("dataset"), training.program.identity_dataset
+    if only and isinstance(found, str):
+        return {only: found}
+    return found if isinstance(found, dict) else {}
+
+
 def check_history(output: Output, history: History, basis: JobBasis) -> AttemptResult | None:
     """Refuse a job that its checkpoints do not fit. Return the last result if it is finished."""
     if history.commits:
@@ -87,7 +105,8 @@ def _refuse_changes(output: Output, before: Identity, identity: Identity) -> Non
             detail = "" if what == "dataset" else f" ({before.get(what)!r}, now {now!r})"
             raise NodestageError(
                 f"{output.store.url} holds checkpoints made with another {what}{detail}. "
-                "Choose another `output`, or start over with --fresh, which keeps them aside."
+                "Go on from them with --accept-changes, choose another `output`, or start over "
+                "with --fresh, which keeps them aside."
             )
 
 

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from nodestage.errors import NodestageError
+from nodestage.errors import NodestageError, NotFound
 from nodestage.node.cache.cache import Cache
+from nodestage.node.cache.entry import Entry
 from nodestage.node.context import Context
-from nodestage.node.staging.repartition import repartition
+from nodestage.node.staging.job_version import JobVersion, VersionRecord, changed_files
+from nodestage.node.staging.repartition import own_files, repartition
 from nodestage.node.staging.selection import Selection, weigh
 from nodestage.node.transfer.manifest import Manifest, cut_units, fingerprint
 from nodestage.node.transfer.roles import choose_readers
 from nodestage.protocol.codec import digest
 from nodestage.protocol.job import ResolvedDataset
 from nodestage.protocol.peers import Holdings, ListedFile, StagingPlan
-from nodestage.stores import Listing, Store
+from nodestage.stores import FileInfo, Listing, Store
 from nodestage.stores.base import retrying
 from nodestage.system.parallel import in_parallel
 from nodestage.system.units import format_size
@@ -45,6 +47,7 @@ class Lister:
         self, context: Context, dataset: ResolvedDataset, store: Store, source_id: str
     ) -> None:
         self.manifests: dict[str, Manifest] = {}  # by fingerprint; the newest only
+        self.job_version: JobVersion | None = None  # to stage, whatever the source now holds
         self._context = context
         self._dataset = dataset
         self._store = store
@@ -73,7 +76,97 @@ class Lister:
 
     def make_plan(self, nodes: list[int], ask: AskHoldings, fetch: FetchManifest) -> StagingPlan:
         """List the source, ask these nodes what they hold, and decide who reads what."""
-        version, listed_at, make_manifest, sample = self._version()
+        if not (record := self._kept_record()):
+            return self._plan(self._version(), nodes, ask, fetch)
+        try:
+            current = self._version()
+        except NotFound:
+            current = None
+        if not current or current.fingerprint != record.fingerprint:
+            sample = current.sample if current else None
+            kept = _Version(
+                record.fingerprint, time.time(), lambda: self._kept_manifest(record), sample
+            )
+            plan = self._plan(kept, nodes, ask, fetch)
+            if self._can_be_had(plan, current):
+                self._context.journal.notice(
+                    f"{self._store.url} has moved on, or cannot show that it has not. The job "
+                    "keeps the version that its checkpoints were made with. To take the new one, "
+                    "run with --accept-changes or --fresh.",
+                    warning=True,
+                )
+                return replace(plan, last_seen_at=record.listed_at)
+        assert current
+        return self._plan(current, nodes, ask, fetch)
+
+    def _kept_record(self) -> VersionRecord | None:
+        """Find the job's version in `output`. That of a 0.1 job is known only from its copy."""
+        if not (wanted := self.job_version):
+            return None
+        copies = (
+            e.facts()
+            for e in self._cache.entries()
+            if e.source_id == self._source_id and e.published
+        )
+        same = (VersionRecord(f.listing, f.listed_at) for f in copies if f.digest == wanted.digest)
+        return wanted.record() or next(same, None)
+
+    def _kept_manifest(self, record: VersionRecord) -> Manifest:
+        assert self.job_version
+        own = Entry(self._cache.scratch.datasets / f"{self._source_id}-{record.fingerprint}")
+        found = Manifest.stored_at(own.manifest) or self.job_version.manifest(
+            record, self._cache.scratch.root
+        )
+        if not found:
+            raise self._cannot_be_had("its list of files in `output` is missing or damaged")
+        return found
+
+    def _can_be_had(self, plan: StagingPlan, current: _Version | None) -> bool:
+        """Whether the source still has what the nodes lack of the job's version. If not, raise.
+
+        False means that its files may only have been written anew, which a new copy's digest shows.
+        """
+        if plan.seeds and (not plan.weights or len(plan.seeds) == len(plan.weights)):
+            return True
+        if not current:
+            raise self._cannot_be_had("the nodes lack it, and the source is gone")
+        before, now = self.manifests[plan.fingerprint], current.make_manifest()
+        may_be_the_same = not plan.weights and before.files == now.files
+        unchanged = True
+        for wanted in self._to_be_read(plan, before):
+            for file, successor in changed_files(wanted, now.listed()):
+                unchanged = False
+                if not (
+                    may_be_the_same
+                    and successor
+                    and (successor.size == file.size or before.archives)
+                ):
+                    url, what = (
+                        self._store.url_of(file.path),
+                        "has changed" if successor else "is gone",
+                    )
+                    raise self._cannot_be_had(f"the nodes lack it, and {url} {what}")
+        return unchanged
+
+    def _to_be_read(self, plan: StagingPlan, manifest: Manifest) -> Iterator[Iterator[FileInfo]]:
+        if not plan.seeds:
+            yield manifest.listed()
+            return
+        for node in set(range(len(plan.weights))) - set(plan.seeds):
+            selection = Selection(self._dataset, self._store.basename, plan.weights, node)
+            yield own_files(manifest.listed(), plan.owners, selection, node)
+
+    def _cannot_be_had(self, why: str) -> NodestageError:
+        return NodestageError(
+            f"The job's checkpoints were made with an earlier version of {self._store.url}, which "
+            f"cannot be had: {why}. Go on with the source as it is now with --accept-changes, or "
+            "start over with --fresh, which keeps the checkpoints aside."
+        )
+
+    def _plan(
+        self, found: _Version, nodes: list[int], ask: AskHoldings, fetch: FetchManifest
+    ) -> StagingPlan:
+        version, listed_at, make_manifest, sample = found
         answers = in_parallel(lambda node: ask(node, version, sample), nodes, _ASKED_AT_ONCE)
         holdings = {node: answer for node, answer in zip(nodes, answers, strict=True) if answer}
         absent = [node for node in range(len(self._context.job.nodes)) if node not in holdings]

@@ -8,6 +8,7 @@ from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.eviction import NoSpace
 from nodestage.node.context import Context
 from nodestage.node.staging.fill import Filler
+from nodestage.node.staging.job_version import JobVersion
 from nodestage.node.staging.lister import Lister
 from nodestage.node.staging.peer_service import PeerService
 from nodestage.node.staging.repartition import own_files
@@ -18,6 +19,7 @@ from nodestage.node.transfer.origin import OriginReader
 from nodestage.node.transfer.relay import Relay
 from nodestage.node.transfer.roles import Roles
 from nodestage.node.transfer.swarm import Swarm
+from nodestage.output.folder import Output
 from nodestage.protocol.codec import digest
 from nodestage.protocol.peers import StagingPlan
 from nodestage.protocol.replies import StagedDataset
@@ -74,6 +76,33 @@ class Stager:
         """Whether the source has not changed since it had that fingerprint."""
         return self._dataset.immutable or self._lister.fingerprint() == known_fingerprint
 
+    def stay_with(self, output: Output, content_digest: str) -> None:
+        """Have the nodes stage the version with this digest, whatever the source now holds."""
+        self._lister.job_version = JobVersion(output, self.source_id, content_digest)
+
+    def record_version(self, output: Output, staged: StagedDataset) -> None:
+        """Store in `output` what it takes to stage this version again."""
+        version = JobVersion(output, self.source_id, staged.digest)
+        known = version.record()
+        if self._lease and not (known and known.fingerprint == staged.fingerprint):
+            entry = self._lease.entry
+            manifest = (
+                self._lister.manifests.get(staged.fingerprint)
+                if self._dataset.partition
+                else Manifest.stored_at(entry.manifest)
+            )
+            if manifest:
+                version.save(staged.fingerprint, entry.facts().listed_at, manifest)
+
+    def keep_copy(self, keep: bool) -> None:
+        """Say whether the job will want this copy again, even after the source has changed."""
+        entry = self._lease.entry if keep and self._lease else None
+        self._cache.keep_for_job(self._job_key, self.source_id, entry)
+
+    @property
+    def _job_key(self) -> str:
+        return digest(self._context.job.output)
+
     def release(self, *, drop: bool) -> None:
         self.peers.close("it has left")
         self._release_lease(drop)
@@ -105,7 +134,7 @@ class Stager:
             if not entry.published:
                 entry.update(
                     source=self._store.url,
-                    listed_at=plan.listed_at,
+                    listed_at=plan.last_seen_at or plan.listed_at,
                     listing=plan.fingerprint,
                     share=share,
                 )
@@ -115,8 +144,13 @@ class Stager:
                     self._outdated = plan.listed_at
                     self.peers.close("the source has changed")
                     raise
-            elif sum(e.source_id == entry.source_id for e in self._cache.entries()) > 1:
+            elif (
+                not plan.last_seen_at
+                and sum(e.source_id == entry.source_id for e in self._cache.entries()) > 1
+            ):
                 entry.update(listed_at=plan.listed_at)
+        if self._context.job.training:
+            self.keep_copy(entry.kept_for(self._job_key).exists())  # and no other version
         self._cache.evict_superseded()
 
     def _fill(self, entry: Entry, plan: StagingPlan) -> None:
