@@ -2,7 +2,7 @@ import os
 import tempfile
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 # Before Prefect is imported: the tests must not see the developer's servers or credentials.
 _THEIRS = ("PREFECT_", "AWS_", "NODESTAGE_", "SLURM_", "KUBERNETES_")
@@ -21,8 +21,25 @@ os.environ.update(
     KUBECONFIG=os.devnull,
 )
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Two workers a core, since tests wait a lot, and 2 GiB for each. With -s, there are none."""
+    from nodestage.system.cgroups import usable_cpus
+
+    if config.getoption("capture") == "no":  # what workers print is not shown
+        return 0
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(min(2 * usable_cpus(), memory_bytes // (2 << 30), 8), 1)
 
 
 @pytest.fixture(scope="session")
@@ -54,16 +71,21 @@ def web():
 
 
 @pytest.fixture(scope="session")
-def api(tmp_path_factory, state):
-    """A real Prefect server, set as the one for this process and for its children."""
+def api(request, tmp_path_factory, state):
+    """A real Prefect server, set as the one for this process and for its children.
+
+    Each parallel worker has its own, so that the latest run is the test's own.
+    """
     from prefect.logging.handlers import APILogWorker
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     from support.deployed import Api
     from support.servers import prefect_server
 
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if hasattr(request.config, "workerinput") else own
     with (
-        prefect_server(tmp_path_factory.mktemp("prefect")) as url,
+        prefect_server(tmp_path_factory.mktemp("prefect"), shared / "prefect-seed") as url,
         temporary_settings({PREFECT_API_URL: url}),
     ):
         os.environ["PREFECT_API_URL"] = url

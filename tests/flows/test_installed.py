@@ -1,4 +1,4 @@
-"""Installed as users install it, outside the checkout. These fetch packages, and take minutes.
+"""Installed as users install it, outside the checkout. The second test fetches packages.
 
 OLDEST_PYTHON names a Python 3.10, unless python3.10 is on PATH.
 """
@@ -14,7 +14,7 @@ import tomllib
 from support import ROOT, wait_for, write_tree
 from support.deployed import served
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
 
 
 def install(folder, *wanted, python=sys.executable):
@@ -23,6 +23,7 @@ def install(folder, *wanted, python=sys.executable):
     return folder / "bin/nodestage"
 
 
+@pytest.mark.services
 def test_from_a_wheel_the_demo_runs_as_a_deployment(project):
     """The packages, torch among them, are borrowed from this environment."""
     source, venv = project.folder / "clone", project.folder / "venv"
@@ -38,6 +39,7 @@ def test_from_a_wheel_the_demo_runs_as_a_deployment(project):
     assert "Top-1" in (project.folder / "state/demo/output/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_from_a_git_url_at_the_oldest_versions_and_with_no_trainer(project):
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert declared["requires-python"] == ">=3.10"

@@ -1,5 +1,6 @@
 """Servers, jobs and waits that the tests share."""
 
+import itertools
 import os
 import socket
 import time
@@ -8,6 +9,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # Where the tests' servers listen. bin/test-lab sets an address on the lab's private network.
 HOST = os.environ.get("LAB_HOST", "127.0.0.1")
+# Below the ports that the kernel picks for other sockets, and below Kubernetes's node ports.
+_PORTS = range(21_000, 30_000)
+_reservations = []
 
 
 def wait_for(condition, timeout_s=60, what="the condition"):
@@ -21,11 +25,21 @@ def wait_for(condition, timeout_s=60, what="the condition"):
 
 
 def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    """Ports that stay free until a test's server takes them, whatever other tests do meanwhile."""
+    return list(itertools.islice(filter(_reserve, _PORTS), count))
+
+
+def _reserve(port):
+    """Hold a socket named for the port until this process ends, which other test runs respect."""
+    holder = socket.socket(socket.AF_UNIX)
+    try:
+        holder.bind(f"\0nodestage-tests-port-{port}")
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        holder.close()
+        return False
+    _reservations.append(holder)
+    return True
 
 
 def write_tree(root, files):

@@ -1,10 +1,12 @@
 """Real servers on loopback or in a lab: Prefect's, and SeaweedFS for S3."""
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ from obstore.store import S3Store
 from support import HOST, free_ports, wait_for
 
 PREFECT = [str(Path(sys.executable).with_name("prefect"))]
+_UNUSED_SERVICES = ("LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS")
 _HTTP = httpx.Client()  # making one loads the certificates, which is too dear for every poll
 
 
@@ -39,7 +42,8 @@ def answers(url):
 
 
 @contextlib.contextmanager
-def prefect_server(home):
+def prefect_server(home, seed):
+    """Start a server. Those that share the folder `seed` set up a database only once."""
     (port,) = free_ports(1)
     url = f"http://{HOST}:{port}/api"
     env = {
@@ -48,11 +52,32 @@ def prefect_server(home):
         "PREFECT_API_URL": url,
         "PREFECT_SERVER_UI_ENABLED": "false",
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
+        **{f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _UNUSED_SERVICES},
     }
     command = [*PREFECT, "server", "start", "--host", HOST, "--port", str(port)]
-    with running(command, home / "server.log", env=env):
-        wait_for(lambda: answers(f"{url}/health"), 180, "the Prefect server")
-        yield url
+    with open(f"{seed}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if seeded := seed.exists():
+            shutil.copytree(seed, home, dirs_exist_ok=True)
+            fcntl.flock(lock, fcntl.LOCK_UN)
+        with running(command, home / "server.log", env=env):
+            wait_for(lambda: answers(f"{url}/health"), 180, "the Prefect server")
+            if not seeded:
+                _save_database(home, seed)
+                fcntl.flock(lock, fcntl.LOCK_UN)
+            yield url
+
+
+def _save_database(home, seed):
+    """Copy the new database, and the note that Prefect's own block types are in it."""
+    (partial := home / "seed").mkdir()
+    with (
+        contextlib.closing(sqlite3.connect(home / "prefect.db")) as database,
+        contextlib.closing(sqlite3.connect(partial / "prefect.db")) as copy,
+    ):
+        database.backup(copy)
+    shutil.copy(home / "memo_store.toml", partial)
+    partial.rename(seed)
 
 
 class S3:
