@@ -23,7 +23,6 @@ from nodestage.report import charts, figures, summary
 from nodestage.report.record import RunRecord
 
 _EVERY_S = 2.0
-_PATIENCE_S = 5.0
 
 
 class Publisher:
@@ -41,7 +40,7 @@ class Publisher:
     def finish(self, error: str | None) -> None:
         self._error = error
         self._ended.set()
-        self._thread.join(_PATIENCE_S)
+        self._thread.join(self._record.job.cluster.timing.artifacts_s)
 
     def _work(self) -> None:
         with contextlib.suppress(Exception), get_client(sync_client=True) as self._client:

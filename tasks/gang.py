@@ -67,7 +67,7 @@ class Gang:
 
     @property
     def dataset_names(self) -> str:
-        """For the names of tasks."""
+        """The datasets' names as one text, for the names of tasks."""
         return ", ".join(self.result.job.datasets) or "nothing"
 
     def all_or_none(self, futures: Sequence[PrefectFuture[R]]) -> list[R]:

@@ -66,7 +66,7 @@ def for_each_job(
     work: Callable[[Job], Json],
     then: Callable[[str, Job], None] = lambda location, job: None,
 ) -> Json:
-    """One job's result; or, for a list, all of them under `jobs`. A bad job stops no other."""
+    """Do the work for each job. A list's results go under `jobs`; a bad job stops no other."""
 
     def one(location: str) -> Json:
         checked = read_job(location, training=False)

@@ -66,7 +66,6 @@ def test_a_server_that_refuses_a_block_is_no_traceback(project, api, web):
 def test_no_report_or_artifact_fails_or_holds_up_a_run(project, api, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(SyncPrefectClient, "create_artifact", lambda *_, **__: release.wait(300))
-    monkeypatch.setattr("nodestage.tasks.artifacts._PATIENCE_S", 0.1)
     os.makedirs(project.output / "report.html/in-the-way")
     try:
         result = project.script("").train()

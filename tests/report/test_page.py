@@ -18,7 +18,7 @@ from nodestage.protocol.history import EpochMetrics, OutputHistory, StoredCheckp
 from nodestage.protocol.replies import StagedDataset
 from nodestage.report import charts, figures, page, summary
 from nodestage.report.advice import advise
-from nodestage.report.record import AllocationRecord, Phase, RunRecord, Span
+from nodestage.report.record import AllocationRecord, Phase, PhaseSpan, RunRecord
 from nodestage.report.result import RunResult
 from nodestage.spec import load_job
 
@@ -40,8 +40,8 @@ def record_of(project, stage_s=2, **copy):
     )
     for node in "ab":
         allocation.spans += [
-            Span(node, Phase.STAGE, 10, 10 + stage_s),
-            Span(node, Phase.TRAIN, 10 + stage_s, 108),
+            PhaseSpan(node, Phase.STAGE, 10, 10 + stage_s),
+            PhaseSpan(node, Phase.TRAIN, 10 + stage_s, 108),
         ]
         allocation.result.probes[node] = SimpleNamespace(nvme=node == "a")
         sizes = {"files": 10, "bytes": 10**9, "origin_bytes": 5 * 10**8, "peer_bytes": 5 * 10**8}

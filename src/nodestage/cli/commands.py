@@ -15,8 +15,8 @@ from nodestage.cli.init import init as init
 from nodestage.cli.jobs import allocated, read_job
 from nodestage.cli.monitoring import cancel as cancel
 from nodestage.cli.monitoring import logs as logs
-from nodestage.cli.monitoring import status as status
 from nodestage.cli.serve import serve as serve
+from nodestage.cli.status import status as status
 from nodestage.cli.text import Outcome, tell
 from nodestage.control.bench.measure import Bench, plan_bench
 from nodestage.control.doctor import examine_nodes

@@ -19,14 +19,13 @@ from nodestage.cli.proxies import exempt_loopback
 from nodestage.errors import JobError, NodestageError, Stopped
 from nodestage.protocol.codec import Json
 from nodestage.protocol.endings import AttemptStatus
+from nodestage.protocol.timing import Timing
 from nodestage.report.observer import observed_by
 from nodestage.spec import Job, public_location
 from nodestage.system.deadline import Deadline
 from nodestage.system.processes import die_with_parent
 from nodestage.system.redaction import public_url
 
-_SERVER_RESTART_S = 30.0  # to wait for a server that is being restarted just as the run ends
-_HEALTH_CHECK_S = 10.0
 _SETTINGS = {
     "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "true",
     # A first start migrates the database, which a busy machine cannot do in the default 20 s.
@@ -67,7 +66,9 @@ def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> 
 
                 _connect()
             with already_checked(job):
-                result = _call_flow(getattr(flows, name), shown, parameters, display)
+                result = _call_flow(
+                    getattr(flows, name), shown, parameters, display, job.cluster.timing
+                )
         except (KeyboardInterrupt, Stopped):
             return display.result(AttemptStatus.CANCELLED)
         except JobError:
@@ -77,7 +78,9 @@ def run_flow(name: str, location: str, job: Job, parameters: dict[str, Any]) -> 
     return result
 
 
-def _call_flow(flow: Any, job: str, parameters: dict[str, Any], display: Display) -> Json:
+def _call_flow(
+    flow: Any, job: str, parameters: dict[str, Any], display: Display, timing: Timing
+) -> Json:
     """Return the flow's own outcome, even if Prefect's server has died and cannot record it."""
     import httpx
     from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
@@ -92,7 +95,7 @@ def _call_flow(flow: Any, job: str, parameters: dict[str, Any], display: Display
             outcome.set_result(work(*args, **keywords))
         except BaseException as error:
             outcome.set_exception(error)
-        if not _server_answers():
+        if not _server_answers(timing):
             server_lost.set()
             no_retries.enter_context(temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}))
         return outcome.result()
@@ -109,7 +112,7 @@ def _call_flow(flow: Any, job: str, parameters: dict[str, Any], display: Display
     return outcome.result(0)
 
 
-def _server_answers() -> bool:
+def _server_answers(timing: Timing) -> bool:
     """Whether the configured server answers within a short time. A refusal is an answer too."""
     import httpx
     from prefect import get_client
@@ -123,9 +126,10 @@ def _server_answers() -> bool:
         return True
     with (
         temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),  # or one call would take a minute
-        get_client({"timeout": _HEALTH_CHECK_S}, sync_client=True) as client,
+        get_client({"timeout": timing.prefect_health_s}, sync_client=True) as client,
     ):
-        failures = (client.api_healthcheck() for _ in Deadline(_SERVER_RESTART_S).polls(1))
+        polls = Deadline(timing.prefect_restart_s).polls(longest_pause_s=1)
+        failures = (client.api_healthcheck() for _ in polls)
         return any(each is None or isinstance(each, httpx.HTTPStatusError) for each in failures)
 
 

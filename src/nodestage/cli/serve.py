@@ -20,14 +20,14 @@ from nodestage.cli.text import Outcome, tell
 from nodestage.clusters.local import state_folder
 from nodestage.demo import write_demo
 from nodestage.errors import JobError, NodestageError, explain
+from nodestage.protocol.timing import Timing
 from nodestage.spec import load_job, public_location
 from nodestage.system.deadline import Deadline
 from nodestage.system.files import Lock
 from nodestage.system.processes import die_with_parent
 
 _DEPLOYMENTS = Path(__file__).parents[1] / "prefect.yaml"
-_START_S = 300.0
-_STOP_S = 20.0
+_TIMING = Timing()  # the server outlasts its jobs, so none of them scales these
 
 
 def serve(args: Namespace) -> Outcome:
@@ -139,7 +139,7 @@ class LocalServer:
     def _run(self, name: str, *arguments: str) -> None:
         self._start(name, name, *arguments)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._running[name].wait(_START_S)
+            self._running[name].wait(_TIMING.prefect_start_s)
         if self._running[name].returncode != 0:
             raise self._failure(name, "failed")
         del self._running[name]
@@ -156,18 +156,20 @@ class LocalServer:
 
     def _wait_for_server(self) -> None:
         health = f"{self.url}/api/health"
-        for _ in Deadline(_START_S).polls():
+        limit = Deadline(_TIMING.prefect_start_s)
+        for _ in limit.polls():
             self._check_running()
-            with contextlib.suppress(OSError), urllib.request.urlopen(health, timeout=5):
+            with contextlib.suppress(OSError):
+                urllib.request.urlopen(health, timeout=_TIMING.prefect_health_s).close()
                 return
-        raise self._failure("server", f"did not answer within {_START_S:.0f} s")
+        raise self._failure("server", f"did not answer within {limit.limit_s:.0f} s")
 
     def _stop(self) -> None:
         """End the worker and the server. Agents have their own sessions, so training goes on."""
         for process in reversed(self._running.values()):
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_S)
+                process.wait(_TIMING.prefect_stop_s)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

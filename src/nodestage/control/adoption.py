@@ -16,7 +16,7 @@ class Adoption(enum.Enum):
 
 
 def decide_adoption(job: ResolvedJob, found: AgentStatus, waited_s: float) -> Adoption:
-    """`found` is the first node's status, and `waited_s` how long this run has been told to wait.
+    """Decide what to do about live agents, from the first one's status and the time waited.
 
     Changed code does not keep a run from following a live job, but does get idle agents replaced.
     """

@@ -40,7 +40,10 @@ class _Call:
 
 
 class AgentClient:
-    """`ask` takes one step at a time. `tell` may be called meanwhile, from any thread."""
+    """Sends steps to one agent, and follows its journal for their replies.
+
+    `ask` takes one step at a time. `tell` may be called meanwhile, from any thread.
+    """
 
     def __init__(
         self, cluster: Backend, handle: Handle, slot: str, caller: str, timing: Timing

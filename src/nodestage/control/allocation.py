@@ -23,11 +23,11 @@ from nodestage.errors import (
     Unreachable,
 )
 from nodestage.protocol.attempt import StopKind
-from nodestage.protocol.codec import decode, digest, encode
+from nodestage.protocol.codec import digest
 from nodestage.protocol.endings import Ending
 from nodestage.protocol.events import Event, PeerLost
 from nodestage.protocol.job import ResolvedJob
-from nodestage.protocol.steps import STEPS, Configure, GetStatus, KeepAlive, Step, Stop
+from nodestage.protocol.steps import Configure, GetStatus, KeepAlive, Step, Stop
 from nodestage.stores.base import retrying
 from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel
@@ -209,9 +209,6 @@ class Allocation:
     def ask_all(self, step_for: Callable[[int], Step[R]]) -> list[R]:
         """Have every node do the step that is made from its index, all at once."""
         return in_parallel(lambda i: self.ask(self.nodes[i], step_for(i)), range(len(self.nodes)))
-
-    def call(self, node: str, name: str, on_event: Any = lambda event: None, **args: Any) -> Any:
-        return encode(self.ask(node, decode(STEPS[name], args), lambda e: on_event(encode(e))))
 
     def knows(self, step: type[Step[Any]]) -> bool:
         """Whether the agents have this step. Adopted ones may be of an earlier release."""

@@ -57,6 +57,6 @@ def _activity(standing: Json | None) -> Json | None:
 
 
 def unknown_steps(probe: Json) -> frozenset[type[steps.Step[Any]]]:
-    """The steps that the agent which sent this probe must not be asked for."""
+    """Return the steps that the agent which sent this probe does not have."""
     known = probe.get("steps", ())
     return frozenset(kind for kind in _LATER_STEPS if _NAMES.get(kind, kind.name) not in known)

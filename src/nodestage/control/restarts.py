@@ -34,7 +34,7 @@ class GiveUp:
 def decide_restart(
     restarts: Restarts, error: NodestageError, checkpoint: str | None
 ) -> Restart | GiveUp:
-    """`checkpoint` is the newest that this run has committed.
+    """Decide whether to try again. `checkpoint` is the newest that this run has committed.
 
     Failures use up `train.restarts`. Interruptions do not, as long as checkpoints are made. Nor is
     it worth going on after the same failure three times with no checkpoint between.

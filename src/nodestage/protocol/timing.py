@@ -21,6 +21,7 @@ class Timing:
     peer_silence_s: float = 30.0  # silence after which the nodes of an attempt give one up
     unreachable_s: float = 35.0  # with no connection from the flow to a node
     silence_s: float = 40.0  # with a connection, but no event in the node's journal
+    elsewhere_s: float = 60.0  # a heartbeat in `output` this new: the job may live on another host
     outage_s: float = 600.0  # the scheduler, or every node at once, is out of the flow's reach
 
     # An agent's life
@@ -84,6 +85,13 @@ class Timing:
     image_pull_s: float = 3600.0  # to pull an image, or for an autoscaler to add a node
     teardown_s: float = 60.0  # for a scheduler to finish with a job or a pod that has ended
 
+    # Prefect
+    prefect_start_s: float = 300.0  # for `serve`'s server to answer, or one of its commands to end
+    prefect_stop_s: float = 20.0  # for `serve`'s server or worker to exit, before it is killed
+    prefect_health_s: float = 10.0  # for one answer to whether the server is alive
+    prefect_restart_s: float = 30.0  # for a server that is being restarted just as a run ends
+    artifacts_s: float = 5.0  # for a run's last artifacts to be sent
+
     # Checks and benchmarks
     file_shown_s: float = 5.0  # for a shared file system to show a file that another host wrote
     gpu_driver_s: float = 180.0  # a driver that is not kept loaded takes a minute to wake 8 GPUs
@@ -102,11 +110,13 @@ class Timing:
         return Timing(**limits | {"heartbeat_s": self.heartbeat_s * min(factor, 1)})
 
 
-# A scale below 1 leaves these as they are. They wait for TCP, sshd, Slurm, Kubernetes or another
-# job's agents, and none of those gets faster with it.
+# A scale below 1 leaves these as they are. They wait for TCP, sshd, Slurm, Kubernetes, Prefect or
+# another job's agents, and none of those gets faster with it.
 NEVER_SHORTER = (
     *("connect_s", "answer_s", "host_down_s", "command_s", "api_call_s", "submit_s"),
     *("provision_s", "journal_stall_s", "pod_fault_s", "image_pull_s", "teardown_s"),
+    *("elsewhere_s", "prefect_start_s", "prefect_stop_s", "prefect_health_s", "prefect_restart_s"),
+    "artifacts_s",
 )
 
 # The first limit of each row must be less than the second.
@@ -150,5 +160,7 @@ ORDER = (
     ("connect_s", "submit_s", "a submit may have to log in to its hosts again"),
     ("connect_s", "provision_s", "a pod must wait while the flow connects to it"),
     ("pod_fault_s", "image_pull_s", "a pull that is under way deserves more time than a fault"),
+    # Prefect
+    ("prefect_health_s", "prefect_restart_s", "a server that is restarting gets a second try"),
     # Checks and benchmarks
 )

@@ -42,7 +42,7 @@ _PHASE_OF_STEP: dict[type[steps.Step[Any]], Phase] = {
 
 
 @dataclass(frozen=True)
-class Span:
+class PhaseSpan:
     """The time that one node spent in one phase."""
 
     node: str
@@ -68,7 +68,7 @@ class AllocationRecord:
     attempt: int | None = None  # its number in `output`, once that is claimed
     status: AttemptStatus | None = None  # None while it runs
     error: str = ""
-    spans: list[Span] = field(default_factory=list)
+    spans: list[PhaseSpan] = field(default_factory=list)
     checkpoints: list[tuple[float, str]] = field(default_factory=list)  # when, and the URL
     staging: dict[tuple[str, str], StagingProgress] = field(default_factory=dict)  # node, dataset
     training: TrainingProgress | None = None
@@ -83,7 +83,7 @@ class AllocationRecord:
         finally:
             if phase := _PHASE_OF_STEP.get(type(step)):
                 dataset = step.dataset if isinstance(step, steps.Stage) else ""
-                self.spans.append(Span(node, phase, began, time.time(), dataset, failed))
+                self.spans.append(PhaseSpan(node, phase, began, time.time(), dataset, failed))
 
     def add_event(self, node: str, event: Event) -> None:
         match event:
@@ -108,15 +108,15 @@ class AllocationRecord:
     def trained(self) -> bool:
         return any(span.phase is Phase.TRAIN for span in self.spans)
 
-    def timeline(self) -> list[Span]:
+    def timeline(self) -> list[PhaseSpan]:
         """Return the spans, with the wait for the nodes added and the trainer's start split off."""
         granted_at = self.granted_at or self.ended_at or time.time()
         nodes = self.result.job.nodes
-        found = [Span(node.name, Phase.ALLOCATE, self.asked_at, granted_at) for node in nodes]
+        found = [PhaseSpan(node.name, Phase.ALLOCATE, self.asked_at, granted_at) for node in nodes]
         first = None if self.adopted else self.first_step_at
         for span in self.spans:
             if span.phase is Phase.TRAIN and first and span.began < first < span.ended:
-                found.append(Span(span.node, Phase.START, span.began, first))
+                found.append(PhaseSpan(span.node, Phase.START, span.began, first))
                 found.append(replace(span, began=first))
             else:
                 found.append(span)

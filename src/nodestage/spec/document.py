@@ -178,7 +178,7 @@ class _Reader:
             raise self._refuse(node, f"{_TOO_MANY}. Use fewer aliases.")
 
     def _whole_characters(self, node: yaml.Node) -> str:
-        """JSON writes an emoji as two escapes, which YAML's parser leaves apart."""
+        """Join surrogate pairs. JSON writes an emoji as two escapes, which YAML leaves apart."""
         text: str = node.value
         try:
             return (

@@ -88,7 +88,7 @@ class RecipeKeys(Block):
 
 
 def resolve_recipe(recipe: RecipeKeys, datasets: list[str]) -> Json:
-    """With the defaults that depend on other keys. Those that depend on the node stay None."""
+    """Fill in the defaults that depend on other keys. Those that depend on the node stay None."""
     sgd = recipe.optimizer == "sgd"
     defaults = {
         "dataset": only_dataset(recipe, datasets),

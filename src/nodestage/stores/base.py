@@ -63,7 +63,7 @@ class Files:
             yield FileInfo(path, int(size) if size else None, version)
 
     def sort(self) -> None:
-        """By the paths' bytes."""
+        """Sort by the paths' bytes."""
         self._records.sort()
 
     def keep(self, wanted: Callable[[str], bool]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +17,7 @@ from nodestage.protocol.codec import Json
 from nodestage.protocol.job import Location
 from nodestage.stores.base import CHUNK_BYTES, FileInfo, Files, Listing, WritableStore, status_error
 from nodestage.stores.cloud_options import GCS_SCHEMES, azure_config, gcs_config
+from nodestage.stores.driver_errors import DriverError, DriverFault
 from nodestage.stores.s3_options import s3_config
 from nodestage.system.redaction import public_url
 
@@ -45,7 +45,7 @@ class ObjectStore(WritableStore):
             try:
                 self._objects: Any = make()
             except obstore.exceptions.GenericError as error:
-                if "No CA certificates" not in str(error):  # as in a minimal image
+                if DriverError.of(error).fault is not DriverFault.NO_CERTIFICATES:
                     raise
                 client["root_certificate"] = Path(certifi.where()).read_bytes()
                 self._objects = make()
@@ -130,7 +130,7 @@ class ObjectStore(WritableStore):
             except obstore.exceptions.AlreadyExistsError:
                 return False
             except obstore.exceptions.BaseError as error:
-                if _status(error) != 501:
+                if DriverError.of(error).status != 501:
                     raise
                 self.exclusive = False
                 if self._head(path):
@@ -165,25 +165,24 @@ class ObjectStore(WritableStore):
                 self._objects.delete(old)
 
     def _explain(self, error: Exception, doing: str) -> NodestageError:
-        text = str(error).partition("\n\nDebug source")[0]
-        if status := _status(error):
-            code = re.search(r"<Code>(\w+)</Code>", text)
-            if code and code[1] == "RequestTimeout":
+        found = DriverError.of(error)
+        if found.status:
+            if found.code == "RequestTimeout":
                 return TransientError(f"{doing}: the server timed out.")
-            return status_error(status, doing, f"({code[1]})" if code else "")
-        if self._is_s3 and "redirect" in text.lower():
+            return status_error(found.status, doing, f"({found.code})" if found.code else "")
+        if self._is_s3 and found.fault is DriverFault.REDIRECT:
             return NodestageError(f"{doing}: the bucket is in another region. Set AWS_REGION.")
-        if "InvalidCertificate" in str(error):
+        if found.fault is DriverFault.BAD_CERTIFICATE:
             return NodestageError(f"{doing}: bad certificate. Name your CA in AWS_CA_BUNDLE.")
-        if "/latest/api/token" in text:
+        if found.fault is DriverFault.NO_CREDENTIALS:
             return NodestageError(
                 f"{doing}: no credentials were found. Set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or `anon: true` in `storage_options` for a public bucket."
             )
         if isinstance(error, obstore.exceptions.GenericError):
-            return TransientError(f"{doing}: {text}")
+            return TransientError(f"{doing}: {found.message}")
         if isinstance(error, obstore.exceptions.BaseError | ValueError):
-            return NodestageError(f"{doing}: {text}")
+            return NodestageError(f"{doing}: {found.message}")
         return explain(error, doing)
 
 
@@ -194,11 +193,6 @@ def _info(path: str, meta: Any) -> FileInfo:
 def _quoted(etag: str) -> str:
     """Put an ETag in quotes. Azure lists it without them, and sends it with them."""
     return f'"{etag}"' if etag and not etag.endswith('"') else etag
-
-
-def _status(error: Exception) -> int | None:
-    match = re.search(r"non-2xx status code: (\d{3})", str(error))
-    return int(match[1]) if match else None
 
 
 def _part_bytes(size: int) -> int:

@@ -12,7 +12,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `500GiB`, `500 GB` or `500Gi`. Units with an `i` count in 1024s."""
+    """Parse a size such as `500GiB`, `500 GB` or `500Gi`. Units with an `i` count in 1024s."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
         raise ValueError(f"{text!r} is not a size; write it like 500GiB or 1.5 TB")
@@ -22,7 +22,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_rate(text: str) -> float:
-    """Bytes a second in `500MB/s`, `4Gbit/s` or `200 Mbps`."""
+    """Parse a rate, to bytes a second: `500MB/s`, `4Gbit/s` or `200 Mbps`."""
     match = re.fullmatch(r"(.*?)(bits?/s|bit|bps|b/s|Bps|B/s|B)", text.strip())
     if not match or not _SIZE.fullmatch(match[1]):
         raise ValueError(f"{text!r} is not a rate; write it like 500MB/s or 4Gbit/s")
@@ -30,7 +30,7 @@ def parse_rate(text: str) -> float:
 
 
 def parse_seconds(text: str) -> float:
-    """Seconds in `90`, `90s`, `1.5 min` or `1:30:00`."""
+    """Parse a time such as `90`, `90s`, `1.5 min` or `1:30:00`."""
     text = text.strip().lower()
     if clock := re.fullmatch(r"(\d{1,9}):([0-5]\d):([0-5]\d)", text):
         return float(int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3]))
@@ -42,7 +42,7 @@ def parse_seconds(text: str) -> float:
 
 
 def parse_slurm_time(text: str) -> float:
-    """Seconds in Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` and `D-H:M:S`, or in `90m`."""
+    """Parse Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` and `D-H:M:S`, or `90m`, to seconds."""
     match = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", text.strip())
     if not match:
         return parse_seconds(text)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from nodestage.errors import NodestageError
+from nodestage.protocol.steps import Probe
 from nodestage.system.disks import check_disk, find_disk
 from support import write_tree
 
@@ -80,7 +81,7 @@ def test_an_unfit_file_system_is_refused_unless_allowed(disk, path, kind):
 
 def test_the_probe_reports_the_mount_that_holds_scratch(project):
     with project.agents() as agents:
-        probe = agents.call("a", "probe")
-    assert os.stat(probe["mount"]).st_dev == project.scratch.stat().st_dev
-    assert f" {probe['mount']} {probe['filesystem']} " in Path("/proc/mounts").read_text()
-    assert 0 < probe["free_bytes"] <= probe["total_bytes"]
+        probe = agents.ask("a", Probe())
+    assert os.stat(probe.mount).st_dev == project.scratch.stat().st_dev
+    assert f" {probe.mount} {probe.filesystem} " in Path("/proc/mounts").read_text()
+    assert 0 < probe.free_bytes <= probe.total_bytes

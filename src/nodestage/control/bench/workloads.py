@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Workload:
+class StorageWorkload:
     sample_bytes: int
     samples_per_file: int
     batch: int  # for each accelerator
@@ -17,9 +17,9 @@ class Workload:
 
 ACCELERATORS = ("h100", "a100")
 WORKLOADS = {
-    "unet3d": Workload(146_600_628, 1, 7, 4, {"h100": 0.323, "a100": 0.636}, 0.9),
-    "resnet50": Workload(114_660, 1251, 400, 8, {"h100": 0.224, "a100": 0.435}, 0.9),
-    "cosmoflow": Workload(2_828_486, 1, 1, 4, {"h100": 0.0035, "a100": 0.00551}, 0.7),
+    "unet3d": StorageWorkload(146_600_628, 1, 7, 4, {"h100": 0.323, "a100": 0.636}, 0.9),
+    "resnet50": StorageWorkload(114_660, 1251, 400, 8, {"h100": 0.224, "a100": 0.435}, 0.9),
+    "cosmoflow": StorageWorkload(2_828_486, 1, 1, 4, {"h100": 0.0035, "a100": 0.00551}, 0.7),
 }
 UNET3D_CHECKPOINT_BYTES = 499_153_191
 

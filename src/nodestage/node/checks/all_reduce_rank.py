@@ -14,7 +14,9 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 
-MEETING_S = 60.0
+from nodestage.system.deadline import Deadline
+
+_MEETING_S = 60.0  # a rank does not get the job's timing; `all_reduce_s` bounds the whole check
 _SIZE_BYTES = 16 << 20
 
 # Each returns its name, and a function that sums an array of this value over all ranks.
@@ -29,7 +31,7 @@ def _torch() -> Sum:
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if cuda else "cpu")
     if cuda:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(seconds=MEETING_S))
+    dist.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(seconds=_MEETING_S))
 
     def add_up(value: float) -> float:
         values = torch.full((_SIZE_BYTES // 4,), value, device=device)
@@ -54,7 +56,7 @@ def _mpi() -> Sum:
 
 def _sockets(rank: int, world: int) -> Sum:
     master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    socket.setdefaulttimeout(MEETING_S)
+    socket.setdefaulttimeout(_MEETING_S)
     if rank == 0:
         with socket.create_server(("", master[1]), backlog=world) as server:
             peers = [server.accept()[0].makefile("rw") for _ in range(world - 1)]
@@ -71,14 +73,12 @@ def _sockets(rank: int, world: int) -> Sum:
 
 
 def _dial(master: tuple[str, int]) -> socket.socket:
-    deadline = time.monotonic() + MEETING_S
-    while True:
+    for _ in Deadline(_MEETING_S).polls():
         try:
             return socket.create_connection(master)
-        except ConnectionRefusedError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.05)
+        except ConnectionRefusedError as error:
+            refusal = error
+    raise refusal
 
 
 def main(launcher: str, result_file: str) -> None:

@@ -89,11 +89,11 @@ def listen(address: str, token: str, services: Services, timing: Timing) -> sock
                     for chunk in body:
                         self.wfile.write(chunk)
 
-    class Server(socketserver.ThreadingTCPServer):
+    class ThreadedServer(socketserver.ThreadingTCPServer):
         daemon_threads = True
         request_queue_size = 1024
 
-    server = Server((address, 0), Handler)
+    server = ThreadedServer((address, 0), Handler)
     threading.Thread(target=server.serve_forever, daemon=True, name="serve").start()
     return server
 
@@ -133,7 +133,7 @@ class Client:
         return answer
 
     def body(self, size_bytes: int) -> Iterator[bytes]:
-        """The next bytes of what follows an answer. Raises ConnectionError if they do not come."""
+        """Yield the next bytes after a reply. Raises ConnectionError if they do not come."""
         while size_bytes:
             try:
                 data: bytes = self._stream.read1(min(size_bytes, _CHUNK_BYTES))

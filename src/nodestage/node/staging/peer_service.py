@@ -114,7 +114,7 @@ class PeerService:
         return self._lister.make_plan([context.index], self._ask_holdings, self._fetch_manifest)
 
     def _ask_holdings(self, node: int, version: str, sample: ListedFile | None) -> Holdings | None:
-        """The limit leaves out a node whose mount hangs while it counts its copy's files."""
+        """Ask a node what it has. One whose mount hangs while it counts its files is left out."""
         request = GetHoldings(self._name, version, sample)
         return self._ask(node, request, Deadline(self._timing.stuck_s))
 
@@ -134,14 +134,16 @@ class PeerService:
         """Get the whole manifest. It may be large, so it is handed down a binary tree of nodes."""
         index, version = self._context.index, plan.fingerprint
         parent, parent_deadline = (index - 1) // 2, Deadline(self._timing.quick_call_s)
-        while version not in self._lister.manifests and index and self._context.network.peers:
+        for _ in Deadline().polls(longest_pause_s=0.05, stop=self._context.stop):
+            if version in self._lister.manifests or not index or not self._context.network.peers:
+                break
             giver = 0 if parent_deadline.expired or parent in plan.absent else parent
             if found := self._fetch_manifest(giver, version):
                 self._lister.manifests = {version: found}
-            elif giver == 0:
+            if found or giver == 0:
                 break
-            elif self._context.stop.wait(0.05):
-                raise Stopped("Stopped on request.")
+        else:
+            raise Stopped("Stopped on request.")
         if version not in self._lister.manifests and not self._lister.remake(version):
             raise self._store.changed("")
         return self._lister.manifests[version]

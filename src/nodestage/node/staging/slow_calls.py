@@ -51,7 +51,9 @@ def ask_until_done(
 ) -> T | None:
     """Return the work's result, or None if its node is out of reach or misses the deadline."""
     out_of_reach = Deadline(timing.peer_retry_s)
-    while not stop.is_set():
+    for _ in Deadline().polls(longest_pause_s=0.1, stop=stop):
+        if stop.is_set():
+            break
         if deadline.expired:
             return None
         reply = ask()
@@ -61,6 +63,4 @@ def ask_until_done(
             out_of_reach.restart()
         elif reply is not None or out_of_reach.expired:
             return reply
-        else:
-            stop.wait(0.1)
     raise Stopped("Stopped on request.")

@@ -35,7 +35,7 @@ DAMAGED = (ValueError, LookupError, TypeError)
 
 
 class UnitKind(str, enum.Enum):
-    """The values are stored."""
+    """What a unit holds. The values are stored."""
 
     FILES = "files"  # some small ones
     RANGE = "piece"  # of a large file

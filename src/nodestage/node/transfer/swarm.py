@@ -132,7 +132,9 @@ class Swarm:
     def _next_offer(self, client: rpc.Client, known: int, wait: bool) -> PartOffer | None:
         """Ask until the peer answers. Returns None once this node is leaving."""
         out_of_reach = Deadline(self._timing.peer_retry_s)
-        while not self._leaving.is_set():
+        for _ in Deadline().polls(stop=self._leaving):
+            if self._leaving.is_set():
+                break
             reply = client.ask(GetOffer(self._dataset, self._key, known, wait))
             if isinstance(reply, PeerRefusal):
                 raise BadPeer(reply.why)
@@ -140,11 +142,10 @@ class Swarm:
                 return reply
             if out_of_reach.expired:
                 raise BadPeer("it cannot be reached")
-            self._leaving.wait(0.2)
         return None
 
     def _pause_s(self, taking: bool) -> float:
-        """How long to let a trickle of parts add up. The more peers, the less each is asked."""
+        """Return how long to let new parts add up. The more peers, the less each is asked."""
         if taking:
             return min(0.02 * len(self._upstreams) ** 2, 1.0)
         return max(1.0, (len(self._followed) - len(self._upstreams)) / 2)

@@ -1,0 +1,197 @@
+"""`nodestage status`: where a job is, by the word of its agents or else of its `output`."""
+
+from __future__ import annotations
+
+import enum
+import time
+from argparse import Namespace
+from dataclasses import dataclass
+
+from nodestage.cli.monitoring import live_job, locate_job
+from nodestage.cli.text import Outcome, describe_progress, table
+from nodestage.control.monitor import Absence, JobMonitor, NodeView
+from nodestage.control.records import open_output
+from nodestage.errors import NodestageError
+from nodestage.protocol.attempt import AttemptResult
+from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.endings import AttemptStatus
+from nodestage.protocol.events import TrainingProgress
+from nodestage.protocol.replies import Activity, AgentState, AgentStatus, CoordinatorStatus
+from nodestage.protocol.stack_report import describe_stacks
+from nodestage.protocol.timing import Timing
+
+# The job's state is the first of these that any node is in.
+_TELLING_STATES = (
+    Absence.WAITING,
+    AgentState.TRAINING,
+    AgentState.RESTORING,
+    AgentState.SAVING,
+    AgentState.STAGING,
+)
+_QUIET_WORTH_SAYING_S = 30.0
+
+
+class JobState(str, enum.Enum):
+    """The states that neither a node nor a recorded result gives."""
+
+    RUNNING = "running"
+    NOT_STARTED = "not started"
+    NOT_RUNNING = "not running"  # and `output` cannot be read
+    UNKNOWN = "unknown"  # its heartbeat is recent, but its agents are not here
+    LOST = "lost"
+
+
+State = JobState | AgentState | Absence | AttemptStatus
+
+
+def _head(name: str, state: State, attempt: int | None) -> str:
+    return f"{name}: {state.value}" + (f" (attempt {attempt})" if attempt else "")
+
+
+@dataclass(frozen=True)
+class LiveJob:
+    """A job that has agents, or is waiting for them."""
+
+    nodes: list[NodeView]
+    stacks: str | None = None
+
+    @property
+    def coordinator(self) -> CoordinatorStatus | None:
+        activities = filter(None, map(_activity, self.nodes))
+        return next((each.coordinator for each in activities if each.coordinator), None)
+
+    @property
+    def state(self) -> State:
+        if self.coordinator and self.coordinator.result:
+            return self.coordinator.result
+        states = set(map(_node_state, self.nodes))
+        return next((state for state in _TELLING_STATES if state in states), JobState.RUNNING)
+
+    @property
+    def running(self) -> bool:
+        return not isinstance(self.state, AttemptStatus)
+
+    @property
+    def followed(self) -> bool:
+        return any(isinstance(n.status, AgentStatus) and n.status.watched for n in self.nodes)
+
+    def to_json(self) -> Json:
+        found = {"running": self.running, "nodes": list(map(_node_json, self.nodes))}
+        found |= {"followed": self.followed, "state": self.state.value}
+        if coordinator := self.coordinator:
+            found |= {
+                "attempt": coordinator.attempt,
+                "checkpoint": coordinator.checkpoint,
+                "undrained": coordinator.not_uploaded,
+                "quiet_s": coordinator.quiet_s,
+                "trouble": coordinator.upload_error,
+            }
+        return found if self.stacks is None else {**found, "stacks": self.stacks}
+
+    def lines(self, name: str) -> list[str | None]:
+        coordinator, state = self.coordinator, self.state
+        rows = [[n.name, _node_state(n).value, n.detail or _progress(n)] for n in self.nodes]
+        lines: list[str | None] = [_head(name, state, coordinator.attempt if coordinator else None)]
+        lines.append(table(["NODE", "STATE", "DETAIL"], rows))
+        if coordinator:
+            lines.append(coordinator.checkpoint and f"checkpoint: {coordinator.checkpoint}")
+            if waiting := coordinator.not_uploaded:
+                lines += [f"not yet in output: {', '.join(waiting)}", coordinator.upload_error]
+            quiet_s = coordinator.quiet_s
+            if state is AgentState.TRAINING and quiet_s > _QUIET_WORTH_SAYING_S:
+                lines.append(f"No rank has printed or saved anything for {quiet_s:.0f} s.")
+        if self.running and state is not Absence.WAITING and not self.followed:
+            lines.append(
+                "No flow follows it, so it would not be restarted. `nodestage run` adopts it."
+            )
+        return [*lines, self.stacks]
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    """A job without agents, as far as its `output` tells."""
+
+    state: State
+    reason: str | None = None
+    attempt: int | None = None
+    checkpoint: str | None = None
+    result: AttemptResult | None = None
+
+    def to_json(self) -> Json:
+        found: Json = {"attempt": self.attempt, "checkpoint": self.checkpoint}
+        if self.result:
+            found |= {"training": self.result.training, "ended_at": self.result.ended_at}
+        found["state"] = self.state.value
+        return found if self.state is JobState.NOT_STARTED else {**found, "reason": self.reason}
+
+    def lines(self, name: str) -> list[str | None]:
+        checkpoint = self.checkpoint and f"checkpoint: {self.checkpoint}"
+        return [_head(name, self.state, self.attempt), self.reason, checkpoint]
+
+
+def status(args: Namespace) -> Outcome:
+    """Say where the job is. In the JSON, `status` is the command's own and `state` the job's."""
+    job = locate_job(args)
+    with live_job(job) as live:
+        found = _from_agents(live, args.stacks) if live else _from_output(args, job.cluster.timing)
+    usual: Json = {"running": False, "attempt": None, "checkpoint": None, "nodes": []}
+    result = {"status": "completed", "name": job.name, **usual, **found.to_json()}
+    return result, "\n".join(filter(None, found.lines(job.name)))
+
+
+def _from_agents(live: JobMonitor, with_stacks: bool) -> LiveJob:
+    found = LiveJob(live.nodes())
+    if with_stacks and found.state is AgentState.TRAINING:
+        return LiveJob(found.nodes, "\n".join(describe_stacks(live.stacks())))
+    return found
+
+
+def _from_output(args: Namespace, timing: Timing) -> StoredJob:
+    try:
+        output = open_output(locate_job(args, "output_options"))
+        attempt = max(output.attempts(), default=None)
+    except NodestageError as error:
+        return StoredJob(JobState.NOT_RUNNING, f"How it ended is not known. {error}")
+    if attempt is None:
+        return StoredJob(JobState.NOT_STARTED)
+    if result := output.result(attempt):
+        reason = result.error.message if result.error else None
+        return StoredJob(result.status, reason, result.attempt, result.checkpoint, result)
+    if not (claim := output.claim(attempt)):  # removed since it was listed
+        return StoredJob(JobState.NOT_STARTED)
+    heartbeat = output.heartbeat(attempt)
+    silent_s = time.time() - (heartbeat.at if heartbeat else claim.started_at)
+    state = JobState.LOST
+    reason = "It ended without recording a result. Run the job again to resume it."
+    if silent_s < timing.elsewhere_s:
+        state = JobState.UNKNOWN
+        reason = (
+            f"It has no agents that can be seen from here, and {claim.host} wrote its "
+            f"heartbeat {silent_s:.0f} s ago: it has just died, or was started from elsewhere."
+        )
+    return StoredJob(state, reason, attempt, output.resume_url(claim.first_attempt))
+
+
+def _activity(node: NodeView) -> Activity | None:
+    return node.status.activity if isinstance(node.status, AgentStatus) else None
+
+
+def _node_state(node: NodeView) -> State:
+    if isinstance(node.status, Absence):
+        return node.status
+    if node.status.activity is None:  # an agent of the first release
+        return JobState.RUNNING if node.status.training else AgentState.IDLE
+    return node.status.activity.state
+
+
+def _node_json(node: NodeView) -> Json:
+    found = {"name": node.name, "detail": node.detail, "state": _node_state(node).value}
+    activity = _activity(node)
+    return {**found, "progress": encode(activity.progress)} if activity else found
+
+
+def _progress(node: NodeView) -> str:
+    if not (activity := _activity(node)) or not (event := activity.progress):
+        return ""
+    said = describe_progress(event)
+    return said if isinstance(event, TrainingProgress) else f"{event.dataset}: {said}"

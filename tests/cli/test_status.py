@@ -1,0 +1,36 @@
+"""The JSON and the text of `nodestage status`, for each kind of answer."""
+
+from types import SimpleNamespace as Fake
+
+from nodestage.cli.status import JobState, LiveJob, StoredJob
+from nodestage.control.monitor import Absence, NodeView
+from nodestage.protocol.endings import AttemptStatus
+
+
+def test_a_job_in_the_queue_is_not_said_to_lack_a_flow():
+    job = LiveJob([NodeView("a", Absence.WAITING, "no GPUs"), NodeView("b", Absence.GONE, "why")])
+    assert job.to_json() == {
+        "running": True,
+        "followed": False,
+        "state": "waiting",
+        "nodes": [
+            {"name": "a", "detail": "no GPUs", "state": "waiting"},
+            {"name": "b", "detail": "why", "state": "gone"},
+        ],
+    }
+    head, nodes = filter(None, job.lines("job"))
+    assert head == "job: waiting" and "a     waiting  no GPUs" in nodes
+
+
+def test_a_job_that_nothing_follows_is_pointed_out():
+    lines = list(filter(None, LiveJob([NodeView("a", Absence.SILENT, "why")]).lines("job")))
+    assert lines[0] == "job: running" and lines[-1].startswith("No flow follows it")
+
+
+def test_only_a_recorded_result_has_an_end_and_only_a_started_job_a_reason():
+    usual = {"attempt", "checkpoint", "state"}
+    assert set(StoredJob(JobState.NOT_STARTED).to_json()) == usual
+    assert set(StoredJob(JobState.LOST, "why", 1).to_json()) == {*usual, "reason"}
+    ended = StoredJob(AttemptStatus.COMPLETED, None, 2, "c", Fake(training=None, ended_at=5.0))
+    assert set(ended.to_json()) == {*usual, "reason", "training", "ended_at"}
+    assert list(filter(None, ended.lines("job"))) == ["job: completed (attempt 2)", "checkpoint: c"]
