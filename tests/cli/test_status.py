@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace as Fake
 
-from nodestage.cli.status import JobState, LiveJob, StoredJob
+from nodestage.cli.status import InferredState, LiveJob, StoredJob
 from nodestage.control.monitor import Absence, NodeView
 from nodestage.protocol.endings import AttemptStatus
 
@@ -29,8 +29,8 @@ def test_a_job_that_nothing_follows_is_pointed_out():
 
 def test_only_a_recorded_result_has_an_end_and_only_a_started_job_a_reason():
     usual = {"attempt", "checkpoint", "state"}
-    assert set(StoredJob(JobState.NOT_STARTED).to_json()) == usual
-    assert set(StoredJob(JobState.LOST, "why", 1).to_json()) == {*usual, "reason"}
+    assert set(StoredJob(InferredState.NOT_STARTED).to_json()) == usual
+    assert set(StoredJob(InferredState.LOST, "why", 1).to_json()) == {*usual, "reason"}
     ended = StoredJob(AttemptStatus.COMPLETED, None, 2, "c", Fake(training=None, ended_at=5.0))
     assert set(ended.to_json()) == {*usual, "reason", "training", "ended_at"}
     assert list(filter(None, ended.lines("job"))) == ["job: completed (attempt 2)", "checkpoint: c"]

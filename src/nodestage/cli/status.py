@@ -31,7 +31,7 @@ _TELLING_STATES = (
 _QUIET_WORTH_SAYING_S = 30.0
 
 
-class JobState(str, enum.Enum):
+class InferredState(str, enum.Enum):
     """The states that neither a node nor a recorded result gives."""
 
     RUNNING = "running"
@@ -41,7 +41,7 @@ class JobState(str, enum.Enum):
     LOST = "lost"
 
 
-State = JobState | AgentState | Absence | AttemptStatus
+State = InferredState | AgentState | Absence | AttemptStatus
 
 
 def _head(name: str, state: State, attempt: int | None) -> str:
@@ -65,7 +65,7 @@ class LiveJob:
         if self.coordinator and self.coordinator.result:
             return self.coordinator.result
         states = set(map(_node_state, self.nodes))
-        return next((state for state in _TELLING_STATES if state in states), JobState.RUNNING)
+        return next((state for state in _TELLING_STATES if state in states), InferredState.RUNNING)
 
     @property
     def running(self) -> bool:
@@ -122,7 +122,9 @@ class StoredJob:
         if self.result:
             found |= {"training": self.result.training, "ended_at": self.result.ended_at}
         found["state"] = self.state.value
-        return found if self.state is JobState.NOT_STARTED else {**found, "reason": self.reason}
+        return (
+            found if self.state is InferredState.NOT_STARTED else {**found, "reason": self.reason}
+        )
 
     def lines(self, name: str) -> list[str | None]:
         checkpoint = self.checkpoint and f"checkpoint: {self.checkpoint}"
@@ -151,20 +153,20 @@ def _from_output(args: Namespace, timing: Timing) -> StoredJob:
         output = open_output(locate_job(args, "output_options"))
         attempt = max(output.attempts(), default=None)
     except NodestageError as error:
-        return StoredJob(JobState.NOT_RUNNING, f"How it ended is not known. {error}")
+        return StoredJob(InferredState.NOT_RUNNING, f"How it ended is not known. {error}")
     if attempt is None:
-        return StoredJob(JobState.NOT_STARTED)
+        return StoredJob(InferredState.NOT_STARTED)
     if result := output.result(attempt):
         reason = result.error.message if result.error else None
         return StoredJob(result.status, reason, result.attempt, result.checkpoint, result)
     if not (claim := output.claim(attempt)):  # removed since it was listed
-        return StoredJob(JobState.NOT_STARTED)
+        return StoredJob(InferredState.NOT_STARTED)
     heartbeat = output.heartbeat(attempt)
     silent_s = time.time() - (heartbeat.at if heartbeat else claim.started_at)
-    state = JobState.LOST
+    state = InferredState.LOST
     reason = "It ended without recording a result. Run the job again to resume it."
     if silent_s < timing.elsewhere_s:
-        state = JobState.UNKNOWN
+        state = InferredState.UNKNOWN
         reason = (
             f"It has no agents that can be seen from here, and {claim.host} wrote its "
             f"heartbeat {silent_s:.0f} s ago: it has just died, or was started from elsewhere."
@@ -180,7 +182,7 @@ def _node_state(node: NodeView) -> State:
     if isinstance(node.status, Absence):
         return node.status
     if node.status.activity is None:  # an agent of the first release
-        return JobState.RUNNING if node.status.training else AgentState.IDLE
+        return InferredState.RUNNING if node.status.training else AgentState.IDLE
     return node.status.activity.state
 
 

@@ -12,7 +12,7 @@ from nodestage.errors import NodestageError
 from nodestage.node import reporting
 from nodestage.node.attempt.attempt import Attempt
 from nodestage.node.attempt.coordinator import free_port
-from nodestage.node.bench.actions import Actions
+from nodestage.node.bench.actions import BenchActions
 from nodestage.node.cache import upkeep
 from nodestage.node.checkpoints import undelivered
 from nodestage.node.checks.all_reduce_check import run_all_reduce
@@ -34,7 +34,7 @@ class Handlers:
         self._datasets = datasets = Datasets(context)
         self.attempt = Attempt(context, datasets)
         self.cleaned = False
-        self._bench = Actions(
+        self._bench = BenchActions(
             context, lambda name: encode(datasets.stager(name).stage(cached_only=True))
         )
         self._dead_runs: list[str] = []  # those removed on the way to delivering

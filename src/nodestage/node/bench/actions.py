@@ -30,7 +30,7 @@ _DEFAULT_BYTES = 4 << 30
 _WRITERS = 4
 
 
-class Actions:
+class BenchActions:
     def __init__(self, context: Context, cached: Callable[[str], StagedDataset | None]) -> None:
         """`cached` leases a dataset's copy in the cache, if there is one."""
         self._context = context
