@@ -11,7 +11,7 @@ from nodestage.node.ranks.workspace import Workspace
 from nodestage.output.folder import Output
 from nodestage.protocol.job import Location
 from nodestage.stores import segments
-from support import read_tree
+from support import read_tree, wait_for
 
 PATH = "logs/0001/rank-0.log"
 
@@ -85,3 +85,28 @@ def test_with_output_down_a_short_disk_gets_no_more_lines_and_the_gap_is_marked(
     tail = (tmp_path / "out" / PATH).read_bytes()[4 << 20 :]
     assert tail == b"[6.0 MiB left out: the node's disk was short of room]\nthe end\n"
     assert "the logs lack 6.0 MiB" in run.notices[-1]
+
+
+@pytest.mark.services
+@pytest.mark.usefixtures("api")
+def test_a_long_log_in_a_bucket_is_shown_whole_as_it_grows_and_ends_as_one_file(project, s3):
+    project.script(
+        """
+        for number in range(1200):
+            print(f"{number:04d}" * 12_500)
+        until((notes / "go").exists)
+        """
+    ).set(output="s3://bucket/long-log", output_options=s3.options)
+    lines = [f"{number:04d}" * 12_500 for number in range(1200)]
+    run = project.start("run", "job.yaml")
+    wait_for(lambda: len(s3.keys("long-log/logs")) > 1, 300, "a second segment")
+    shown = [line["text"] for line in project.cli("logs", "job.yaml", "--attempt=1")[1]["lines"]]
+    first_bytes = s3.store.head(f"long-log/{PATH}")["size"]
+    agrees = shown == lines[: len(shown)]
+    assert agrees and sum(map(len, shown)) > first_bytes
+    (project.notes / "go").touch()
+    assert project.finish(run)[0] == 0
+    assert [key for key in s3.keys("long-log/logs") if "rank" in key] == ["0001/rank-0.log"]
+    stored = bytes(s3.store.get(f"long-log/{PATH}").bytes()).decode()
+    is_whole = stored.splitlines() == lines
+    assert is_whole
