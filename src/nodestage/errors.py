@@ -58,6 +58,10 @@ class AttemptFailed(NodestageError):
         return self._signature or str(self)
 
 
+class ResumeFailed(AttemptFailed):
+    """The script failed at once on a doubtful checkpoint, which the next attempt passes over."""
+
+
 class NodeLost(AttemptFailed):
     """A node's agent died or fell silent."""
 

@@ -5,12 +5,12 @@ from types import SimpleNamespace as Fake
 import pytest
 
 from nodestage.errors import NodestageError
+from nodestage.node.checkpoints.claim import Claimed
 from nodestage.node.checkpoints.committer import Committer
 from nodestage.output.folder import Output
-from nodestage.protocol.checkpoints import Commit
 from nodestage.protocol.job import Location
 from support import read_tree, wait_for
-from support.records import claim_record
+from support.records import claim_record, commit_of
 
 
 @pytest.mark.usefixtures("api")
@@ -44,12 +44,14 @@ def test_damaged_checkpoints_give_way_to_the_last_sound_one_on_every_node(projec
 
 def test_an_attempt_that_comes_back_neither_commits_nor_prunes(tmp_path):
     output = Output(Location(str(tmp_path)))
-    first = Commit("0001-000001", "c-1", [], ["a"], 1, {})
+    first = commit_of(1, "c-1")
     output.create_claim(1, claim_record())
     output.commit(first)
-    committer = Committer(output, 1, [first], 1, Fake(notice=lambda *_, **__: None))
+    committer = Committer(
+        output, Claimed(1, commits=[first]), 1, Fake(notice=lambda *_, **__: None)
+    )
     wait_for(lambda: output.heartbeat(1))
     output.create_claim(2, claim_record())
-    committer.request(Commit("0001-000002", "c-2", [], ["a"], 2, {}))
-    assert "A newer attempt has taken over" in str(wait_for(lambda: committer.superseded))
+    committer.request("key", commit_of(2, "c-2"))
+    assert "A newer attempt has taken over" in str(wait_for(lambda: committer.commits.superseded))
     assert output.commits(1) == [first]

@@ -12,21 +12,25 @@ import pytest
 from nodestage.errors import NodestageError, TransientError
 from nodestage.node.cache.scratch import Scratch
 from nodestage.node.checkpoints import claim, committer, undelivered
-from nodestage.node.checkpoints.restore import fallback_for
-from nodestage.node.checkpoints.scanner import CheckpointScanner
+from nodestage.node.checkpoints.scanner import stamp_of
+from nodestage.node.checkpoints.snapshots import Snapshotter
 from nodestage.node.checkpoints.uploader import Uploader
 from nodestage.output.folder import Output, crc32_of
-from nodestage.output.logs import newest_checkpoint
 from nodestage.output.records import HeartbeatRecord
 from nodestage.protocol.attempt import AttemptResult
-from nodestage.protocol.checkpoints import CheckpointOrder, Commit, CommitFile, UndeliveredNote
+from nodestage.protocol.checkpoints import (
+    CheckpointOrder,
+    CommitFile,
+    SnapshotPlan,
+    UndeliveredNote,
+)
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.job import Location
 from nodestage.protocol.timing import Timing
 from nodestage.system.redaction import Scrubber, public_url, url_secrets
 from support import read_tree, wait_for, write_tree
 from support.inline import stage_inline
-from support.records import claim_record
+from support.records import claim_record, commit_of
 
 
 @pytest.fixture
@@ -39,19 +43,6 @@ def journal():
     said = []
     notice = lambda text, **_: said.append(text)  # noqa: E731
     return Fake(said=said, notice=notice, emit=lambda *_, **__: None, scrubber=Scrubber([]))
-
-
-def commit_of(number, *paths):
-    files = [CommitFile(path, 1, 0) for path in paths]
-    return Commit(f"0001-{number:06d}", paths[0].partition("/")[0], files, ["a"], number, {})
-
-
-def test_a_log_that_was_written_last_is_not_resumed_from():
-    written = [["c-1.pt"], ["runs/log.txt", "runs/c-2.pt"], ["summary.csv"], ["tb/e.tfevents.1"]]
-    commits = [commit_of(number, *paths) for number, paths in enumerate(written)]
-    assert newest_checkpoint(commits).name == "runs"
-    assert fallback_for(commits.pop(1), commits) == commits[0]
-    assert fallback_for(commits.pop(0), commits) is None
 
 
 def test_a_commit_s_error_outlasts_the_heartbeats_and_a_prune_s_is_none(output, journal):
@@ -67,20 +58,13 @@ def test_a_commit_s_error_outlasts_the_heartbeats_and_a_prune_s_is_none(output, 
         raise NodestageError("no right to delete")
 
     output.commit, output.remove_checkpoint = commit, refuse
-    writer = committer.Committer(output, 1, [commit_of(1, "c-1")], 1, journal)
-    writer.request(commit_of(2, "c-2"))
+    writer = committer.Committer(
+        output, claim.Claimed(1, commits=[commit_of(1, "c-1")]), 1, journal
+    )
+    writer.request("key", commit_of(2, "c-2"))
     wait_for(lambda: "no right to delete" in journal.said)
     assert (seen[1].message, writer.error) == ("busy", None)
     writer.close()
-
-
-@pytest.mark.parametrize("key", ["version", "nodes", "crc32", "0001"])
-def test_a_record_that_is_damaged_and_still_json_is_passed_over(output, key):
-    for number in (1, 2):
-        output.commit(commit_of(number, "c"))
-    record = Path(output.store.url, "checkpoints/0001-000002.json")
-    record.write_text(record.read_text().replace(key, "x" + key[1:]))
-    assert output.commits(1) == [commit_of(1, "c")] and str(record) in str(output.damaged[0])
 
 
 def test_of_two_that_wait_out_a_dead_attempt_the_second_is_refused(output, journal):
@@ -132,13 +116,14 @@ def test_a_snapshot_with_no_room_takes_none_and_follows_once_the_ranks_end(
     tmp_path, output, journal, monkeypatch
 ):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: Fake(free=2))
-    scanner = CheckpointScanner(write_tree(tmp_path / "checkpoints", {"c": "abc"}))
-    uploader = Uploader(tmp_path / "outbox/job", scanner, output, journal, False)
-    signature = scanner.scan(())["c"].signature
-    uploader.follow([CheckpointOrder("1", "c", signature)])
+    folder = write_tree(tmp_path / "checkpoints", {"c": "abc"})
+    snapshotter = Snapshotter(folder, tmp_path / "aside", move=False)
+    uploader = Uploader(tmp_path / "outbox/job", snapshotter, output, journal)
+    plan = SnapshotPlan({"c": ("c", stamp_of((folder / "c").stat()))})
+    uploader.follow([CheckpointOrder("1", plan)])
     assert "it needs 3 B, and 2 B is free" in wait_for(lambda: journal.said)[0]
     assert list(read_tree(tmp_path)) == ["checkpoints/c"]
-    uploader.writers_ended = True
+    snapshotter.writers_ended = True
     wait_for(lambda: uploader.snapshots)
     assert [read_tree(path) for path in uploader.close()] == [{"c": b"abc"}]
 

@@ -3,19 +3,17 @@
 import os
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 
 from nodestage import NodestageError
 from nodestage.errors import TransientError
 from nodestage.node.checkpoints import undelivered
-from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.output.folder import Output, crc32_of
 from nodestage.protocol.checkpoints import (
     Commit,
     CommitFile,
-    Snapshot,
-    SnapshotStatus,
     UndeliveredNote,
 )
 from nodestage.protocol.job import Location
@@ -25,7 +23,7 @@ from nodestage.system.redaction import Scrubber
 from support import read_tree, write_tree
 from support.lab import QUICK
 from support.native import compile_library
-from support.records import candidate, claim_record
+from support.records import claim_record, commit_of
 
 # A file in the folder's place makes every write there fail.
 OUTAGE = """
@@ -45,7 +43,7 @@ OUTAGE = """
     for step in range(2, 10):
         save(step)
         time.sleep(0.05)
-    until(lambda: list(checkpoints.parent.glob("outbox/*/.*9.json")))
+    until(lambda: list(Path.cwd().parent.glob("outbox/*/.*9.json")))
 """
 
 
@@ -74,33 +72,13 @@ def test_the_backlog_is_bounded_and_the_newest_is_delivered_later(project, by):
     assert not list(project.scratch.glob("*/*/undelivered/*/*")) and project.leftovers() == []
 
 
-def test_what_is_deferred_is_uploaded_after_the_newest_if_the_script_still_has_it():
-    queue = CheckpointQueue(1, 1, None)
-    candidates = {f"c-{step}": candidate(9, written_ns=step) for step in range(1, 8)}
-    queue.consider({"a": candidates}, exited=False)
-    assert queue.hold_only_the_newest() == ["c-1", "c-2", "c-3", "c-4", "c-5"]
-    del candidates["c-2"]
-    queue.consider({"a": candidates}, exited=False)
-
-    def snapshots(status):
-        return {"a": {each.id: Snapshot(status) for each in queue.pending}}
-
-    sent = []
-    while queue.not_uploaded:
-        queue.advance(snapshots(SnapshotStatus.TAKEN), behind=True)
-        if checkpoint := queue.uploaded(snapshots(SnapshotStatus.UPLOADED)):
-            sent.append(checkpoint.name)
-            queue.done(checkpoint)
-    assert sent == ["c-7", "c-6", "c-5", "c-4", "c-3", "c-1"]
-
-
 @pytest.mark.parametrize(("first_attempt", "place"), [(1, ""), (2, "earlier/before-0002/")])
 def test_a_snapshot_is_kept_until_the_whole_is_committed(tmp_path, first_attempt, place):
     output = Output(Location(str(tmp_path / "out")))
     output.create_claim(2, claim_record(first_attempt))
     held = {n: write_tree(tmp_path / n / "0001-000001", {f"c/{n}": n}) for n in "ab"}
     files = [CommitFile(f"c/{n}", 1, crc32_of(held[n] / "c" / n)) for n in "ab"]
-    commit = Commit("0001-000001", "c", files, ["a", "b"], 1, {})
+    commit = Commit("0001-000001", "c", files, ["a", "b"], 1, {}, ["c"])
     for node, snapshot in held.items():
         undelivered.write_note(snapshot, UndeliveredNote(commit, [f"c/{node}"], None))
 
@@ -115,6 +93,22 @@ def test_a_snapshot_is_kept_until_the_whole_is_committed(tmp_path, first_attempt
     url = f"{tmp_path}/out/{place}checkpoints/0001-000001/c"
     assert [deliver(node).delivered for node in "ba"] == [[url]] * 2
     assert read_tree(url) == {"a": b"a", "b": b"b"} and read_tree(tmp_path / "a") == {}
+
+
+@pytest.mark.parametrize("claim", [(1, 5.0), None])
+def test_what_a_node_holds_is_never_delivered_to_another_job(tmp_path, claim):
+    """`output` was deleted and used again. A note of format 1 has no claim."""
+    snapshot = write_tree(tmp_path / "node/0001-000001", {"c": "x"})
+    write_tree(tmp_path / "node/.logs-0001", {"rank-0.log": "old"})
+    old = replace(commit_of(1, "c"), files=[CommitFile("c", 1, crc32_of(snapshot / "c"))])
+    undelivered.write_note(snapshot, UndeliveredNote(old, ["c"], None, claim))
+    output = Output(Location(str(tmp_path / "out")))
+    output.create_claim(1, claim_record(started_at=time.time() + 1))
+    output.commit(commit_of(1, "new"))
+    before = read_tree(tmp_path)
+    kept = undelivered.deliver(snapshot.parent, output, Scrubber([])).kept
+    assert len(kept) == 2 and all("no longer holds" in why for why in kept.values())
+    assert read_tree(tmp_path) == before
 
 
 def test_a_call_that_never_returns_is_given_up():

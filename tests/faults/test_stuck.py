@@ -12,17 +12,14 @@ import pytest
 from nodestage.control import agent_client, allocation
 from nodestage.control.plan import plan_training
 from nodestage.errors import AttemptFailed, NodeLost, NodestageError, TransientError
-from nodestage.node.checkpoints.queue import CheckpointQueue
 from nodestage.node.checks import probe
 from nodestage.protocol.attempt import StopKind
-from nodestage.protocol.checkpoints import Snapshot, SnapshotStatus
 from nodestage.protocol.steps import AwaitResult, ClaimOutput, Stop, Train
 from nodestage.protocol.timing import Timing
 from nodestage.spec import load_job
 from nodestage.system.files import Lock
 from support import read_tree, wait_for, write_tree
 from support.lab import QUICK, QUICK_TIMING
-from support.records import candidate
 
 WAITS = """
     (notes / node).write_text(str(time.time()))
@@ -58,7 +55,7 @@ def test_an_agent_whose_disk_stops_answering_exits_and_says_so(project):
     python.write_text(f'#!/bin/sh\nexec {sys.executable} -c "{hurried}" "$@"')
     python.chmod(0o755)
     project.set(cluster={"python": "./python"})
-    project.script('os.mkfifo(checkpoints.parent / "reports/progress.json"); time.sleep(600)')
+    project.script('os.mkfifo(Path.cwd().parent / "reports/progress.json"); time.sleep(600)')
     with training(project) as (_, (step,)):
         with pytest.raises(NodeLost, match=r"^a: .*could not look at its ranks' files"):
             step.result(30)
@@ -69,16 +66,6 @@ def test_a_driver_that_never_answers_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(probe, "visible_gpus", lambda: time.sleep(2))
     with pytest.raises(NodestageError, match="the GPU driver has not answered"):
         probe.check_gpus(Fake(ranks=1), tmp_path, Timing(gpu_driver_s=0.01))
-
-
-def test_a_candidate_that_changed_after_the_last_look_is_given_up():
-    candidates = {"a": {"c": candidate(0)}}
-    queue, warnings = CheckpointQueue(1, 1, None), []
-    for _ in range(5):
-        snapshots = {"a": {each.id: Snapshot(SnapshotStatus.STALE) for each in queue.pending}}
-        warnings += queue.advance(snapshots, ended=True)
-        queue.consider(candidates, exited=True)
-    assert (queue.pending, warnings) == ([], ["not kept, as it changed after the ranks ended: c"])
 
 
 @pytest.mark.usefixtures("api")

@@ -8,12 +8,11 @@ import pytest
 from nodestage.cli import main
 from nodestage.errors import NodestageError
 from nodestage.output.folder import Output
-from nodestage.output.logs import is_only_logs, may_be_log
 from nodestage.output.records import Claim, HeartbeatRecord
 from nodestage.protocol.attempt import AttemptResult
-from nodestage.protocol.checkpoints import Commit, CommitFile
 from nodestage.protocol.endings import AttemptStatus, ErrorRecord
 from nodestage.protocol.job import Location
+from support.records import commit_of
 
 RELEASED = Path(__file__).parents[1] / "formats/0.1.0/output"
 
@@ -21,11 +20,6 @@ RELEASED = Path(__file__).parents[1] / "formats/0.1.0/output"
 @pytest.fixture
 def output(tmp_path):
     return Output(Location(str(tmp_path / "out")))
-
-
-def commit_of(number, *paths):
-    files = [CommitFile(path, 1, 0) for path in paths]
-    return Commit(f"0001-{number:06d}", paths[0].partition("/")[0], files, ["a"], number, {})
 
 
 def test_the_released_records_are_written_back_with_the_same_content(output):
@@ -38,7 +32,10 @@ def test_the_released_records_are_written_back_with_the_same_content(output):
     assert len(paths) == 4
     for path in paths:
         written = Path(output.store.url, path).read_text()
-        assert json.loads(written) == json.loads((RELEASED / path).read_text())
+        written, stored = json.loads(written), json.loads((RELEASED / path).read_text())
+        if path.parent.name == "checkpoints":  # format 2 only adds keys
+            written = {key: written[key] for key in stored} | {"version": written["version"] - 1}
+        assert written == stored
 
 
 def test_a_failure_s_signature_is_not_stored(output):
@@ -72,17 +69,3 @@ def test_the_status_of_a_lost_job_names_its_checkpoint_and_not_a_later_log(proje
     main(["status", str(project.file), "--json"])
     status = json.loads(capsys.readouterr().out)
     assert (status["state"], Path(status["checkpoint"]).name) == ("lost", "model.pt")
-
-
-@pytest.mark.parametrize(
-    ("name", "surely", "maybe"),
-    [
-        ("train.log", True, True),
-        ("events.out.tfevents.1", True, True),
-        ("model.txt", False, True),
-        ("runs", False, True),
-        ("model.pt", False, False),
-    ],
-)
-def test_what_counts_as_a_log(name, surely, maybe):
-    assert (is_only_logs(commit_of(1, name)), may_be_log(name)) == (surely, maybe)

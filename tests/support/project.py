@@ -14,10 +14,10 @@ import yaml
 
 from nodestage.control.allocation import Allocation
 from nodestage.control.network import connect_nodes
-from nodestage.control.plan import plan_upkeep
+from nodestage.control.plan import plan_training, plan_upkeep
 from nodestage.errors import NodestageError
 from nodestage.protocol.events import Notice
-from nodestage.protocol.steps import Probe, Stage
+from nodestage.protocol.steps import AwaitResult, ClaimOutput, Probe, Stage, Train
 from nodestage.spec import load_job
 from support import processes_under, wait_for
 
@@ -111,6 +111,33 @@ class Project:
             copies = list(copies)
         self.notices = [event.text for event in heard if isinstance(event, Notice)]
         return copies
+
+    def attempt(self, meanwhile=None):
+        """Run one attempt of a job with no datasets, without Prefect. Return its result.
+
+        `meanwhile` is called with the agents. What they say is in `notices`.
+        """
+
+        def follow(node):
+            agents.ask(node, Train(rendezvous), heard.append)
+            return agents.ask(node, AwaitResult(), heard.append)
+
+        heard, agents = [], Allocation(plan_training(load_job(str(self.file), training=True)))
+        with ThreadPoolExecutor(8) as pool:
+            try:
+                agents.open()
+                connect_nodes(agents)
+                rendezvous = agents.ask(
+                    agents.nodes[0], ClaimOutput(agents.place, {}), heard.append
+                )
+                results = pool.map(follow, agents.nodes)
+                if meanwhile:
+                    meanwhile(agents)
+                result, *_ = results
+            finally:
+                agents.release()
+        self.notices = [event.text for event in heard if isinstance(event, Notice)]
+        return result
 
     def train(self, **parameters):
         from nodestage.flows import train

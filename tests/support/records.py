@@ -1,12 +1,15 @@
 """Records for tests, with values for all that a test does not care about."""
 
+from nodestage.output.catalog import upgraded
 from nodestage.output.records import Claim
-from nodestage.protocol.checkpoints import Candidate
+from nodestage.protocol.checkpoints import Commit, CommitFile
 from nodestage.protocol.job import Device, Launcher, Training
 
 
-def candidate(still_s, files=1, written_ns=1):
-    return Candidate("signature", files, written_ns, still_s)
+def commit_of(number, *paths):
+    """A commit as the first release made it, of files that are one byte long."""
+    files = [CommitFile(path, 1, 0) for path in paths]
+    return upgraded(Commit(f"0001-{number:06d}", paths[0].split("/")[0], files, ["a"], number, {}))
 
 
 def claim_record(first_attempt=1, started_at=0.0):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nodestage.errors import AttemptFailed, Interrupted, NodestageError
+from nodestage.errors import AttemptFailed, Interrupted, NodestageError, ResumeFailed
 
 _MOST_WITHOUT_CHECKPOINT = 3
 
@@ -41,6 +41,8 @@ def decide_restart(
     """
     if isinstance(error, Interrupted):
         return _after_interruption(restarts, error, checkpoint)
+    if isinstance(error, ResumeFailed):  # each rejects a checkpoint, so they come to an end
+        return Restart("going on without that checkpoint", restarts)
     if not isinstance(error, AttemptFailed) or len(restarts.failures) >= restarts.allowed:
         return GiveUp(error)
     failures = (*restarts.failures, (error.signature, checkpoint))

@@ -87,6 +87,14 @@ class Context:
             names.insert(0, self.run.rpartition("-")[0])
         return self.cache.scratch.open_run(names)
 
+    def lease_job_folder(self, job_key: str) -> tuple[Path, Lock]:
+        """Do the same for a folder that has one path in every attempt and run of the job.
+
+        Only a second node on the same disk, or an earlier attempt that still lives, changes it.
+        """
+        name = f"job-{job_key}"
+        return self.cache.scratch.open_run([name, f"{name}-{self.index}", f"{name}-{self.run}"])
+
     def run_folder(self) -> Path:
         """Make a folder for a check or a benchmark, which lasts until the agent cleans up."""
         folder, self._run_lock = self.lease_run_folder()

@@ -2,6 +2,7 @@
 
 checkpoints/ATTEMPT-NUMBER/NAME   a checkpoint's plain files
 checkpoints/ATTEMPT-NUMBER.json   its commit record, written last and removed first
+files/PATH                        the script's logs, configs, results and final files
 records/ATTEMPT.claim.json        created exclusively: the right to write here
 records/ATTEMPT.alive.json        rewritten while the attempt lives
 records/ATTEMPT.result.json       how it ended
@@ -19,17 +20,17 @@ import zlib
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from nodestage.errors import NodestageError, NotFound
-from nodestage.output.logs import newest_checkpoint
+from nodestage.output import catalog
 from nodestage.output.records import Claim, HeartbeatRecord
 from nodestage.protocol.attempt import AttemptResult
 from nodestage.protocol.checkpoints import Commit
 from nodestage.protocol.codec import decode, encode, require_version
 from nodestage.protocol.job import Location
 from nodestage.protocol.timing import Timing
-from nodestage.stores import WritableStore, open_store
+from nodestage.stores import FileInfo, WritableStore, open_store
 from nodestage.stores.base import CHUNK_BYTES, retrying
 from nodestage.stores.local import SCRAP
 from nodestage.system.parallel import within
@@ -37,7 +38,10 @@ from nodestage.system.parallel import within
 T = TypeVar("T")
 
 FORMAT = 1
+COMMIT_FORMAT = 2
 METRICS = "metrics.jsonl"
+FILES = "files"
+_LAST_RECORDS = 8  # the commit records that a resume reads first
 # An upload gets `upload_s`, and as long again for each so many bytes: 250 kB/s by default.
 _BYTES_PER_UPLOAD_LIMIT = 15_000_000
 _CHECKPOINT = re.compile(r"((\d{4,})-\d{6,})(\.json)?")
@@ -52,6 +56,11 @@ class Damaged(NodestageError):
 
 def checkpoint_id(attempt: int, number: int) -> str:
     return f"{attempt:04d}-{number:06d}"
+
+
+def snapshot_key(commit_id: str, revision: int, deferrals: int) -> str:
+    """Return the name of a snapshot on a node. It begins with its commit's id."""
+    return f"{commit_id}.{revision}.{deferrals}" if revision or deferrals else commit_id
 
 
 def checkpoint_path(commit_id: str, path: str) -> str:
@@ -115,7 +124,10 @@ class Output:
             record = json.loads(self.ask(lambda: self.store.get(path)))
             if not isinstance(record, dict) or "version" not in record:
                 raise self._damaged(path)
-            require_version(record["version"], FORMAT, self.store.url_of(path))
+            if kind is Commit and record["version"] == FORMAT:
+                return cast(T, catalog.upgraded(decode(Commit, record)))
+            known = COMMIT_FORMAT if kind is Commit else FORMAT
+            require_version(record["version"], known, self.store.url_of(path))
             return decode(kind, record)
         except NotFound:
             return None
@@ -127,6 +139,10 @@ class Output:
 
     def _write(self, path: str, record: object) -> None:
         self.ask(lambda: self.store.put(path, _dump(record)))
+
+    def upload(self, path: str, content: Path) -> None:
+        limit_s = self.transfer_limit_s(content.stat().st_size)
+        within(limit_s, lambda: retrying(lambda: self.store.put(path, content)), self.store.url)
 
     # Attempts
 
@@ -164,8 +180,10 @@ class Output:
 
     def write_result(self, attempt: int, result: AttemptResult) -> None:
         record = encode(result)
+        if not result.signature:
+            del record["signature"]
         if result.error:
-            del record["error"]["signature"]  # only for the run that decides on a restart
+            del record["error"]["signature"]  # `signature` has it, if a later run needs it
         self._write(_record_path(attempt, "result"), record)
 
     # Checkpoints
@@ -174,24 +192,38 @@ class Output:
         matches = map(_CHECKPOINT.fullmatch, self.names("checkpoints"))
         return [(int(match[2]), match[0]) for match in matches if match]
 
-    def commits(self, since_attempt: int) -> list[Commit]:
-        """Return the sound commit records, oldest first. Raises if all are damaged."""
-        paths = [
-            f"checkpoints/{name}"
+    def commits(self, since_attempt: int, *, every: bool = False) -> list[Commit]:
+        """Return the sound commit records that a resume needs, or `every` one, oldest first.
+
+        Raises if all are damaged.
+        """
+        ids = sorted(
+            (attempt, len(name), name.removesuffix(".json"))
             for attempt, name in self._checkpoints()
             if attempt >= since_attempt and name.endswith(".json")
-        ]
+        )
+        earlier = [id_ for *_, id_ in ids]
+        last, earlier = earlier[-_LAST_RECORDS:], earlier[:-_LAST_RECORDS]
         self.damaged = []
-        with ThreadPoolExecutor(self.store.readers) as pool:
-            commits = list(filter(None, pool.map(self._read_commit, paths)))
+        commits = self._read_commits(last)
+        if not every and any(commit.related is not None for commit in commits):
+            wanted = {id_ for commit in commits for id_ in commit.related or ()}
+            earlier = [id_ for id_ in earlier if id_ in wanted]
+        commits += self._read_commits(earlier)
         if self.damaged and not commits:
             raise self.damaged[0]
         return sorted(commits, key=lambda commit: commit.age_order)
 
-    def _read_commit(self, path: str) -> Commit | None:
+    def _read_commits(self, ids: list[str]) -> list[Commit]:
+        with ThreadPoolExecutor(self.store.readers) as pool:
+            return list(filter(None, pool.map(self.read_commit, ids)))
+
+    def read_commit(self, commit_id: str, prefix: str = "") -> Commit | None:
+        """Return a commit record, or None if it is absent or damaged."""
+        path = f"{prefix}checkpoints/{commit_id}.json"
         try:
             commit = self._read(Commit, path)
-            if commit and path != f"checkpoints/{commit.id}.json":
+            if commit and (commit.id != commit_id or not commit.names):
                 raise self._damaged(path)
         except Damaged as damage:
             self.damaged.append(damage)
@@ -200,13 +232,18 @@ class Output:
 
     def resume_url(self, since_attempt: int) -> str | None:
         """Return the URL of the checkpoint that a new attempt would resume from."""
-        newest = newest_checkpoint(self.commits(since_attempt))
+        newest = catalog.resume_point(self.commits(since_attempt))
         return self.url_of(newest) if newest else None
 
     def url_of(self, commit: Commit) -> str:
         return self.store.url_of(checkpoint_path(commit.id, commit.name))
 
     def commit(self, commit: Commit, prefix: str = "") -> None:
+        """Write the record, and before it the pointers, by which a framework finds the files."""
+        for path, pointer in commit.pointers.items():
+            if not pointer.is_link:
+                remote = prefix + checkpoint_path(commit.id, path)
+                self.ask(functools.partial(self.store.put, remote, pointer.text.encode()))
         self._write(f"{prefix}checkpoints/{commit.id}.json", commit)
 
     def remove_checkpoint(self, commit_id: str) -> None:
@@ -215,7 +252,16 @@ class Output:
         remove = functools.partial(self.store.remove, folder)
         within(self.timing.stuck_s, lambda: retrying(remove), self.store.url)
 
-    # Logs
+    # Logs and results
+
+    def files(self) -> list[FileInfo]:
+        """Return what `files` holds, with paths from there."""
+        found = within(
+            self.timing.stuck_s,
+            lambda: retrying(lambda: self.store.files_in(FILES)),
+            self.store.url,
+        )
+        return [file for file in found if not SCRAP.fullmatch(file.path.rpartition("/")[2])]
 
     def ranks_with_logs(self, attempt: int) -> list[int]:
         return self._numbers(logs_path(attempt), _RANK_LOG)
@@ -246,12 +292,14 @@ class Output:
         logs = self.names("logs")
         paths += [f"logs/{n}" for n in logs if n.isdigit() and int(n) < before_attempt]
         place = earlier_path(before_attempt)
-        # Metrics carry no attempt, so they go first. A cut-off node may bring the rest at any time.
-        if paths and METRICS not in self.names(place):
-            paths.insert(0, METRICS)
+        # These carry no attempt, so they go first. A cut-off node may bring the rest at any time.
+        has_run_since = any(n.isdigit() and int(n) >= before_attempt for n in logs)
+        if paths and not has_run_since and not {"checkpoints", "logs"} & set(self.names(place)):
+            paths[:0] = [METRICS, FILES]
         for path in paths:
             retrying(functools.partial(self.store.move, path, f"{place}/{path}"))
 
 
 def _dump(record: object) -> bytes:
-    return json.dumps({"version": FORMAT, **encode(record)}, indent=1).encode()
+    version = COMMIT_FORMAT if isinstance(record, Commit) else FORMAT
+    return json.dumps({"version": version, **encode(record)}, indent=1).encode()

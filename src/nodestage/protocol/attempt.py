@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from nodestage.protocol.checkpoints import Commit, Identity
+from nodestage.protocol.checkpoints import Identity, Restore
 from nodestage.protocol.codec import Json
 from nodestage.protocol.endings import AttemptStatus, ErrorRecord
 
@@ -26,6 +26,7 @@ class AttemptResult:
     checkpoint: str | None = None
     training: Json | None = None  # the summary that the ranks left
     ended_at: float | None = None
+    signature: str = ""  # of a rank's failure, unless a checkpoint was blamed for it
     # What the next run compares with its own job, to tell whether there is more to do.
     identity: Identity = field(default_factory=dict)
     epochs: int | None = None
@@ -46,7 +47,7 @@ class Rendezvous:
     attempt: int
     address: str
     port: int
-    resume: Commit | None = None
+    resume: Restore | None = None
     checkpoint: str | None = None  # its URL
 
 

@@ -10,7 +10,7 @@ import enum
 from dataclasses import dataclass, field
 
 from nodestage.protocol.attempt import AttemptResult, StopKind
-from nodestage.protocol.checkpoints import Candidate, CheckpointOrder, Commit, Snapshot, UploadError
+from nodestage.protocol.checkpoints import FolderOrder, FolderState, Restore
 from nodestage.protocol.codec import Json
 from nodestage.protocol.requests import Request
 from nodestage.protocol.stack_report import StackRecord
@@ -55,6 +55,13 @@ class Failure:
     at: float
     is_secondary: bool = False  # it failed only because another rank had
     restartable: bool = True
+    exit_code: int | None = None  # of a rank; negative for a signal
+
+    @property
+    def raised(self) -> bool:
+        """Whether the script gave up by itself. A launcher passes a signal on as 128 and more."""
+        is_own = self.restartable and not self.is_secondary
+        return is_own and self.exit_code is not None and 0 < self.exit_code < 128
 
     @property
     def cause_order(self) -> tuple[bool, float]:
@@ -66,12 +73,12 @@ class Failure:
 class Order:
     """All that the coordinator wants of one node just now."""
 
-    resume: Commit | None = None  # set while the node has restored another
+    resume: Restore | None = None  # set while the node has restored another
     master_port: int | None = None  # set once the ranks are to start
     stop: StopStage | None = None
     hung: bool = False  # the node is to collect its ranks' stacks
     head_done: bool = False  # the first node's ranks have ended
-    checkpoints: list[CheckpointOrder] = field(default_factory=list)
+    folder: FolderOrder = field(default_factory=FolderOrder)
     result: AttemptResult | None = None
 
 
@@ -89,12 +96,9 @@ class NodeState(Request[Order], name="node_state"):
     awaits_sigterm: bool = False  # its ranks catch it, and show no sign of watching the save flag
     failures: list[Failure] = field(default_factory=list)
     killed: bool = False  # its ranks were ended by force, or never started
-    cut_short: bool = False  # its ranks exited 0, but only after the scheduler's signal
+    cut_short: bool = False  # its ranks exited 0 or 143, but only after a signal
     progress_marker: str = ""
     frozen: bool = False  # a rank is stopped by a signal
     stacks: list[StackRecord] | None = None  # once it has been told that the job hangs
-    candidates: dict[str, Candidate] = field(default_factory=dict)  # by name
-    scans: int | None = None  # how many looks at them can be trusted; None once the ranks end
-    snapshots: dict[str, Snapshot] = field(default_factory=dict)  # by checkpoint id
-    upload_error: UploadError | None = None
+    folder: FolderState = field(default_factory=FolderState)
     summary: Json | None = None  # what the ranks left in `summary.json`

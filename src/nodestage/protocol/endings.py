@@ -13,6 +13,7 @@ _ERROR_TYPES = {
     kind.__name__: kind
     for kind in (
         *(errors.JobError, errors.TransientError, errors.SourceChanged, errors.NotFound),
+        errors.ResumeFailed,
         *(AttemptFailed, Interrupted, Stopped),
     )
 }

@@ -26,6 +26,8 @@ class CoordinatorStatus:
     quiet_s: float  # since any rank last printed or saved
     upload_error: str | None
     result: AttemptStatus | None
+    checkpoint_at: float | None = None  # when the script began to write it
+    not_whole: list[str] = field(default_factory=list)  # saves that are long held back, with why
 
 
 @dataclass(frozen=True)

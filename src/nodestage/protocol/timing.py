@@ -62,6 +62,7 @@ class Timing:
     frozen_s: float = 40.0  # a rank that is stopped by a signal, before the job counts as hung
     stacks_s: float = 20.0  # for the nodes to say where hung ranks are
     left_open_s: float = 60.0  # an open file that has not changed, before a cancel ignores it
+    resume_s: float = 600.0  # a script that fails sooner may have failed on its checkpoint
     behind_s: float = 20.0  # a checkpoint that waits this long means that `output` is behind
     upload_s: float = 60.0  # for a small upload, and for `output` to return once the ranks end
     last_upload_s: float = 900.0  # the latter, where scratch ends with the allocation

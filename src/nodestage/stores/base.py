@@ -150,6 +150,10 @@ class WritableStore(Store):
         """List what lies directly in a folder; nothing if there is no such folder."""
 
     @abstractmethod
+    def files_in(self, folder: str) -> list[FileInfo]:
+        """The files at any depth in a folder, with paths from there; none if it does not exist."""
+
+    @abstractmethod
     def remove(self, path: str) -> None:
         """Remove a file or a folder, if it exists."""
 

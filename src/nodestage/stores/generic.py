@@ -96,6 +96,17 @@ class FsspecStore(WritableStore):
             return sorted(posixpath.basename(name.rstrip("/")) for name in found)
         return []
 
+    def files_in(self, folder: str) -> list[FileInfo]:
+        root = self._full(folder)
+        with self._errors("list", folder), contextlib.suppress(FileNotFoundError):
+            self._fs.invalidate_cache()
+            return [
+                FileInfo(name.lstrip("/")[len(root.strip("/")) + 1 :], info["size"], "")
+                for name, info in self._fs.find(root, detail=True).items()
+                if info["type"] != "directory" and not name.endswith("/")
+            ]
+        return []
+
     def remove(self, path: str) -> None:
         with self._errors("remove", path), contextlib.suppress(FileNotFoundError):
             self._fs.rm(self._full(path), recursive=True)

@@ -162,6 +162,15 @@ class LocalStore(WritableStore):
             return sorted(os.listdir(self.url_of(folder)))
         return []
 
+    def files_in(self, folder: str) -> list[FileInfo]:
+        found = []
+        with self._errors("list", folder):
+            for at, _, names in os.walk(root := self.url_of(folder)):
+                for path in (os.path.join(at, name) for name in names):
+                    with contextlib.suppress(FileNotFoundError):
+                        found.append(FileInfo(path[len(root) + 1 :], os.stat(path).st_size, ""))
+        return found
+
     def remove(self, path: str) -> None:
         with self._errors("remove", path):
             remove_tree(self.url_of(path))

@@ -144,6 +144,12 @@ class ObjectStore(WritableStore):
         paths = {*found["common_prefixes"], *(meta["path"] for meta in found["objects"])}
         return sorted(path.rpartition("/")[2] for path in paths - {self._full(folder)})
 
+    def files_in(self, folder: str) -> list[FileInfo]:
+        with self._errors("list", folder):
+            return [
+                file._replace(path=file.path[len(folder) + 1 :]) for file in self._under(folder)
+            ]
+
     def _files_at(self, path: str) -> list[FileInfo]:
         itself = self._head(path)
         return [itself] if itself and itself.size else list(self._under(path))

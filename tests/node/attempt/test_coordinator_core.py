@@ -5,16 +5,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from nodestage.errors import NodestageError
+from nodestage.errors import NodestageError, ResumeFailed
 from nodestage.node.attempt.coordinator_core import CoordinatorCore, Observed
 from nodestage.node.attempt.verdict import judge
+from nodestage.node.checkpoints.claim import Claimed
 from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.checkpoints import (
-    Commit,
     CommitFile,
+    FileChange,
+    Scan,
     Snapshot,
-    SnapshotFile,
     SnapshotStatus,
+    Trust,
     UploadError,
 )
 from nodestage.protocol.coordination import Failure, NodePhase, NodeState, StopStage
@@ -22,11 +24,11 @@ from nodestage.protocol.endings import Ending
 from nodestage.protocol.job import Node, Program
 from nodestage.protocol.stack_report import Frame, StackRecord
 from nodestage.protocol.timing import Timing
-from support.records import candidate, training
+from support.records import commit_of, training
 
 TIMING = Timing()
 CRASH = Failure("rank 1 exited with code 1.", "crash", at=2)
-TAKEN = Snapshot(SnapshotStatus.TAKEN, [SnapshotFile("c", 1, 0, restored=False)])
+TAKEN = Snapshot(SnapshotStatus.TAKEN, [CommitFile("c", 1, 0)])
 
 
 class Gang:
@@ -43,7 +45,9 @@ class Gang:
             timing=TIMING,
             scratch_lasts=scratch_lasts,
         )
-        self.core = CoordinatorCore(job, 2, list(commits), {}, lambda: self.now)
+        self.core = CoordinatorCore(
+            job, Claimed(2, commits=list(commits), last_signature="old"), {}, lambda: self.now
+        )
 
     def tick(self):
         self.now += 1
@@ -60,6 +64,19 @@ class Gang:
         self.states |= {node: replace(self.states[node], **fields) for node in nodes}
         return self.tick()
 
+    def in_folder(self, node, **fields):
+        return self.set(node, folder=replace(self.states[node].folder, **fields))
+
+    def scan(self, node, *changes, last=False):
+        scans = self.states[node].folder.scans
+        return self.in_folder(node, scans=[*scans, Scan(len(scans) + 1, list(changes), last=last)])
+
+    def end(self, **fields):
+        self.set(self.states, phase=NodePhase.CLOSED, **fields)
+        for node in self.states:
+            self.scan(node, last=True)
+        return self
+
     def start(self):
         return self.set("ab", phase=NodePhase.READY).set("ab", phase=NodePhase.RUNNING)
 
@@ -73,13 +90,12 @@ class Gang:
         return self.seconds_until(lambda: self.orders["a"].stop is stage)
 
     def close(self, **fields):
-        assert self.set(self.states, phase=NodePhase.CLOSED, **fields).actions.over
+        assert self.end(**fields).actions.over
         return judge(self.core.facts)
 
 
 def commit(number):
-    name = f"step-{number}"
-    return Commit(f"0001-{number:06d}", name, [CommitFile(name, 1, 0)], ["a"], number, {})
+    return commit_of(number, f"step-{number}")
 
 
 def test_the_ranks_start_once_every_node_is_ready_and_the_attempt_completes():
@@ -156,8 +172,11 @@ def test_a_cancel_goes_through_its_stages_and_ranks_may_then_die(takes_sigterm):
 
 
 def test_a_save_under_way_holds_up_a_cancel_but_not_for_ever():
-    gang = Gang().start().set("a", stop_request=StopKind.CANCEL, candidates={"c": candidate(None)})
-    assert gang.seconds_until_stop(StopStage.TERM) == TIMING.save_s + 1
+    gang = Gang().start().scan("a", FileChange("c", (0, 0, 0), is_open=True))
+    began = gang.set("a", stop_request=StopKind.CANCEL).now
+    while gang.orders["a"].stop is StopStage.SAVE:
+        gang.scan("a", FileChange("c", (gang.now, 0, 0), is_open=True))
+    assert gang.now - began == TIMING.save_s + 1
     assert gang.notices == ["waiting for c to be complete"]
 
 
@@ -200,24 +219,48 @@ def test_damage_on_one_node_sends_all_back_to_an_earlier_checkpoint_while_there_
     older, newer = commit(1), commit(2)
     gang = Gang([older, newer]).set("a", resume_id=newer.id, phase=NodePhase.READY)
     gang.set("b", resume_id=newer.id, damaged_url="url")
-    assert (gang.actions.damaged, gang.orders["a"].resume) == (newer, older)
+    assert (gang.actions.damaged, gang.orders["a"].resume.commit) == (newer, older)
     gang.set("b", resume_id=older.id, damaged_url=None, phase=NodePhase.READY)
     assert gang.orders["a"].master_port is None
     gang.set("a", resume_id=older.id, damaged_url="url", phase=NodePhase.PREPARING)
     assert "no sound checkpoint before it" in str(gang.close(killed=True).error)
 
 
+@pytest.mark.parametrize(
+    ("failure", "after_s", "saves", "falls_back"),
+    [
+        (replace(CRASH, exit_code=1), 5, False, True),
+        (replace(CRASH, exit_code=-9), 5, False, False),
+        (replace(CRASH, exit_code=137), 5, False, False),
+        (replace(CRASH, exit_code=1, signature="old"), 5, False, False),
+        (replace(CRASH, exit_code=1), TIMING.resume_s + 9, False, False),
+        (replace(CRASH, exit_code=1), 5, True, False),
+    ],
+)
+def test_only_a_new_error_soon_after_the_start_is_blamed_on_a_provisional_checkpoint(
+    failure, after_s, saves, falls_back
+):
+    doubtful = replace(commit(2), trust=Trust.PROVISIONAL)
+    gang = Gang([commit(1), doubtful]).set("ab", resume_id=doubtful.id).start()
+    gang.seconds_until(lambda: gang.now > after_s)
+    if saves:
+        gang.scan("a", FileChange("last.pt", (1, 1, 1), is_open=True))
+    error = gang.set("b", failures=[failure]).close(killed=True).error
+    assert isinstance(error, ResumeFailed) == ("goes back to step-1" in str(error)) == falls_back
+    assert [each.trust for each in gang.core.facts.blame.revised] == [Trust.REJECTED] * falls_back
+
+
 def with_last_checkpoint(gang):
-    gang.start().set("a", candidates={"c": candidate(0)}).set("ab", phase=NodePhase.CLOSED)
-    return gang.set("a", snapshots={"0002-000001": TAKEN})
+    gang.start().scan("a", FileChange("c", (1, 1, 1))).end()
+    return gang.in_folder("a", snapshots={"0002-000001": TAKEN})
 
 
 def test_the_attempt_ends_only_when_its_last_checkpoint_is_committed():
     gang = with_last_checkpoint(Gang())
-    assert gang.orders["a"].checkpoints[0].upload and not gang.actions.commit
-    gang.set("a", snapshots={"0002-000001": Snapshot(SnapshotStatus.UPLOADED)})
-    assert gang.actions.commit.files == [CommitFile("c", 1, 0)] and not gang.actions.over
-    gang.observed = Observed(committed={"0002-000001"})
+    assert gang.orders["a"].folder.checkpoints[0].upload and not gang.actions.commit
+    gang.in_folder("a", snapshots={"0002-000001": Snapshot(SnapshotStatus.UPLOADED)})
+    assert gang.actions.commit[1].files == [CommitFile("c", 1, 0)] and not gang.actions.over
+    gang.observed = Observed(committed=gang.actions.commit)
     assert gang.close().ending is Ending.COMPLETED
 
 
@@ -230,6 +273,6 @@ def test_output_is_awaited_longer_where_the_checkpoint_would_be_lost(
 ):
     gang = with_last_checkpoint(Gang(scratch_lasts=scratch_lasts))
     noted = {"0002-000001": Snapshot(SnapshotStatus.NOTED)}
-    gang.set("a", snapshots=noted, upload_error=UploadError("down", transient))
+    gang.in_folder("a", snapshots=noted, upload_error=UploadError("down", transient))
     assert 1 + gang.seconds_until(lambda: gang.actions.over) == limit_s
     assert str(gang.close().error) == "A checkpoint could not be saved. a: down"

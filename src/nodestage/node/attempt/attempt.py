@@ -23,6 +23,7 @@ from nodestage.protocol.attempt import (
     RanksEnded,
     Rendezvous,
 )
+from nodestage.protocol.checkpoints import Trust
 from nodestage.protocol.coordination import NodePhase
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.replies import AgentState, CoordinatorStatus, StagedDataset
@@ -53,7 +54,7 @@ class Attempt:
         self._coordinator: Coordinator | None = None
         self._supervisor: NodeSupervisor | None = None
         self._result: Future[NodeResult] | None = None
-        self._workspace_lease: Lock | None = None
+        self._leases: list[Lock] = []
 
     @property
     def running(self) -> bool:
@@ -119,13 +120,20 @@ class Attempt:
         if check := training.program.pre_check:
             run_pre_check(check, self._datasets.staged[check.dataset].path, job.timing)
         self._record_versions(output, datasets)
-        number = claim.claim_attempt(output, history, place, context.run, journal)
-        committer = Committer(output, number, history.commits, training.keep_checkpoints, journal)
-        resume, url = committer.newest, committer.newest_url
-        if url:
-            journal.notice(f"resuming from {url}")
-        self._coordinator = Coordinator(context, committer, basis, self.stop, self.lost_nodes)
-        return Rendezvous(number, context.network.address, self._coordinator.port, resume, url)
+        claimed = claim.claim_attempt(output, history, place, context.run, journal)
+        committer = Committer(output, claimed, training.keep_checkpoints, journal)
+        coordinator = self._coordinator = Coordinator(
+            context, committer, claimed, basis, self.stop, self.lost_nodes
+        )
+        resume = coordinator.resume
+        url = committer.commits.url_of(resume.commit if resume else None)
+        if resume:
+            doubt = "" if resume.commit.trust is Trust.WHOLE else ", which is not known to be whole"
+            journal.notice(f"resuming from {url}{doubt}")
+        elif rejected := [each.name for each in claimed.commits if each.trust is Trust.REJECTED]:
+            text = f"starting from the beginning, as the script failed on {rejected[-1]}"
+            journal.notice(text, warning=True)
+        return Rendezvous(claimed.attempt, context.network.address, coordinator.port, resume, url)
 
     def _record_versions(self, output: Output, datasets: dict[str, StagedDataset]) -> None:
         for name in claim.bound_datasets(self._context.training, datasets):
@@ -139,8 +147,11 @@ class Attempt:
         """Join the attempt, and return when this node's ranks end. The rest follows by itself."""
         self.stop.raise_if_made()
         context, output = self._context, self._context.open_output()
-        folder, self._workspace_lease = context.lease_run_folder()
-        workspace = Workspace(folder, undelivered.job_key(output), rendezvous.attempt)
+        job_key = undelivered.job_key(output)
+        folder, run_lease = context.lease_run_folder()
+        job_folder, job_lease = context.lease_job_folder(job_key)
+        self._leases = [run_lease, job_lease]
+        workspace = Workspace(folder, job_key, rendezvous.attempt, job_folder)
         supervisor = self._supervisor = NodeSupervisor(
             context, rendezvous, workspace, self._datasets.staged, self.stop, self.lost_nodes
         )
@@ -167,8 +178,8 @@ class Attempt:
     def close(self) -> None:
         """Wait for the attempt's end, and leave its folder to be removed as a dead run's."""
         self._wait()
-        if self._workspace_lease:
-            self._workspace_lease.close()
+        for lease in self._leases:
+            lease.close()
 
     def _wait(self) -> None:
         if self._result:

@@ -7,18 +7,20 @@ import threading
 import time
 from dataclasses import replace
 
-from nodestage.errors import NodestageError, explain
+from nodestage.errors import AttemptFailed, NodestageError, ResumeFailed, explain
 from nodestage.node.attempt.coordinator_core import Actions, CoordinatorCore, Observed
 from nodestage.node.attempt.verdict import Verdict, judge
-from nodestage.node.checkpoints.claim import JobBasis
+from nodestage.node.checkpoints.claim import Claimed, JobBasis
 from nodestage.node.checkpoints.committer import Committer
+from nodestage.node.checkpoints.fallback import Blame
 from nodestage.node.context import Context
 from nodestage.node.net import rpc
 from nodestage.node.stop_request import StopRequest
+from nodestage.output import catalog
 from nodestage.protocol.attempt import AttemptResult
 from nodestage.protocol.codec import Json
 from nodestage.protocol.coordination import NodeState, Order
-from nodestage.protocol.endings import ErrorRecord
+from nodestage.protocol.endings import Ending, ErrorRecord
 from nodestage.protocol.replies import CoordinatorStatus
 from nodestage.system.deadline import Deadline
 
@@ -32,6 +34,7 @@ class Coordinator:
         self,
         context: Context,
         committer: Committer,
+        claimed: Claimed,
         basis: JobBasis,
         stop: StopRequest,
         lost_nodes: set[str],
@@ -42,9 +45,10 @@ class Coordinator:
         self._stop = stop
         self._lost_nodes = lost_nodes
         self._lock = threading.Lock()  # around each use of the core
-        self._core = CoordinatorCore(
-            context.job, committer.attempt, committer.commits, basis.identity
-        )
+        self._core = CoordinatorCore(context.job, claimed, basis.identity)
+        self.resume = self._core.resume
+        if not context.training.program.checkpoints_may_move:
+            committer.commits.is_deleted = self._core.uploads.tracker.table.is_deleted
         self._result: AttemptResult | None = None
         self._told_result: set[str] = set()
         services = rpc.Services()
@@ -57,9 +61,14 @@ class Coordinator:
     def status(self) -> CoordinatorStatus:
         with self._lock:
             uploads, scrub = self._core.uploads, self._context.journal.scrubber.text
+            newest = catalog.resume_point(self._committer.commits.known)
             return CoordinatorStatus(
                 attempt=self._committer.attempt,
-                checkpoint=self._committer.newest_url,
+                checkpoint=self._committer.commits.url_of(newest),
+                checkpoint_at=newest.written_ns / 1e9 if newest else None,
+                not_whole=[
+                    f"{name}: {why}" for name, why in uploads.tracker.not_whole(for_long=True)
+                ],
                 not_uploaded=uploads.queue.not_uploaded,
                 quiet_s=self._core.hangs.quiet_s,
                 upload_error=scrub(error.message) if (error := uploads.error) else None,
@@ -93,7 +102,7 @@ class Coordinator:
             lost_nodes=self._lost_nodes,
             committed=committer.committed,
             commit_error=committer.error,
-            superseded=committer.superseded,
+            superseded=committer.commits.superseded,
         )
         with self._lock:
             actions = self._core.tick(observed)
@@ -107,9 +116,9 @@ class Coordinator:
         for notice in actions.notices:
             journal.notice(notice.text, warning=notice.warning)
         if actions.damaged:
-            self._committer.forget(actions.damaged)
+            self._committer.commits.forget(actions.damaged)
         if actions.commit:
-            self._committer.request(actions.commit)
+            self._committer.request(*actions.commit)
         if actions.start:
             self._core.start(free_port(job.network.port))
 
@@ -120,22 +129,35 @@ class Coordinator:
         self._committer.close()
         head = facts.nodes.latest.get(facts.nodes.names[0])
         summary = head.summary if head else None
-        result = self._result_of(verdict, summary)
         try:
+            for commit in facts.blame.revised:
+                self._committer.commits.commit(commit)
+            result = self._result_of(verdict, summary)
             self._committer.record(result)
         except NodestageError as error:
-            return self._result_of(judge(replace(facts, record_error=error)), summary)
+            return self._result_of(
+                judge(replace(facts, record_error=error, blame=Blame())), summary
+            )
         return result
 
     def _result_of(self, verdict: Verdict, summary: Json | None) -> AttemptResult:
         committer, scrubber = self._committer, self._context.journal.scrubber
         if summary and "best_step" in summary:
-            summary = {**summary, "best_checkpoint": committer.url_of_step(summary["best_step"])}
+            summary = {
+                **summary,
+                "best_checkpoint": committer.commits.url_of_step(summary["best_step"]),
+            }
+        completed = verdict.ending is Ending.COMPLETED
+        choose = catalog.last_checkpoint if completed else catalog.resume_point
+        error = verdict.error
+        is_own = isinstance(error, AttemptFailed) and not isinstance(error, ResumeFailed)
+        record = ErrorRecord.of(error).scrubbed(scrubber) if error else None
         return AttemptResult(
             status=verdict.ending.status,
-            error=ErrorRecord.of(verdict.error).scrubbed(scrubber) if verdict.error else None,
+            error=record,
+            signature=record.signature if record and is_own else "",
             attempt=committer.attempt,
-            checkpoint=committer.newest_url,
+            checkpoint=committer.commits.url_of(choose(committer.commits.known)),
             training=summary,
             ended_at=time.time(),
             identity=self._basis.identity,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nodestage.errors import NodestageError
 from nodestage.node.attempt.hangs import HangWatch
@@ -15,10 +15,19 @@ from nodestage.node.attempt.node_states import NodeStates
 from nodestage.node.attempt.stopping import Stopping
 from nodestage.node.attempt.uploads import Uploads
 from nodestage.node.attempt.verdict import AttemptFacts
-from nodestage.node.checkpoints.restore import fallback_for
-from nodestage.output.logs import newest_checkpoint
+from nodestage.node.checkpoints.claim import Claimed
+from nodestage.node.checkpoints.evidence import RanksState
+from nodestage.node.checkpoints.fallback import Blame, blame_for
+from nodestage.output import catalog
 from nodestage.protocol.attempt import StopKind
-from nodestage.protocol.checkpoints import Commit, Identity, UploadError
+from nodestage.protocol.checkpoints import (
+    Commit,
+    FolderOrder,
+    Identity,
+    Restore,
+    Trust,
+    UploadError,
+)
 from nodestage.protocol.coordination import NodePhase, NodeState, Order, StopStage
 from nodestage.protocol.events import Notice
 from nodestage.protocol.job import ResolvedJob
@@ -31,7 +40,7 @@ class Observed:
 
     stop_request: StopKind | None = None  # on its own node
     lost_nodes: Collection[str] = ()  # according to the flow
-    committed: Collection[str] = ()  # ids
+    committed: tuple[str, Commit] | None = None  # the last, with its key
     commit_error: UploadError | None = None
     superseded: NodestageError | None = None
 
@@ -44,7 +53,7 @@ class Actions:
     silent_nodes: list[str] = field(default_factory=list)  # they count as lost from now on
     damaged: Commit | None = None  # it is no longer to be named or pruned
     start: bool = False  # find a free port, and pass it to `start`
-    commit: Commit | None = None  # its files are uploaded
+    commit: tuple[str, Commit] | None = None  # its files are uploaded
     over: bool = False  # judge `facts`, and record the result
 
 
@@ -54,19 +63,20 @@ class CoordinatorCore:
     def __init__(
         self,
         job: ResolvedJob,
-        attempt: int,
-        commits: list[Commit],
+        claimed: Claimed,
         identity: Identity,
         clock: Clock = time.monotonic,
     ) -> None:
         assert job.training
         self.nodes = NodeStates([node.name for node in job.nodes])
         self.hangs = HangWatch(job.training, job.timing, clock)
-        self.uploads = Uploads(job, attempt, self.nodes, clock)
-        self.resume = newest_checkpoint(commits)
+        self.uploads = Uploads(
+            job, (claimed.attempt, claimed.started_at), identity, self.nodes, clock
+        )
         self._training, self._timing, self._clock = job.training, job.timing, clock
-        self._commits = list(commits)
-        self._identity = identity
+        self._commits = list(claimed.commits)
+        self._last_signature = claimed.last_signature
+        self.resume = self._plan_restore()
         self._observed = Observed()
         self._silence = {name: Deadline(job.timing.join_s, clock) for name in self.nodes.names}
         self._late_join = Deadline(job.timing.straggler_s, clock)  # runs once a stop is asked
@@ -77,8 +87,14 @@ class CoordinatorCore:
         self._said_saving = False
         self._fault: NodestageError | None = None
         self._upload_error = ""
-        if self.resume:
-            self.uploads.queue.learn_from(self.resume, self.nodes.names)
+        self._since_start = Deadline(job.timing.resume_s, clock)
+        self._stop_began_at = 0.0
+        self._failed_at_once = False
+
+    def _plan_restore(self) -> Restore | None:
+        restore = catalog.plan_restore(self._commits)
+        looks_back = not self._training.program.checkpoints_may_move
+        return restore if looks_back or not restore else Restore(restore.commit)
 
     def hear(self, state: NodeState) -> Order:
         """Take in one node's state, and return its order. A lost node stays lost."""
@@ -88,17 +104,20 @@ class CoordinatorCore:
             self._silence[node] = Deadline(self._timing.peer_silence_s, self._clock)
         head = self.nodes.latest.get(self.nodes.names[0])
         return Order(
-            resume=resume if resume and resume.id != state.resume_id else None,
+            resume=resume if resume and resume.commit.id != state.resume_id else None,
             master_port=self._master_port,
             stop=StopStage.KILL if lost else self._stage,
             hung=self.hangs.hung,
             head_done=head is not None and head.phase.ranks_ended,
-            checkpoints=self.uploads.queue.orders_for(node, state.snapshots, self._identity),
+            folder=FolderOrder() if lost else self.uploads.hear(node, state.folder),
         )
 
     def start(self, master_port: int) -> None:
         """Order the ranks to start, and to meet at this port."""
         self._master_port = master_port
+        self._since_start.restart()
+        if self.resume:
+            self.uploads.tracker.add_restored(self.resume)
 
     def fail(self, fault: NodestageError) -> None:
         """Give the attempt up, for a reason that outranks all that the nodes say."""
@@ -127,7 +146,24 @@ class CoordinatorCore:
             hung_for_s=self.hangs.quiet_s if self.hangs.hung else None,
             fault=self._observed.superseded or self._fault,
             upload_error=self._upload_error,
+            blame=self._blame(),
         )
+
+    def _blame(self) -> Blame:
+        """Return what a failure says of the checkpoints. A kill or a lost node says nothing."""
+        first, nodes = self.nodes.first_failure, self.nodes
+        is_disturbed = nodes.lost or self._stopping or self.hangs.hung or self._fault
+        if (
+            not first
+            or not self._failed_at_once
+            or is_disturbed
+            or self.uploads.tracker.has_saved()
+        ):
+            return Blame()
+        failure, resumed = first[1], self.resume.commit if self.resume else None
+        if not failure.raised or any(state.stop_request for state in nodes.joined):
+            return Blame()
+        return blame_for(failure.signature, resumed, self._commits, self._last_signature)
 
     def _find_lost_nodes(self, actions: Actions) -> None:
         nodes = self.nodes
@@ -142,15 +178,16 @@ class CoordinatorCore:
 
     def _fall_back_if_damaged(self, actions: Actions) -> None:
         """Send all the nodes back to an earlier checkpoint if any finds this one damaged."""
-        if not (damaged := self.resume) or self._stage:
+        if not self.resume or self._stage:
             return
+        damaged = self.resume.commit
         found = (state.damaged_url for state in self.nodes.joined if state.resume_id == damaged.id)
         if not (url := next(filter(None, found), None)):
             return
-        self._commits.remove(damaged)
-        actions.damaged, self.resume = damaged, fallback_for(damaged, self._commits)
+        self._commits[self._commits.index(damaged)] = replace(damaged, trust=Trust.REJECTED)
+        actions.damaged, self.resume = damaged, self._plan_restore()
         if self.resume:
-            text = f"{url} is missing or damaged; resuming from {self.resume.name} instead"
+            text = f"{url} is missing or damaged; resuming from {self.resume.commit.name} instead"
             actions.notices.append(Notice(text, warning=True))
             return
         self.fail(
@@ -178,17 +215,19 @@ class CoordinatorCore:
         finished = nodes.all_succeeded and not any(state.cut_short for state in states)
         if gentle and not (self._stage or first or finished):
             self._stopping = Stopping(self._training, self._timing, self._clock)
+            self._stop_began_at = self._clock()
         if self._stopping and self._stage is not StopStage.KILL:
             for left in filter(None, (state.time_left for state in states)):
                 self._stopping.limit(left)
             awaits_sigterm = all(s.awaits_sigterm or s.phase.ranks_ended for s in states)
-            saving = self.uploads.queue.being_saved(nodes.candidates, self._timing.left_open_s)
+            saving = self.uploads.tracker.being_saved(self._stop_began_at)
             if self._stopping.advance(bool(saving), awaits_sigterm) and not self._said_saving:
                 self._said_saving = True
                 actions.notices.append(Notice(f"waiting for {', '.join(saving)} to be complete"))
             self._stage = self._stopping.stage
         if first is None:
             self._real_failure.restart()
+            self._failed_at_once = not self._since_start.expired
         if (
             nodes.lost
             or self._observed.superseded
@@ -202,22 +241,29 @@ class CoordinatorCore:
     def _decide_uploads(self, actions: Actions) -> None:
         uploads = self.uploads
         uploads.commit_error = self._observed.commit_error
-        warnings = uploads.advance(hung=self.hangs.hung, killing=self._stage is StopStage.KILL)
+        actions.commit = uploads.to_commit(self._observed.committed)
+        warnings = uploads.advance(self._ranks_state(), stopping=self._stopping is not None)
         actions.notices += [Notice(text, warning=True) for text in warnings]
-        if checkpoint := uploads.queue.uploaded(self.nodes.snapshots):
-            if checkpoint.id in self._observed.committed:
-                uploads.queue.done(checkpoint)
-            else:
-                actions.commit = checkpoint.as_commit(self._identity)
+
+    def _ranks_state(self) -> RanksState:
+        nodes = self.nodes
+        if nodes.all_succeeded and not self.hangs.hung:
+            signalled = any(state.cut_short for state in nodes.joined)
+            return RanksState.STOPPED if signalled else RanksState.FINISHED
+        killed = self._stage is StopStage.KILL or any(state.killed for state in nodes.joined)
+        crashed = killed or self.hangs.hung or nodes.first_failure
+        return RanksState.CRASHED if crashed else RanksState.RUNNING
 
     def _may_start(self) -> bool:
         if self._master_port is not None or self._stage:
             return False
         restored = {state.resume_id for state in self.nodes.joined}
-        return self.nodes.all_in(NodePhase.READY) and restored == {self.resume and self.resume.id}
+        return self.nodes.all_in(NodePhase.READY) and restored == {
+            self.resume and self.resume.commit.id
+        }
 
     def _decide_end(self, actions: Actions) -> None:
         self._upload_error = self.uploads.hopeless_error(stopping=self._stopping is not None)
-        if self._upload_error or not self.uploads.queue.not_uploaded:
+        if self._upload_error or self.uploads.is_done:
             actions.notices += [Notice(text, warning=True) for text in self.uploads.not_kept()]
             actions.over, self._stage = True, StopStage.KILL

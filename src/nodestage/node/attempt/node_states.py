@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from nodestage.protocol.checkpoints import Candidate, Snapshot
+from nodestage.protocol.checkpoints import Snapshot
 from nodestage.protocol.coordination import Failure, NodePhase, NodeState
 from nodestage.protocol.stack_report import Stacks
 
@@ -50,9 +50,5 @@ class NodeStates:
         return {state.node: state.stacks for state in self.joined}
 
     @property
-    def candidates(self) -> dict[str, dict[str, Candidate]]:
-        return {state.node: state.candidates for state in self.joined}
-
-    @property
     def snapshots(self) -> dict[str, dict[str, Snapshot]]:
-        return {state.node: state.snapshots for state in self.joined}
+        return {state.node: state.folder.snapshots for state in self.joined}

@@ -1,31 +1,29 @@
-"""What one node sees of its ranks: their candidate checkpoints, their progress and their stacks."""
+"""What one node sees of its ranks: their files, their progress and their stacks."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 import time
 from dataclasses import replace
 
-from nodestage.node.checkpoints.scanner import CheckpointScanner
+from nodestage.node.checkpoints.folder import CheckpointFolder
 from nodestage.node.journal import Journal
 from nodestage.node.ranks import stacks
 from nodestage.node.ranks.census import census, rank_leaders
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.workspace import Workspace
-from nodestage.protocol.checkpoints import Candidate
-from nodestage.protocol.codec import decode, digest
+from nodestage.protocol.codec import decode
 from nodestage.protocol.events import TrainingProgress
 from nodestage.protocol.job import Launcher, Training
 from nodestage.protocol.stack_report import StackRecord
 from nodestage.system import processes
 from nodestage.system.deadline import Deadline, Interval
-from nodestage.system.files import disk_bytes
 
 _SCAN_EVERY_S = 0.25
 _CENSUS_EVERY_S = 3.0
-_PAUSE_PER_SCAN_CPU = 20  # so that scanning takes at most a twentieth of a core
+_PAUSE_PER_SCAN_CPU = 20  # so that scanning takes a twentieth of a core
+_LONGEST_PAUSE_S = 2.0  # after the one costly scan that finds a great many new files
 # A script's own launcher may take this long to pass on that a rank has crashed. torchrun takes
 # 30 s whatever the job's time scale, which is why this is not in `Timing`.
 _LAUNCHER_DELAY_S = 35.0
@@ -33,22 +31,22 @@ _LAUNCHER_DELAY_S = 35.0
 
 class RankMonitor:
     def __init__(
-        self, training: Training, workspace: Workspace, ranks: Ranks, journal: Journal
+        self,
+        training: Training,
+        workspace: Workspace,
+        folder: CheckpointFolder,
+        ranks: Ranks,
+        journal: Journal,
     ) -> None:
-        self.scanner = CheckpointScanner(workspace.checkpoints)
-        self.candidates: dict[str, Candidate] = {}
-        self.progress_marker = ""  # changes whenever a rank prints, saves or writes its progress
         self.frozen = False
-        self.largest_save_bytes = 0
-        self._measured: set[str] = set()  # the candidates' signatures
-        self.scans = 0  # those that can be trusted
+        self._folder = folder
+        self._reported_ns = 0
         self._appear_whole = training.program.checkpoints_appear_whole
         self._sees_exit_codes = training.launcher is Launcher.TORCHRUN
         self._workspace = workspace
         self._ranks = ranks
         self._journal = journal
         self._progress: TrainingProgress | None = None
-        self._interrupted: set[str] = set()  # candidates that were open when SIGTERM was sent
         self._leaders: set[int] = set()
         self._scan_pause = Deadline(0)
         self._census = Interval(_CENSUS_EVERY_S)
@@ -60,46 +58,25 @@ class RankMonitor:
         return self._scan_pause.expired
 
     @property
-    def is_writing(self) -> bool:
-        return bool(self._open_candidates() - self._interrupted)
-
-    def _open_candidates(self) -> set[str]:
-        return {name for name, each in self.candidates.items() if each.still_s is None}
-
-    def distrust_open_candidates(self) -> None:
-        """Never count what is open now as complete. A signal is about to interrupt its writer."""
-        self.scan()
-        self._interrupted = self._open_candidates()
+    def progress_marker(self) -> str:
+        """It changes whenever a rank prints, writes under `{checkpoints}` or reports progress."""
+        return f"{self._ranks.printed_bytes} {self._folder.changes} {self._reported_ns}"
 
     def scan(self) -> None:
         """Look at the ranks and their files, and journal any new progress."""
         began_cpu_s, workspace = time.thread_time(), self._workspace
         # Finding open files in /proc is the costly part.
-        watch = not self._appear_whole and any(workspace.checkpoints.glob("*"))
+        watch = not (self._appear_whole or self._folder.is_empty)
         pids = self._take_census() if self._census.due() or watch else []
-        trusted = self._possible_crash.expired
-        found = self.scanner.scan(processes.files_being_written(pids) if watch else ())
-        for name in self._interrupted & found.keys():
-            found[name] = replace(found[name], still_s=None, unchanged_s=math.inf)
-        self.candidates = found
-        self._measure_saves()
-        self.scans += trusted
+        open_files = processes.files_being_written(pids) if watch else ()
+        self._folder.scan(open_files, trusted=self._possible_crash.expired)
         written = workspace.read_json("progress")
         if written and (progress := decode(TrainingProgress, written)) != self._progress:
             self._progress = progress
             self._journal.emit(progress)
-        saved = sorted(candidate.signature for candidate in found.values())
-        reported = workspace.reports.stat().st_mtime_ns  # each file there is renamed into place
-        self.progress_marker = digest([self._ranks.printed_bytes, saved, reported])
-        pause_s = _PAUSE_PER_SCAN_CPU * (time.thread_time() - began_cpu_s)
+        self._reported_ns = workspace.reports.stat().st_mtime_ns  # each file is renamed into place
+        pause_s = min(_PAUSE_PER_SCAN_CPU * (time.thread_time() - began_cpu_s), _LONGEST_PAUSE_S)
         self._scan_pause = Deadline(max(_SCAN_EVERY_S, pause_s))
-
-    def _measure_saves(self) -> None:
-        closed = {c.signature: name for name, c in self.candidates.items() if c.still_s is not None}
-        for signature in closed.keys() - self._measured:
-            size_bytes = disk_bytes(self._workspace.checkpoints / closed[signature])
-            self.largest_save_bytes = max(self.largest_save_bytes, size_bytes)
-        self._measured = set(closed)
 
     def _take_census(self) -> list[int]:
         everyone = census()

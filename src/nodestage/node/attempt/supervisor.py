@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import threading
 import time
 from collections.abc import Mapping
@@ -16,8 +17,7 @@ from nodestage.node.attempt.rank_monitor import RankMonitor
 from nodestage.node.attempt.room import Room
 from nodestage.node.attempt.stray_files import StrayFiles
 from nodestage.node.attempt.verdict import AttemptFacts, judge
-from nodestage.node.checkpoints.restore import restore
-from nodestage.node.checkpoints.uploader import Uploader
+from nodestage.node.checkpoints.folder import CheckpointFolder
 from nodestage.node.context import Context
 from nodestage.node.net import rpc
 from nodestage.node.ranks.failures import blank_details
@@ -36,6 +36,7 @@ from nodestage.system.files import remove_tree
 from nodestage.system.parallel import in_background
 
 _TICK_S = 0.1
+_EXIT_ON_SIGTERM = 128 + signal.SIGTERM  # with which a script that has saved may end
 
 
 class NodeSupervisor:
@@ -53,7 +54,7 @@ class NodeSupervisor:
         self.phase = NodePhase.PREPARING
         self.progress_marker: int | None = 0  # rises with each look at the ranks, until the last
         self._context = context
-        self._program = program = context.training.program
+        self._program = context.training.program
         self._timing = context.job.timing
         self._rendezvous = rendezvous
         self._resume = rendezvous.resume  # the coordinator names another if this one is damaged
@@ -61,23 +62,21 @@ class NodeSupervisor:
         self._stop = stop
         self._lost_nodes = lost_nodes
         self._output = context.open_output()
+        folder = self._folder = CheckpointFolder(context, workspace, rendezvous.attempt)
         self._room = Room(
-            context.cache, workspace, context.journal, lambda: self._monitor.largest_save_bytes
+            context.cache,
+            workspace,
+            context.journal,
+            lambda: folder.largest_save_bytes,
+            [lambda _: folder.ask_for_room()],
         )
         self._ranks = Ranks(context, workspace, self._room.is_short)
         self._logs = LogUploader(
             workspace, self._ranks.logs, self._output, rendezvous.attempt, context.journal
         )
         self._starter = Starter(context, workspace, self._ranks, datasets)
-        self._monitor: RankMonitor = RankMonitor(
-            context.training, workspace, self._ranks, context.journal
-        )
-        self._uploader = Uploader(
-            workspace.outbox,
-            self._monitor.scanner,
-            self._output,
-            context.journal,
-            move=program.checkpoints_may_move,
+        self._monitor = RankMonitor(
+            context.training, workspace, self._folder, self._ranks, context.journal
         )
         self._stray_files = StrayFiles(workspace, context.journal)
         self._hosts_guests = context.index > 0 and context.training.launcher.starts_from_head
@@ -89,6 +88,7 @@ class NodeSupervisor:
         self._ranks_ended = threading.Event()
         self._background = ThreadPoolExecutor(1, thread_name_prefix="supervisor")
         self._background_work: Future[None] = self._background.submit(self._prepare)
+        self._mirror_work: Future[None] | None = None
         self._order = Order()
         self._state = self._current_state()
         self._silence = Deadline(self._timing.peer_silence_s)
@@ -109,9 +109,12 @@ class NodeSupervisor:
             self.progress_marker = None
             self._done.set()
             self._end_ranks()
-            kept = self._uploader.close()
+            kept = self._folder.close()
         if not self.phase.ranks_ended:
+            self._folder.end(ran=self.phase is NodePhase.RUNNING)
             self._logs.upload(last=True)
+        if self._mirror_work is None:
+            self._finish_mirror(completed=False)
         undelivered = self._context.cache.scratch.undelivered / self._workspace.outbox.name
         if result.status is AttemptStatus.COMPLETED:
             remove_tree(undelivered)  # an earlier attempt's, and this one has gone past it
@@ -132,16 +135,16 @@ class NodeSupervisor:
         client = rpc.Client(at.address, at.port, token, self._timing.quick_call_s)
         with contextlib.closing(client):
             while not self._done.wait(_TICK_S):
+                state = self._state
                 state = replace(
-                    self._state,
-                    snapshots=self._uploader.snapshots,
-                    upload_error=self._uploader.error,
+                    state,
+                    folder=self._folder.with_snapshots(state.folder),
                     stop_request=self._stop.kind,
                     interruption=self._stop.interruption,
                     time_left=self._stop.time_left,
                 )
                 if order := client.ask(state):
-                    self._uploader.follow(order.checkpoints)
+                    self._folder.follow(order.folder)
                     self._order = order
                     self._silence.restart()
 
@@ -163,7 +166,7 @@ class NodeSupervisor:
         return NodeState(
             node=self._context.node.name,
             phase=self.phase,
-            resume_id=self._resume.id if self._resume else None,
+            resume_id=self._resume.commit.id if self._resume else None,
             damaged_url=self._damaged_url,
             failures=list(self._failures),
             killed=self._killed,
@@ -172,8 +175,7 @@ class NodeSupervisor:
             progress_marker=str(self.progress_marker) if waiting else monitor.progress_marker,
             frozen=monitor.frozen and not ended,
             stacks=self._stacks,
-            candidates=monitor.candidates,
-            scans=None if ended else monitor.scans,
+            folder=self._folder.state(),
             summary=self._workspace.read_json("summary") if ended else None,
         )
 
@@ -182,12 +184,13 @@ class NodeSupervisor:
             if order.hung and self._stacks is None:
                 self._stacks = []  # and so it stays, if they cannot be had
                 self._stacks = self._monitor.stacks(self._context.node.name, ending=True)
+            heard_all = self._folder.do_file_orders()
             if self.phase in (NodePhase.PREPARING, NodePhase.READY):
                 self._get_ready(order)
             elif self.phase is NodePhase.RUNNING:
                 self._supervise(order)
-            elif self.phase is NodePhase.ENDED and self._background_work.done():
-                self.phase = NodePhase.CLOSED
+            elif self.phase is NodePhase.ENDED and self._background_work.done() and heard_all:
+                self._close(order)
         except Stopped:
             self._finish(killed=True)
         except Exception as caught:
@@ -229,11 +232,9 @@ class NodeSupervisor:
         self._restore()
 
     def _restore(self) -> None:
-        if commit := self._resume:
-            self._room.make(beyond_bytes=commit.size_bytes)
-            folder = self._workspace.checkpoints
-            self._damaged_url = restore(self._output, commit, folder, self._stop.event)
-            self._monitor.scanner.note_restored(commit.name)
+        if resume := self._resume:
+            self._room.make(sum(each.size_bytes for each in (resume.commit, *resume.beside)))
+            self._damaged_url = self._folder.restore(resume, self._stop.event)
 
     def _supervise(self, order: Order) -> None:
         monitor = self._monitor
@@ -243,19 +244,23 @@ class NodeSupervisor:
             self._awaits_sigterm = not may_watch_flag and self._ranks.catch_sigterm()
         elif order.stop is StopStage.TERM and not self._sent_sigterm:
             self._sent_sigterm = True
-            monitor.distrust_open_candidates()
+            monitor.scan()
+            self._folder.note_signal()
             self._ranks.send_sigterm()
-        exited = order.head_done if self._hosts_guests else self._ranks.all_succeeded()
+        # A scheduler may have signalled the ranks itself.
+        signalled = self._sent_sigterm or self._stop.kind is StopKind.INTERRUPT
+        good = (0, _EXIT_ON_SIGTERM) if signalled else (0,)
+        exited = order.head_done if self._hosts_guests else self._ranks.all_exited_with(good)
         if exited and self._last_writes is None:
-            self._cut_short = self._stop.kind is StopKind.INTERRUPT
+            self._cut_short = signalled
             self._last_writes = Deadline(self._timing.save_s)
         if exited or monitor.is_due:
             monitor.scan()
         # Looked at after the scan: a crash closes files, and that must not pass for completion.
-        failures = self._ranks.failures()
+        failures = [each for each in self._ranks.failures() if each.exit_code not in good]
         ended_by_us = self._sent_sigterm or order.hung
         self._failures = [] if ended_by_us else failures
-        if self._last_writes and (not monitor.is_writing or self._last_writes.expired):
+        if self._last_writes and (not self._folder.is_being_written or self._last_writes.expired):
             self._finish(killed=False)
         elif order.stop is StopStage.KILL or (failures and self._sent_sigterm):
             self._finish(killed=True)
@@ -270,13 +275,24 @@ class NodeSupervisor:
             return
         self._failures = self._room.explain(self._failures)
         self._end_ranks()
-        if self._program.checkpoints_appear_whole and self.phase is NodePhase.RUNNING:
-            self._monitor.scan()  # so even those of a rank that was killed count
-        self._uploader.writers_ended = True
-        if self.phase is NodePhase.RUNNING:
+        ran, self.phase = self.phase is NodePhase.RUNNING, NodePhase.ENDED
+        if ran:
             self._background.submit(self._stray_files.warn_at_end)
-        self.phase = NodePhase.ENDED
         self._background_work = self._background.submit(self._logs.upload, last=True)
+        self._folder.end(ran=ran)
+        self._monitor.scan()
+
+    def _close(self, order: Order) -> None:
+        if self._mirror_work is None:
+            completed = order.folder.completed
+            self._mirror_work = self._background.submit(self._finish_mirror, completed=completed)
+        elif self._mirror_work.done():
+            self.phase = NodePhase.CLOSED
+
+    def _finish_mirror(self, *, completed: bool) -> None:
+        """Logs and results do not hold up a cancel or a restart for long."""
+        limit = Deadline() if completed else Deadline(self._timing.behind_s)
+        self._folder.finish_mirror(limit, completed=completed)
 
     def _end_ranks(self) -> None:
         if not self._ranks_ended.is_set():

@@ -5,56 +5,98 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nodestage.node.attempt.node_states import NodeStates
+from nodestage.node.checkpoints.evidence import RanksState
 from nodestage.node.checkpoints.queue import CheckpointQueue
-from nodestage.protocol.checkpoints import UploadError
+from nodestage.node.checkpoints.tracker import SaveTracker
+from nodestage.protocol.checkpoints import Commit, FolderOrder, FolderState, Identity, UploadError
 from nodestage.protocol.job import ResolvedJob
-from nodestage.system.deadline import Clock, Deadline
+from nodestage.system.deadline import Clock, Deadline, Interval
+
+_FREE_ROOM_EVERY_S = 1.0
+_MOST_NAMES_SHOWN = 5
 
 
 class Uploads:
-    """Feeds the checkpoint queue from the nodes' states. It does no IO."""
+    """Joins the tracker of saves to the queue of uploads, and both to the nodes. It does no IO."""
 
-    def __init__(self, job: ResolvedJob, attempt: int, nodes: NodeStates, clock: Clock) -> None:
+    def __init__(
+        self,
+        job: ResolvedJob,
+        claim: tuple[int, float],
+        identity: Identity,
+        nodes: NodeStates,
+        clock: Clock,
+    ) -> None:
         assert job.training
-        self.queue = CheckpointQueue(
-            attempt, job.training.settle_s, job.training.keep_checkpoints, clock
-        )
+        self.tracker = SaveTracker(job, claim[0], identity, clock)
+        self.queue = CheckpointQueue(claim, job.training.keep_checkpoints, clock)
         self.commit_error: UploadError | None = None
         self._job = job
-        self._appear_whole = job.training.program.checkpoints_appear_whole
         self._nodes = nodes
         self._outage = Deadline(clock=clock)
+        self._free_room = Interval(_FREE_ROOM_EVERY_S, clock=clock)
         self._said_behind = False
+        self._judged_all = self._completed = False
 
     @property
     def error(self) -> UploadError | None:
         """The first error that holds up an upload or a commit, with its node in the message."""
-        found = [(state.node, state.upload_error) for state in self._nodes.joined]
+        found = [(state.node, state.folder.upload_error) for state in self._nodes.joined]
         for node, error in (*found, (self._nodes.names[0], self.commit_error)):
             if error:
                 return replace(error, message=f"{node}: {error.message}")
         return None
 
-    def advance(self, *, hung: bool, killing: bool) -> list[str]:
-        """Move the queue on and add complete candidates to it. Return warnings."""
-        nodes, queue, warnings = self._nodes, self.queue, []
+    @property
+    def is_done(self) -> bool:
+        return self.queue.is_empty and self.tracker.is_done(self._nodes.lost)
+
+    def hear(self, node: str, state: FolderState) -> FolderOrder:
+        heard = self.tracker.hear(node, state.scans)
+        files, is_all = self.tracker.side_files.orders_for(node, state.heard_file_order)
+        return FolderOrder(
+            heard_scan=heard,
+            look=self.tracker.look,
+            checkpoints=self.queue.orders_for(node, state.snapshots),
+            files=files,
+            more_files=not is_all,
+            no_more_files=is_all and self._judged_all,
+            completed=self._completed,
+        )
+
+    def advance(self, ranks: RanksState, *, stopping: bool) -> list[str]:
+        """Move the queue on, and add to it the saves that are fit to commit. Return warnings."""
+        nodes, queue, tracker, warnings = self._nodes, self.queue, self.tracker, []
+        queue.add(tracker.advance(ranks, lost=bool(nodes.lost)))
         behind = bool(self.error) or queue.lag_s > self._job.timing.behind_s
         if behind and queue.hold_only_the_newest() and not self._said_behind:
             self._said_behind = True
             warnings.append(
                 "`output` is behind, so only the newest checkpoints are held until it catches up"
             )
+        if stopping or ranks is RanksState.CRASHED:
+            warnings += _outdated(queue.drop_deferred())
         queue.give_up_on(nodes.lost, nodes.snapshots)
-        warnings += queue.advance(nodes.snapshots, behind=behind, ended=nodes.ranks_ended)
-        exited = nodes.all_succeeded and not hung
-        if self._appear_whole:
-            queue.consider(nodes.candidates, exited=exited)
-        elif exited or not (killing or hung or nodes.first_failure):
-            scans = {state.node: state.scans for state in nodes.joined if state.scans is not None}
-            queue.consider(nodes.candidates, exited=exited, scans=scans)
+        tracker.hear_queue(queue.advance(nodes.snapshots, behind=behind))
+        if any(state.folder.needs_room for state in nodes.joined) and self._free_room.due():
+            tracker.tidier.free_uploaded()
+        if not self._judged_all and tracker.is_done(nodes.lost):
+            self._judged_all, self._completed = True, ranks is RanksState.FINISHED and not stopping
+            if self._completed:
+                tracker.tidier.keep_final_files(tracker.problems)
         if not (self.error and queue.pending and nodes.all_closed):
             self._outage.restart()
-        return warnings
+        return warnings + tracker.take_warnings()
+
+    def to_commit(self, committed: tuple[str, Commit] | None) -> tuple[str, Commit] | None:
+        """Take note of the last commit, and return the next with its key, if it is uploaded."""
+        checkpoint = self.queue.uploaded(self._nodes.snapshots)
+        if checkpoint and committed and committed[0] == checkpoint.key:
+            self.queue.done(checkpoint)
+            self.tracker.committed(checkpoint, committed[1])
+        elif checkpoint:
+            return checkpoint.key, checkpoint.as_commit()
+        return None
 
     def hopeless_error(self, *, stopping: bool) -> str:
         """Return why to wait no longer for `output`, once all the nodes are closed, or nothing."""
@@ -67,14 +109,15 @@ class Uploads:
         return "" if worth_waiting and self._outage.elapsed_s < limit_s else error.message
 
     def not_kept(self) -> list[str]:
-        """Return warnings that name the candidates which end with the attempt."""
-        warnings = []
-        if names := ", ".join(checkpoint.name for checkpoint in self.queue.deferred):
-            warnings.append(f"not kept, as `output` was behind and there are newer ones: {names}")
-        names = ", ".join(self.queue.unsettled(self._nodes.candidates))
-        if names and not self._appear_whole:
-            warnings.append(
-                f"not kept, as the ranks did not all exit 0 and it had not settled: {names}. "
-                "See `train.checkpoint_settle`."
-            )
-        return warnings
+        """Return warnings that name the saves which end with the attempt."""
+        where = "kept in `output/files` and not as a checkpoint" if self._completed else "not kept"
+        problems = self.tracker.not_whole()[-_MOST_NAMES_SHOWN:]
+        return _outdated(self.queue.drop_deferred()) + [
+            f"{name} is {where}, as {problem}." for name, problem in problems
+        ]
+
+
+def _outdated(names: list[str]) -> list[str]:
+    more = f" and {len(names) - _MOST_NAMES_SHOWN:,} more" if names[_MOST_NAMES_SHOWN:] else ""
+    shown = ", ".join(names[-_MOST_NAMES_SHOWN:]) + more
+    return [f"not kept, as `output` was behind and there are newer ones: {shown}"] if names else []

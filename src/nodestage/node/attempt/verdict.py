@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from nodestage.errors import AttemptFailed, Interrupted, NodestageError
+from nodestage.errors import AttemptFailed, Interrupted, NodestageError, ResumeFailed
 from nodestage.node.attempt.node_states import NodeStates
+from nodestage.node.checkpoints.fallback import Blame
 from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.endings import Ending
 from nodestage.protocol.stack_report import describe_stacks, hang_places
@@ -23,6 +24,7 @@ class AttemptFacts:
     hung_for_s: float | None = None
     fault: NodestageError | None = None  # the coordinator's, such as being superseded
     upload_error: str = ""  # why a checkpoint's upload was given up
+    blame: Blame = field(default_factory=Blame)  # of the checkpoint that was resumed from
     record_error: NodestageError | None = None  # why the result could not be stored
 
 
@@ -64,7 +66,11 @@ def _cause(facts: AttemptFacts) -> NodestageError | None:
         return AttemptFailed(message.strip(), "; ".join(["hung", *hang_places(nodes.stacks)]))
     if (first := nodes.first_failure) and not stopping:
         node, failure = first
-        message = f"{node}: {failure.message}\n{unsaved}".strip()
+        message = "\n".join(
+            filter(None, [f"{node}: {failure.message}", facts.blame.remark, unsaved])
+        )
+        if facts.blame.falls_back:
+            return ResumeFailed(message, failure.signature)
         if failure.restartable:
             return AttemptFailed(message, failure.signature)
         return NodestageError(message)

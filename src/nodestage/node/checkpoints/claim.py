@@ -37,6 +37,17 @@ class History:
 
 
 @dataclass(frozen=True)
+class Claimed:
+    """An attempt that has the right to write to `output`, and what it found there."""
+
+    attempt: int
+    started_at: float = 0.0
+    first_attempt: int = 1
+    commits: list[Commit] = field(default_factory=list)
+    last_signature: str = ""  # of the failure that ended the attempt before, if it was its own
+
+
+@dataclass(frozen=True)
 class JobBasis:
     """What a job trains on and how far. A result records it, for later runs to compare."""
 
@@ -110,7 +121,9 @@ def _refuse_changes(output: Output, before: Identity, identity: Identity) -> Non
             )
 
 
-def claim_attempt(output: Output, history: History, place: str, run: str, journal: Journal) -> int:
+def claim_attempt(
+    output: Output, history: History, place: str, run: str, journal: Journal
+) -> Claimed:
     """Take the next attempt's number, and tidy up after the earlier ones. One rival succeeds."""
     attempt, first = history.next_attempt, history.first_attempt
     claim = Claim(place, run, socket.gethostname(), first, history.fresh_token, time.time())
@@ -128,7 +141,8 @@ def claim_attempt(output: Output, history: History, place: str, run: str, journa
     output.set_aside(first)
     for damage in output.damaged:
         journal.notice(f"passed over: {damage}", warning=True)
-    return attempt
+    signature = history.last_result.signature if history.last_result else ""
+    return Claimed(attempt, claim.started_at, first, history.commits, signature)
 
 
 def history_once_free(

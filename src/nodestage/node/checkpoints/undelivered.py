@@ -3,6 +3,7 @@
 undelivered/JOB/ID/NAME         this node's files of a checkpoint
                 .ID.json        its whole commit record, and which of the files are this node's
                 .logs-ATTEMPT/  logs that were not uploaded to their end
+                .logs-ATTEMPT.files/  the same, of the script's own logs and results
 
 Nodes need not be up together: each uploads its own files, and whichever then finds all of them
 there commits. A node keeps its copy until it has seen that.
@@ -12,22 +13,30 @@ from __future__ import annotations
 
 import json
 import posixpath
+from dataclasses import replace
 from pathlib import Path
 
 from nodestage.errors import NodestageError, TransientError, explain
 from nodestage.node.checkpoints import claim
-from nodestage.node.checkpoints.queue import surplus
 from nodestage.node.transfer.tree import inside_path
-from nodestage.output.folder import Output, checkpoint_path, crc32_of, earlier_path, logs_path
+from nodestage.output import catalog
+from nodestage.output.folder import (
+    FILES,
+    Output,
+    checkpoint_path,
+    crc32_of,
+    earlier_path,
+    logs_path,
+)
 from nodestage.protocol.checkpoints import UndeliveredNote
 from nodestage.protocol.codec import decode, digest, encode, require_version
 from nodestage.protocol.replies import Delivery
-from nodestage.stores.base import retrying
 from nodestage.system.files import remove_tree, write_json
 from nodestage.system.parallel import within
 from nodestage.system.redaction import Scrubber
 
-FORMAT = 1
+FORMAT = 2
+FILES_SUFFIX = ".files"
 
 
 def job_key(output: Output) -> str:
@@ -50,6 +59,9 @@ def _read_note(snapshot: Path) -> UndeliveredNote:
             "it goes when the job completes here."
         )
     record = json.loads(note_of(snapshot).read_text())
+    if record["version"] == 1:
+        note = decode(UndeliveredNote, record)
+        return replace(note, commit=catalog.upgraded(note.commit))
     require_version(record["version"], FORMAT, str(note_of(snapshot)))
     return decode(UndeliveredNote, record)
 
@@ -75,10 +87,28 @@ def deliver(folder: Path, output: Output, scrubber: Scrubber) -> Delivery:
 
 
 def _deliver_logs(logs: Path, output: Output) -> None:
-    attempt = int(logs.name.removeprefix(".logs-"))
+    attempt = int(logs.name.removeprefix(".logs-").removesuffix(FILES_SUFFIX))
+    files = [path for path in logs.rglob("*") if path.is_file()]
+    if files and all(_is_newer(output, attempt, path) for path in (logs, *files)):
+        raise _another_job(output)
     folder = _prefix_for(output, attempt) + logs_path(attempt)
-    for log in logs.iterdir():
-        _upload(output, f"{folder}/{log.name}", log)
+    if logs.name.endswith(FILES_SUFFIX):  # a later attempt may have newer ones of the same names
+        folder = f"{folder}/{FILES}" if output.is_superseded(attempt) else FILES
+    for path in files:
+        output.upload(f"{folder}/{path.relative_to(logs)}", path)
+
+
+def _is_newer(output: Output, attempt: int, written: Path) -> bool:
+    """Return whether the attempt of that number in `output` began after this was written."""
+    found = output.claim(attempt)
+    return found is not None and found.started_at > written.stat().st_mtime
+
+
+def _another_job(output: Output) -> NodestageError:
+    return NodestageError(
+        f"it is of a job that {output.store.url} no longer holds. Copy it by hand if you need "
+        "it; it goes when a job with that `output` completes here."
+    )
 
 
 def _prefix_for(output: Output, attempt: int) -> str:
@@ -87,11 +117,6 @@ def _prefix_for(output: Output, attempt: int) -> str:
     record = output.claim(last) if last else None
     first = record.first_attempt if record else 1
     return f"{earlier_path(first)}/" if attempt < first else ""
-
-
-def _upload(output: Output, path: str, content: Path) -> None:
-    limit_s = output.transfer_limit_s(content.stat().st_size)
-    within(limit_s, lambda: retrying(lambda: output.store.put(path, content)), output.store.url)
 
 
 class _LeftSnapshot:
@@ -118,6 +143,11 @@ class _LeftSnapshot:
 
     def deliver(self) -> str:
         """Upload this node's files, and commit if that completes it. Return its URL, or raise."""
+        self._require_same_job()
+        stored = self._output.read_commit(self._commit.id, self._prefix)
+        url = self._output.store.url_of(self._path(self._commit.name))
+        if stored and stored.revision > self._commit.revision:
+            return url
         wanted = set(self._note.own)
         if self._output.store.atomic:  # elsewhere, a file that is there may be half of one
             wanted &= self._missing()
@@ -126,7 +156,7 @@ class _LeftSnapshot:
             if file.path in wanted:
                 if not local.is_file() or crc32_of(local) != file.crc32:
                     raise NodestageError(f"{file.path} is damaged on this disk.")
-                _upload(self._output, self._path(file.path), local)
+                self._output.upload(self._path(file.path), local)
         if not self._missing():
             self._output.commit(self._commit, self._prefix)
         # Asked again, because an attempt that starts now removes what is not committed.
@@ -136,11 +166,23 @@ class _LeftSnapshot:
         for folder in self._folders:
             self._output.remove_scraps(folder, spared=self._files)
         self._prune()
-        return self._output.store.url_of(self._path(self._commit.name))
+        return url
+
+    def _require_same_job(self) -> None:
+        """Refuse an `output` that has been deleted since, and perhaps taken by another job."""
+        if self._note.claim:
+            attempt, started_at = self._note.claim
+            found = self._output.claim(attempt)
+            is_same = found is not None and found.started_at == started_at
+        else:
+            is_same = not _is_newer(self._output, self._commit.attempt, note_of(self._folder))
+        if not is_same:
+            raise _another_job(self._output)
 
     def _prune(self) -> None:
         """Remove surplus checkpoints, unless a later attempt may be resuming from one."""
         history = claim.read_history(self._output, None)
-        if history.last_attempt == self._commit.attempt:
-            for commit in surplus(history.commits, self._note.keep):
+        if self._note.keep and history.last_attempt == self._commit.attempt:
+            commits = self._output.commits(history.first_attempt, every=True)
+            for commit in catalog.surplus(commits, self._note.keep):
                 self._output.remove_checkpoint(commit.id)

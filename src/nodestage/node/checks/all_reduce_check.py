@@ -41,7 +41,7 @@ def run_all_reduce(context: Context, master_port: int) -> Json | None:
         for _ in limit.polls(stop=context.stop):
             if failures := ranks.failures():
                 raise NodestageError(min(failures, key=lambda each: each.cause_order).message)
-            if ranks.all_succeeded() and not hosts_guests:
+            if ranks.all_exited_with((0,)) and not hosts_guests:
                 break
             if limit.expired:
                 raise NodestageError(f"its ranks had not finished after {limit.limit_s:.0f} s.")

@@ -55,6 +55,7 @@ def describe_exit(
         at=exit_.at,
         is_secondary=bool(_SECONDARY.search(tail)),
         restartable=code != fatal_code,
+        exit_code=code,
     )
 
 

@@ -176,8 +176,8 @@ class Ranks:
         self._reap_orphans()
         return [failure for rank in self._ranks if (failure := rank.failure())]
 
-    def all_succeeded(self) -> bool:
-        return all(rank.poll() == 0 for rank in self._ranks)
+    def all_exited_with(self, codes: tuple[int, ...]) -> bool:
+        return all(rank.poll() in codes for rank in self._ranks)
 
     def end(self, gently: bool) -> None:
         """Kill every process under this agent, after a SIGTERM and a wait if `gently`."""

@@ -14,6 +14,7 @@ from nodestage.node.context import Context
 from nodestage.node.ranks import mpi, remote_shell, stacks
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.workspace import Workspace
+from nodestage.output.layout import Layout
 from nodestage.protocol import launch
 from nodestage.protocol.attempt import Rendezvous
 from nodestage.protocol.codec import encode
@@ -91,14 +92,16 @@ class Starter:
             write_json(workspace.recipe, {**recipe, **folders, "timing": timing})
 
     def _setting(self, rendezvous: Rendezvous, master_port: int) -> launch.Setting:
-        workspace, resume = self._workspace, rendezvous.resume
+        workspace, training = self._workspace, self._context.training
+        layout = Layout(training.checkpoint_pattern)
+        resume = layout.resume_path(rendezvous.resume.commit) if rendezvous.resume else None
         return launch.Setting(
             python=sys.executable,
             bundle=BUNDLE,
             recipe=str(workspace.recipe),
             datasets={name: staged.path for name, staged in self._datasets.items()},
             checkpoints=str(workspace.checkpoints),
-            resume=str(workspace.checkpoints / resume.name) if resume else "",
+            resume=str(workspace.checkpoints / resume) if resume else "",
             save_flag=str(workspace.save_flag),
             master_address=self._context.job.network.address or rendezvous.address,
             master_port=master_port,

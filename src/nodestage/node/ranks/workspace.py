@@ -19,11 +19,13 @@ _PROSE = (".md", ".rst", ".txt")
 
 
 class Workspace:
-    def __init__(self, run: Path, job_key: str, attempt: int) -> None:
+    def __init__(
+        self, run: Path, job_key: str, attempt: int, job_folder: Path | None = None
+    ) -> None:
         self.root = run
         self.temporary = run / "tmp"
         self.code = run / "code"
-        self.checkpoints = run / "checkpoints"
+        self.checkpoints = (job_folder or run) / "checkpoints"
         self.reports = (
             run / "reports"
         )  # the ranks' progress, metrics and summary, if they write any
@@ -34,6 +36,7 @@ class Workspace:
         self.recipe = run / "recipe.json"
         self.shipped: dict[Path, tuple[int, int]] = {}  # the code's files, with size and time
         self.code_names_save_flag = False
+        remove_tree(self.checkpoints)  # a killed attempt's
         for folder in (self.code, self.checkpoints, self.logs, self.reports, self.temporary):
             folder.mkdir(parents=True, exist_ok=True)
 

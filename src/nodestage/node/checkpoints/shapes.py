@@ -1,0 +1,82 @@
+"""Comparing what a save has written with what earlier saves of its series wrote."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nodestage.output.layout import is_shard, is_unfinished, series_of
+from nodestage.protocol.checkpoints import Shape
+
+_HASH = re.compile(r"(?<![\da-z])(?=[a-f]*\d)[\da-f]{8,}(?![\da-z])")
+_SHARD = "shard:"  # begins the slots in which each file is another rank's or piece's
+MARKER = "marker:"  # begins the slots that stand for a marker, and for no file
+_TINY_BYTES = 4096  # the sizes of such files say nothing
+_SHORT_SIZE, _SAME_SIZE = 0.5, 0.99
+
+
+class Shortfall(enum.IntEnum):
+    NONE = 0
+    FILES = 1  # the script may mean to save less now, which its next save would show
+    SHARDS = 2  # a rank or a node is missing
+
+
+@dataclass(frozen=True)
+class Comparison:
+    shortfall: Shortfall = Shortfall.NONE
+    missing: str = ""  # in words
+
+
+def slot_of(path: str) -> str:
+    return (_SHARD if is_shard(path) else "") + series_of(_HASH.sub("#", path))
+
+
+def shape_of(
+    sizes: Mapping[tuple[str, str], int], markers: Mapping[str, int], gang: tuple[int, int] | None
+) -> Shape:
+    """Describe a save by the size of each (node, path) that it wrote, and its markers' counts."""
+    slots = {MARKER + name: (count, 0) for name, count in markers.items() if count}
+    for (_, path), size in sizes.items():
+        if not is_unfinished(path):
+            count, size_bytes = slots.get(slot := slot_of(path), (0, 0))
+            slots[slot] = count + 1, size_bytes + size
+    return Shape(slots, len({node for node, _ in sizes}), gang)
+
+
+def least_of(shapes: Sequence[Shape]) -> Shape:
+    """Return what all of these have, since a script may write some files only now and then."""
+    common = set.intersection(*(set(shape.slots) for shape in shapes))
+    slots = {slot: min(shape.slots[slot] for shape in shapes) for slot in common}
+    gangs = {shape.gang for shape in shapes}
+    return Shape(slots, min(s.writers for s in shapes), gangs.pop() if len(gangs) == 1 else None)
+
+
+def compare(shape: Shape, usual: Shape) -> Comparison:
+    """Return what a save lacks. On other nodes than before, only the kinds of file compare."""
+    same_gang, found = shape.gang == usual.gang, []
+    if same_gang and shape.writers < usual.writers:
+        lacking = usual.writers - shape.writers
+        found.append(
+            Comparison(Shortfall.SHARDS, f"the files of {lacking} of {usual.writers} nodes")
+        )
+    for slot, (count, size_bytes) in sorted(usual.slots.items()):
+        has, has_bytes = shape.slots.get(slot, (0, 0))
+        name = slot.removeprefix(_SHARD).removeprefix(MARKER)
+        if not has or (same_gang and has < count):
+            is_a_shard = same_gang and count > 1 and slot.startswith(_SHARD)
+            shortfall = Shortfall.SHARDS if is_a_shard else Shortfall.FILES
+            found.append(Comparison(shortfall, f"{count - has} of {count} like {name}"))
+        elif same_gang and size_bytes > _TINY_BYTES and has_bytes < size_bytes * _SHORT_SIZE:
+            found.append(Comparison(Shortfall.FILES, f"half of the usual bytes of {name}"))
+    return max(found, key=lambda each: each.shortfall, default=Comparison())
+
+
+def is_like(shape: Shape, confirmed: Shape) -> bool:
+    """Return whether every node has written the same files as for a confirmed save."""
+    return (
+        shape.gang == confirmed.gang
+        and compare(shape, confirmed).shortfall is Shortfall.NONE
+        and all(shape.slots[slot][1] >= n * _SAME_SIZE for slot, (_, n) in confirmed.slots.items())
+    )

@@ -1,0 +1,130 @@
+"""Choosing among a job's commits: what to resume from, what to restore, and what to prune.
+
+It does no IO. Each function gives the same answer from `related(commits)` as from all of them,
+except `surplus`. Each commit record lists those ids, so a resume reads only a few records.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from nodestage.output.layout import Kind, Layout, series_of
+from nodestage.protocol.checkpoints import Commit, Priority, Restore, Trust
+
+# Names with a hash in them make a series each, so only the series last written are restored.
+_MOST_NUMBERED_SERIES, _MOST_OTHER_SERIES = 4, 64
+_FALLBACKS = 3  # how many whole checkpoints of a series a resume knows of
+
+
+def upgraded(commit: Commit) -> Commit:
+    """Fill in what a record of format 1 lacks. It may be of a log, which is not resumed from."""
+    places = [Layout().place(file.path) for file in commit.files]
+    found = (each.priority for each in places if each.kind is Kind.CHECKPOINT)
+    priority = max(found, default=Priority.NEVER)
+    if priority is Priority.EXTRA:  # those releases did not tell, and resumed from the newest
+        priority = Priority.REGULAR
+    elif any(each.kind is Kind.TEMPORARY for each in places):
+        priority = max(priority, Priority.TEXT)
+    return replace(commit, names=[commit.name], priority=priority)
+
+
+def holds(name: str, path: str) -> bool:
+    return path == name or path.startswith(f"{name}/")
+
+
+def _newest_first(commits: Iterable[Commit]) -> list[Commit]:
+    return sorted(commits, key=lambda commit: commit.age_order, reverse=True)
+
+
+def _resumable(commits: Collection[Commit]) -> list[Commit]:
+    """Return those that may be resumed from. A text file may not where there is a checkpoint."""
+    highest = max((commit.priority for commit in commits), default=Priority.NEVER)
+    least = max(Priority.TEXT, min(highest, Priority.EXTRA))
+    return [c for c in commits if c.priority >= least and c.trust is not Trust.REJECTED]
+
+
+def resume_point(commits: Collection[Commit]) -> Commit | None:
+    return max(_resumable(commits), key=lambda c: (c.priority, c.age_order), default=None)
+
+
+def last_checkpoint(commits: Collection[Commit]) -> Commit | None:
+    """Return the checkpoint that a completed job ended with, which may be an exported model."""
+    return max(_resumable(commits), key=lambda commit: commit.age_order, default=None)
+
+
+def restore_of(commit: Commit, commits: Collection[Commit]) -> Restore:
+    """Add to a checkpoint the ones that it names, and the newest of each other series."""
+    usable = _newest_first(c for c in commits if c.trust is not Trust.REJECTED)
+    deleted_after = {name: c.age_order for c in reversed(usable) for name in c.deleted}
+    needed, seen = set(commit.needs) - set(commit.names), set(map(series_of, commit.names))
+    series_count: Counter[bool] = Counter()
+    beside = []
+    for other in usable:
+        wanted = needed & set(other.names)
+        new = [name for name in other.names if series_of(name) not in seen]
+        for series in set(map(series_of, new)):
+            series_count[numbered := "#" in series] += 1
+            most = _MOST_NUMBERED_SERIES if numbered else _MOST_OTHER_SERIES
+            if series_count[numbered] <= most:
+                names = (name for name in new if series_of(name) == series)
+                wanted |= {
+                    n for n in names if deleted_after.get(n, other.age_order) <= other.age_order
+                }
+            seen.add(series)
+        needed -= wanted
+        if wanted:
+            files = [f for f in other.files if any(holds(name, f.path) for name in wanted)]
+            beside.append(replace(other, names=sorted(wanted), files=files))
+    return Restore(commit, beside[::-1])
+
+
+def plan_restore(commits: Collection[Commit]) -> Restore | None:
+    commit = resume_point(commits)
+    return restore_of(commit, commits) if commit else None
+
+
+def _in_use(points: Iterable[Commit], commits: Collection[Commit]) -> set[str]:
+    restores = [restore_of(point, commits) for point in points]
+    return {commit.id for each in restores for commit in (each.commit, *each.beside)}
+
+
+def _resume_points(commits: Collection[Commit], whole: int) -> list[Commit]:
+    """Return the commits in the order in which they would be tried, down to so many whole ones."""
+    points = []
+    for commit in sorted(_resumable(commits), key=lambda c: (c.priority, c.age_order))[::-1]:
+        if whole > 0:
+            points.append(commit)
+            whole -= commit.trust is Trust.WHOLE
+    return points
+
+
+def related(commits: Collection[Commit]) -> list[Commit]:
+    """Return the commits that a resume, a fallback or the result may need."""
+    points = _resume_points(commits, _FALLBACKS)
+    points = points[:_FALLBACKS] + [c for c in points[_FALLBACKS:] if c.trust is Trust.WHOLE]
+    rejected = _newest_first(c for c in commits if c.trust is Trust.REJECTED)[:1]
+    ids = _in_use([*points, *rejected, *filter(None, [last_checkpoint(commits)])], commits)
+    return [commit for commit in commits if commit.id in ids]
+
+
+def surplus(commits: Collection[Commit], keep: int | None) -> list[Commit]:
+    """Return those that `keep` newer whole ones outdate, and that no such one needs.
+
+    A rejected commit is never among them, as that it is torn is only a guess.
+    """
+    if keep is None:
+        return []
+    newer: Counter[str] = Counter()
+    outdated = []
+    for commit in _newest_first(c for c in commits if c.trust is not Trust.REJECTED):
+        series = set(map(series_of, commit.names))
+        if all(newer[each] >= keep for each in series):
+            outdated.append(commit)
+        if commit.trust is Trust.WHOLE:
+            newer.update(series)
+    if not outdated:
+        return []
+    in_use = _in_use(_resume_points(commits, keep), commits)
+    return [commit for commit in outdated if commit.id not in in_use]

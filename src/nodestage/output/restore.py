@@ -1,0 +1,165 @@
+"""Bringing a job's folder back from `output`, with each checkpoint checked against its record."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from nodestage.errors import NodestageError, NotFound
+from nodestage.output.catalog import holds
+from nodestage.output.folder import FILES, Output, checkpoint_path
+from nodestage.output.layout import Layout
+from nodestage.protocol.checkpoints import Commit, CommitFile, Pointer, Restore
+from nodestage.stores import FileInfo
+from nodestage.stores.base import read_span
+from nodestage.system.files import remove_tree
+from nodestage.system.parallel import within
+
+T = TypeVar("T")
+
+_FILES_AT_ONCE = 8
+_SECONDS_PER_FILE = 1.0
+_FOLDER_AGE_STEP_S = 2.0  # Hugging Face's Trainer takes folders within a second for equally old
+
+
+@dataclass
+class Restored:
+    damaged_url: str | None = None  # a file of the checkpoint itself, so nothing else was restored
+    warnings: list[str] = field(default_factory=list)
+
+
+class Restorer:
+    """Fills one folder from `output`."""
+
+    def __init__(self, output: Output, folder: Path, stop: threading.Event) -> None:
+        self._output = output
+        self._folder = folder
+        self._stop = stop
+
+    def checkpoints(self, restore: Restore) -> Restored:
+        """Download a checkpoint, its pointers and the checkpoints beside it."""
+        commit = restore.commit
+        if url := self._download_commit(commit, commit.files):
+            return Restored(url)
+        result, taken = Restored(), {file.path for file in commit.files}
+        for other in reversed(restore.beside):
+            files = [file for file in other.files if file.path not in taken]
+            if url := self._download_commit(other, files):
+                result.warnings.append(
+                    f"{url} is missing or damaged, so {other.name} is not restored"
+                )
+                for file in files:
+                    self._target(file.path).unlink(missing_ok=True)
+            else:
+                taken |= {file.path for file in files}
+        for name in commit.needs:
+            if not any(holds(name, path) for path in taken):
+                result.warnings.append(f"{commit.name} names {name}, which `output` does not hold")
+        return result
+
+    def files(self, wanted: Callable[[str], bool]) -> None:
+        """Download those of `output/files` that are wanted."""
+        files = [file for file in self._output.files() if wanted(file.path)]
+
+        def download(file: FileInfo) -> None:
+            with contextlib.suppress(
+                NotFound, FileExistsError, NotADirectoryError, IsADirectoryError
+            ):
+                self._download(f"{FILES}/{file.path}", file.path)
+
+        self._in_parallel(download, files, sum(file.size or 0 for file in files))
+
+    def side_files(self, layout: Layout, commit: Commit) -> None:
+        """Download the logs, configs and results, except those that the checkpoint brought.
+
+        One that lies in another checkpoint is left out too, as a script would find that folder.
+        """
+        brought = {file.path for file in commit.files}
+
+        def is_wanted(path: str) -> bool:
+            place = layout.place(path)
+            in_absent_one = place.steps and not (self._folder / place.name).exists()
+            return place.kind.is_mirrored and not in_absent_one and path not in brought
+
+        self.files(is_wanted)
+
+    def pointers(self, pointers: dict[str, Pointer]) -> None:
+        """Write the pointers. Do it last, so that nothing is written through a link."""
+        for path, pointer in sorted(
+            pointers.items(), key=lambda pair: (pair[1].is_link, -len(pair[0]))
+        ):
+            target = self._target(path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            remove_tree(target)
+            if pointer.is_link:
+                target.symlink_to(pointer.text)
+            else:
+                target.write_bytes(pointer.text.encode())
+
+    def order_by_age(self, restore: Restore) -> None:
+        """Give the checkpoints times in their own order, by which scripts find the oldest."""
+        newest_first = sorted(
+            [restore.commit, *restore.beside], key=lambda commit: commit.age_order, reverse=True
+        )
+        now = time.time()
+        for count, commit in enumerate(newest_first, 1):
+            for name in commit.names:
+                with contextlib.suppress(FileNotFoundError):
+                    os.utime(self._target(name), (now, now - count * _FOLDER_AGE_STEP_S))
+
+    def _download_commit(self, commit: Commit, files: list[CommitFile]) -> str | None:
+        """Return the URL of a file that is missing or damaged, if there is one."""
+
+        def is_sound(file: CommitFile) -> bool:
+            try:
+                found = self._download(checkpoint_path(commit.id, file.path), file.path)
+            except NotFound:
+                return False
+            return found == (file.size, file.crc32)
+
+        size_bytes = sum(file.size for file in files)
+        # Twice, as the damage may have been done on the way.
+        sound = self._in_parallel(lambda file: is_sound(file) or is_sound(file), files, size_bytes)
+        if all(sound):
+            return None
+        return self._output.store.url_of(checkpoint_path(commit.id, files[sound.index(False)].path))
+
+    def _in_parallel(
+        self, work: Callable[[T], object], files: list[T], size_bytes: int
+    ) -> list[object]:
+        output = self._output
+
+        def run() -> list[object]:
+            with ThreadPoolExecutor(min(_FILES_AT_ONCE, output.store.readers)) as pool:
+                return list(pool.map(work, files))
+
+        limit_s = output.transfer_limit_s(size_bytes) + len(files) * _SECONDS_PER_FILE
+        return within(limit_s, run, output.store.url)
+
+    def _download(self, remote: str, path: str) -> tuple[int, int]:
+        """Copy one file, and return its size and checksum."""
+        target, size, crc32 = self._target(path), 0, 0
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as local:
+            for chunk in read_span(
+                self._output.store, FileInfo(remote, None, ""), 0, None, self._stop
+            ):
+                size += local.write(chunk)
+                crc32 = zlib.crc32(chunk, crc32)
+        return size, crc32
+
+    def _target(self, path: str) -> Path:
+        if path.startswith("/") or {"..", ""} & set(path.split("/")) or "\0" in path:
+            raise NodestageError(
+                f"{self._output.store.url} names {path!r}, which is outside the job's folder. "
+                "Remove the commit record that does."
+            )
+        return self._folder / path
