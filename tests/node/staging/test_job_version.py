@@ -68,6 +68,14 @@ def test_a_replacement_for_the_first_node_gets_it_from_a_peer(project):
     assert (seen(project), copy["origin_bytes"], copy["peer_bytes"]) == ([FILES, FILES], 0, 4)
 
 
+def test_an_immutable_dataset_is_not_swapped_for_a_newer_copy_that_another_job_staged(project):
+    crash(project.dataset("source", immutable=True))
+    assert [copy.files for copy in project.dataset("source").stage_together()] == [5, 5]
+    (project.notes / "finish").touch()
+    project.dataset("source", immutable=True).train()
+    assert seen(project) == [FILES, FILES]
+
+
 def test_new_nodes_get_it_from_the_source_until_a_file_of_it_is_gone(project):
     crash(project)
     remove_tree(project.scratch)

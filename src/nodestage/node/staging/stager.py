@@ -54,7 +54,8 @@ class Stager:
         """Get and lease a copy. With `cached_only`, copy nothing: return None if there is none."""
         self._since_start = self._since_start or Deadline()
         self._release_lease(drop=False)
-        if cached_only or (self._dataset.immutable and not self._dataset.partition):
+        trusted = self._dataset.immutable and not self._dataset.partition
+        if cached_only or (trusted and not self._may_need_an_older_copy()):
             self._lease = self._cache.lease_newest(self.source_id)
         if self._lease is None and not cached_only:
             try:
@@ -71,6 +72,11 @@ class Stager:
                 self._abandon(keep=bool(self._lease and any(self._lease.entry.ledger.lines())))
                 raise
         return self._describe(self._lease.entry) if self._lease else None
+
+    def _may_need_an_older_copy(self) -> bool:
+        """Whether another job has staged a version beside the one that this job began on."""
+        copies = [entry for entry in self._cache.entries() if entry.source_id == self.source_id]
+        return len(copies) > 1 and any(entry.kept_for(self._job_key).exists() for entry in copies)
 
     def still_is(self, known_fingerprint: str) -> bool:
         """Whether the source has not changed since it had that fingerprint."""
