@@ -17,6 +17,10 @@ def step_of(commit):
     return int(commit["name"].rpartition("-")[2])
 
 
+def has_every_shard(trial, commit):
+    return trial.scenario.trainer or len(commit["files"]) == sum(trial.scenario.ranks)
+
+
 def data(trial, whole):
     """Whatever is published is exact, even after a failure. With `whole`, all of it is."""
     shares = []
@@ -41,8 +45,8 @@ def checkpoints(trial):
             content = stored.get(f"{commit['id']}/{file['path']}")
             if content is None or zlib.crc32(content) != file["crc32"]:
                 yield f"checkpoint {commit['id']} is committed without a sound {file['path']}"
-        if not trial.scenario.trainer and len(commit["files"]) != sum(trial.scenario.ranks):
-            yield f"checkpoint {commit['id']} is committed without some rank's part"
+        if commit["trust"] == "whole" and not has_every_shard(trial, commit):
+            yield f"checkpoint {commit['id']} passes for whole without some rank's shard"
 
 
 def final_weights(trial):

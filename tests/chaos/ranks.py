@@ -13,6 +13,7 @@ import time
 import zlib
 
 STEPS, SAVE_EVERY, STEP_S = 24, 4, 0.2
+LATE_S = 1.2  # in every other save, the first included, one rank outwaits `checkpoint_settle`
 _SIZE = 32
 
 
@@ -93,6 +94,8 @@ def main(data, checkpoints, resume):
         values = [digest(weights, path.encode(), _read(f"{data}/{path}")) for path in mine]
         weights = _all_reduce(rank, peers, total([own, *values]))
         if (step + 1) % SAVE_EVERY == 0:
+            save = (step + 1) // SAVE_EVERY
+            time.sleep(LATE_S if save % 2 and rank == (world - save) % world else rank * 0.05)
             os.makedirs(folder := f"{checkpoints}/step-{step + 1}", exist_ok=True)
             with open(f"{folder}/rank-{rank}", "wb") as file:
                 file.write(weights + own)

@@ -40,9 +40,11 @@ def test_the_checks_find_what_is_planted(campaign):
         with subprocess.Popen(["sleep", "60"], env={MARK: trial.id}) as stray:
             found = [*checks.leftovers(trial, True), *checks.secrets(trial)]
             stray.kill()
-        found = "\n".join(
-            [*trial.problems, *found, *checks.data(trial, True), *checks.weights(trial)]
-        )
+        found += [*trial.problems, *checks.data(trial, True), *checks.weights(trial)]
+        commits = trial.commits()
+        trial.commits = lambda: [{**each, "files": each["files"][1:]} for each in commits]
+        found = "\n".join([*found, *checks.checkpoints(trial)])
+    assert "passes for whole without some rank's shard" in found
     for sign in ("left: sleep", "runs/dead is left", "secret is in", "other data", "final weights"):
         assert sign in found
     assert "did not complete" not in found

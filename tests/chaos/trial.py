@@ -93,7 +93,8 @@ class Trial(Setting):
         _wait(lambda: faults.victims(self) != [] or ended(), _HANG_S, "the run")
         self.saved_step = 0
         if scenario.phase in ("training", "ending"):
-            self.saved_step = max(map(checks.step_of, self.commits()), default=0)
+            whole = (each for each in self.commits() if checks.has_every_shard(self, each))
+            self.saved_step = max(map(checks.step_of, whole), default=0)
         self.starts_before = len(self.starts)
         if (pids := faults.victims(self)) == [] or ended():
             return False
