@@ -31,18 +31,19 @@ def read_history(output: Output, attempt: int, timing: Timing) -> OutputHistory:
 def _read_history(output: Output, attempt: int) -> OutputHistory:
     history = claim.read_history(output, None)
     numbers = [n for n in output.attempts() if history.first_attempt <= n <= attempt][-_MOST_ROWS:]
+    commits, more = output.last_commits(history.first_attempt, _MOST_ROWS)
     return OutputHistory(
         metrics=_metrics(output),
         checkpoints=[
             StoredCheckpoint(
-                commit.name,
+                commit.label,
                 commit.attempt,
                 commit.size_bytes,
                 output.url_of(commit),
             )
-            for commit in history.commits[-_MOST_ROWS:]
+            for commit in commits
         ],
-        more_checkpoints=max(len(history.commits) - _MOST_ROWS, 0),
+        more_checkpoints=more,
         attempts=[_past_attempt(output, number) for number in numbers],
         report=output.store.url_of(REPORT) if REPORT in _beside_logs(output, attempt) else None,
     )

@@ -197,12 +197,7 @@ class Output:
 
         Raises if all are damaged.
         """
-        ids = sorted(
-            (attempt, len(name), name.removesuffix(".json"))
-            for attempt, name in self._checkpoints()
-            if attempt >= since_attempt and name.endswith(".json")
-        )
-        earlier = [id_ for *_, id_ in ids]
+        earlier = self._commit_ids(since_attempt)
         last, earlier = earlier[-_LAST_RECORDS:], earlier[:-_LAST_RECORDS]
         self.damaged = []
         commits = self._read_commits(last)
@@ -213,6 +208,17 @@ class Output:
         if self.damaged and not commits:
             raise self.damaged[0]
         return sorted(commits, key=lambda commit: commit.age_order)
+
+    def last_commits(self, since_attempt: int, count: int) -> tuple[list[Commit], int]:
+        """Return the sound ones of the last so many records, and how many come before those."""
+        ids = self._commit_ids(since_attempt)
+        commits = self._read_commits(ids[-count:])
+        return sorted(commits, key=lambda commit: commit.age_order), len(ids[:-count])
+
+    def _commit_ids(self, since_attempt: int) -> list[str]:
+        found = [(attempt, len(name), name) for attempt, name in self._checkpoints()]
+        names = (name for attempt, _, name in sorted(found) if attempt >= since_attempt)
+        return [name.removesuffix(".json") for name in names if name.endswith(".json")]
 
     def _read_commits(self, ids: list[str]) -> list[Commit]:
         with ThreadPoolExecutor(self.store.readers) as pool:
@@ -265,10 +271,6 @@ class Output:
 
     def ranks_with_logs(self, attempt: int) -> list[int]:
         return self._numbers(logs_path(attempt), _RANK_LOG)
-
-    def log(self, attempt: int, rank: int) -> list[str]:
-        content = retrying(lambda: self.store.get(f"{logs_path(attempt)}/{rank_log_name(rank)}"))
-        return content.decode(errors="replace").split("\n")[:-1]
 
     # Tidying
 

@@ -31,6 +31,10 @@ def _parse(name: str) -> tuple[str, int]:
     return (found[1], int(found[2])) if found else (name, 0)
 
 
+def whole_name(name: str) -> str:
+    return _parse(name)[0]
+
+
 def put(store: WritableStore, folder: str, segment: Path) -> None:
     """Store a segment under its own name, or append what is new of it. Put them in order."""
     name, offset = _parse(segment.name)

@@ -31,6 +31,7 @@ from nodestage.output.folder import (
 from nodestage.protocol.checkpoints import UndeliveredNote
 from nodestage.protocol.codec import decode, digest, encode, require_version
 from nodestage.protocol.replies import Delivery
+from nodestage.stores import segments
 from nodestage.system.files import remove_tree, write_json
 from nodestage.system.parallel import within
 from nodestage.system.redaction import Scrubber
@@ -94,8 +95,19 @@ def _deliver_logs(logs: Path, output: Output) -> None:
     folder = _prefix_for(output, attempt) + logs_path(attempt)
     if logs.name.endswith(FILES_SUFFIX):  # a later attempt may have newer ones of the same names
         folder = f"{folder}/{FILES}" if output.is_superseded(attempt) else FILES
-    for path in files:
-        output.upload(f"{folder}/{path.relative_to(logs)}", path)
+        for path in files:
+            output.upload(f"{folder}/{path.relative_to(logs)}", path)
+        return
+
+    def upload_segments() -> None:
+        for path in sorted(files):
+            segments.put(output.store, folder, path)
+        for name in {segments.whole_name(path.name) for path in files}:
+            segments.join(output.store, f"{folder}/{name}", logs)
+
+    size_bytes = sum(path.stat().st_size for path in files)
+    limit_s = output.timing.stuck_s + output.transfer_limit_s(size_bytes)
+    within(limit_s, upload_segments, output.store.url)
 
 
 def _is_newer(output: Output, attempt: int, written: Path) -> bool:
