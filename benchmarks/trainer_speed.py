@@ -30,9 +30,9 @@ from nodestage.protocol.timing import Timing
 from nodestage.trainer import state
 from nodestage.trainer.data.dataset import Collective, DataRequest, open_data
 from nodestage.trainer.data.local import DatasetFolder
-from nodestage.trainer.group import Group
+from nodestage.trainer.group import RankGroup
 from nodestage.trainer.learner import Learner
-from nodestage.trainer.order import Batch, Order
+from nodestage.trainer.order import Batch, SampleOrder
 from nodestage.trainer.preprocessing import Preprocessing
 from nodestage.trainer.reader import Reader
 from nodestage.trainer.recipe import Position
@@ -154,7 +154,7 @@ def shards(photos, work):
 
     def ours(dataset):
         index = open_data(DataRequest(DatasetFolder(dataset)), Collective()).train.index
-        reader, fed = Reader(index, Order(len(index), BATCH, 0).training(0, 0, 1, 1)), []
+        reader, fed = Reader(index, SampleOrder(len(index), BATCH, 0).training(0, 0, 1, 1)), []
 
         def feed():
             fed.append(reader.take())
@@ -180,7 +180,7 @@ class Resnet50:
     def __init__(self):
         if not torch.distributed.is_initialized():
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", RANK="0", WORLD_SIZE="1")
-            Resnet50.group = Group(Position(), CUDA, Timing())
+            Resnet50.group = RankGroup(Position(), CUDA, Timing())
         group, size = self.group, 256 if CUDA else 2
         model = torchvision.models.resnet50().to(group.device, memory_format=self.layout)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
@@ -262,7 +262,7 @@ import itertools, json, re, sys, time
 from pathlib import Path
 from nodestage.trainer.data.dataset import Collective, DataRequest, open_data
 from nodestage.trainer.data.local import DatasetFolder
-from nodestage.trainer.order import Order
+from nodestage.trainer.order import SampleOrder
 
 def memory_mb(field):
     return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) / 976.6
@@ -270,7 +270,7 @@ def memory_mb(field):
 before_mb, began = memory_mb("VmRSS"), time.perf_counter()
 index = open_data(DataRequest(DatasetFolder(Path(sys.argv[1]))), Collective()).train.index
 seconds = time.perf_counter() - began
-order = Order(len(index), len(index) // 100, 0)
+order = SampleOrder(len(index), len(index) // 100, 0)
 for batch in itertools.islice(order.training(0, 0, 32, 1), 101):
     index.locate(batch.samples), index.labels(batch.samples)
 print(json.dumps([seconds, memory_mb("VmHWM") - before_mb]))

@@ -61,7 +61,7 @@ def train_node(node: GangNode, rendezvous: Rendezvous) -> GangNode:
     gang, allocation = node.gang, node.gang.allocation
     while True:
         try:
-            ended = node.ask(steps.Train(rendezvous))
+            ended = node.ask(steps.RunRanks(rendezvous))
             break
         except Unreachable as error:
             out_of_reach_s = time.monotonic() - allocation.reached_at

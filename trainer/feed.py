@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from nodestage.trainer.data.dataset import Data, Split
 from nodestage.trainer.learner import DeviceBatch
 from nodestage.trainer.loader import Loader
-from nodestage.trainer.order import Order, validation_batches
+from nodestage.trainer.order import SampleOrder, validation_batches
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
 from nodestage.trainer.recipe import Position
 from nodestage.trainer.signature import DataSignature
@@ -36,7 +36,7 @@ class Feed:
         train = data.train
         shares = train.shares if train else ()
         samples = train.samples if train else batch_size
-        self._order = Order(samples, batch_size, seed, shares, position.node if shares else 0)
+        self._order = SampleOrder(samples, batch_size, seed, shares, position.node if shares else 0)
         self._most_validated = -(-batch_size // (position.world * parts))
         self._validator: Loader | None = None
         self.signature = DataSignature(

@@ -15,7 +15,7 @@ from nodestage.protocol.timing import Timing
 from nodestage.trainer.recipe import Position
 
 
-class Group:
+class RankGroup:
     def __init__(self, position: Position, cuda: bool, timing: Timing) -> None:
         self.position, timeout = position, timedelta(seconds=timing.collective_s)
         self.device = torch.device("cuda", position.local_rank) if cuda else torch.device("cpu")

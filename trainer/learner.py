@@ -14,10 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nodestage.errors import TransientError
 from nodestage.trainer import models
-from nodestage.trainer.group import Group
+from nodestage.trainer.group import RankGroup
 from nodestage.trainer.metrics import Validation
 from nodestage.trainer.order import Batch
-from nodestage.trainer.stopwatch import Phase, Stopwatch
+from nodestage.trainer.stopwatch import StepPhase, Stopwatch
 
 
 class DeviceBatch(NamedTuple):
@@ -45,7 +45,7 @@ class Learner:
         self,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        group: Group,
+        group: RankGroup,
         *,
         parts: int = 1,
         label_smoothing: float = 0.0,
@@ -65,7 +65,7 @@ class Learner:
         self._forward: Any = torch.compile(self._ddp, dynamic=False) if compiled else self._ddp
         # The first layer's gradient comes last. After it, a rank only waits for the others.
         first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
-        first.register_post_accumulate_grad_hook(lambda _: self.stopwatch.mark(Phase.COMPUTE))
+        first.register_post_accumulate_grad_hook(lambda _: self.stopwatch.mark(StepPhase.COMPUTE))
 
     @_explain_out_of_memory()
     def dry_run(self, taken: DeviceBatch) -> None:
@@ -88,7 +88,7 @@ class Learner:
         scaler, loss_sums, counted = self._group.scaler, [], 0
         for part in range(self._parts):
             _, _, batch = taken = take()
-            self.stopwatch.mark(Phase.WAIT)
+            self.stopwatch.mark(StepPhase.WAIT)
             with self._ddp.no_sync() if part < self._parts - 1 else contextlib.nullcontext():
                 loss_sums.append(self._backward(taken))
             counted += batch.counted

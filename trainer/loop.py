@@ -17,7 +17,7 @@ from nodestage.system.files import remove_tree
 from nodestage.trainer import models
 from nodestage.trainer.data.dataset import Collective, Data
 from nodestage.trainer.feed import Feed
-from nodestage.trainer.group import Group
+from nodestage.trainer.group import RankGroup
 from nodestage.trainer.learner import DeviceBatch, Learner
 from nodestage.trainer.metrics import RankSpeed, Summary, TimedEpoch, Validation, describe_epoch
 from nodestage.trainer.optimizer import build_optimizer, learning_rate
@@ -45,7 +45,7 @@ class Trainer:
         recipe: Recipe,
         env: RankEnv,
         data: Data,
-        group: Group,
+        group: RankGroup,
         collective: Collective,
         status: StatusWriter,
     ) -> None:

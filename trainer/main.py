@@ -33,7 +33,7 @@ def _train(recipe: Recipe, env: RankEnv) -> None:
     status.advanced("starting")
     # Only now, because importing torch takes seconds.
     from nodestage.trainer.collective import GlooCollective
-    from nodestage.trainer.group import Group
+    from nodestage.trainer.group import RankGroup
     from nodestage.trainer.loop import Trainer
 
     def exit_if_asked_to_stop() -> None:
@@ -41,7 +41,7 @@ def _train(recipe: Recipe, env: RankEnv) -> None:
             status.say("stopped on request before training began")
             os._exit(0)
 
-    group = Group(position, env.cuda, recipe.timing)
+    group = RankGroup(position, env.cuda, recipe.timing)
     collective = GlooCollective(position, group.gloo, status.advanced, exit_if_asked_to_stop)
     threads = threads_for_rank(position) * position.local_world
     data = open_data(recipe.data_request(threads), collective)

@@ -60,7 +60,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Order:
+class SampleOrder:
     """The shuffled order of the training samples, cut into steps.
 
     With `shares`, the nodes hold that many samples each, and this is the order on `node`.

@@ -18,7 +18,7 @@ from typing import NamedTuple
 _MOST_OPEN_FILES = 64
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     """Asks for these ranges of files, one after another, in one buffer of the shared memory."""
 
     buffer_offset: int
@@ -32,7 +32,7 @@ class _RangeReader:
     def __init__(self) -> None:
         self._nowait = getattr(os, "RWF_NOWAIT", 0)
 
-    def read(self, request: Request, buffer: memoryview) -> None:
+    def read(self, request: ReadRequest, buffer: memoryview) -> None:
         """Fill the buffer. An OSError names the file that failed."""
         ranges, start = [], 0
         for file, offset, length in zip(*request[2:], strict=True):
@@ -87,7 +87,7 @@ def serve(memory_fd: int) -> None:
 
     while True:
         try:
-            request = Request(*pickle.load(sys.stdin.buffer))
+            request = ReadRequest(*pickle.load(sys.stdin.buffer))
         except (EOFError, pickle.UnpicklingError):
             return
         failure = None

@@ -30,7 +30,7 @@ _WORKERS = 2
 
 
 @dataclass(frozen=True)
-class _Buffer:
+class _BatchBuffer:
     offset: int  # in the shared memory
     memory: mmap.mmap
 
@@ -39,7 +39,7 @@ class _Buffer:
 class EncodedBatch:
     batch: Batch
     images: list[memoryview]  # views of the buffer
-    buffer: _Buffer
+    buffer: _BatchBuffer
 
 
 class Reader:
@@ -49,7 +49,7 @@ class Reader:
         """`batches` must not end."""
         self._index, self._batches = index, batches
         self._memory_fd = _shared_memory()
-        self._spare: list[_Buffer] = []
+        self._spare: list[_BatchBuffer] = []
         self._pending: collections.deque[Future[EncodedBatch]] = collections.deque()
         self._pool = ThreadPoolExecutor(_WORKERS, thread_name_prefix="reader")
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
@@ -68,7 +68,7 @@ class Reader:
             batch = next(self._batches)
             files, offsets, lengths = self._index.locate(batch.samples)
             buffer = self._buffer(sum(lengths))
-            request = read_worker.Request(
+            request = read_worker.ReadRequest(
                 buffer.offset, len(buffer.memory), files, offsets, lengths
             )
             self._pending.append(self._pool.submit(self._read, batch, buffer, request))
@@ -78,7 +78,7 @@ class Reader:
         """Let a later batch overwrite this one."""
         self._spare.append(encoded.buffer)
 
-    def _buffer(self, size: int) -> _Buffer:
+    def _buffer(self, size: int) -> _BatchBuffer:
         if self._spare:
             spare = self._spare.pop()
             if len(spare.memory) >= size:
@@ -88,9 +88,11 @@ class Reader:
         offset = os.fstat(self._memory_fd).st_size
         size = (2 * size // mmap.PAGESIZE + 1) * mmap.PAGESIZE  # untouched pages cost nothing
         os.ftruncate(self._memory_fd, offset + size)
-        return _Buffer(offset, mmap.mmap(self._memory_fd, size, offset=offset))
+        return _BatchBuffer(offset, mmap.mmap(self._memory_fd, size, offset=offset))
 
-    def _read(self, batch: Batch, buffer: _Buffer, request: read_worker.Request) -> EncodedBatch:
+    def _read(
+        self, batch: Batch, buffer: _BatchBuffer, request: read_worker.ReadRequest
+    ) -> EncodedBatch:
         worker = self._idle.get()
         try:
             worker.read(request)
@@ -109,7 +111,7 @@ class _Worker:
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, pass_fds=[memory_fd])
 
-    def read(self, request: read_worker.Request) -> None:
+    def read(self, request: read_worker.ReadRequest) -> None:
         process = self._process
         assert process.stdin and process.stdout
         try:

@@ -22,7 +22,7 @@ from nodestage.trainer.metrics import Cause, RankSpeed, Straggler
 _STRAGGLING = 0.1
 
 
-class Phase(enum.IntEnum):
+class StepPhase(enum.IntEnum):
     """What a part of a step is spent on."""
 
     WAIT = 0  # for data
@@ -38,16 +38,16 @@ class Stopwatch:
 
     def __init__(self, cuda: bool) -> None:
         self._cuda = cuda
-        self._marks: list[tuple[Phase, Any]] = []
-        self._unread: collections.deque[list[tuple[Phase, Any]]] = collections.deque()
+        self._marks: list[tuple[StepPhase, Any]] = []
+        self._unread: collections.deque[list[tuple[StepPhase, Any]]] = collections.deque()
         self._steps: list[list[float]] = []
         self._images = 0
 
     def start(self) -> None:
         self._marks = []
-        self.mark(Phase.REST)
+        self.mark(StepPhase.REST)
 
-    def mark(self, spent_on: Phase) -> None:
+    def mark(self, spent_on: StepPhase) -> None:
         """Count the time since the last mark towards that phase."""
         now: Any = time.perf_counter()
         if self._cuda:
@@ -56,7 +56,7 @@ class Stopwatch:
         self._marks.append((spent_on, now))
 
     def stop(self, images: int) -> None:
-        self.mark(Phase.REST)
+        self.mark(StepPhase.REST)
         self._unread.append(self._marks)
         self._marks, self._images = [], self._images + images
         while self._unread and (not self._cuda or self._unread[0][-1][1].query()):
@@ -78,11 +78,11 @@ class Stopwatch:
             step_ms=round(float(whole_ms.mean()), 2),
             step_ms_p50=round(float(np.percentile(whole_ms, 50)), 2),
             step_ms_p95=round(float(np.percentile(whole_ms, 95)), 2),
-            data_wait=round(float(steps[:, Phase.WAIT].sum() / steps.sum()), 4),
-            compute_ms=round(1000 * float(steps[:, Phase.COMPUTE].mean()), 2),
+            data_wait=round(float(steps[:, StepPhase.WAIT].sum() / steps.sum()), 4),
+            compute_ms=round(1000 * float(steps[:, StepPhase.COMPUTE].mean()), 2),
         )
 
-    def _read(self, marks: list[tuple[Phase, Any]]) -> None:
+    def _read(self, marks: list[tuple[StepPhase, Any]]) -> None:
         seconds = [0.0, 0.0, 0.0]
         for (_, before), (spent_on, after) in itertools.pairwise(marks):
             seconds[spent_on] += before.elapsed_time(after) / 1000 if self._cuda else after - before

@@ -13,7 +13,7 @@ from nodestage.protocol.attempt import Rendezvous
 from nodestage.protocol.codec import encode
 from nodestage.protocol.events import PROTOCOL, Heartbeat, Notice, Reply
 from nodestage.protocol.mailbox import JOURNAL, ExitReason, ExitRecord
-from nodestage.protocol.steps import FindFreePort, Train
+from nodestage.protocol.steps import FindFreePort, RunRanks
 from nodestage.protocol.timing import Timing
 from nodestage.system.redaction import Scrubber
 
@@ -70,7 +70,7 @@ def test_a_stalled_journal_is_no_loss_while_a_peer_would_know(witness_hears):
     a, b = (AgentClient(cluster, None, slot, "test", Timing().scaled(0.015)) for slot in "ab")
     b.witnesses = [a]
     with ThreadPoolExecutor() as pool:
-        _, step = (pool.submit(each.ask, Train(Rendezvous(1, "", 0))) for each in (a, b))
+        _, step = (pool.submit(each.ask, RunRanks(Rendezvous(1, "", 0))) for each in (a, b))
     if witness_hears:
         assert step.result().failures == []
     else:

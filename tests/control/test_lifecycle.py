@@ -8,7 +8,7 @@ import pytest
 
 from nodestage.control import lifecycle
 from nodestage.control.adoption import Adoption, decide_adoption
-from nodestage.control.lifecycle import Action, Evidence, TrainingState, Trigger, decide_exit
+from nodestage.control.lifecycle import Action, FailureEvidence, TrainingState, Trigger, decide_exit
 from nodestage.control.restarts import GiveUp, Restarts, decide_restart
 from nodestage.errors import (
     AttemptFailed,
@@ -89,11 +89,11 @@ def test_the_coordinator_s_verdict_beats_the_failure_that_the_flow_saw_first():
 @pytest.mark.parametrize(
     ("evidence", "kind"),
     [
-        (Evidence(), NodeLost),
-        (Evidence(cancelled=True, scheduler_ending=Ending.INTERRUPTED), Stopped),
-        (Evidence(scheduler_ending=Ending.CANCELLED), Stopped),
-        (Evidence(scheduler_ending=Ending.INTERRUPTED), Interrupted),
-        (Evidence(completed=True, scheduler_ending=Ending.CANCELLED), LeftAlone),
+        (FailureEvidence(), NodeLost),
+        (FailureEvidence(cancelled=True, scheduler_ending=Ending.INTERRUPTED), Stopped),
+        (FailureEvidence(scheduler_ending=Ending.CANCELLED), Stopped),
+        (FailureEvidence(scheduler_ending=Ending.INTERRUPTED), Interrupted),
+        (FailureEvidence(completed=True, scheduler_ending=Ending.CANCELLED), LeftAlone),
     ],
 )
 def test_a_failure_may_turn_out_to_be_something_else(evidence, kind):
@@ -102,7 +102,7 @@ def test_a_failure_may_turn_out_to_be_something_else(evidence, kind):
 
 def test_other_nodes_are_quoted_without_changing_the_signature():
     gone = dict.fromkeys("bcde", "killed")
-    error = lifecycle.explain_failure(NodeLost("a is lost", "sig"), Evidence(gone=gone))
+    error = lifecycle.explain_failure(NodeLost("a is lost", "sig"), FailureEvidence(gone=gone))
     assert (str(error), error.signature) == ("a is lost\nb: killed\nc: killed\nd: killed", "sig")
 
 

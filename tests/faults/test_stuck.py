@@ -14,7 +14,7 @@ from nodestage.control.plan import plan_training
 from nodestage.errors import AttemptFailed, NodeLost, NodestageError, TransientError
 from nodestage.node.checks import probe
 from nodestage.protocol.attempt import StopKind
-from nodestage.protocol.steps import AwaitResult, ClaimOutput, Stop, Train
+from nodestage.protocol.steps import AwaitResult, ClaimOutput, RunRanks, Stop
 from nodestage.protocol.timing import Timing
 from nodestage.spec import load_job
 from nodestage.system.files import Lock
@@ -35,7 +35,7 @@ def training(project):
         try:
             agents.open()
             rendezvous = agents.ask("a", ClaimOutput(agents.place, {}))
-            steps = [pool.submit(agents.ask, n, Train(rendezvous)) for n in agents.nodes]
+            steps = [pool.submit(agents.ask, n, RunRanks(rendezvous)) for n in agents.nodes]
             yield agents, steps
         finally:
             (project.notes / "go").touch()

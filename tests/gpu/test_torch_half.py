@@ -43,7 +43,7 @@ def one_rank(folder):
 
     from nodestage.protocol.timing import Timing
     from nodestage.trainer import state
-    from nodestage.trainer.group import Group
+    from nodestage.trainer.group import RankGroup
     from nodestage.trainer.learner import Learner
     from nodestage.trainer.order import Batch
     from nodestage.trainer.recipe import Position
@@ -52,7 +52,7 @@ def one_rank(folder):
     from nodestage.trainer.small import small_cnn
 
     cuda, position = torch.cuda.is_available(), Position.from_environment()
-    group = Group(position, cuda, Timing())
+    group = RankGroup(position, cuda, Timing())
     assert torch.distributed.get_backend() == ("nccl" if cuda else "gloo")
     layout = torch.channels_last if cuda else torch.contiguous_format
 

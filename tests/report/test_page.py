@@ -14,7 +14,12 @@ from nodestage.control.plan import plan_training
 from nodestage.errors import AttemptFailed
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.events import StagingProgress
-from nodestage.protocol.history import EpochMetrics, OutputHistory, StoredCheckpoint, Straggler
+from nodestage.protocol.history import (
+    EpochMetrics,
+    OutputHistory,
+    ReportedStraggler,
+    StoredCheckpoint,
+)
 from nodestage.protocol.replies import StagedDataset
 from nodestage.report import charts, figures, page, summary
 from nodestage.report.advice import advise
@@ -80,7 +85,7 @@ def test_every_second_of_every_rank_is_accounted_for(project):
 
 def test_advice_follows_the_figures_with_the_greatest_gain_first(project):
     record = record_of(project, stage_s=60, files=10**6, origin_bytes=10**9, peer_bytes=0)
-    straggler = Straggler(2, "b", "data", slower_by=0.25)
+    straggler = ReportedStraggler(2, "b", "data", slower_by=0.25)
     record.history.metrics[-1] = EpochMetrics(2, data_wait=0.4, straggler=straggler)
     staging, waiting, straggling, small, reread = advise(record)
     assert staging.startswith("Staging took 1 min 0 s, 60% of the ranks' time")

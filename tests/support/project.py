@@ -17,7 +17,7 @@ from nodestage.control.network import connect_nodes
 from nodestage.control.plan import plan_training, plan_upkeep
 from nodestage.errors import NodestageError
 from nodestage.protocol.events import Notice
-from nodestage.protocol.steps import AwaitResult, ClaimOutput, Probe, Stage, Train
+from nodestage.protocol.steps import AwaitResult, ClaimOutput, Probe, RunRanks, Stage
 from nodestage.spec import load_job
 from support import processes_under, wait_for
 
@@ -119,7 +119,7 @@ class Project:
         """
 
         def follow(node):
-            agents.ask(node, Train(rendezvous), heard.append)
+            agents.ask(node, RunRanks(rendezvous), heard.append)
             return agents.ask(node, AwaitResult(), heard.append)
 
         heard, agents = [], Allocation(plan_training(load_job(str(self.file), training=True)))

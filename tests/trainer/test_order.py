@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from nodestage.trainer.order import Order, uniforms, validation_batches
+from nodestage.trainer.order import SampleOrder, uniforms, validation_batches
 
 sizes = st.integers(1, 150)
 worlds = st.integers(1, 9)
@@ -26,7 +26,7 @@ def global_steps(order, world, first, count, least=1):
 @example(101, 16, 3, 0, 2)
 @given(sizes, sizes, worlds, st.integers(0, 2**63 - 1), st.integers(1, 2))
 def test_each_epoch_has_every_sample_once_on_any_ranks(samples, batch_size, world, seed, least):
-    order = Order(samples, batch_size, seed)
+    order = SampleOrder(samples, batch_size, seed)
     per_epoch = order.steps_per_epoch
     steps = global_steps(order, world, 0, 4 * per_epoch, least)
     for epoch in (steps[n * per_epoch : (n + 1) * per_epoch] for n in range(4)):
@@ -36,7 +36,7 @@ def test_each_epoch_has_every_sample_once_on_any_ranks(samples, batch_size, worl
 
 @given(sizes, sizes, worlds, worlds, st.integers(0, 40))
 def test_resuming_on_other_ranks_sees_the_same_steps(samples, batch_size, before, after, step):
-    order = Order(samples, batch_size, 7)
+    order = SampleOrder(samples, batch_size, 7)
     assert global_steps(order, after, step, 3) == global_steps(order, before, 0, step + 3)[step:]
 
 
@@ -51,7 +51,7 @@ def test_validation_counts_each_sample_once(samples, most, world):
 
 @given(sizes, sizes, worlds, st.integers(1, 5))
 def test_a_step_in_parts_has_the_same_samples_and_each_part_fits(samples, batch_size, world, parts):
-    order = Order(samples, batch_size, 5)
+    order = SampleOrder(samples, batch_size, 5)
     most = max(-(-order.most_for_a_rank(world) // parts), 2)
     for rank in range(world):
         split = order.training(0, rank, world, 2, parts)
@@ -64,7 +64,8 @@ def test_a_step_in_parts_has_the_same_samples_and_each_part_fits(samples, batch_
 
 def test_epochs_and_seeds_differ_and_draws_are_uniform():
     orders = [
-        global_steps(Order(50, 50, seed), 1, epoch, 1) for seed, epoch in [(0, 0), (0, 1), (1, 0)]
+        global_steps(SampleOrder(50, 50, seed), 1, epoch, 1)
+        for seed, epoch in [(0, 0), (0, 1), (1, 0)]
     ]
     assert len(set(map(str, orders))) == 3
     draws = uniforms(0, 0, np.arange(20_000), 3)
@@ -80,7 +81,7 @@ def test_with_shares_all_ranks_take_the_same_steps_and_every_sample_once(nodes, 
     shares = tuple(held for held, _ in nodes)
     sizes, counted = set(), collections.Counter()
     for node, (held, ranks) in enumerate(nodes):
-        order, seen = Order(sum(shares), batch_size, 3, shares, node), []
+        order, seen = SampleOrder(sum(shares), batch_size, 3, shares, node), []
         for rank in range(ranks):
             batches = list(
                 itertools.islice(order.training(0, rank, ranks, 2), order.steps_per_epoch)
@@ -95,6 +96,6 @@ def test_with_shares_all_ranks_take_the_same_steps_and_every_sample_once(nodes, 
 
 def test_equal_shares_are_shuffled_apart():
     """Or else a step would take the same classes from every node."""
-    orders = [Order(3000, 3000, 0, (1000,) * 3, node) for node in range(3)]
+    orders = [SampleOrder(3000, 3000, 0, (1000,) * 3, node) for node in range(3)]
     classes = [next(order.training(0, 0, 1, 1)).samples // 100 for order in orders]
     assert np.allclose(np.corrcoef(classes), np.eye(3), atol=0.1)

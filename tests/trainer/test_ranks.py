@@ -15,7 +15,7 @@ from nodestage.protocol.timing import Timing
 from nodestage.spec import recipe as keys
 from nodestage.trainer import loop
 from nodestage.trainer.collective import GlooCollective
-from nodestage.trainer.group import Group
+from nodestage.trainer.group import RankGroup
 from nodestage.trainer.learner import Learner
 from nodestage.trainer.order import Batch
 from nodestage.trainer.recipe import Position, RankEnv, Recipe
@@ -31,7 +31,7 @@ def group(monkeypatch):
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
     for name, value in {**env, "RANK": 0, "WORLD_SIZE": 1, "GLOO_SOCKET_IFNAME": "lo"}.items():
         monkeypatch.setenv(name, str(value))
-    yield (group := Group(Position(), False, Timing()))
+    yield (group := RankGroup(Position(), False, Timing()))
     group.close()
 
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import importlib
 
-from nodestage.clusters.base import Backend, ClusterLayout, Handle, Request, Status
+from nodestage.clusters.base import AllocationRequest, Backend, ClusterLayout, Handle, Status
 from nodestage.spec import Job
 
-__all__ = ["Backend", "ClusterLayout", "Handle", "Request", "Status", "open_cluster"]
+__all__ = ["AllocationRequest", "Backend", "ClusterLayout", "Handle", "Status", "open_cluster"]
 
 # Imported on use: the Kubernetes client alone takes a good part of a second.
 _BACK_ENDS = {

@@ -36,7 +36,7 @@ class ClusterLayout:
 
 
 @dataclass(frozen=True)
-class Request:
+class AllocationRequest:
     """Everything that an allocation is made from."""
 
     name: str
@@ -134,18 +134,18 @@ class Backend(ABC):
         """A name for this cluster. Within it, no two live allocations have the same name."""
 
     @abstractmethod
-    def render(self, request: Request) -> str:
+    def render(self, request: AllocationRequest) -> str:
         """Return what `submit` would start, with secrets masked. Changes nothing."""
 
     @abstractmethod
-    def submit(self, request: Request) -> Handle:
+    def submit(self, request: AllocationRequest) -> Handle:
         """Start an agent on each node, or return the allocation that holds this name.
 
         The agents must outlive the caller.
         """
 
     @abstractmethod
-    def provision(self, handle: Handle, node: str, request: Request) -> None:
+    def provision(self, handle: Handle, node: str, request: AllocationRequest) -> None:
         """Give a node that has stopped waiting whatever its agent lacks. Safe to repeat."""
 
     @abstractmethod

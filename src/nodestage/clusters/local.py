@@ -26,10 +26,10 @@ from pathlib import Path
 
 from nodestage.clusters.base import (
     PLANNED,
+    AllocationRequest,
     Backend,
     ClusterLayout,
     Handle,
-    Request,
     Status,
     parse_exit_record,
 )
@@ -100,12 +100,12 @@ class LocalCluster(Backend):
     def _mailbox(self, handle: Handle, node: str) -> Path:
         return self._folder(handle) / "nodes" / node
 
-    def _command(self, request: Request, handle: Handle, node: str) -> builtins.list[str]:
+    def _command(self, request: AllocationRequest, handle: Handle, node: str) -> builtins.list[str]:
         bundle = self._state / "bundles" / request.bundle.digest
         box = self._mailbox(handle, node)
         return [self.layout.python, str(bundle), "agent", str(box), node, _ADDRESS]
 
-    def _env(self, request: Request, handle: Handle, node: str) -> dict[str, str]:
+    def _env(self, request: AllocationRequest, handle: Handle, node: str) -> dict[str, str]:
         """What an agent gets on top of the orchestrator's own environment, secrets aside."""
         env = {RUN_VARIABLE: handle.run_on(node)}
         if request.job.training and request.job.training.device == "cuda":
@@ -116,7 +116,7 @@ class LocalCluster(Backend):
             env["CUDA_VISIBLE_DEVICES"] = ",".join(devices[sum(ranks[:index]) :][: ranks[index]])
         return env
 
-    def render(self, request: Request) -> str:
+    def render(self, request: AllocationRequest) -> str:
         handle = request.handle(PLANNED)
         lines = []
         for node in handle.nodes:
@@ -125,7 +125,7 @@ class LocalCluster(Backend):
             lines.append(" ".join([*words, shlex.join(self._command(request, handle, node))]))
         return "\n".join(lines)
 
-    def submit(self, request: Request) -> Handle:
+    def submit(self, request: AllocationRequest) -> Handle:
         try:
             with self._locked():
                 if existing := next((h for h in self.list() if h.name == request.name), None):
@@ -144,7 +144,7 @@ class LocalCluster(Backend):
                 raise TransientError(f"Another nodestage holds {self._state}/lock. End it.")
             yield
 
-    def _install_bundle(self, request: Request) -> None:
+    def _install_bundle(self, request: AllocationRequest) -> None:
         bundles = self._state / "bundles"
         folder = bundles / request.bundle.digest
         if not folder.is_dir():
@@ -159,7 +159,7 @@ class LocalCluster(Backend):
                 if time.time() - other.stat().st_mtime > _BUNDLE_KEPT_S:
                     remove_tree(other)
 
-    def _start(self, request: Request) -> Handle:
+    def _start(self, request: AllocationRequest) -> Handle:
         handle = request.handle()
         names = handle.nodes
         folder = self._folder(handle)
@@ -173,7 +173,9 @@ class LocalCluster(Backend):
         write_json(folder / _RECORD, handle.to_json() | encode(_Processes(agents)))
         return handle
 
-    def _spawn(self, request: Request, handle: Handle, node: str) -> tuple[int, int | None]:
+    def _spawn(
+        self, request: AllocationRequest, handle: Handle, node: str
+    ) -> tuple[int, int | None]:
         inherited = {
             name: value
             for name, value in os.environ.items()
@@ -205,7 +207,7 @@ class LocalCluster(Backend):
             if started_at is not None and processes.started_at(pid) == started_at
         }
 
-    def provision(self, handle: Handle, node: str, request: Request) -> None:
+    def provision(self, handle: Handle, node: str, request: AllocationRequest) -> None:
         """Do nothing: local agents start with all that they need."""
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:

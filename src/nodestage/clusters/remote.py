@@ -6,7 +6,7 @@ import builtins
 import threading
 from abc import abstractmethod
 
-from nodestage.clusters.base import Backend, Handle, Request
+from nodestage.clusters.base import AllocationRequest, Backend, Handle
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.channel import Channel, Pipe
 from nodestage.protocol.codec import Json, encode
@@ -38,7 +38,7 @@ class RemoteCluster(Backend):
                 self._channels[host] = Channel(host, lambda: self._connect(host), self._timing)
             return self._channels[host]
 
-    def provision(self, handle: Handle, node: str, request: Request) -> None:
+    def provision(self, handle: Handle, node: str, request: AllocationRequest) -> None:
         channel, box = self._mailbox(handle, node)
         channel.call(remote_helper.put_secrets, box, request.secrets.dumps().encode())
 

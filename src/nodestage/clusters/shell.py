@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import shlex
 
-from nodestage.clusters.base import Request
+from nodestage.clusters.base import AllocationRequest
 from nodestage.clusters.transport.host_state import BUNDLES_FROM_RUN
 from nodestage.errors import JobError
 from nodestage.protocol.mailbox import ANY_ADDRESS, HOST_GPUS_FILE
@@ -26,7 +26,7 @@ def word(text: str) -> str:
     return "".join(quoted) or "''"
 
 
-def preamble(spec: Cluster, request: Request) -> list[str]:
+def preamble(spec: Cluster, request: AllocationRequest) -> list[str]:
     """The first lines of `start.sh`: they run `cluster.setup`, and set `$run` and `$bundle`.
 
     The script must be started in the run's folder, where it lies.
@@ -65,7 +65,7 @@ def agent_command(spec: Cluster) -> str:
     )
 
 
-def start_agent(spec: Cluster, request: Request) -> list[str]:
+def start_agent(spec: Cluster, request: AllocationRequest) -> list[str]:
     """The lines that start the agent on its node. The last one replaces the shell with it."""
     if not spec.image:
         return [f"exec {agent_command(spec)}"]
@@ -82,7 +82,7 @@ def start_agent(spec: Cluster, request: Request) -> list[str]:
     ]
 
 
-def prepare_mounts(spec: Cluster, request: Request) -> list[str]:
+def prepare_mounts(spec: Cluster, request: AllocationRequest) -> list[str]:
     """The lines that put the container's mounts in `$mounts`. They run on the node, outside it.
 
     A folder that is yet to be made is reached through the nearest one that exists.

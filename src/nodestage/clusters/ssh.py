@@ -10,7 +10,7 @@ from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from nodestage.clusters import shell
-from nodestage.clusters.base import PLANNED, ClusterLayout, Handle, Request, Status
+from nodestage.clusters.base import PLANNED, AllocationRequest, ClusterLayout, Handle, Status
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.answers import RunFolder, exit_records
@@ -74,7 +74,7 @@ class SshCluster(RemoteCluster):
     def _mailbox(self, handle: Handle, node: str) -> tuple[Channel, str]:
         return self._state(node).mailbox(handle, node)
 
-    def _script(self, request: Request, handle: Handle, node: str) -> str:
+    def _script(self, request: AllocationRequest, handle: Handle, node: str) -> str:
         lines = [
             *shell.preamble(self._spec, request),
             f"node={shlex.quote(node)} id={handle.run_on(node)}",
@@ -85,7 +85,7 @@ class SshCluster(RemoteCluster):
         ]
         return "\n".join(lines) + "\n"
 
-    def render(self, request: Request) -> str:
+    def render(self, request: AllocationRequest) -> str:
         handle = request.handle(PLANNED)
         return "\n".join(
             f"# {shlex.join(ssh_command(node, self._spec.ssh_options, self._timing))}\n"
@@ -93,7 +93,7 @@ class SshCluster(RemoteCluster):
             for node in handle.nodes
         )
 
-    def submit(self, request: Request) -> Handle:
+    def submit(self, request: AllocationRequest) -> Handle:
         handle = request.handle()
         first, *others = handle.nodes
         scripts = {node: self._script(request, handle, node) for node in handle.nodes}
@@ -115,7 +115,7 @@ class SshCluster(RemoteCluster):
             raise
         return handle
 
-    def _launch(self, request: Request, handle: Handle, node: str, script: str) -> None:
+    def _launch(self, request: AllocationRequest, handle: Handle, node: str, script: str) -> None:
         state = self._state(node)
         while (holder := state.take_name(handle)) != handle:
             if (run := state.inspect(holder, [node])) and run.launcher_alive:

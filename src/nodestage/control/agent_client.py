@@ -15,7 +15,7 @@ from nodestage.errors import LeftAlone, NodeLost, NodestageError, Stopped, Unrea
 from nodestage.protocol.codec import Malformed, decode
 from nodestage.protocol.events import Event, Heartbeat, Reply
 from nodestage.protocol.mailbox import ExitReason, Message
-from nodestage.protocol.steps import Probe, Step, Train
+from nodestage.protocol.steps import Probe, RunRanks, Step
 from nodestage.protocol.timing import Timing
 from nodestage.system.deadline import Deadline, Interval
 
@@ -147,7 +147,7 @@ class AgentClient:
         if events:
             call.silence.restart()
             call.suspicion.restart()
-            if isinstance(call.step, Train):
+            if isinstance(call.step, RunRanks):
                 self._training_heard_at = time.monotonic()
         return events
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from nodestage.clusters import Handle, Status
 from nodestage.control.adoption import Adoption, decide_adoption
 from nodestage.control.agent_client import AgentClient, OnEvent
-from nodestage.control.lifecycle import Evidence
+from nodestage.control.lifecycle import FailureEvidence
 from nodestage.control.plan import Plan
 from nodestage.errors import (
     AttemptFailed,
@@ -229,19 +229,21 @@ class Allocation:
         if self._handle and self.is_open and may_stop:
             tell_all(map(self._agent, self.reachable), Stop(how, sorted(self.lost)))
 
-    def evidence_on(self, error: NodestageError) -> Evidence:
+    def evidence_on(self, error: NodestageError) -> FailureEvidence:
         """Ask the agents and the scheduler what they know of a failed attempt."""
         if self._handle is None or not isinstance(error, AttemptFailed):
-            return Evidence()
+            return FailureEvidence()
         if self._was_cancelled():
-            return Evidence(cancelled=True)
+            return FailureEvidence(cancelled=True)
         try:
             status = self.plan.cluster.status(self._handle, fresh=True)
         except NodestageError:
-            return Evidence()
+            return FailureEvidence()
         names = dict(zip(self._handle.nodes, self.nodes, strict=False))
         gone = {names.get(slot, slot): why for slot, why in status.gone.items() if self.is_open}
-        return Evidence(scheduler_ending=status.ending, scheduler_reason=status.why, gone=gone)
+        return FailureEvidence(
+            scheduler_ending=status.ending, scheduler_reason=status.why, gone=gone
+        )
 
     def _was_cancelled(self) -> bool:
         """Whether another terminal has cancelled the job."""

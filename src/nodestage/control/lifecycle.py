@@ -127,7 +127,7 @@ def attempt_error(
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FailureEvidence:
     """What the agents, the scheduler and `output` say after an attempt seems to have failed."""
 
     cancelled: bool = False  # from another terminal, often because of this very fault
@@ -137,7 +137,7 @@ class Evidence:
     gone: dict[str, str] = field(default_factory=dict)  # the nodes whose agents ended, and why
 
 
-def explain_failure(error: NodestageError, evidence: Evidence) -> NodestageError:
+def explain_failure(error: NodestageError, evidence: FailureEvidence) -> NodestageError:
     """Return the error to report, which may show that the failure was a cancel or a preemption."""
     if evidence.completed:
         return LeftAlone("The job ended while this flow was not following it.")

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nodestage.clusters import Backend, ClusterLayout, Request, open_cluster
+from nodestage.clusters import AllocationRequest, Backend, ClusterLayout, open_cluster
 from nodestage.clusters.bundle import build_bundle
 from nodestage.clusters.usercode import Code, choose_code
 from nodestage.control.programs import script_program, trainer_program
@@ -37,7 +37,7 @@ from nodestage.system.redaction import public_url
 class Plan:
     job: Job
     cluster: Backend
-    request: Request
+    request: AllocationRequest
 
     def preferring(self, hosts: Sequence[str], warm: Sequence[str]) -> Plan:
         request = dataclasses.replace(self.request, prefer=tuple(hosts), warm=tuple(warm))
@@ -134,7 +134,9 @@ def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> 
         train_env=train.env if train else {},
     )
     wants_gpus = train is not None and (layout.gpus or train.device == "cuda")
-    request = Request(name, message, hidden, build_bundle(), code, bool(train), wants_gpus)
+    request = AllocationRequest(
+        name, message, hidden, build_bundle(), code, bool(train), wants_gpus
+    )
     return Plan(job, cluster, request)
 
 

@@ -76,7 +76,7 @@ class Handlers:
                 return attempt.inspect_output()
             case steps.ClaimOutput():
                 return attempt.claim_output(step.place, step.datasets)
-            case steps.Train():
+            case steps.RunRanks():
                 return attempt.train(step.rendezvous)
             case steps.AwaitResult():
                 return attempt.await_result()

@@ -9,7 +9,7 @@ from nodestage.protocol.endings import AttemptStatus
 
 
 @dataclass(frozen=True)
-class RankSpeed:
+class ReportedSpeed:
     rank: int
     node: str
     images_per_s: float
@@ -19,7 +19,7 @@ class RankSpeed:
 
 
 @dataclass(frozen=True)
-class Straggler:
+class ReportedStraggler:
     """A rank that the others wait for."""
 
     rank: int
@@ -42,8 +42,8 @@ class EpochMetrics:
     seconds: float | None = None
     val_seconds: float | None = None
     checkpoint_pause_s: float | None = None
-    ranks: list[RankSpeed] = field(default_factory=list)
-    straggler: Straggler | None = None
+    ranks: list[ReportedSpeed] = field(default_factory=list)
+    straggler: ReportedStraggler | None = None
 
 
 @dataclass(frozen=True)

@@ -159,7 +159,7 @@ class ClaimOutput(Step[AlreadyFinished | Rendezvous], name="claim_output", once=
 
 
 @dataclass(frozen=True)
-class Train(Step[RanksEnded], name="train", once=True):
+class RunRanks(Step[RanksEnded], name="train", once=True):
     """Start this node's ranks, and reply when they end. The attempt then finishes by itself."""
 
     rendezvous: Rendezvous

@@ -35,7 +35,7 @@ class Phase(enum.Enum):
 _PHASE_OF_STEP: dict[type[steps.Step[Any]], Phase] = {
     steps.Probe: Phase.PROBE,
     steps.Stage: Phase.STAGE,
-    steps.Train: Phase.TRAIN,
+    steps.RunRanks: Phase.TRAIN,
     steps.AwaitResult: Phase.CHECKPOINT,
     steps.Clean: Phase.CLEAN,
 }

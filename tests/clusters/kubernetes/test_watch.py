@@ -8,7 +8,7 @@ import pytest
 from nodestage.clusters import Handle
 from nodestage.clusters.kubernetes.diagnosis import Patience, diagnose_pod, timestamp
 from nodestage.clusters.kubernetes.pods import CONTAINER, HANDLE_NOTE, SLOT_NOTE, TIMEOUT_NOTE
-from nodestage.clusters.kubernetes.watch import Watch
+from nodestage.clusters.kubernetes.watch import KubernetesWatch
 from nodestage.protocol.codec import encode
 from nodestage.protocol.endings import Ending
 from nodestage.protocol.mailbox import ExitReason, ExitRecord
@@ -41,7 +41,9 @@ def pod(state, conditions=(), node="host", **metadata):
 def status_of(item, age_s=10, events=(), scale=1):
     api = Fake(now=lambda: timestamp(CREATED) + age_s, find=lambda *_, **__: list(events))
     handle = Handle("name", "name-1", ("a",), "digest")
-    return Watch(api, handle, Timing().scaled(scale), lambda: [item], lambda _: True).status(True)
+    return KubernetesWatch(
+        api, handle, Timing().scaled(scale), lambda: [item], lambda _: True
+    ).status(True)
 
 
 def test_an_exit_record_is_passed_on_and_shown_as_its_text():

@@ -7,7 +7,7 @@ import pytest
 from nodestage.clusters import Handle
 from nodestage.clusters.slurm.queue import read_squeue
 from nodestage.clusters.slurm.status import status_of
-from nodestage.clusters.transport.answers import AgentFiles, Launch, RunFolder
+from nodestage.clusters.transport.answers import AgentFiles, LaunchRecord, RunFolder
 from nodestage.protocol.codec import encode
 from nodestage.protocol.endings import Ending
 from nodestage.protocol.mailbox import ExitReason, ExitRecord
@@ -18,7 +18,7 @@ ALIVE = AgentFiles(9, still_s=1)
 
 def status(rows, agents, **keys):
     handle = Handle("train-x", "train-x-1", tuple(agents), "digest")
-    run = RunFolder(agents, Launch("7"), launcher_alive=False, log="", age_s=999)
+    run = RunFolder(agents, LaunchRecord("7"), launcher_alive=False, log="", age_s=999)
     return status_of(Cluster(kind="slurm", **keys), handle, run, read_squeue(rows, "ours"), 999)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from nodestage.clusters import Handle
 from nodestage.clusters.transport import remote_helper
-from nodestage.clusters.transport.answers import AgentFiles, Launch
+from nodestage.clusters.transport.answers import AgentFiles, LaunchRecord
 from nodestage.clusters.transport.channel import BOOTSTRAP, Channel, ProcessPipe
 from nodestage.clusters.transport.host_state import HostState
 from nodestage.errors import NodestageError, TransientError
@@ -83,7 +83,7 @@ def test_a_run_s_folder_is_read_into_types(channel, tmp_path):
     folder = write_tree(tmp_path / state.folder(handle), files)
     os.utime(folder / "nodes/old/journal.jsonl", (0, time.time() - 3600))
     run = state.inspect(handle, handle.nodes)
-    assert (run.launch, run.launcher_alive, run.log) == (Launch("7"), False, None)
+    assert (run.launch, run.launcher_alive, run.log) == (LaunchRecord("7"), False, None)
     assert run.agents["new"] == AgentFiles(None, 0, log="loading")
     assert run.agents["ended"].exit_message().startswith("its agent ended with code 127: no python")
     alive = [node for node, agent in run.agents.items() if agent.is_alive(Timing().scaled(10))]

@@ -9,13 +9,20 @@ import json
 import time
 from collections.abc import Iterable, Sequence
 
-from nodestage.clusters.base import PLANNED, ClusterLayout, Handle, Request, Status, known_handles
+from nodestage.clusters.base import (
+    PLANNED,
+    AllocationRequest,
+    ClusterLayout,
+    Handle,
+    Status,
+    known_handles,
+)
 from nodestage.clusters.kubernetes import pods
 from nodestage.clusters.kubernetes.api import Api, Conflict, ExecPipe, Forbidden
 from nodestage.clusters.kubernetes.diagnosis import diagnose_pod
 from nodestage.clusters.kubernetes.objects import APPWRAPPER_GROUPS, as_yaml, make_objects
 from nodestage.clusters.kubernetes.placement import Placement
-from nodestage.clusters.kubernetes.watch import Watch
+from nodestage.clusters.kubernetes.watch import KubernetesWatch
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.channel import BOOTSTRAP, Channel, Pipe
@@ -39,7 +46,7 @@ class KubernetesCluster(RemoteCluster):
         self._spec = spec = job.cluster
         self._api = Api(spec.context, spec.namespace, self._timing)
         self._placement = Placement(spec, self._api)
-        self._watches: dict[str, Watch] = {}
+        self._watches: dict[str, KubernetesWatch] = {}
         self._lost: dict[str, set[str]] = {}  # by run
         self._avoided: set[str] = set()  # Kubernetes takes a minute to notice a dead node
         scratch = spec.scratch or pods.DEFAULT_SCRATCH
@@ -69,14 +76,18 @@ class KubernetesCluster(RemoteCluster):
             return False
 
     def _objects(
-        self, request: Request, handle: Handle, places: Sequence[pods.PodPlacement], online: bool
+        self,
+        request: AllocationRequest,
+        handle: Handle,
+        places: Sequence[pods.PodPlacement],
+        online: bool,
     ) -> builtins.list[Json]:
         openshift = online and self._is_openshift
         made = [pods.make_pod(self._spec, request, handle, place, openshift) for place in places]
         namespace = self._api.namespace if online else self._spec.namespace
         return make_objects(self._spec, handle, namespace, made)
 
-    def render(self, request: Request) -> str:
+    def render(self, request: AllocationRequest) -> str:
         note = ""
         try:
             _ = self._is_openshift
@@ -85,7 +96,7 @@ class KubernetesCluster(RemoteCluster):
         places = self._placement.place_pods(request, ask=not note)
         return note + as_yaml(self._objects(request, request.handle(PLANNED), places, not note))
 
-    def submit(self, request: Request) -> Handle:
+    def submit(self, request: AllocationRequest) -> Handle:
         if holder := self._holder_of(request.name):
             return holder
         handle = request.handle()
@@ -153,11 +164,11 @@ class KubernetesCluster(RemoteCluster):
         self._placement = Placement(self._spec, self._api)  # nodes come and go between attempts
         return self._placement.candidates() if self.layout.has_choice else []
 
-    def _watch(self, handle: Handle) -> Watch:
+    def _watch(self, handle: Handle) -> KubernetesWatch:
         def find() -> builtins.list[Json]:
             return self._find(f"{pods.RUN_LABEL}={handle.run}")
 
-        made = Watch(self._api, handle, self._timing, find, self._placement.may_fit)
+        made = KubernetesWatch(self._api, handle, self._timing, find, self._placement.may_fit)
         return self._watches.setdefault(handle.run, made)
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
@@ -175,7 +186,7 @@ class KubernetesCluster(RemoteCluster):
             raise TransientError("Its pod is not running.")
         return self._channel(pod["metadata"]["name"]), pods.MAILBOX
 
-    def provision(self, handle: Handle, node: str, request: Request) -> None:
+    def provision(self, handle: Handle, node: str, request: AllocationRequest) -> None:
         channel, box = self._mailbox(handle, node)
         if channel.call(remote_helper.exists, path=f"{box}/{remote_helper.PROVISIONED}"):
             return

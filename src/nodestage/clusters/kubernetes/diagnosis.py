@@ -49,7 +49,7 @@ DELETED = Disruption("the pod was deleted", evicted=False)
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     """The state of one node's pod, and the words that explain it."""
 
     state: PodState
@@ -70,7 +70,7 @@ def conditions(item: Json) -> dict[str, Json]:
 
 def diagnose_pod(
     pod: Json, events: list[Json], may_fit: Callable[[], bool] = lambda: True
-) -> Finding:
+) -> Diagnosis:
     """Find a pod's state. `may_fit` tells whether any allowed node, if idle, has its GPUs."""
     status, known = pod["status"], conditions(pod)
     disruption = _disruption(pod)
@@ -80,7 +80,7 @@ def diagnose_pod(
         ended = init["state"].get("terminated", {})
         if ended.get("exitCode") and not disruption:
             said = f"code {ended['exitCode']} ({ended.get('reason')}) {ended.get('message', '')}"
-            return Finding(
+            return Diagnosis(
                 PodState.GONE, f"its init container {init['name']} ended with {said}".strip()
             )
         if init["state"].get("waiting", {}).get("reason") not in (None, "PodInitializing"):
@@ -88,25 +88,25 @@ def diagnose_pod(
     if status["phase"] in ("Failed", "Succeeded") or "terminated" in state:
         record = parse_exit_record(state.get("terminated", {}).get("message"))
         text = disruption.text if disruption else _describe_end(status, state, record)
-        return Finding(PodState.GONE, text, disruption=disruption, exit_record=record)
+        return Diagnosis(PodState.GONE, text, disruption=disruption, exit_record=record)
     if "running" in state:
         ready = [known.get(name, {}).get("status") for name in ("ContainersReady", "Ready")]
         if ready == ["True", "False"] and not pod["spec"].get("readinessGates"):
             text = f"the node {pod['spec']['nodeName']} has stopped reporting. Check that it is up."
-            return Finding(PodState.GONE, text, node_dead=True)
-        return Finding(PodState.RUNNING, disruption=disruption)
+            return Diagnosis(PodState.GONE, text, node_dead=True)
+        return Diagnosis(PodState.RUNNING, disruption=disruption)
     if disruption:
-        return Finding(PodState.GONE, disruption.text, disruption=disruption)
+        return Diagnosis(PodState.GONE, disruption.text, disruption=disruption)
     if gates := pod["spec"].get("schedulingGates"):
         names = ", ".join(gate["name"] for gate in gates)
-        return Finding(
+        return Diagnosis(
             PodState.QUEUED, f"in the queue, held by {names}; `kubectl describe workloads` says why"
         )
     if not pod["spec"].get("nodeName"):
         return _unscheduled(known.get("PodScheduled", {}), events, may_fit)
     if not status.get("startTime"):  # the first thing that a kubelet writes
         text = f"the node {pod['spec']['nodeName']} has not taken up its pod. Check that it is up."
-        return Finding(PodState.STARTING, text, Patience.SHORT)
+        return Diagnosis(PodState.STARTING, text, Patience.SHORT)
     return _starting(state.get("waiting", {}), events)
 
 
@@ -143,47 +143,51 @@ def _latest_message(events: list[Json], *reasons: str) -> str:
     return str(_latest_event(events, *reasons).get("message", ""))
 
 
-def _unscheduled(condition: Json, events: list[Json], may_fit: Callable[[], bool]) -> Finding:
+def _unscheduled(condition: Json, events: list[Json], may_fit: Callable[[], bool]) -> Diagnosis:
     said = re.sub(
         r" ?(no new claims to deallocate, )?preemption: .*", "", condition.get("message", "")
     )
     if not said:
-        return Finding(PodState.STARTING, "the pod is not scheduled yet")
+        return Diagnosis(PodState.STARTING, "the pod is not scheduled yet")
     text = f"the pod cannot be scheduled: {said}"
     if _latest_event(events, "TriggeredScaleUp", "Nominated"):
-        return Finding(PodState.STARTING, f"{text} A node is being added.", Patience.LONG)
+        return Diagnosis(PodState.STARTING, f"{text} A node is being added.", Patience.LONG)
     if re.search("unbound immediate|ephemeral volume", said):
-        return Finding(
+        return Diagnosis(
             PodState.STARTING, f"{text} Check `cluster.volume_class`, or that the claim is bound."
         )
     nodes_are_busy = may_fit() if "Insufficient" in said else "Too many pods" in said
     if nodes_are_busy:
-        return Finding(PodState.STARTING, f"{text} To wait longer, raise `cluster.start_timeout`.")
+        return Diagnosis(
+            PodState.STARTING, f"{text} To wait longer, raise `cluster.start_timeout`."
+        )
     remedy = "Check the job's nodes, ranks, claims, selector and tolerations."
-    return Finding(PodState.STARTING, f"{text} {remedy}", Patience.SHORT)
+    return Diagnosis(PodState.STARTING, f"{text} {remedy}", Patience.SHORT)
 
 
-def _starting(waiting: Json, events: list[Json]) -> Finding:
+def _starting(waiting: Json, events: list[Json]) -> Diagnosis:
     reason, said = waiting.get("reason", ""), waiting.get("message", "")
     if reason in _HOPELESS:
         remedy = _IMAGE_REMEDY if "Image" in reason else "Check `cluster.pod` and `.run_as_user`."
-        return Finding(PodState.GONE, f"its container cannot be made ({reason}): {said}. {remedy}")
+        return Diagnosis(
+            PodState.GONE, f"its container cannot be made ({reason}): {said}. {remedy}"
+        )
     if reason in ("ErrImagePull", "ImagePullBackOff"):
         text = f"the image cannot be pulled ({reason}): {said}. {_IMAGE_REMEDY}"
-        return Finding(PodState.STARTING, text, Patience.SHORT)
+        return Diagnosis(PodState.STARTING, text, Patience.SHORT)
     if (pull := _latest_event(events, "Pulling", "Pulled", "Failed")).get("reason") == "Pulling":
-        return Finding(PodState.STARTING, pull.get("message", ""), Patience.LONG)
+        return Diagnosis(PodState.STARTING, pull.get("message", ""), Patience.LONG)
     if mount := _latest_message(events, "FailedMount"):
         text = f"a volume cannot be mounted: {mount}. Check that its folder exists on the node."
         missing = re.search("does not exist|not a directory|not found", mount)
-        return Finding(PodState.STARTING, text, Patience.SHORT if missing else Patience.USUAL)
+        return Diagnosis(PodState.STARTING, text, Patience.SHORT if missing else Patience.USUAL)
     failure = _latest_message(events, "FailedCreatePodSandBox", "FailedAttachVolume", "Failed")
-    return Finding(
+    return Diagnosis(
         PodState.STARTING, f"the pod is starting{': ' if failure else ''}{failure or said}"
     )
 
 
-def diagnose_owner(owner: Json, events: list[Json]) -> Finding:
+def diagnose_owner(owner: Json, events: list[Json]) -> Diagnosis:
     """Find the state of a node whose Job or AppWrapper has made no pod for it yet."""
     status = owner.get("status", {})
     last = (status.get("conditions") or [{}])[-1]
@@ -192,15 +196,15 @@ def diagnose_owner(owner: Json, events: list[Json]) -> Finding:
         phase = status.get("phase") or status.get("state") or "not yet seen by its controller"
         text = f"the AppWrapper is {phase}{': ' if said else ''}{said}"
         if phase in ("Failed", "Succeeded", "Completed", "Terminating"):
-            return Finding(PodState.GONE, text)
+            return Diagnosis(PodState.GONE, text)
         waits = phase in ("Suspended", "Suspending", "Pending") or owner["spec"].get("suspend")
-        return Finding(PodState.QUEUED if waits else PodState.STARTING, text)
+        return Diagnosis(PodState.QUEUED if waits else PodState.STARTING, text)
     if owner["spec"].get("suspend"):
-        return Finding(PodState.QUEUED, "the Job is suspended")
+        return Diagnosis(PodState.QUEUED, "the Job is suspended")
     if status.get("failed") or status.get("succeeded"):
-        return Finding(PodState.GONE, f"its Job has ended. {said}".strip())
+        return Diagnosis(PodState.GONE, f"its Job has ended. {said}".strip())
     if not (refusal := _latest_message(events, "FailedCreate")):
-        return Finding(PodState.STARTING, "the pod is being created")
+        return Diagnosis(PodState.STARTING, "the pod is being created")
     text = f"the pod is refused: {refusal}"
     may_pass = re.search("exceeded quota|calling webhook", refusal)
-    return Finding(PodState.STARTING if may_pass else PodState.GONE, text)
+    return Diagnosis(PodState.STARTING if may_pass else PodState.GONE, text)

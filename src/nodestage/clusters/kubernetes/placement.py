@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection
 
-from nodestage.clusters.base import Request
+from nodestage.clusters.base import AllocationRequest
 from nodestage.clusters.kubernetes.api import Api, Forbidden
 from nodestage.clusters.kubernetes.pods import (
     NAME_LABEL,
@@ -101,7 +101,7 @@ class Placement:
         return [host for host in hosts if host and (fit is None or host in fit)]
 
     def place_pods(
-        self, request: Request, *, ask: bool, avoided: Collection[str] = ()
+        self, request: AllocationRequest, *, ask: bool, avoided: Collection[str] = ()
     ) -> list[PodPlacement]:
         """Choose where each pod may go. `avoided` hosts are taken only if no others will do.
 
@@ -138,7 +138,7 @@ class Placement:
         )
 
     def _choose(
-        self, request: Request, ask: bool, avoided: Collection[str]
+        self, request: AllocationRequest, ask: bool, avoided: Collection[str]
     ) -> list[tuple[str, str | None]]:
         """Rank the volume claims, with their hosts: idle ones first, then those with the data."""
         fit, busy = (self._fit_hosts(), self._busy_claims()) if ask else (None, set())

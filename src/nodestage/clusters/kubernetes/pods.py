@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from nodestage.clusters.base import Handle, Request
+from nodestage.clusters.base import AllocationRequest, Handle
 from nodestage.protocol.codec import Json
 from nodestage.protocol.job import Node, Training
 from nodestage.protocol.mailbox import ANY_ADDRESS, ECHO_VARIABLE
@@ -54,7 +54,7 @@ class PodPlacement:
 
 
 def make_pod(
-    spec: Cluster, request: Request, handle: Handle, place: PodPlacement, openshift: bool
+    spec: Cluster, request: AllocationRequest, handle: Handle, place: PodPlacement, openshift: bool
 ) -> Json:
     """Build the pod, with `cluster.pod` merged into it."""
     run_labels = {NAME_LABEL: handle.name, RUN_LABEL: handle.run}
@@ -142,7 +142,9 @@ def quantity(size_bytes: int) -> str:
     return str(size_bytes)
 
 
-def _container(spec: Cluster, request: Request, handle: Handle, node: Node, ranks: int) -> Json:
+def _container(
+    spec: Cluster, request: AllocationRequest, handle: Handle, node: Node, ranks: int
+) -> Json:
     wanted = {
         "cpu": spec.cpus_per_rank and str(spec.cpus_per_rank * ranks),
         "memory": spec.memory_per_rank and quantity(spec.memory_per_rank * ranks),
@@ -186,7 +188,7 @@ def _scratch_volume(spec: Cluster, place: PodPlacement) -> Json:
     return {"ephemeral": {"volumeClaimTemplate": {"spec": claim}}}
 
 
-def _affinity(request: Request, handle: Handle, place: PodPlacement) -> Json:
+def _affinity(request: AllocationRequest, handle: Handle, place: PodPlacement) -> Json:
     """Build the pod's affinity. With `nodeName`, volumes would not bind, nor queues apply."""
 
     def named(host: str, operator: str = "In") -> Json:

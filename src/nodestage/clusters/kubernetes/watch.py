@@ -8,7 +8,7 @@ from collections.abc import Callable
 from nodestage.clusters.base import Handle, Status
 from nodestage.clusters.kubernetes import diagnosis
 from nodestage.clusters.kubernetes.api import Api
-from nodestage.clusters.kubernetes.diagnosis import Finding, Patience, PodState
+from nodestage.clusters.kubernetes.diagnosis import Diagnosis, Patience, PodState
 from nodestage.clusters.kubernetes.pods import HANDLE_NOTE, SLOT_NOTE, TIMEOUT_NOTE
 from nodestage.protocol.codec import Json
 from nodestage.protocol.endings import Ending
@@ -19,7 +19,7 @@ _PAUSE_S = {PodState.STARTING: 0.3, PodState.RUNNING: 1.5, PodState.QUEUED: 3.0,
 _EVENTS_EVERY_S = 3.0
 
 
-class Watch:
+class KubernetesWatch:
     def __init__(
         self,
         api: Api,
@@ -37,7 +37,7 @@ class Watch:
         self._find = find
         self._may_fit = may_fit
         self._lock = threading.Lock()
-        self._findings: dict[str, Finding] = {}
+        self._findings: dict[str, Diagnosis] = {}
         self._events: dict[str, tuple[Deadline, list[Json]]] = {}  # by the object's uid
         self._queued_at: dict[str, float] = {}  # by the server's clock
         self._faults: dict[str, Deadline] = {}  # by slot, from when the fault was first seen
@@ -81,12 +81,12 @@ class Watch:
             return Ending.INTERRUPTED, f"{hosts.get(slot, slot)}: {disruption.text}."
         return None, ""
 
-    def _examine(self, slot: str, index: int, pod: Json | None, roots: list[Json]) -> Finding:
+    def _examine(self, slot: str, index: int, pod: Json | None, roots: list[Json]) -> Diagnosis:
         """Find one node's state from its pod or, until it has one, from the pod's owner."""
         earlier = self.pods.get(slot)
         if earlier and (not pod or pod["metadata"]["uid"] != earlier["metadata"]["uid"]):
             disruption = self._findings[slot].disruption or diagnosis.DELETED
-            return Finding(PodState.GONE, disruption.text, disruption=disruption)
+            return Diagnosis(PodState.GONE, disruption.text, disruption=disruption)
         mine = (
             r
             for r in roots
@@ -95,8 +95,8 @@ class Watch:
         if (item := pod or next(mine, None)) is None:
             # Half the limit will do, since a submit here copies nothing.
             if roots and min(map(self._age_s, roots)) < self._timing.submit_s / 2:
-                return Finding(PodState.STARTING, "another run is submitting this job")
-            return Finding(PodState.GONE, "its allocation was released")
+                return Diagnosis(PodState.STARTING, "another run is submitting this job")
+            return Diagnosis(PodState.GONE, "its allocation was released")
         if pod is None:
             finding = diagnosis.diagnose_owner(item, self._events_of(item))
         elif (finding := diagnosis.diagnose_pod(pod, [])).state is PodState.STARTING:
@@ -105,7 +105,7 @@ class Watch:
         if finding.state is PodState.QUEUED or (gated and slot not in self._queued_at):
             self._queued_at[slot] = self._api.now()  # nothing records when a queue let it go
         if finding.state is PodState.STARTING and self._is_overdue(slot, item, finding.patience):
-            return Finding(PodState.GONE, finding.text)
+            return Diagnosis(PodState.GONE, finding.text)
         return finding
 
     def _is_overdue(self, slot: str, item: Json, patience: Patience) -> bool:

@@ -13,14 +13,14 @@ import threading
 import time
 
 from nodestage.clusters import shell
-from nodestage.clusters.base import PLANNED, ClusterLayout, Handle, Request, Status
+from nodestage.clusters.base import PLANNED, AllocationRequest, ClusterLayout, Handle, Status
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.slurm import script
 from nodestage.clusters.slurm.commands import SlurmCommands
 from nodestage.clusters.slurm.queue import JobState, SlurmJob
-from nodestage.clusters.slurm.watch import Watch
+from nodestage.clusters.slurm.watch import SlurmWatch
 from nodestage.clusters.transport import remote_helper
-from nodestage.clusters.transport.answers import Launch, RunFolder
+from nodestage.clusters.transport.answers import LaunchRecord, RunFolder
 from nodestage.clusters.transport.channel import BOOTSTRAP, Channel, Pipe, ProcessPipe
 from nodestage.clusters.transport.host_state import HostState
 from nodestage.clusters.transport.openssh import ssh_pipe
@@ -63,7 +63,7 @@ class SlurmCluster(RemoteCluster):
         super().__init__(job.cluster.timing)
         self._spec = spec = job.cluster
         self._secret_variables = _secret_variables(job)
-        self._watches: dict[str, Watch] = {}
+        self._watches: dict[str, SlurmWatch] = {}
         self._watching = threading.Lock()
         channel = self._channel(spec.login or "this host")
         self._state = HostState(channel, spec.shared, "slurm", self._timing)
@@ -119,15 +119,15 @@ class SlurmCluster(RemoteCluster):
         usual = {node: max(gpus[node], 1) if spec.gpus is not False else 1 for node in given}
         return {node: ranks or spec.ranks_per_node or usual[node] for node, ranks in given.items()}
 
-    def _script(self, request: Request, handle: Handle) -> str:
+    def _script(self, request: AllocationRequest, handle: Handle) -> str:
         if self._present_job:
             return script.steps_script(self._spec, request, handle, self._grants)
         return script.batch_script(self._spec, request, handle)
 
-    def render(self, request: Request) -> str:
+    def render(self, request: AllocationRequest) -> str:
         return self._script(request, request.handle(PLANNED))
 
-    def submit(self, request: Request) -> Handle:
+    def submit(self, request: AllocationRequest) -> Handle:
         handle, state = request.handle(), self._state
         text = self._script(request, handle)
         state.install(request.bundle)
@@ -146,13 +146,13 @@ class SlurmCluster(RemoteCluster):
         channel = self._state.channel
         channel.call(remote_helper.put, f"{folder}/start.sh", text.encode())
         if self._present_job:
-            launch = encode(Launch(self._present_job, borrowed=True))
+            launch = encode(LaunchRecord(self._present_job, borrowed=True))
             channel.call(remote_helper.launch, folder, ["bash", "start.sh"], launch)
         else:
-            launch = encode(Launch(self._slurm.sbatch(folder)))
+            launch = encode(LaunchRecord(self._slurm.sbatch(folder)))
             channel.call(remote_helper.put, f"{folder}/launch.json", json.dumps(launch).encode())
 
-    def _find_job(self, handle: Handle, launch: Launch | None) -> SlurmJob | None:
+    def _find_job(self, handle: Handle, launch: LaunchRecord | None) -> SlurmJob | None:
         name = None if launch and launch.borrowed else script.job_name(handle)
         return self._slurm.squeue(launch.job if launch else None, name)
 
@@ -160,7 +160,9 @@ class SlurmCluster(RemoteCluster):
         with self._watching:
             if not (watch := self._watches.get(handle.run)):
                 find_job = functools.partial(self._find_job, handle)
-                watch = self._watches[handle.run] = Watch(self._spec, handle, self._state, find_job)
+                watch = self._watches[handle.run] = SlurmWatch(
+                    self._spec, handle, self._state, find_job
+                )
             return watch.status(fresh)
 
     def release(self, handle: Handle) -> None:

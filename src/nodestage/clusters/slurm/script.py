@@ -10,7 +10,7 @@ import shlex
 from dataclasses import dataclass
 
 from nodestage.clusters import shell
-from nodestage.clusters.base import Handle, Request
+from nodestage.clusters.base import AllocationRequest, Handle
 from nodestage.clusters.slurm.queue import Grant
 from nodestage.protocol.job import Node
 from nodestage.spec.cluster import Cluster
@@ -37,7 +37,7 @@ def job_name(handle: Handle) -> str:
     return f"nodestage-{handle.run}"
 
 
-def batch_script(spec: Cluster, request: Request, handle: Handle) -> str:
+def batch_script(spec: Cluster, request: AllocationRequest, handle: Handle) -> str:
     """The script for `sbatch`: it asks for the nodes, and starts an agent on each."""
     parts = _parts(spec, request)
     lines = ["#!/bin/bash"]
@@ -55,7 +55,9 @@ def batch_script(spec: Cluster, request: Request, handle: Handle) -> str:
     return "\n".join([*lines, "wait", ""])
 
 
-def steps_script(spec: Cluster, request: Request, handle: Handle, grants: list[Grant]) -> str:
+def steps_script(
+    spec: Cluster, request: AllocationRequest, handle: Handle, grants: list[Grant]
+) -> str:
     """The script that starts the agents within an allocation that the user already holds."""
     lines = ["#!/bin/bash", *_functions(spec, request)]
     granted = {grant.node: grant for grant in grants}
@@ -66,12 +68,12 @@ def steps_script(spec: Cluster, request: Request, handle: Handle, grants: list[G
     return "\n".join([*lines, "wait", ""])
 
 
-def _gres(spec: Cluster, request: Request, node: Node) -> str | None:
+def _gres(spec: Cluster, request: AllocationRequest, node: Node) -> str | None:
     wanted = request.wants_gpus and spec.gres != "none"
     return f"--gres={spec.gres}:{node.ranks}" if wanted else None
 
 
-def _parts(spec: Cluster, request: Request) -> list[_Part]:
+def _parts(spec: Cluster, request: AllocationRequest) -> list[_Part]:
     parts: dict[tuple[str, ...], _Part] = {}
     for node in request.job.nodes:
         ranks = node.ranks if request.runs_ranks else 1
@@ -124,7 +126,7 @@ def _directive_word(text: str) -> str:
     return f'{name}{equals}"{escaped}"'
 
 
-def _functions(spec: Cluster, request: Request) -> list[str]:
+def _functions(spec: Cluster, request: AllocationRequest) -> list[str]:
     step = 'srun --nodes=1 --ntasks=1 --overlap --mpi=none --export=ALL --chdir="$run" "$@"'
     on_node = 'bash -c "$(declare -f on_node); on_node"'
     if spec.image and spec.container_runtime == "pyxis":

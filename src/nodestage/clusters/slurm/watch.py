@@ -9,7 +9,7 @@ from collections.abc import Callable
 from nodestage.clusters.base import Handle, Status
 from nodestage.clusters.slurm.queue import JobState, SlurmJob
 from nodestage.clusters.slurm.status import status_of
-from nodestage.clusters.transport.answers import Launch, RunFolder
+from nodestage.clusters.transport.answers import LaunchRecord, RunFolder
 from nodestage.clusters.transport.host_state import HostState
 from nodestage.errors import TransientError
 from nodestage.spec.cluster import Cluster
@@ -19,7 +19,7 @@ _POLL_S = 0.3
 _SQUEUE_LEAST_S, _SQUEUE_MOST_S = 2.0, 30.0
 
 
-class Watch:
+class SlurmWatch:
     """Keeps one allocation's status up to date."""
 
     def __init__(
@@ -27,7 +27,7 @@ class Watch:
         spec: Cluster,
         handle: Handle,
         state: HostState,
-        find_job: Callable[[Launch | None], SlurmJob | None],
+        find_job: Callable[[LaunchRecord | None], SlurmJob | None],
     ) -> None:
         self._spec = spec
         self._timing = spec.timing
@@ -85,7 +85,7 @@ class Watch:
             return _SQUEUE_LEAST_S  # its script has started, so that answer is out of date
         return min(max(self._since_start.elapsed_s / 3, _SQUEUE_LEAST_S), _SQUEUE_MOST_S)
 
-    def _find_past_completing(self, launch: Launch | None) -> SlurmJob | None:
+    def _find_past_completing(self, launch: LaunchRecord | None) -> SlurmJob | None:
         """Find the job, and wait while it is COMPLETING, which hides how it ended."""
         limit = Deadline(self._timing.teardown_s)
         job = self._find_job(launch)

@@ -47,7 +47,7 @@ class CommandResult:
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchRecord:
     """`launch.json` in a run's folder. For a process that it starts, the helper adds its id."""
 
     job: str | None = None  # the Slurm job that the agents run in
@@ -93,7 +93,7 @@ class RunFolder:
     """What a run's folder shows of its launch and of its agents."""
 
     agents: dict[str, AgentFiles]  # by node
-    launch: Launch | None
+    launch: LaunchRecord | None
     launcher_alive: bool  # the process that the helper started, if it started one
     log: str | None  # the end of the start script's output; None until it runs
     age_s: float

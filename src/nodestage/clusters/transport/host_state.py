@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from nodestage.clusters.base import Handle, Request, known_handles
+from nodestage.clusters.base import AllocationRequest, Handle, known_handles
 from nodestage.clusters.bundle import Bundle
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.answers import RunFolder
@@ -71,7 +71,9 @@ class HostState:
     def give_up_name(self, handle: Handle) -> None:
         self.channel.call(remote_helper.give_up_name, self._names, handle.name, handle.run)
 
-    def create_mailboxes(self, handle: Handle, request: Request, nodes: Sequence[str]) -> None:
+    def create_mailboxes(
+        self, handle: Handle, request: AllocationRequest, nodes: Sequence[str]
+    ) -> None:
         code = None
         if request.code:
             code = f"{self.folder(handle)}/{CODE_FILE}"
