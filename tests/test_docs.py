@@ -1,3 +1,4 @@
+import ast
 import re
 import runpy
 
@@ -40,3 +41,24 @@ def test_links_lead_somewhere_and_jobs_are_valid(page, tmp_path):
 def test_every_example_is_valid_on_every_cluster_file(cluster):
     for job in ROOT.glob("examples/*/job.yaml"):
         assert load_job(str(job), [f"cluster={cluster}"], training=True).cluster.nodes
+
+
+def source_strings():
+    """The text of the package's string literals and f-strings, without docstrings."""
+    for folder in ("src", "flows", "tasks", "trainer"):
+        for file in (ROOT / folder).rglob("*.py"):
+            nodes = list(ast.walk(ast.parse(file.read_bytes())))
+            docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+            for node in nodes:
+                if isinstance(node, ast.Constant) and node not in docstrings:
+                    yield str(node.value)
+
+
+def test_the_messages_in_troubleshooting_are_in_the_source():
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    cells = re.findall(r"(?m)^\| (?!Message )(.*?) \|", page)
+    quoted = [re.findall(r"`(.*?)`", cell) for cell in cells]
+    assert quoted and all(quoted), "each row begins with a message"
+    source = "\n".join(source_strings())
+    parts = [part.strip() for row in quoted for message in row for part in message.split("…")]
+    assert [part for part in parts if part not in source] == []
