@@ -27,6 +27,7 @@ FORMAT = 1
 _CHOICES = {
     "check_images": ("quick", "decode", "none"),
     "bad_images": ("fail", "skip"),
+    "class_from": (None, "top", "last", "path"),
     "decode": ("auto", "gpu", "cpu"),
 }
 
@@ -64,6 +65,10 @@ class ImageLoader:
         val_labels: str | None = None,
         image_key: str | None = None,
         label_key: str | None = None,
+        val_rows: str | None = None,
+        train_rows: str | None = None,
+        class_from: Literal["top", "last", "path"] | None = None,
+        ignore: str | Sequence[str] = (),
         label_offset: int = 0,
         num_classes: int | None = None,
         check_images: Literal["quick", "decode", "none"] = "quick",
@@ -90,16 +95,28 @@ class ImageLoader:
             train=sources[0],
             val=sources[1] if val_dataset is not None else None,
             others=[path for path in _staged() if all(path != s.path for s in sources)],
-            choices=DataKeys(train_path, train_labels, val_path, val_labels, image_key, label_key),
+            choices=DataKeys(
+                *(train_path, train_labels, val_path, val_labels, image_key, label_key),
+                *(
+                    val_rows,
+                    train_rows,
+                    class_from,
+                    [ignore] if isinstance(ignore, str) else [*ignore],
+                ),
+            ),
             label_offset=label_offset,
             num_classes=num_classes,
             check_images=check_images,
             bad_images=bad_images,
             shrink=shrink,
             threads=threads * self._position.local_world,
+            resuming=bool(os.environ.get("NODESTAGE_RESUME")),
         )
+        data = open_data(request, collective)
+        for files in data.summary.left_out:
+            collective.say(f"not used: {files}")
         self._feed = Feed(
-            open_data(request, collective),
+            data,
             self._position,
             Preprocessing(image_size, flip, tuple(mean), tuple(std)),
             Tuning.of(loader_threads, threads, gpu, prefetch, decode),
@@ -224,7 +241,9 @@ def _source(dataset: str | os.PathLike[str]) -> DatasetFolder:
 def _check_arguments(given: dict[str, Any]) -> None:
     for name, allowed in _CHOICES.items():
         if given[name] not in allowed:
-            raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {given[name]!r}")
+            raise ValueError(
+                f"{name} must be one of {', '.join(filter(None, allowed))}, not {given[name]!r}"
+            )
     for name in ("batch_size", "image_size", "shrink", "loader_threads", "prefetch", "num_classes"):
         if given[name] is not None and (type(given[name]) is not int or given[name] < 1):
             raise ValueError(f"{name} must be a whole number from 1, not {given[name]!r}")

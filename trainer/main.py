@@ -44,6 +44,8 @@ def _train(recipe: Recipe, env: RankEnv) -> None:
     group = RankGroup(position, env.cuda, recipe.timing)
     collective = GlooCollective(position, group.gloo, status.advanced, exit_if_asked_to_stop)
     threads = threads_for_rank(position) * position.local_world
-    data = open_data(recipe.data_request(threads), collective)
+    data = open_data(recipe.data_request(threads, resuming=env.resume is not None), collective)
+    for files in data.summary.left_out:
+        status.say(f"not used: {files}")
     Trainer(recipe, env, data, group, collective, status).run()
     group.close()

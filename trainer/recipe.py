@@ -58,7 +58,7 @@ class Recipe(DataKeys):
     def read(cls, path: str) -> Recipe:
         return decode(cls, json.loads(Path(path).read_text()))
 
-    def data_request(self, threads: int) -> DataRequest:
+    def data_request(self, threads: int, resuming: bool = False) -> DataRequest:
         """What to open, with each dataset's name resolved to its folder on this node."""
 
         def source(name: str) -> DatasetFolder:
@@ -81,6 +81,7 @@ class Recipe(DataKeys):
             shrink=self.shrink,
             evaluate_only=not self.epochs,
             threads=threads,
+            resuming=resuming,
         )
 
 

@@ -1,6 +1,7 @@
 """Image datasets in the layouts that people download, and a look at what the trainer finds."""
 
 import io
+import json
 import random
 import struct
 
@@ -68,6 +69,24 @@ def devkit(wnids, truth):
         f"{data}/meta.mat": meta.getvalue(),
         f"{data}/ILSVRC2012_validation_ground_truth.txt": b"".join(b"%d\n" % n for n in truth),
     }
+
+
+def parquet(columns, names=None):
+    """A Parquet file. With `names`, its `label` is a ClassLabel as Hugging Face writes it."""
+    import pyarrow
+    import pyarrow.parquet
+
+    table = pyarrow.table(columns)
+    if names:
+        features = {"image": {"_type": "Image"}, "label": {"names": names, "_type": "ClassLabel"}}
+        info = json.dumps({"info": {"features": features}})
+        table = table.replace_schema_metadata({"huggingface": info})
+    pyarrow.parquet.write_table(table, file := io.BytesIO(), compression="zstd")
+    return file.getvalue()
+
+
+def under(folder, files):
+    return {f"{folder}/{path}": content for path, content in files.items()}
 
 
 class Listener(Collective):

@@ -1,4 +1,4 @@
-"""One map from labels to classes, for all splits and all nodes. Pure."""
+"""Maps labels to classes, alike for all splits and all nodes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from nodestage.errors import NodestageError
+from nodestage.trainer.data import limits
 from nodestage.trainer.data.samples import whole_number
 
 # Numbers beyond this that leave most classes empty are identifiers, such as a taxon's.
@@ -22,7 +23,7 @@ class ClassMap:
     def of(
         cls, labels: Collection[str], numbered: bool, offset: int, count: int | None
     ) -> ClassMap:
-        """Names are put in sorted order, as torchvision does. Numbers stand for themselves."""
+        """Names are numbered in sorted order, as in torchvision. Numbers stay as they are."""
         numbers = _numbers(labels) if numbered else None
         if numbers is None:
             return cls(sorted(labels), offset, False)._with_room_for(count)
@@ -33,6 +34,11 @@ class ClassMap:
             raise NodestageError(
                 f"The labels start at {least}, and `train.label_offset` is {offset}. It is the "
                 "first class's label, and is taken off every label; lower it."
+            )
+        if most - offset >= limits.CLASSES:
+            raise NodestageError(
+                f"The label {most} passes the limit of {limits.CLASSES:,} classes. If the labels "
+                "are identifiers, remove `train.label_offset`."
             )
         return cls(list(map(str, range(offset, most + 1))), offset, True)._with_room_for(count)
 

@@ -1,29 +1,36 @@
-"""The data of a run: each node reads its own copy, and all come to the same classes and splits."""
+"""Opens a run's data: each node reads its own copy, and all get the same classes and splits."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from nodestage.errors import NodestageError
-from nodestage.protocol.codec import Json, digest
+from nodestage.protocol.codec import digest
+from nodestage.protocol.data_summary import DataSummary
+from nodestage.trainer.data.agreement import DataRequest as DataRequest
+from nodestage.trainer.data.agreement import SharedSplit, agree
+from nodestage.trainer.data.check import ImageFindings
 from nodestage.trainer.data.classes import ClassMap
+from nodestage.trainer.data.findings import NodeFindings
 from nodestage.trainer.data.index import SampleIndex
-from nodestage.trainer.data.local import DatasetFolder, LocalDataset
-from nodestage.trainer.data.samples import DataKeys, whole_number
-from nodestage.trainer.data.splits import HELD_OUT, TRAIN
+from nodestage.trainer.data.local import LocalDataset
+from nodestage.trainer.data.samples import NONE
+from nodestage.trainer.data.splits import TRAIN
+from nodestage.trainer.data.visible import FULL_BITS
 
 T = TypeVar("T")
 _MOST_NAMED = 20  # in an error, of which only the last lines are shown
 
 
 class Collective:
-    """The nodes that open the data together. This one is a node by itself."""
+    """The nodes that open the data together. This base class is a node by itself."""
 
     def advanced(self, activity: str) -> None:
-        """The work at hand has advanced."""
+        """Report that the work at hand has made progress."""
 
     def work(self, task: Callable[[], T]) -> T:
         """Do long work of this node's own. If it fails on one node, it fails on all."""
@@ -35,23 +42,6 @@ class Collective:
 
     def say(self, text: str) -> None:
         print(text, flush=True)
-
-
-@dataclass(frozen=True)
-class DataRequest:
-    """The fields with the names of the job's keys mean the same."""
-
-    train: DatasetFolder
-    val: DatasetFolder | None = None
-    others: list[Path] = field(default_factory=list)  # where else label files may be
-    choices: DataKeys = field(default_factory=DataKeys)
-    label_offset: int = 0
-    num_classes: int | None = None
-    check_images: str = "quick"
-    bad_images: str = "fail"
-    shrink: int | None = None
-    evaluate_only: bool = False
-    threads: int = 1  # for the work that one process does for its node
 
 
 @dataclass(frozen=True)
@@ -68,209 +58,159 @@ class Data:
     classes: list[str]
     train: Split | None
     val: Split | None
-    left_out: int
+    left_out: int  # bad images, and those that are listed and absent
     shrink: int | None
+    summary: DataSummary
 
 
-def open_copies(wanted: DataRequest, company: Collective) -> tuple[LocalDataset, LocalDataset]:
-    """The copies that hold the training and the validation split, which may be one."""
-    choices, others, pulse = wanted.choices, wanted.others, company.advanced
-    if wanted.val is None:
-        both = LocalDataset(wanted.train, choices, others, pulse, training=True)
-        return both, both
-    alone = DataKeys(**{**vars(choices), "val_path": "none", "val_labels": None})
-    apart = DataKeys(**{**vars(choices), "train_path": None, "train_labels": None})
-    return (
-        LocalDataset(wanted.train, alone, [*others, wanted.val.path], pulse, training=True),
-        LocalDataset(wanted.val, apart, [*others, wanted.train.path], pulse, training=False),
-    )
+class LocalData:
+    """This node's datasets for training and for validation, which may be one, indexed."""
 
-
-def open_data(wanted: DataRequest, company: Collective) -> Data:
-    train_copy, val_copy = company.work(lambda: open_copies(wanted, company))
-    for note in dict.fromkeys(train_copy.notes + val_copy.notes):
-        company.say(note)
-    training = _Shared(train_copy, TRAIN, wanted.train, company)
-    source = wanted.val or wanted.train
-    candidates = [_Shared(val_copy, role, source, company) for role in (*HELD_OUT, "all")]
-    naming = training
-    if wanted.evaluate_only and not training.count:
-        naming = next((each for each in candidates if each.count), training)
-    else:
-        training.require_samples_everywhere()
-    naming.raise_problem(even_if_empty=not naming.count)
-    classes = ClassMap.of(naming.labels, naming.numbered, wanted.label_offset, wanted.num_classes)
-    validation = next((each for each in candidates if each.serves(classes)), None)
-    if validation and classes.by_number and validation.numbered:  # it may have the last class
-        labels = naming.labels | validation.labels
-        classes = ClassMap.of(labels, True, wanted.label_offset, wanted.num_classes)
-    if naming.numbered:
-        _remark_on_numbers(naming.labels, wanted, company)
-    _remark_on_case(classes.names, company)
-    used = [each for each in (training, validation) if each and each.count]
-    checked = used[-1:] if wanted.evaluate_only else used
-    left_out = _find_bad_images(checked, wanted, company)
-    shrink = None if wanted.evaluate_only else wanted.shrink
-    return Data(
-        classes.names,
-        training.split(classes, shrink, wanted.threads) if training.count else None,
-        validation.split(classes, None, wanted.threads) if validation else None,
-        left_out,
-        shrink,
-    )
-
-
-def _remark_on_numbers(labels: set[str], wanted: DataRequest, company: Collective) -> None:
-    numbers = {whole_number(label) for label in labels}
-    words = sorted(label for label in labels if whole_number(label) is None)
-    if not words and not wanted.label_offset and 1 in numbers and not numbers & {0, -1}:
-        company.say("no label is 0; if the labels count from 1, set `train.label_offset: 1`")
-    elif 0 < len(words) < len(labels) / 2:
-        company.say(f"the label {words[0]!r} is no whole number, so all labels are taken for names")
-
-
-def _remark_on_case(names: list[str], company: Collective) -> None:
-    first: dict[str, str] = {}
-    for name in names:
-        if (other := first.setdefault(name.casefold(), name)) != name:
-            company.say(f"the labels {other!r} and {name!r} are two classes")
+    def __init__(self, request: DataRequest, on_progress: Callable[[str], None]) -> None:
+        keys, others, val = request.choices, request.others, request.val
+        if val is None:
+            self.train = LocalDataset(request.train, keys, others, on_progress, training=True)
+            self.val, self.findings = self.train, NodeFindings(self.train.findings)
             return
+        alone = dataclasses.replace(keys, val_path=NONE, val_labels=None)
+        apart = dataclasses.replace(keys, train_path=None, train_labels=None)
+        self.train = LocalDataset(
+            request.train, alone, [*others, val.path], on_progress, training=True
+        )
+        self.val = LocalDataset(
+            val, apart, [*others, request.train.path], on_progress, training=False
+        )
+        self.findings = NodeFindings(self.train.findings, self.val.findings)
 
 
-def _find_bad_images(splits: list[_Shared], wanted: DataRequest, company: Collective) -> int:
-    named = [line for each in splits for line in each.find_bad(wanted)]
-    count = len(named)
-    if count and wanted.bad_images == "fail":
-        for line in named[_MOST_NAMED:]:
-            company.say(line)
-        more = f"\n  and {count - _MOST_NAMED:,} more, in the log" * (len(named) > _MOST_NAMED)
-        listing = "".join(f"\n  {line}" for line in named[:_MOST_NAMED])
+def open_data(request: DataRequest, collective: Collective) -> Data:
+    """Every rank must call it."""
+    local = collective.work(lambda: LocalData(request, collective.advanced))
+    nodes = collective.gather(local.findings) if request.partitioned else [local.findings]
+    agreed = agree(request, nodes)
+    for note in agreed.summary.notes:
+        collective.say(note)
+    if agreed.summary.refusal:
+        raise NodestageError(agreed.summary.refusal)
+    train = agreed.train and _LocalSplit(agreed.train, local.train, request, collective)
+    val = agreed.val and _LocalSplit(agreed.val, local.val, request, collective)
+    used = [each for each in (train, val) if each]
+    checked = used[-1:] if request.evaluate_only else used
+    unusable = [line for each in checked for line in each.check()]
+    _report_unusable(unusable, request, collective)
+    bits = _usual_bits(checked[:1], collective) or _usual_bits(checked[1:], collective)
+    shrink = None if request.evaluate_only else request.shrink
+    return Data(
+        agreed.summary.classes,
+        train.open(agreed.classes, bits, shrink) if train else None,
+        val.open(agreed.classes, bits, None) if val else None,
+        len(unusable),
+        shrink,
+        agreed.summary,
+    )
+
+
+def _report_unusable(lines: list[str], request: DataRequest, collective: Collective) -> None:
+    if lines and request.bad_images == "fail":
+        for line in lines[_MOST_NAMED:]:
+            collective.say(line)
+        more = f"\n  and {len(lines) - _MOST_NAMED:,} more, in the log" * (len(lines) > _MOST_NAMED)
+        listing = "".join(f"\n  {line}" for line in lines[:_MOST_NAMED])
         raise NodestageError(
-            f"{count:,} image(s) cannot be used:{listing}{more}\nMend or remove them in the "
+            f"{len(lines):,} image(s) cannot be used:{listing}{more}\nMend or remove them in the "
             "source, or leave them out with `train.bad_images: skip`."
         )
-    for line in named:
-        company.say(f"left out: {line}")
-    return count
+    for line in lines:
+        collective.say(f"left out: {line}")
 
 
-class _Shared:
-    """One split, as all nodes have it. Every rank must make the same calls in the same order."""
+def _usual_bits(splits: list[_LocalSplit], collective: Collective) -> int:
+    """The bits that most deep images fit in, or 0. One scale keeps brightness comparable."""
+    depths = sum((each.depths for each in splits), Counter[int]())
+    ordered = sorted(depths.elements())
+    usual = ordered[len(ordered) // 2] if ordered else 0
+    if usual >= FULL_BITS and (dark := sum(bits <= 12 for bits in ordered)):
+        collective.say(
+            f"{dark:,} 16-bit image(s) use at most 12 of their bits, and are nearly black"
+        )
+    return usual
+
+
+class _LocalSplit:
+    """This node's part of a split. Every rank must make the same calls in the same order."""
 
     def __init__(
-        self, copy: LocalDataset, role: str, source: DatasetFolder, company: Collective
+        self, shared: SharedSplit, local: LocalDataset, request: DataRequest, collective: Collective
     ) -> None:
-        self._copy, self._role, self._company = copy, role, company
-        self._partitioned = source.partitioned
-        self._own = own = copy.facts.get(role, {})
-        self._nodes: list[Json] = company.gather(own) if source.partitioned else [own]
-        # A share that lacks the split's folder must not match its list with namesakes elsewhere.
-        if any(facts and not facts["borrowed"] for facts in self._nodes):
-            self._nodes = [{} if facts.get("borrowed") else facts for facts in self._nodes]
-            self._own = {} if own.get("borrowed") else own
-        self._held = [facts for facts in self._nodes if facts.get("count")]
-        self.count = sum(facts["count"] for facts in self._held)
-        self.labels = {label for facts in self._held for label in facts["labels"]}
-        self.numbered = all(facts["numbered"] for facts in self._held)
-        self._bad: dict[int, str] = {}
+        self._shared, self._local, self._role = shared, local, shared.role
+        self._request, self._collective = request, collective
+        own = local.findings.splits.get(shared.role)
+        self._own = own if own and shared.counts(own) else None
+        self._images = ImageFindings([], [], [])
+        self.depths: Counter[int] = Counter()  # over all nodes: deep images by their bits
 
-    def __str__(self) -> str:
-        return str(next(facts["where"] for facts in (*self._held, *self._nodes) if facts))
+    def _of_all(self, own: T) -> list[T]:
+        return self._collective.gather(own) if self._shared.partitioned else [own]
 
-    def raise_problem(self, even_if_empty: bool) -> None:
-        for facts in self._nodes:
-            if "problem" in facts and (even_if_empty or facts["kind"] != "empty"):
-                raise NodestageError(facts["problem"])
-        if even_if_empty and not self.count:
-            missing = next((f["missing"][0] for f in self._nodes if f.get("missing")), None)
-            example = f", such as {missing}" if missing else ""
-            raise NodestageError(
-                f"There are no samples in {self}: its shards are empty, or the files that it "
-                f"lists are absent{example}. Check `train.train_path` and `train.val_path`."
-            )
+    def check(self) -> list[str]:
+        """Check the images. Returns a line for each sample that cannot be used, on any node."""
 
-    def require_samples_everywhere(self) -> None:
-        layouts = {facts["layout"] for facts in self._held}
-        if self.count and (len(self._held) < len(self._nodes) or len(layouts) > 1):
-            raise NodestageError(
-                f"{len(self._held)} of {len(self._nodes)} nodes got training samples, as "
-                f"{' or '.join(sorted(layouts))}. With `placement: partition` every node needs "
-                "some: use more shards, `unpack: nested` or `placement: replicate`."
-            )
-
-    def serves(self, classes: ClassMap) -> bool:
-        """Whether to validate on it. It is an error if one that is meant for that cannot be."""
-        present = [facts for facts in self._nodes if facts]
-        if not present:
-            return False
-        optional = self._role == "test" or not all(facts["certain"] for facts in present)
-        if optional and (not self.count or any(f.get("kind", "empty") != "empty" for f in present)):
-            wrong = next((f["problem"] for f in present if f.get("kind") == "wrong"), None)
-            if wrong:
-                self._company.say(f"not validating on {self}: {wrong}")
-            return False
-        self.raise_problem(even_if_empty=not self.count)
-        known = classes.classes_of(self.labels, self.numbered)
-        unknown = sorted(self.labels - known.keys())
-        if classes.by_number and self.numbered:
-            unknown = [n for n in unknown if (v := whole_number(n)) is None or v < classes.offset]
-        if optional and len(unknown) == len(self.labels):
-            return False  # as in test/unknown/, or labelled -1
-        if unknown:
-            raise NodestageError(
-                f"{self} has {', '.join(unknown[:5])}, unlike the training split, whose classes "
-                f"are {', '.join(classes.names[:5])}{', ...' * (len(classes.names) > 5)}. Label "
-                "both alike, or see `train.label_offset` and `train.val_path`."
-            )
-        return True
-
-    def find_bad(self, wanted: DataRequest) -> list[str]:
-        """A line for each sample that cannot be used, on any node."""
-
-        def check() -> list[str]:
-            if not self._own.get("count") or wanted.check_images == "none":
+        def check_own() -> list[str]:
+            if not (self._own and self._own.count):
                 return []
-            self._bad = self._copy.check(
-                self._role, wanted.check_images == "decode", wanted.threads
-            )
-            index = self._copy.index(self._role)
-            return [f"{index.name(sample)} is {what}" for sample, what in self._bad.items()]
+            request, index = self._request, self._local.index(self._role)
+            self._images = self._local.check(self._role, request.check_images, request.threads)
+            return [f"{index.name(sample)} is {what}" for sample, what in self._images.bad]
 
-        lines = self._company.work(check)
-        if self._partitioned:
-            lines = [line for each in self._company.gather(lines) for line in each]
-        return lines + self._missing()
+        lines = [line for each in self._of_all(self._collective.work(check_own)) for line in each]
+        self.depths = sum(self._of_all(Counter(bits for _, bits in self._images.deep)), Counter())
+        return lines + [f"{name} is not in the dataset" for name in self._missing()]
 
     def _missing(self) -> list[str]:
-        if max(facts.get("listed", 0) for facts in self._nodes) <= self.count:
+        if self._shared.absent_count <= 0:
             return []
-        absent = self._copy.missing(self._role) if self._own.get("listed") else []
-        if self._partitioned:
-            lists = self._company.gather(absent if self._own.get("listed") else None)
-            absent = sorted(set.intersection(*(set(each) for each in lists if each is not None)))
-        return [f"{name} is not in the dataset" for name in absent]
+        own = self._local.missing(self._role) if self._own and self._own.listed else None
+        first, *others = [each for each in self._of_all(own) if each is not None]
+        return sorted(set(first).intersection(*others)) if others else first
 
-    def split(self, classes: ClassMap, shrink: int | None, threads: int) -> Split:
+    def open(self, classes: ClassMap, bits: int, shrink: int | None) -> Split:
+        shared, own, images = self._shared, self._own, self._images
+        bad = [sample for sample, _ in images.bad]
+        deep = [sample for sample, _ in images.deep if bits < FULL_BITS]
+
         def open_index() -> SampleIndex | None:
-            if not self._own.get("count"):
+            if not own or len(bad) == own.count:
                 return None
-            copy, role = self._copy, self._role
-            index = copy.shrunk(role, shrink, threads) if shrink else copy.index(role)
-            known = classes.classes_of(self.labels, self.numbered)
-            index = index.with_classes([known[label] for label in self._own["labels"]])
-            return index.without(list(self._bad)) if len(self._bad) < len(index) else None
+            converted, threads = sorted(images.transparent + deep), self._request.threads
+            index = self._local.prepared(self._role, converted, bits, shrink, threads)
+            known = classes.classes_of(shared.labels, shared.numbered)
+            return index.with_classes([known[label] for label in own.labels]).without(bad)
 
-        index = self._company.work(open_index) if shrink else open_index()
-        own = [len(index or ()), digest([self._own.get("digest"), sorted(self._bad)])]
-        counts, digests = zip(*self._company.gather(own), strict=True)
-        if not self._partitioned and len(set(digests)) > 1:
+        index = self._collective.work(open_index)
+        facts = [
+            len(index or ()),
+            digest([own and own.digest, bad]),
+            len(images.transparent),
+            len(deep),
+        ]
+        counts, digests, *converted = zip(*self._collective.gather(facts), strict=True)
+        if not shared.partitioned and len(set(digests)) > 1:
             raise NodestageError(
-                f"The nodes do not find the same samples in {self}: they count {list(counts)}. "
+                f"The nodes do not find the same samples in {shared}: they count {list(counts)}. "
                 "Give them the same version of DALI, and run `nodestage cache verify`."
             )
         if not sum(counts) or (self._role == TRAIN and not all(counts)):
-            raise NodestageError(f"No usable image is left in {self}. Mend them in the source.")
-        layout = self._held[0]["layout"]
-        if not self._partitioned:
-            return Split(index, counts[0], (), digests[0], f"{self} ({layout})")
-        return Split(index, sum(counts), counts, digest(digests), f"{self} ({layout})")
+            raise NodestageError(f"No usable image is left in {shared}. Mend them in the source.")
+        transparent, scaled = (sum(each) if shared.partitioned else each[0] for each in converted)
+        if transparent:
+            self._collective.say(
+                f"{transparent:,} transparent image(s) in {shared} get a plain ground"
+            )
+        if scaled:
+            self._collective.say(
+                f"{scaled:,} deep image(s) in {shared} are scaled from {bits} bits"
+            )
+        description = f"{shared} ({shared.layout})"
+        if not shared.partitioned:
+            return Split(index, counts[0], (), digests[0], description)
+        return Split(index, sum(counts), counts, digest(digests), description)

@@ -37,10 +37,10 @@ _MARGIN_BYTES = 64 << 20  # for checkpoints' and logs' sake
 
 
 class DerivedDiskFull(NodestageError):
-    """It says nothing about the data, so it must not be remembered as a finding."""
+    """The disk has no room. That says nothing of the data, so it is not stored as a finding."""
 
 
-def no_pulse(activity: str) -> None:
+def no_progress(activity: str) -> None:
     pass
 
 
@@ -53,11 +53,13 @@ def _temporary() -> Path:
 
 
 class Derived:
-    def __init__(self, dataset: Path, pulse: OnProgress = no_pulse) -> None:
-        """A folder outside any cache may change unnoticed, so nothing is kept for it."""
+    """Makes each product of one dataset once, however many processes ask for it."""
+
+    def __init__(self, dataset: Path, on_progress: OnProgress = no_progress) -> None:
+        """Outside a cache, products last only for this process: such a folder may change."""
         self.root = dataset.resolve()
-        self._pulse = pulse
-        self._touched_at = 0.0
+        self._on_progress = on_progress
+        self._touched_at, self._holds_lock = 0.0, False
         above = (self.root, *self.root.parents)
         copy = next((p for p in above if p.name == "data" and _is_entry(p.parent)), None)
         self.folder = (
@@ -82,10 +84,10 @@ class Derived:
             raise self._no_room(f"{activity.capitalize()} filled the disk") from None
         return folder
 
-    def pulse(self, activity: str) -> None:
-        """For makers to call as they advance."""
-        self._pulse(activity)
-        if time.monotonic() - self._touched_at > 0.5:
+    def advanced(self, activity: str) -> None:
+        """Report progress, also to the processes that wait for the lock. For `make` to call."""
+        self._on_progress(activity)
+        if self._holds_lock and time.monotonic() - self._touched_at > 0.5:
             self._touched_at = time.monotonic()
             os.utime(self.folder / "lock")
 
@@ -97,14 +99,14 @@ class Derived:
             raise self._no_room(f"{what} needs {format_size(size_bytes)}, and {free_text} is free")
 
     def unpacked(self, key: str, chunks: Iterable[bytes]) -> Path:
-        """A decompressed copy. For makers only, as they hold the lock."""
+        """Write the chunks to a file in `unpacked/`. Only for `make`, which holds the lock."""
         target, aside = self.folder / "unpacked" / digest(key), self.folder / ".unpacking"
         target.parent.mkdir(exist_ok=True)
         with aside.open("wb") as file:
             for chunk in chunks:
                 self.require_room(len(chunk), f"The next part of {key}, decompressed,")
                 file.write(chunk)
-                self.pulse("indexing")
+                self.advanced("indexing")
         sync_path(aside)
         return aside.rename(target)
 
@@ -140,14 +142,18 @@ class Derived:
             while not lock.acquire():
                 if seen != (seen := path.stat().st_mtime_ns):
                     seen_at = time.monotonic()
-                    self._pulse(activity)
+                    self._on_progress(activity)
                 if time.monotonic() - seen_at > _MAKER_SILENT_S:
                     raise NodestageError(
                         f"Another process has held {path} for {_MAKER_SILENT_S} s and made no "
                         "progress. End it, and try again."
                     )
                 time.sleep(0.02)
-            yield
+            self._holds_lock = True
+            try:
+                yield
+            finally:
+                self._holds_lock = False
 
 
 def _is_entry(folder: Path) -> bool:
@@ -155,7 +161,7 @@ def _is_entry(folder: Path) -> bool:
 
 
 def _is_whole(folder: Path) -> bool:
-    """Sites purge old files from scratch disks. Whatever is not as it was made is made again."""
+    """Whether a product's files are as they were made. Sites purge old files from scratch disks."""
     try:
         record = json.loads((folder / "made.json").read_text())
         return record["version"] == FORMAT and all(

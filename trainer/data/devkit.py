@@ -1,4 +1,4 @@
-"""ILSVRC2012's validation labels, which only its devkit has, in an order of its own."""
+"""Reads ILSVRC2012's validation labels, which only its devkit has, in an order of its own."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from nodestage.errors import NodestageError
 from nodestage.trainer.data.samples import Samples
-from nodestage.trainer.data.tables import decode
+from nodestage.trainer.data.tables import read_text
 from nodestage.trainer.data.tree import Folder
 
 GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -45,22 +45,24 @@ def read_devkit(devkit: Folder, folders: list[Folder]) -> Samples:
             "explains, and that is not beside it. Stage the whole devkit."
         )
     try:
-        synsets = read_matlab(devkit.read(_META))["synsets"]
+        synsets = read_matlab(devkit.read(_META, _LARGEST_BYTES))["synsets"]
         wnids = {int(synset["ILSVRC2012_ID"][0]): synset["WNID"] for synset in synsets}
-        truth = [wnids[int(word)] for word in decode(devkit.read(GROUND_TRUTH)).split()]
+        truth = [wnids[int(word)] for word in read_text((devkit, GROUND_TRUTH)).split()]
     except (ValueError, LookupError, TypeError, struct.error, zlib.error) as error:
         raise NodestageError(
             f"The devkit in {devkit} cannot be read ({error!r}). Download it again."
         ) from None
-    samples = Samples("the ILSVRC2012 devkit")
+    samples = Samples(folders[0].tree, "the ILSVRC2012 devkit")
+    for name in (GROUND_TRUTH, _META):
+        samples.mark_used(devkit, name)
     for folder in folders:
-        for name in folder.images:
+        for number, name in zip(folder.images, folder.image_names(), strict=True):
             match = IMAGE.fullmatch(name)
             if not match or not 1 <= int(match[1]) <= len(truth):
                 raise NodestageError(
-                    f"The devkit has no label for {folder.path}{name}. Leave it out with `exclude`."
+                    f"The devkit has no label for {folder.path}{name}. List it in `train.ignore`."
                 )
-            samples.add_file(folder, name, truth[int(match[1]) - 1])
+            samples.add([number], truth[int(match[1]) - 1])
     return samples
 
 

@@ -1,4 +1,4 @@
-"""A split as an index of samples: (file, offset, length, label). All else works on that.
+"""A split as an index of samples: (file, offset, length, label). The feed works only on that.
 
 It is stored as columns and mapped, so opening takes no time, and a node's ranks share its memory.
 """
@@ -7,88 +7,123 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import itertools
 import json
 import mmap
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nodestage.protocol.codec import Json
 from nodestage.trainer.data.samples import Samples
+from nodestage.trainer.data.tree import FileList
 
 Ints = NDArray[np.int64]
-_COLUMNS = ("place", "offset", "length", "label", "name_end")
+# A place is how its samples' names begin, and the file that they lie in, if any.
+_WHERE = ("place", "offset", "length")
+_COLUMNS = (*_WHERE, "label", "name_end")
+_AT_ONCE = 1 << 14
 
 
-def write_index(samples: Samples, stem: Path) -> Json:
-    """Returns the facts that other nodes need to know of it."""
-    rows = samples.rows
-    labels = sorted({row[4] for row in rows})
-    numbers = {label: number for number, label in enumerate(labels)}
-    names = [os.fsencode(row[1]) for row in rows]
-    columns = {
-        "place": np.fromiter((row[0] for row in rows), np.int64, len(rows)),
-        "offset": np.fromiter((row[2] for row in rows), np.int64, len(rows)),
-        "length": np.fromiter((row[3] for row in rows), np.int64, len(rows)),
-        "label": np.fromiter((numbers[row[4]] for row in rows), np.int64, len(rows)),
-        "name_end": np.cumsum([0, *map(len, names)]),
-    }
-    for key, column in columns.items():
-        np.save(f"{stem}.{key}.npy", column.astype(np.min_scalar_type(column.max(initial=0))))
-    Path(f"{stem}.names").write_bytes(b"".join([*names, b"\n"]))  # an empty file cannot be mapped
-    Path(f"{stem}.places.json").write_text(json.dumps(list(samples.places)))
-    Path(f"{stem}.missing.json").write_text(json.dumps(samples.missing))
-    content = (
-        json.dumps(labels).encode(),
-        *(columns[key].astype("<i8").tobytes() for key in ("label", "length")),
-    )
-    return {
-        "layout": samples.layout,
-        "count": len(rows),
-        "labels": labels,
-        "numbered": samples.numbered,
-        "listed": samples.listed,
-        "missing": samples.missing[:1],  # on a share, all of them would be most of the list
-        # Of the samples' labels and sizes in order, so that it holds when they move or are packed.
-        "digest": hashlib.sha256(b"".join(content)).hexdigest()[:16],
-    }
+def write_index(samples: Samples, stem: Path) -> str:
+    """Returns a digest of the samples' labels and sizes in order, which holds when they move."""
+    labels, tree = list(samples.label_counts()), samples.tree
+    in_order = np.zeros(len(samples.codes), np.uint32)
+    in_order[[samples.codes[label] for label in labels]] = np.arange(len(labels))
+    place = np.empty(len(samples), np.uint32)
+    offset, length = np.zeros(len(samples), np.int64), np.empty(len(samples), np.int64)
+    name_end = np.zeros(len(samples) + 1, np.int64)
+    places: dict[tuple[str, str | None], int] = {}
+    with open(f"{stem}.names", "wb") as file:
+        for span, files, rows in _runs(samples):
+            names = [os.fsencode(files[row]) for row in rows.tolist()]
+            place[span] = places.setdefault((files.prefix, files.container), len(places))
+            if files.container:
+                offset[span] = np.frombuffer(files.offsets, np.uint64)[rows]
+                length[span] = np.frombuffer(files.lengths, np.uint64)[rows]
+            else:
+                folder = os.fsencode(f"{tree.path}/{files.prefix}")
+                length[span] = [os.stat(folder + name).st_size for name in names]
+            name_end[1:][span] = name_end[span.start] + np.cumsum([*map(len, names)])
+            file.write(b"".join(names))
+            tree.advanced()
+        file.write(b"\n")  # an empty file cannot be mapped
+    label = in_order[samples.labels]
+    columns: list[NDArray[Any]] = [place, offset, length, label, name_end]
+    for key, column in zip(_COLUMNS, columns, strict=True):
+        _save(stem, key, column)
+    Path(f"{stem}.places.json").write_text(json.dumps(list(places)))
+    Path(f"{stem}.missing.txt").write_bytes(samples.missing)
+    digest = hashlib.sha256(json.dumps(labels).encode())
+    for column, at in itertools.product((columns[3], length), range(0, len(samples), _AT_ONCE)):
+        digest.update(column[at : at + _AT_ONCE].astype("<i8").tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _runs(samples: Samples) -> Iterator[tuple[slice, FileList, Ints]]:
+    """Stretches of samples that lie in one list of files, with their rows in it."""
+    firsts = np.array(samples.tree.firsts)
+    for at in range(0, len(samples), _AT_ONCE):
+        numbers = samples.images[at : at + _AT_ONCE].astype(np.int64)
+        lists = np.searchsorted(firsts, numbers, "right") - 1
+        edges = [0, *(np.flatnonzero(np.diff(lists)) + 1).tolist(), len(numbers)]
+        for start, end in itertools.pairwise(edges):
+            files = samples.tree.lists[lists[start]]
+            yield slice(at + start, at + end), files, numbers[start:end] - files.first
+
+
+def _save(stem: Path, key: str, column: NDArray[Any]) -> None:
+    np.save(f"{stem}.{key}.npy", column.astype(np.min_scalar_type(column.max(initial=0))))
+
+
+def _load(stem: Path, keys: tuple[str, ...]) -> dict[str, NDArray[Any]]:
+    return {key: np.asarray(np.load(f"{stem}.{key}.npy", "r")) for key in keys}
 
 
 class SampleIndex:
     def __init__(self, root: Path, stem: Path) -> None:
         self._root = str(root)
-        self._columns = {k: np.asarray(np.load(f"{stem}.{k}.npy", "r")) for k in _COLUMNS}
+        self._columns = _load(stem, _COLUMNS)
         self._places = json.loads(Path(f"{stem}.places.json").read_text())
         with open(f"{stem}.names", "rb") as file:
             self._names = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
         self._kept: NDArray[Any] | None = None
         self._classes: Ints | None = None
-        self._pack: tuple[str, NDArray[Any]] | None = None
 
     def __len__(self) -> int:
         return len(self._columns["label"] if self._kept is None else self._kept)
 
     def without(self, rows: list[int]) -> SampleIndex:
-        """The other samples are numbered anew."""
+        """The index without those samples. The others are numbered anew."""
         rest = copy.copy(self)
         if rows:
             rest._kept = np.delete(np.arange(len(self), dtype=np.uint32), rows)
         return rest
 
     def with_classes(self, classes: list[int]) -> SampleIndex:
-        """`classes` has the class of each of the split's own labels."""
+        """The index with each of the split's own labels mapped to its entry in `classes`."""
         mapped = copy.copy(self)
         mapped._classes = np.array(classes, np.int64)
         return mapped
 
-    def read_from(self, pack: Path, ends: NDArray[Any]) -> SampleIndex:
-        """The same samples, with their images one after another in that file."""
-        packed = copy.copy(self)
-        packed._pack = str(pack), ends
-        return packed
+    def write_moved(self, pack: Path, samples: Ints, lengths: list[int]) -> None:
+        """Record that these samples' images now lie one after another in the file `pack`."""
+        rows = self._rows(samples)
+        place, offset, length = (self._columns[key].astype(np.int64) for key in _WHERE)
+        place[rows] += len(self._places)
+        offset[rows], length[rows] = np.cumsum([0, *lengths])[:-1], lengths
+        for key, column in zip(_WHERE, (place, offset, length), strict=True):
+            _save(pack, key, column)
+
+    def moved(self, pack: Path) -> SampleIndex:
+        """The same samples, read from where `write_moved` recorded."""
+        moved, file = copy.copy(self), os.path.relpath(pack, self._root)
+        moved._columns = self._columns | _load(pack, _WHERE)
+        moved._places = self._places + [[prefix, file] for prefix, _ in self._places]
+        return moved
 
     def labels(self, samples: Ints) -> Ints:
         own = self._columns["label"][self._rows(samples)].astype(np.int64)
@@ -103,9 +138,6 @@ class SampleIndex:
     def locate(self, samples: Ints) -> tuple[list[str], list[int], list[int]]:
         """Each one's file, offset and length."""
         rows, columns = self._rows(samples), self._columns
-        if self._pack:
-            pack, ends = self._pack
-            return [pack] * len(rows), ends[rows].tolist(), (ends[rows + 1] - ends[rows]).tolist()
         places = map(self._places.__getitem__, columns["place"][rows].tolist())
         starts, stops = columns["name_end"][rows].tolist(), columns["name_end"][rows + 1].tolist()
         files = [

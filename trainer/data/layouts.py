@@ -1,338 +1,303 @@
-"""Recognising how each split is laid out, and reading its samples."""
+"""The one place that decides where each split is, and which reader turns it into samples."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
+
 from nodestage.errors import NodestageError
-from nodestage.trainer.data import devkit, sidecars
-from nodestage.trainer.data.lists import Listed, namesake
-from nodestage.trainer.data.records import read_shards
-from nodestage.trainer.data.samples import DataKeys, NoSamples, Samples, Unlabelled
+from nodestage.trainer.data import devkit, parquet, records, sidecars
+from nodestage.trainer.data.folders import Classes, find_classes, read_class_folders
+from nodestage.trainer.data.formats import describe_contents, unread_label_files
+from nodestage.trainer.data.lists import ListedSamples, ListReader
+from nodestage.trainer.data.samples import NONE, DataKeys, NoSamples, Samples, Unlabelled
 from nodestage.trainer.data.splits import (
     HELD_OUT,
+    TEXT_SUFFIXES,
     TRAIN,
     File,
     SplitLocation,
-    describe_contents,
     find_lists,
-    find_places,
-    place_at,
+    find_locations,
+    location_at,
     role_of,
 )
-from nodestage.trainer.data.tables import Row
-from nodestage.trainer.data.tree import Folder
-
-NO_VALIDATION = "none"
-_SHARD_NAME = re.compile(r"(.*[-_.]|shard|part)\d{2,}|0\d{3,}")
-_PLAIN_WRAPPERS = ("images", "imgs")
+from nodestage.trainer.data.tree import Folder, Tree
 
 
 class SplitReader:
-    """One dataset. `others` are the job's other datasets, where label files may be too."""
+    """Reads one dataset's splits. Label files may also be in `others`, the job's other datasets."""
 
-    def __init__(self, root: Folder, choices: DataKeys, others: Sequence[Folder] = ()) -> None:
+    def __init__(self, tree: Tree, keys: DataKeys, others: Sequence[Folder] = ()) -> None:
         self.notes: list[str] = []
-        self._root, self._choices, self._others = root, choices, others
-        self._level, self._places = root, dict[str, SplitLocation]()
+        self.tree, self.keys, self._others = tree, keys, others
+        self._level, self.locations = tree.root, dict[str, SplitLocation]()
         try:
-            self._level, self._places = find_places(root)
+            self._level, self.locations = find_locations(tree.root)
         except NodestageError:
-            if not choices.train_path and choices.val_path in (None, NO_VALIDATION):
+            if not keys.train_path and keys.val_path in (None, NONE):
                 raise
-        self._lists = find_lists(self._level, self._places)
+        self.lists = ListReader(tree, keys, find_lists(self._level, self.locations), self.locations)
+        self._by_rows = keys.val_rows not in (None, NONE)
+        self._has_training_list = bool(keys.train_labels)
 
     def training(self) -> tuple[SplitLocation, Samples]:
-        choices = self._choices
-        if choices.train_path:
-            place = self._given("train_path", choices.train_path)
-        elif not (place := self._places.get(TRAIN) or SplitLocation()).paths:
-            named = {path for each in self._places.values() for path in each.paths}
-            place = SplitLocation([self._level.without(named)])
-        if choices.val_path not in (None, NO_VALIDATION):
-            held_out = place_at(self._root, str(choices.val_path)).paths - place.paths
-            place.folders = [folder.without(held_out) for folder in place.folders]
-        return place, self._read(TRAIN, place, choices.train_labels)
+        keys = self.keys
+        if keys.train_path:
+            location = self._given("train_path", keys.train_path)
+        elif not (location := self.locations.get(TRAIN) or SplitLocation()).paths:
+            named = {path for each in self.locations.values() for path in each.paths}
+            location = SplitLocation([self._level.without(named)])
+        if keys.val_path not in (None, NONE):
+            held_out = location_at(self.tree.root, str(keys.val_path)).paths - location.paths
+            location.folders = [folder.without(held_out) for folder in location.folders]
+        samples = self._read(TRAIN, location, keys.train_labels)
+        self._has_training_list = bool(samples.listed)
+        if self._by_rows and not samples.listed:
+            raise NodestageError(
+                f"`train.val_rows` chooses rows of a label file, and {location} is read as "
+                f"{samples.layout}. Name the file in `train.train_labels`, or remove the key."
+            )
+        return location, samples
 
     def held_out(self, own_dataset: bool) -> Iterator[tuple[str, SplitLocation]]:
         """Where validation may be, the best first. A dataset of its own is all validation."""
-        choices = self._choices
-        if choices.val_path:
-            if choices.val_path != NO_VALIDATION:
-                yield "val", place_at(self._root, choices.val_path)
+        keys, locations = self.keys, self.locations
+        if keys.val_path:
+            if keys.val_path != NONE:
+                yield "val", location_at(self.tree.root, keys.val_path)
             return
-        listed = {role_of(name) for _, name in self._lists}
-        # A list alone may name some of train/'s own images, which must not be validated on.
-        whole = TRAIN in self._places and not self._by_list(self._places[TRAIN])
+        if self._by_rows:
+            yield "val", SplitLocation([self._level], borrowed=True)
+            return
+        listed = {role_of(name) for _, name in self.lists.files}
+        if keys.train_labels or keys.train_path or self.lists.candidates(TRAIN, flat=True):
+            listed |= {"val", "test"}  # one list may have them all, with a column for the split
+        # Where train/'s own folders label it, a list that names some of its images is not used.
+        whole = TRAIN in locations and not self._has_training_list and not self._is_flat(TRAIN)
         for role in HELD_OUT:
-            if role in self._places:
-                yield role, self._places[role]
-            elif role == "val" and choices.val_labels:
-                if not self._places.keys() & set(HELD_OUT):
+            if role in locations:
+                yield role, locations[role]
+            elif role == "val" and keys.val_labels:
+                if not locations.keys() & set(HELD_OUT):
                     yield role, SplitLocation([self._level], borrowed=True)
-            elif (role in listed or self._shared_list(role)) and not whole:
+            elif role in listed and not whole:
                 yield role, SplitLocation([self._level], certain=False, borrowed=True)
-        if own_dataset and not self._places.keys() & set(HELD_OUT):
+        if own_dataset and not locations.keys() & set(HELD_OUT):
             yield "all", SplitLocation([self._level])
 
-    def validation(self, role: str, place: SplitLocation) -> Samples:
-        if self._choices.val_path:
-            place = self._given("val_path", self._choices.val_path)
-        return self._read(role, place, self._choices.val_labels)
+    def validation(self, role: str, location: SplitLocation) -> Samples:
+        if self.keys.val_path:
+            location = self._given("val_path", self.keys.val_path)
+        return self._read(role, location, self.keys.val_labels)
 
     def keep_apart(self, train: Samples, held_out: Samples) -> None:
-        """A list picks its images out of the folders that all others are trained on."""
-        if not (shared := train.also_in(held_out)):
+        """Remove from training what a validation list picks, unless training's list has it."""
+        shared = np.isin(train.images, held_out.images)
+        if not shared.any():
             return
-        picked = held_out.listed and not train.listed and TRAIN not in self._places
-        if picked and len(shared) < len(train.rows):
-            train.rows = [row for n, row in enumerate(train.rows) if n not in shared]
+        named = train.listed and role_of(train.layout.rpartition("/")[2]) == TRAIN
+        if held_out.listed and not named and not shared.all():
+            train.listed -= int(shared.sum()) * bool(train.listed)
+            train.replace(train.images[~shared], train.labels[~shared])
             return
         self.notes.append(
-            f"images such as {next(iter(shared.values()))} are both trained and validated on, "
-            "which flatters the accuracy"
+            f"images such as {self.tree.path_of(int(train.images[shared.argmax()]))} are both "
+            "trained and validated on, which flatters the accuracy"
         )
 
     def _given(self, key: str, path: str, roots: Sequence[Folder] = ()) -> SplitLocation:
-        for root in (self._root, *roots):
-            if (place := place_at(root, path)).paths or place.lists:
-                return place
+        for root in (self.tree.root, *roots):
+            if (location := location_at(root, path)).size:
+                return location
         raise NoSamples(
             f"`train.{key}` is {path}, which the dataset does not have. "
-            + describe_contents(self._root)
+            + describe_contents(self.tree.root)
         )
 
-    def _read(self, role: str, place: SplitLocation, labels: str | None) -> Samples:
-        key = "train" if role == TRAIN else "val"
-        if place.lists and not place.paths:
-            own = self._places.get(role)
-            return self._from_list(role, place.lists, _walk(own or SplitLocation([self._root])))
-        folders = _walk(place)
-        shards = place.shards + [(folder, name) for folder in folders for name in folder.records]
-        if shards and not place.borrowed and not self._has_class_folders(place, shards):
-            return read_shards(shards, self._choices)
+    def _read(self, role: str, location: SplitLocation, labels: str | None) -> Samples:
+        """Tries what the job names, then shards, sidecars, lists, the devkit and class folders."""
+        if location.lists and not location.paths:
+            own = self.locations.get(role) or SplitLocation([self.tree.root])
+            return self._listed(self.lists.read(role, location.lists, own.walk(), given=True), own)
+        folders = location.walk()
+        shards = location.shards + [(folder, name) for folder in folders for name in folder.records]
+        if shards and not location.borrowed and not self._has_class_folders(location, shards):
+            reader = parquet if self.tree.parquet else records
+            return reader.read_shards(self.tree, shards, self.keys)  # type: ignore[no-any-return]
         if not any(folder.images for folder in folders):
-            holder = place.folders[0] if place.folders else self._root
+            holder = location.folders[0] if location.folders else self.tree.root
             raise NoSamples(
-                f"There are no images or TFRecords in {place}. {describe_contents(holder)}"
+                f"There are no images or TFRecords in {location}. {describe_contents(holder)}"
             )
         if labels:
-            given = self._given(f"{key}_labels", labels, self._others)
-            for folder in [
-                *given.folders,
-                *(f for f, n in given.lists if n == devkit.GROUND_TRUTH),
-            ]:
-                if kit := devkit.find_devkit(folder):
-                    return devkit.read_devkit(kit, folders)
-            return self._from_list(role, given.lists + given.shards, folders)
-        if place.borrowed:
-            lists = self._lists_for(role)
-            if shared := self._choices.train_labels:
-                lists = [*self._given("train_labels", shared, self._others).lists, *lists]
-            named = [file for file in lists if role_of(file[1]) != TRAIN]
-            if not named:
-                raise NoSamples(f"No list names a {role} split.")
-            return self._from_list(role, named, folders)
-        return self._recognise(role, place, folders)
+            return self._from_given(role, labels, location, folders)
+        if location.borrowed:
+            return self._picked(role, location, folders)
+        if suffix := sidecars.label_suffix(folders, self.keys):
+            return sidecars.read_sidecars(folders, suffix, self.keys)
+        classes = find_classes(location)
+        if (samples := self._from_lists(role, location, folders, classes)) is not None:
+            return samples
+        if (samples := self._from_devkit(location, folders, classes)) is not None:
+            return samples
+        return self._from_folders(role, location, classes)
 
-    def _recognise(self, role: str, place: SplitLocation, folders: list[Folder]) -> Samples:
-        key = "train" if role == TRAIN else "val"
-        if suffix := sidecars.label_suffix(folders, self._choices):
-            return sidecars.read_sidecars(folders, suffix, self._choices)
-        lists, classes = self._lists_for(role), _classes(place)
-        if lists and (role not in self._places or len(classes) < 2 or not self._is_own(place)):
+    def _from_given(
+        self, role: str, labels: str, location: SplitLocation, folders: list[Folder]
+    ) -> Samples:
+        given = self._given("train_labels" if role == TRAIN else "val_labels", labels, self._others)
+        for folder in [*given.folders, *(f for f, n in given.lists if n == devkit.GROUND_TRUTH)]:
+            if kit := devkit.find_devkit(folder):
+                return devkit.read_devkit(kit, folders)
+        if given.absent:
+            raise NodestageError(f"{labels} names {given.absent[0]}, which is absent. Add it.")
+        files = given.lists + given.shards
+        return self._listed(self.lists.read(role, files, folders, given=True), location)
+
+    def _picked(self, role: str, location: SplitLocation, folders: list[Folder]) -> Samples:
+        """A split without a folder: what its list picks, or its rows of training's list."""
+        keys, groups = self.keys, self.lists.candidates(role, flat=False)
+        named = [group for group in groups if role_of(group[0][1]) and not self._by_rows]
+        if given := keys.train_labels or keys.train_path:
+            shared = [self._given("train_labels", given, self._others).lists]
+        else:
+            shared = self.lists.candidates(TRAIN, flat=True)
+        errors: list[NodestageError] = []
+        for group in filter(None, named + shared):
             try:
-                return self._from_list(role, lists, folders)
-            except (NoSamples, Unlabelled):
-                if len(classes) < 2 or any(role_of(name) for _, name in lists):
+                return self._listed(self.lists.read(role, group, folders), location)
+            except NodestageError as error:
+                if group in named and not isinstance(error, NoSamples | Unlabelled):
                     raise
-        first = next(folder.images[0] for folder in folders if folder.images)
-        if devkit.IMAGE.fullmatch(first) and not self._is_sorted(classes):
-            for root in (self._root, *self._others):
-                if kit := devkit.find_devkit(root):
-                    return devkit.read_devkit(kit, folders)
-            raise Unlabelled(
-                f"{place} has ILSVRC2012's validation images, whose labels are in "
-                "ILSVRC2012_devkit_t12.tar.gz. Put that beside them, or add it under `datasets`; "
-                "under `placement: partition`, name it in `everywhere`."
-            )
+                errors += [error] * (group in named or self._has_training_list)
+        raise errors[0] if errors else NoSamples(f"No list names a {role} split.")
+
+    def _from_lists(
+        self, role: str, location: SplitLocation, folders: list[Folder], classes: Classes
+    ) -> Samples | None:
+        """The samples by a label file that the job does not name, unless the folders go first."""
+        flat = len(classes) < 2
+        own = role in self.locations and self._is_own(location) and not self._by_rows
+        errors: list[NodestageError] = []
+        for group in self.lists.candidates(role, flat):
+            # Hugging Face's `metadata` files label a split whatever folders it has.
+            group = [file for file in group if flat or not own or _is_metadata(file)]
+            if not group:
+                continue
+            usual = flat or (not own and _is_plain_list(group[0]))
+            try:
+                listed = self.lists.read(role, group, folders)
+            except NodestageError as error:
+                if classes and not group[0][1].lower().endswith(TEXT_SUFFIXES) and own:
+                    continue  # any JSON may lie here; the audit reports one that names images
+                if usual and not isinstance(error, NoSamples | Unlabelled):
+                    raise
+                errors += [error] * (usual and (flat or bool(role_of(group[0][1]))))
+                continue
+            if usual or self._beats_folders(listed, classes):
+                return self._listed(listed, location)
+        if errors and (
+            not classes or len(classes) > 1 or any(map(_is_plain_list, self.lists.files))
+        ):
+            raise errors[0]
+        return None
+
+    def _beats_folders(self, listed: ListedSamples, classes: Classes) -> bool:
+        """Whether a file clearly is the label file, and says more than the class folders do."""
+        file = listed.file
+        if not (
+            listed.has_splits or role_of(file[1]) or (_is_metadata(file) and listed.has_label_title)
+        ):
+            return False
+        by_folders = read_class_folders(self.tree, classes, self.keys)
+        return bool(by_folders.doubts) or not by_folders.groups_alike(listed.samples)
+
+    def _listed(self, listed: ListedSamples, location: SplitLocation) -> Samples:
+        """A list's samples. If it has no labels, `class_from` says which folder gives them."""
+        samples = listed.samples
+        if listed.labelled_by_paths and self.keys.class_from:
+            every = read_class_folders(self.tree, find_classes(location), self.keys)
+            codes = np.full(self.tree.file_count, len(every.codes), np.uint32)
+            codes[every.images] = every.labels
+            if len(stray := samples.images[codes[samples.images] == len(every.codes)]):
+                raise Unlabelled(
+                    f"{samples.layout} has no labels, and {self.tree.path_of(int(stray[0]))} lies "
+                    "in no class folder. Add each file's label after it."
+                )
+            samples.codes = every.codes
+            samples.replace(samples.images, codes[samples.images])
+        return samples
+
+    def _from_devkit(
+        self, location: SplitLocation, folders: list[Folder], classes: Classes
+    ) -> Samples | None:
+        first = next(name for folder in folders for name in folder.image_names())
+        if not devkit.IMAGE.fullmatch(first) or self._is_sorted(classes):
+            return None
+        for root in (self.tree.root, *self._others):
+            if kit := devkit.find_devkit(root):
+                return devkit.read_devkit(kit, folders)
+        raise Unlabelled(
+            f"{location} has ILSVRC2012's validation images, whose labels are in "
+            "ILSVRC2012_devkit_t12.tar.gz. Put that beside them, or add it under `datasets`; "
+            "under `placement: partition`, name it in `everywhere`."
+        )
+
+    def _from_folders(self, role: str, location: SplitLocation, classes: Classes) -> Samples:
+        key = "train" if role == TRAIN else "val"
         if not classes:
             other = "choose the split with `train.train_path`"
             other = other if role == TRAIN else "set `train.val_path: none`"
             raise Unlabelled(
-                f"{place} has no class folders, label file or .cls files. Sort its images into a "
-                f"folder for each class, name a label file in `train.{key}_labels`, set "
-                f"`train.label_key`, or {other}."
+                f"{location} has no class folders, label file or .cls files. Sort its images into "
+                f"a folder for each class, name a label file in `train.{key}_labels`, set "
+                f"`train.label_key`, or {other}.{self._unread_label_file()}"
             )
-        if named := [folder.path + name for folder, name in lists if role_of(name)]:
+        groups = self.lists.candidates(role, flat=False)
+        if named := [folder.path + name for g in groups[:1] for folder, name in g if role_of(name)]:
             self.notes.append(
-                f"{place} is labelled by its folders; to use {named[0]}, set `train.{key}_labels`"
+                f"{location} is labelled by its folders; to use {named[0]}, set "
+                f"`train.{key}_labels`"
             )
-        return _from_folders(classes)
+        return read_class_folders(self.tree, classes, self.keys)
 
-    def _has_class_folders(self, place: SplitLocation, shards: list[File]) -> bool:
-        """Records that were left among a split's class folders do not take their place."""
-        if place.shards or len(place.folders) > 1 or not self._is_own(place):
+    def _unread_label_file(self) -> str:
+        found = next(unread_label_files(self.tree.root), None)
+        return f" If the labels are in {found}, save them as a CSV." if found else ""
+
+    def _has_class_folders(self, location: SplitLocation, shards: list[File]) -> bool:
+        """Whether a split has class folders, among which these records were only left."""
+        if location.shards or len(location.folders) > 1 or not self._is_own(location):
             return False
-        classes = (folder for folder in place.folders[0].folders.values() if not folder.is_tar)
+        classes = (folder for folder in location.folders[0].folders.values() if not folder.is_tar)
         if sum(any(inner.images for inner in folder.walk()) for folder in classes) < 2:
             return False
         folder, name = shards[0]
-        self.notes.append(f"{place} has class folders, so {folder.path}{name} is not read")
+        self.notes.append(f"{location} has class folders, so {folder.path}{name} is not read")
         return True
 
     def _is_sorted(self, classes: Collection[str]) -> bool:
         """Whether these folders are classes, and not one wrapper around a flat split."""
-        train = self._places.get(TRAIN)
-        known = _classes(train) if train and len(classes) == 1 else {}
+        train = self.locations.get(TRAIN)
+        known = find_classes(train) if train and len(classes) == 1 else {}
         return len(classes) > 1 or any(c in known or re.fullmatch(r"n\d{8}", c) for c in classes)
 
-    def _is_own(self, place: SplitLocation) -> bool:
-        return any(place.paths == each.paths for each in self._places.values())
+    def _is_own(self, location: SplitLocation) -> bool:
+        return any(location.paths == each.paths for each in self.locations.values())
 
-    def _by_list(self, place: SplitLocation) -> bool:
-        return bool(self._choices.train_labels) or (
-            bool(self._lists_for(TRAIN)) and len(_classes(place)) < 2
+    def _is_flat(self, role: str) -> bool:
+        """Whether a split's folder has a label file in place of class folders."""
+        return (
+            bool(self.lists.candidates(role, True)) and len(find_classes(self.locations[role])) < 2
         )
 
-    def _lists_for(self, role: str) -> list[File]:
-        """Those named for the split, or else any that may label it."""
-        alike = {role} if role in (TRAIN, "test") else set(HELD_OUT) - {"test"}
-        named = [file for file in self._lists if role_of(file[1]) in alike]
-        inside = self._places[role].paths if role in self._places else set()
-        plain = [
-            (folder, name)
-            for folder, name in self._lists
-            if not role_of(name)
-            and role_of(folder.name) in (None, *alike)
-            and (not name.endswith(".txt") or re.search("label|annot|list", name.lower()))
-        ]
-        return named or [file for file in plain if file[0].path in inside] or plain
 
-    def _shared_list(self, role: str) -> bool:
-        """Whether one list may hold this split too, in a column that says which is which."""
-        lists = self._choices.train_labels or self._lists_for(TRAIN)
-        return role in ("val", "test") and bool(lists)
-
-    def _from_list(self, role: str, lists: list[File], folders: list[Folder]) -> Samples:
-        key = "train" if role == TRAIN else "val"
-        hint = f"`train.{key}_path` to the images' folder, and `train.{key}_labels` to the list"
-        found, errors = [], list[NodestageError]()
-        for folder, name in lists:
-            try:
-                found.append(
-                    self._one_list(role, Listed(folder, name, folders, self._choices), hint)
-                )
-            except NodestageError as error:
-                errors.append(error)
-        if not found:
-            errors.sort(key=lambda error: isinstance(error, NoSamples | Unlabelled))
-            raise errors[0] if errors else NodestageError(f"That is not a file. Set {hint}.")
-        labelled = [each for each in found if len({row[-1] for row in each.rows}) > 1] or found
-        if any(each.rows != labelled[0].rows for each in labelled):
-            raise NodestageError(
-                f"Both {labelled[0].layout} and {labelled[-1].layout} label these images. "
-                f"Choose one with `train.{key}_labels`."
-            )
-        return labelled[0]
-
-    def _one_list(self, role: str, listed: Listed, hint: str) -> Samples:
-        rows, choices = listed.rows, self._choices
-        if any(row.split and role_of(row.split) for row in rows):
-            alike = {role} if role in (TRAIN, "test") else set(HELD_OUT) - {"test"}
-            if role == TRAIN and (odd := [row for row in rows if not role_of(row.split or "")]):
-                self.notes.append(
-                    f"{len(odd):,} row(s) of {listed.path} are in no split and are not used; "
-                    f"line {odd[0].line} has {odd[0].split!r}"
-                )
-            rows = [row for row in rows if role_of(row.split or "") in alike]
-            if not rows:
-                raise NoSamples(f"{listed.path} has no rows for the {role} split.")
-        elif not role_of(listed.path.rpartition("/")[2]):
-            given = choices.val_path or choices.val_labels
-            if role not in (TRAIN, "all", *self._places) and not given:
-                raise NoSamples(f"{listed.path} does not say which rows are for validation.")
-            if len(self._places) > 1:  # one list for the folders of all splits
-                rows = listed.present(rows, role)
-                if role in self._places and role != TRAIN and not choices.val_labels:
-                    self._refuse_namesakes(listed, rows, self._places[role])
-        return listed.samples(rows, hint)
-
-    def _refuse_namesakes(self, listed: Listed, rows: list[Row], place: SplitLocation) -> None:
-        """train/1.png's label says nothing of test/1.png."""
-        train = self._places.get(TRAIN)
-        if not train or listed.path.startswith(tuple(place.paths)) or not self._by_list(train):
-            return
-        shared = listed.path in {folder.path + name for folder, name in self._lists_for(TRAIN)}
-        if shared and (row := namesake(rows, _walk(train))):
-            raise Unlabelled(
-                f"{row.file} on line {row.line} of {listed.path} is in both {train} and "
-                f"{place}. Name a list for the latter in `train.val_labels`, or set "
-                "`train.val_path: none`."
-            )
+def _is_metadata(file: File) -> bool:
+    return file[1].lower().startswith("metadata.")
 
 
-def _walk(place: SplitLocation) -> list[Folder]:
-    chosen: dict[Folder, set[str]] = {}
-    for folder, name in place.images:
-        chosen.setdefault(folder, set()).add(name)
-    parts = [
-        folder.without({folder.path + name for name in folder.images if name not in names})
-        for folder, names in chosen.items()
-    ]
-    return [inner for folder in place.folders for inner in folder.walk()] + parts
-
-
-def _classes(place: SplitLocation) -> dict[str, list[Folder]]:
-    """By name, the folders that hold each class, at any depth."""
-    classes: dict[str, list[Folder]] = {}
-    for top in place.folders:
-        # A pattern such as `train/n*` names the classes themselves.
-        is_class = len(place.folders) > 1 and top.images and not _is_shard(top)
-        for folder in [top] if is_class and not role_of(top.name) else _class_folders(top):
-            classes.setdefault(folder.name, []).extend(_within_class(folder))
-    for folder in _walk(SplitLocation(images=place.images)):
-        classes.setdefault(folder.name, []).append(folder)
-    return classes
-
-
-def _within_class(folder: Folder) -> Iterator[Folder]:
-    """A tar beside loose images is the one that they came out of."""
-    yield folder
-    for _, inner in sorted(folder.folders.items()):
-        if not (inner.is_tar and folder.images):
-            yield from _within_class(inner)
-
-
-def _is_shard(folder: Folder) -> bool:
-    """A tar is a class, as in ILSVRC2012, unless it is numbered or has classes of its own."""
-    if not folder.is_tar:
-        return False
-    inner = {name for name, each in folder.folders.items() if each.has_samples}
-    return bool(_SHARD_NAME.fullmatch(folder.name) or inner - {folder.name, *_PLAIN_WRAPPERS})
-
-
-def _class_folders(top: Folder) -> Iterator[Folder]:
-    inner = [folder for _, folder in sorted(top.folders.items()) if not folder.is_tar]
-    inner = [folder for folder in inner if folder.has_samples]
-    if len(inner) < 2:  # beside class folders, a tar is only a leftover
-        inner += [f for _, f in sorted(top.folders.items()) if f.is_tar and f.has_samples]
-    if len(inner) == 1:
-        (only,) = inner
-        named_for_split = role_of(only.name) and role_of(only.name) == role_of(top.name)
-        deep = sum(folder.has_samples for folder in only.folders.values()) > 1
-        if only.name.lower() in _PLAIN_WRAPPERS or named_for_split or (deep and not only.images):
-            yield from _class_folders(only)
-            return
-    for folder in inner:
-        yield from _class_folders(folder) if _is_shard(folder) else [folder]
-
-
-def _from_folders(classes: dict[str, list[Folder]]) -> Samples:
-    samples = Samples("class folders", numbered=False)
-    for label in sorted(classes):
-        images = [(folder, name) for folder in classes[label] for name in folder.images]
-        for folder, name in sorted(images, key=lambda image: image[0].path + image[1]):
-            samples.add_file(folder, name, label)
-    return samples
+def _is_plain_list(file: File) -> bool:
+    return file[1].lower().endswith(TEXT_SUFFIXES) and file[1].lower() != "images.txt"

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from nodestage.errors import NodestageError
-from nodestage.protocol.codec import Json
-from nodestage.trainer.data.check import bad_images
+from nodestage.protocol.codec import decode, encode
+from nodestage.system.text import decode_utf8
+from nodestage.trainer.data import parquet, visible
+from nodestage.trainer.data.audit import Audit, Splits
+from nodestage.trainer.data.check import ImageFindings, check_images
 from nodestage.trainer.data.derived import Derived, DerivedDiskFull, OnProgress
+from nodestage.trainer.data.findings import DatasetFindings, SplitFacts, SplitFault
 from nodestage.trainer.data.index import SampleIndex, write_index
 from nodestage.trainer.data.layouts import SplitReader
+from nodestage.trainer.data.rewrite import rewritten, shrink
 from nodestage.trainer.data.samples import DataKeys, NoSamples, Samples, Unlabelled
-from nodestage.trainer.data.shrink import shrunk
 from nodestage.trainer.data.splits import TRAIN, SplitLocation
 from nodestage.trainer.data.tree import Tree
 
 # Raise it whenever a dataset would be indexed otherwise, so that cached indexes are built again.
-FORMAT = 1
+FORMAT = 2
+_FAULTS = {NoSamples: SplitFault.EMPTY, Unlabelled: SplitFault.UNLABELLED}
+_ONE_OF = re.compile(r"(.*[-_])(\d+)-of-(\d{1,6})(?!\d)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,78 +39,136 @@ class DatasetFolder:
 
 
 class LocalDataset:
-    """`facts` describes each split by role, or has its `problem`. Nodes decide on them together."""
+    """Indexes the dataset when it is created. With `training` false, it is all for validation."""
 
     def __init__(
         self,
         source: DatasetFolder,
-        choices: DataKeys,
+        keys: DataKeys,
         others: Sequence[Path],
-        pulse: OnProgress,
+        on_progress: OnProgress,
         *,
         training: bool,
     ) -> None:
         if not source.path.is_dir():
             raise NodestageError(f"{source.path} is not a folder. Give the dataset's own folder.")
-        self._source, self._choices, self._others = source, choices, others
+        self._source, self._keys, self._others = source, keys, others
         self._training = training
-        self._derived = Derived(source.path, pulse)
-        key = [FORMAT, dataclasses.asdict(choices), training, source.partitioned]
-        key.append([str(path) for path in others])
+        self._derived = Derived(source.path, on_progress)
+        key = [FORMAT, dataclasses.asdict(keys), training, source.partitioned, [*map(str, others)]]
         self._folder = self._derived.product("index", key, "indexing", self._make)
-        record = json.loads((self._folder / "splits.json").read_text())
-        self.facts: dict[str, Json] = record["splits"]
-        self.notes: list[str] = record["notes"]
+        record = json.loads((self._folder / "findings.json").read_text())
+        self.findings = decode(DatasetFindings, record)
 
     def index(self, role: str) -> SampleIndex:
         return SampleIndex(self._derived.root, self._folder / role)
 
     def missing(self, role: str) -> list[str]:
         """The files that the split's list names, and that are not here."""
-        names: list[str] = json.loads((self._folder / f"{role}.missing.json").read_text())
-        return names
+        return decode_utf8((self._folder / f"{role}.missing.txt").read_bytes()).split("\n")[:-1]
 
-    def check(self, role: str, decode_all: bool, threads: int) -> dict[int, str]:
+    def check(self, role: str, mode: str, threads: int) -> ImageFindings:
         key = [self._folder.name, role]
-        return bad_images(self.index(role), self._derived, key, decode_all, threads)
+        return check_images(self.index(role), self._derived, key, mode, threads)
 
-    def shrunk(self, role: str, side: int, threads: int) -> SampleIndex:
-        return shrunk(self.index(role), self._derived, [self._folder.name, role], side, threads)
+    def prepared(
+        self, role: str, converted: list[int], bits: int, side: int | None, threads: int
+    ) -> SampleIndex:
+        """The split's index, with those samples made visible, and then all shrunk to `side`."""
+        index, key = self.index(role), [self._folder.name, role, converted, bits]
+        rewrite = functools.partial(rewritten, derived=self._derived, threads=threads)
+        if converted:
+            convert = functools.partial(visible.convert, bits=bits)
+            index = rewrite(index, np.array(converted), convert, kind="converted", key=key)
+        if side:
+            smaller = functools.partial(shrink, side=side)
+            index = rewrite(index, np.arange(len(index)), smaller, kind="shrunk", key=[key, side])
+        return index
 
     def _make(self, folder: Path) -> list[Path]:
-        tree = Tree(self._derived)
-        others = [Tree(self._derived, path).root for path in self._others]
-        layout = SplitReader(tree.root, self._choices, others)
-        splits: dict[str, Json] = {}
+        ignore = self._keys.ignore
+        tree = Tree(self._derived, ignore=ignore)
+        if shards := parquet.find_shards(tree):
+            tree = Tree(self._derived, ignore=ignore, parquet=shards)
+        others = [Tree(self._derived, path, ignore).root for path in self._others]
+        reader = SplitReader(tree, self._keys, others)
+        splits, facts = self._read_splits(reader)
+        Audit(reader, splits).run()
+        reader.lists.forget_images()
+        for role, (location, samples) in splits.items():
+            facts[role] = _facts(location, samples, write_index(samples, folder / role))
+        findings = DatasetFindings(
+            splits=facts,
+            notes=reader.notes + [note for _, each in splits.values() for note in each.notes],
+            label_files=len(np.unique([n for _, each in splits.values() for n in each.used])),
+            left_out=list(tree.left_out.values()),
+            ignore_matched=sorted(
+                tree.ignore_matched.union(*(o.tree.ignore_matched for o in others))
+            ),
+        )
+        (folder / "findings.json").write_text(json.dumps(encode(findings)))
+        return tree.unpacked
 
-        def keep(role: str, place: SplitLocation, found: Samples | NodestageError) -> None:
-            if isinstance(found, Samples):
-                splits[role] = write_index(found, folder / role)
-            else:
-                kinds = {NoSamples: "empty", Unlabelled: "unlabelled"}
-                splits[role] = {"problem": str(found), "kind": kinds.get(type(found), "wrong")}
-            splits[role] |= {"where": str(place), "certain": place.certain}
-            splits[role] |= {"borrowed": place.borrowed}
+    def _read_splits(self, reader: SplitReader) -> tuple[Splits, dict[str, SplitFacts]]:
+        """The splits that could be read, and the problems of those that could not."""
+        splits: Splits = {}
+        problems: dict[str, SplitFacts] = {}
 
-        training = None
+        def failed(role: str, at: SplitLocation, error: NodestageError) -> None:
+            fault = _FAULTS.get(type(error), SplitFault.WRONG)
+            problems[role] = SplitFacts(str(at), at.certain, at.borrowed, str(error), fault)
+
         if self._training:
             try:
-                training = layout.training()
+                splits[TRAIN] = reader.training()
             except NoSamples as error:  # a job that only evaluates needs none
-                keep(TRAIN, SplitLocation(), error)
-        for role, place in layout.held_out(own_dataset=not self._training):
+                failed(TRAIN, SplitLocation(), error)
+        for role, location in reader.held_out(own_dataset=not self._training):
             try:
-                keep(role, place, samples := layout.validation(role, place))
-                if training:
-                    layout.keep_apart(training[1], samples)
+                splits[role] = location, reader.validation(role, location)
             except DerivedDiskFull:
                 raise
             except NodestageError as error:
-                keep(role, place, error)
+                failed(role, location, error)
+                continue
+            if TRAIN in splits:
+                reader.keep_apart(splits[TRAIN][1], splits[role][1])
             # On a share, which split is the best depends on what the other nodes have.
-            if place.certain and "count" in splits[role] and not self._source.partitioned:
+            if location.certain and not self._source.partitioned:
                 break
-        if training:
-            keep(TRAIN, *training)
-        (folder / "splits.json").write_text(json.dumps({"splits": splits, "notes": layout.notes}))
-        return tree.unpacked
+        return splits, problems
+
+
+def _facts(location: SplitLocation, samples: Samples, digest: str) -> SplitFacts:
+    return SplitFacts(
+        where=str(location),
+        certain=location.certain,
+        borrowed=location.borrowed,
+        layout=samples.layout,
+        count=len(samples),
+        labels=samples.label_counts(),
+        numbered=samples.numbered,
+        class_names=samples.class_names,
+        listed=samples.listed,
+        first_missing=decode_utf8(bytes(samples.missing[: samples.missing.find(b"\n")])) or None,
+        absent_shards=location.absent,
+        shard_gaps=_gaps(location),
+        digest=digest,
+        doubts=samples.doubts,
+    )
+
+
+def _gaps(location: SplitLocation) -> list[str]:
+    """The absent ones of shards that are named like `train-00002-of-00004`."""
+    folders = [inner for top in location.folders for inner in top.walk(open_tars=False)]
+    paths = [*location.paths, *(f.path + name for f in folders for name in f.records)]
+    present: dict[tuple[str, int, str], set[int]] = {}
+    for match in filter(None, map(_ONE_OF.match, paths + [f.path for f in folders if f.is_tar])):
+        present.setdefault((match[1], len(match[2]), match[3]), set()).add(int(match[2]))
+    return [
+        f"{start}{n:0{digits}}-of-{total}"
+        for (start, digits, total), here in present.items()
+        for first in [int(int(total) in here)]
+        for n in range(first, first + int(total))
+        if n not in here
+    ]

@@ -1,16 +1,19 @@
-"""TFRecords: the framing, and as much of `tf.train.Example` as it takes to find two features."""
+"""Reads TFRecords: the framing, and enough of `tf.train.Example` to find two features."""
 
 from __future__ import annotations
 
 import functools
 import mmap
 import struct
+from array import array
 from collections.abc import Iterator
 from typing import Any
 
 from nodestage.errors import NodestageError
+from nodestage.system.text import decode_utf8
 from nodestage.trainer.data.samples import DataKeys, Samples, Unlabelled
-from nodestage.trainer.data.tree import FileSlice, Folder, impostor
+from nodestage.trainer.data.splits import File
+from nodestage.trainer.data.tree import FileList, FileSlice, Tree, impostor
 
 _IMAGE_KEYS = ("image/encoded", "image", "image_raw", "img", "encoded", "jpeg")
 _LABEL_KEYS = ("image/class/label", "label", "class", "target", "image/label")
@@ -39,32 +42,37 @@ def _is_head(head: bytes) -> bool:
     return len(head) == _HEAD and masked_crc(head[:8]) == head[8:]
 
 
-def read_shards(shards: list[tuple[Folder, str]], choices: DataKeys) -> Samples:
-    samples = Samples("TFRecords")
+def read_shards(tree: Tree, shards: list[File], keys: DataKeys) -> Samples:
+    samples = Samples(tree, "TFRecords")
     for folder, name in shards:
-        tree, path, span = folder.tree, folder.path + name, folder.span(name)
-        if not _is_head(tree.read(span, _HEAD)):
-            span = tree.decompressed(path, span, bare_zlib=True)
-        if not span.length:
+        path, part = folder.path + name, folder.slice_of(name)
+        samples.mark_used(folder, name)
+        if not _is_head(tree.read(part, _HEAD)):
+            part = tree.decompressed(path, part, bare_zlib=True)
+        if not part.length:
             continue  # a writer with more shards than records leaves such files
-        if not _is_head(tree.read(span, _HEAD)):
-            what = impostor(tree.read(span, 64)) or "something else. Leave it out with `exclude`"
+        if not _is_head(tree.read(part, _HEAD)):
+            what = impostor(tree.read(part, 64)) or "something else. List it in `train.ignore`"
             raise NodestageError(f"{path} is not a TFRecord file: it is {what}.")
+        offsets, lengths = array("Q"), array("Q")
         with (
-            open(f"{tree.path}/{span.file}", "rb") as file,
+            open(f"{tree.path}/{part.file}", "rb") as file,
             mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
         ):
-            for number, (start, end, label) in enumerate(_examples(data, span, path, choices), 1):
-                image = FileSlice(span.file, start, end - start)
-                samples.add(f"{path}, record ", str(number), image, image.length, label)
-                tree.pulse()
+            for start, end, label in _examples(data, part, path, keys):
+                samples.add([tree.file_count + len(offsets)], label)
+                offsets.append(start)
+                lengths.append(end - start)
+                tree.advanced()
+        numbers = [str(n) for n in range(1, len(offsets) + 1)]
+        FileList(tree, f"{path}, record ", numbers, part.file, offsets, lengths)
     return samples
 
 
 def _examples(
-    data: Any, span: FileSlice, path: str, choices: DataKeys
+    data: Any, part: FileSlice, path: str, keys: DataKeys
 ) -> Iterator[tuple[int, int, str]]:
-    at, end, number = span.offset, span.offset + span.length, 1
+    at, end, number = part.offset, part.offset + part.length, 1
     while at < end:
         head, start = data[at : at + _HEAD], at + _HEAD
         stop = start + int.from_bytes(head[:8], "little")
@@ -73,7 +81,7 @@ def _examples(
                 f"{path} is damaged or cut short at record {number}. Download it again."
             )
         try:
-            yield _example(data, _features(data, start, stop), choices)
+            yield _example(data, _features(data, start, stop), keys)
         except NodestageError as error:
             raise type(error)(f"{path}, record {number}, {error}") from None
         except (ValueError, IndexError, struct.error):
@@ -84,10 +92,10 @@ def _examples(
 
 
 def _example(
-    data: Any, features: dict[str, tuple[int, int]], choices: DataKeys
+    data: Any, features: dict[str, tuple[int, int]], keys: DataKeys
 ) -> tuple[int, int, str]:
     def first_value(key: str, usual: tuple[str, ...]) -> tuple[int, int, int]:
-        given = getattr(choices, key)
+        given = getattr(keys, key)
         for name in [given] if given else usual:
             for kind, start, end in _fields(data, *features.get(name, (0, 0))):
                 for _, value_start, value_end in _fields(data, start, end):
@@ -102,7 +110,7 @@ def _example(
         raise NodestageError("holds numbers for its image. It must hold a JPEG or PNG as bytes.")
     kind, label_start, label_end = first_value("label_key", _LABEL_KEYS)
     if kind == _BYTES:
-        return start, end, data[label_start:label_end].decode(errors="replace").strip()
+        return start, end, decode_utf8(data[label_start:label_end]).strip()
     if kind == _FLOATS:
         (value,), after = struct.unpack_from("<f", data, label_start), label_start + 4
     else:
@@ -119,7 +127,7 @@ def _features(data: Any, start: int, end: int) -> dict[str, tuple[int, int]]:
         for _, entry_start, entry_end in _fields(data, map_start, map_end):
             parts = {number: (a, b) for number, a, b in _fields(data, entry_start, entry_end)}
             key_start, key_end = parts.get(1, (0, 0))
-            found[data[key_start:key_end].decode()] = parts.get(2, (0, 0))
+            found[decode_utf8(data[key_start:key_end])] = parts.get(2, (0, 0))
     return found
 
 

@@ -1,15 +1,23 @@
-"""One split's samples as a layout yields them, and what a job may say about reading them."""
+"""The table that every reader gives for a split, and the job's keys that guide the readers."""
 
 from __future__ import annotations
 
 import re
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from nodestage.errors import NodestageError
-from nodestage.trainer.data.tree import FileSlice, Folder
+import numpy as np
+from numpy.typing import NDArray
 
+from nodestage.errors import NodestageError
+from nodestage.trainer.data.tree import Folder, Tree
+
+NONE = "none"  # as `val_path` or `val_rows`
 _NUMBER = re.compile(r"[-+]?\d{1,18}([.,]\d{0,20})?([eE][-+]?\d\d?)?")
+
+Numbers = NDArray[np.uint32]
 
 
 class Unlabelled(NodestageError):
@@ -17,7 +25,7 @@ class Unlabelled(NodestageError):
 
 
 class NoSamples(NodestageError):
-    """A split has none here. On a node's share, other nodes may have some."""
+    """A split has no samples here. On a node's share, other nodes may have some."""
 
 
 @dataclass(frozen=True)
@@ -30,41 +38,72 @@ class DataKeys:
     val_labels: str | None = None
     image_key: str | None = None
     label_key: str | None = None
+    val_rows: str | None = None
+    train_rows: str | None = None
+    class_from: str | None = None
+    ignore: list[str] = field(default_factory=list)
 
 
-@dataclass
 class Samples:
-    layout: str  # such as "class folders"
-    numbered: bool = True  # whether labels that are all numbers are class numbers, and not names
-    listed: int = 0  # how many a label file names
-    missing: list[str] = field(default_factory=list)  # those of them that are not here
-    # A place is how its samples' names begin, and the file that they lie in, if any.
-    places: dict[tuple[str, str | None], int] = field(default_factory=dict)
-    rows: list[tuple[int, str, int, int, str]] = field(default_factory=list)
+    """A split's samples in order: each is a file's number in the tree, and a label."""
 
-    def add(
-        self, prefix: str, name: str, container: FileSlice | None, length: int, label: str
-    ) -> None:
-        key = (prefix, container and container.file)
-        place = self.places.setdefault(key, len(self.places))
-        self.rows.append((place, name, container.offset if container else 0, length, label))
+    def __init__(self, tree: Tree, layout: str, numbered: bool = True) -> None:
+        self.tree = tree
+        self.layout = layout  # such as "class folders", or a list's path
+        self.numbered = numbered  # whether labels that are all numbers are class numbers
+        self.class_names: list[str] = []  # of those numbers, if the data has them
+        self.codes: dict[str, int] = {}  # each label's number in `labels`
+        self.used = array("I")  # the files that were read for it, other than images
+        self.listed = 0  # how many images a label file names
+        self.missing = bytearray()  # a line for each of them that is not here
+        self.notes: list[str] = []
+        self.doubts: list[str] = []  # why this reading may be wrong, with the key that settles it
+        self._images, self._labels = array("I"), array("I")
 
-    def add_file(self, folder: Folder, name: str, label: str) -> None:
-        self.add(folder.path, name, folder.files[name], folder.span(name).length, label)
-        folder.tree.pulse()
+    def __len__(self) -> int:
+        return len(self._images)
 
-    def also_in(self, other: Samples) -> dict[int, str]:
-        """By row, the names of those that the other has too."""
-        if not self.places.keys() & other.places.keys():
-            return {}
-        own, others = list(self.places), list(other.places)
-        theirs = {(others[row[0]], row[1]) for row in other.rows}
-        names = ((own[row[0]], row[1]) for row in self.rows)
-        return {n: at[0] + name for n, (at, name) in enumerate(names) if (at, name) in theirs}
+    @property
+    def images(self) -> Numbers:
+        return np.frombuffer(self._images, np.uint32)
+
+    @property
+    def labels(self) -> Numbers:
+        return np.frombuffer(self._labels, np.uint32)
+
+    def add(self, images: Sequence[int], label: str) -> None:
+        code = self.codes.setdefault(label, len(self.codes))
+        self._images.extend(images)
+        self._labels.extend([code] * len(images))
+
+    def replace(self, images: Numbers, labels: Numbers) -> None:
+        self._images, self._labels = array("I", images.tobytes()), array("I", labels.tobytes())
+
+    def mark_used(self, folder: Folder, name: str) -> None:
+        if folder.tree is self.tree and (number := folder.files.number_of(name)) is not None:
+            self.used.append(number)
+
+    def label_counts(self) -> dict[str, int]:
+        """How many samples each label has, in the labels' sorted order."""
+        counts = np.bincount(self.labels, minlength=len(self.codes)).tolist()
+        return {label: counts[code] for label, code in sorted(self.codes.items()) if counts[code]}
+
+    def groups_alike(self, other: Samples) -> bool:
+        """Whether both have the same images in the same classes, whatever those are called."""
+        own, theirs = np.argsort(self.images), np.argsort(other.images)
+        if not np.array_equal(self.images[own], other.images[theirs]):
+            return False
+        pairs = np.unique(
+            self.labels[own].astype(np.uint64) << np.uint64(32) | other.labels[theirs]
+        )
+        return len(pairs) == len(self.label_counts()) == len(other.label_counts())
 
 
 def whole_number(label: str) -> int | None:
-    """pandas writes 3 as `3.0`, and NumPy as `3.000e+00`. But `3e5` may well be a name."""
+    """The label as an integer: pandas writes 3 as `3.0`, and NumPy as `3.000e+00`.
+
+    `3e5` is left alone, as it may well be a name.
+    """
     match = _NUMBER.fullmatch(label)
     if not match or (match[2] and not match[1]):
         return None

@@ -9,7 +9,10 @@ from nodestage.protocol.command import Command
 from nodestage.protocol.job import PreCheck, Program, Requirements
 from nodestage.protocol.timing import Timing
 
-_KEYS_THAT_CHOOSE_SAMPLES = ("train_path", "train_labels", "image_key", "label_key", "label_offset")
+_KEYS_THAT_CHOOSE_SAMPLES = (
+    *("train_path", "train_labels", "image_key", "label_key", "label_offset"),
+    *("train_rows", "val_rows", "class_from", "ignore"),
+)
 _TRAINER_REQUIREMENTS = Requirements(
     needed_by="the built-in trainer",
     modules={"torch": "torch", "torchvision": "torchvision", "nvidia.dali": "DALI"},

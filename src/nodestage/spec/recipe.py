@@ -7,10 +7,12 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from nodestage.protocol.codec import Json
-from nodestage.spec.values import Block, Name, Positive
+from nodestage.spec.values import Block, Name, Patterns, Positive
 
 Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+# The recipe is part of a job's digest, which must not change for a job that sets none of these.
+_ONLY_IF_SET = ("val_rows", "train_rows", "class_from", "ignore")
 
 
 class RecipeKeys(Block):
@@ -32,7 +34,18 @@ class RecipeKeys(Block):
     image_key: Name | None = None
     """Where a sample has its image: a TFRecord feature, a WebDataset suffix or a column."""
     label_key: Name | None = None
-    """The same for its label. `json:NAME` is a field of a WebDataset sample's JSON."""
+    """The same for its label. `json:NAME` is a field of a WebDataset sample's JSON, and `2-` is
+    all from a list's second column on."""
+    val_rows: Name | None = None
+    """`COLUMN=VALUE`: validate on those rows of the label file. Commas part several values.
+    `none` reads no column as a split. Default: by a column that names the splits."""
+    train_rows: Name | None = None
+    """With `val_rows`, the rows to train on, by the same column. Default: all others."""
+    class_from: Literal["top", "last", "path"] | None = None
+    """Where class folders have folders below them, what names the class: the top folder, the last
+    one, or the whole path."""
+    ignore: Patterns = []
+    """Files and folders in the datasets that the trainer must not see: names, paths or patterns."""
     label_offset: Count = 0
     """Taken off labels that are numbers: 1 if they count from 1."""
     num_classes: Positive | None = None
@@ -97,6 +110,7 @@ def resolve_recipe(recipe: RecipeKeys, datasets: list[str]) -> Json:
         "warmup_epochs": min(recipe.epochs / 20, 5.0),
     }
     given = {key: getattr(recipe, key) for key in RecipeKeys.model_fields}
+    given = {key: value for key, value in given.items() if value or key not in _ONLY_IF_SET}
     given |= {"val_path": "none"} if validates_nothing(recipe) else {}
     return {key: defaults.get(key) if value is None else value for key, value in given.items()}
 

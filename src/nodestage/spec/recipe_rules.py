@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from nodestage.spec.problems import Problem, nearest
@@ -22,6 +23,21 @@ def broken_recipe_rules(
         path = getattr(recipe, key) or ""
         if path.startswith(("/", "~")) or "://" in path or ".." in path.split("/"):
             yield ("train", key), "this is a path within the dataset; write it from there"
+    for pattern in recipe.ignore:
+        if pattern.startswith(("/", "~")) or "://" in pattern or ".." in pattern.split("/"):
+            yield ("train", "ignore"), f"{pattern} must be within the dataset; write it from there"
+    if recipe.val_rows not in (None, "none"):
+        if not re.fullmatch(r"[^=]+=.+", str(recipe.val_rows)):
+            yield ("train", "val_rows"), "write a column and its value, as in fold=0; or none"
+        elif recipe.val_dataset or recipe.val_labels:
+            yield ("train", "val_rows"), "validation has its own labels; remove one of the two"
+    if recipe.train_rows:
+        column, _, values = recipe.train_rows.partition("=")
+        if not values or not (recipe.val_rows or "").startswith(f"{column}="):
+            yield (
+                ("train", "train_rows"),
+                "write the column of `val_rows` and a value, as in fold=1",
+            )
     for key in ("val_dataset", "val_labels"):
         if getattr(recipe, key) and validates_nothing(recipe):
             yield ("train", key), "`val_path: none` turns validation off; remove one of the two"

@@ -15,6 +15,11 @@ def decode_unicode(data: bytes) -> str:
     return data.decode(json.detect_encoding(data))
 
 
+def decode_utf8(data: bytes) -> str:
+    """Decode a value whose format fixes it as UTF-8. Bytes that are not become U+FFFD."""
+    return data.decode(errors="replace")
+
+
 def decode_text(data: bytes) -> str:
     """Decode any form of Unicode, or else Windows-1252, which Excel and Notepad save."""
     try:

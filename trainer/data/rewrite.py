@@ -1,45 +1,49 @@
-"""Scaling training images down once, into one file in the cache, so that they decode faster."""
+"""Rewrites images once, into one file in the cache: smaller, or so that they are visible."""
 
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 from nodestage.trainer.data.derived import Derived
-from nodestage.trainer.data.index import SampleIndex
+from nodestage.trainer.data.index import Ints, SampleIndex
 
-_ACTIVITY = "shrinking images"
 _QUALITY = 90
 _AT_ONCE = 256
 
 
-def shrunk(
-    index: SampleIndex, derived: Derived, key: object, side: int, threads: int
+def rewritten(
+    index: SampleIndex,
+    samples: Ints,
+    change: Callable[[bytes], bytes],
+    *,
+    derived: Derived,
+    kind: str,
+    key: object,
+    threads: int,
 ) -> SampleIndex:
-    """The same samples, with no shorter side over `side`."""
+    """The index, with those samples' images changed. `kind` is shrunk or converted."""
+    activity = "shrinking images" if kind == "shrunk" else "converting images"
 
     def make(folder: Path) -> None:
-        lengths = [0]
+        lengths: list[int] = []
         with (folder / "images").open("wb") as pack, ThreadPoolExecutor(threads) as pool:
-            for first in range(0, len(index), _AT_ONCE):
-                samples = range(first, min(first + _AT_ONCE, len(index)))
-                for image in pool.map(lambda s: shrink(index.read(s), side), samples):
-                    lengths.append(pack.write(image))
+            for first in range(0, len(samples), _AT_ONCE):
+                batch = samples[first : first + _AT_ONCE].tolist()
+                lengths += map(pack.write, pool.map(lambda s: change(index.read(s)), batch))
                 # The first classes may be unlike the rest, so only half of the guess must fit.
-                to_come = pack.tell() / samples.stop * (len(index) - samples.stop)
-                derived.require_room(to_come / 2, "`train.shrink`")
-                derived.pulse(_ACTIVITY)
-        np.save(folder / "ends.npy", np.cumsum(lengths))
+                to_come = pack.tell() / len(lengths) * (len(samples) - len(lengths))
+                derived.require_room(to_come / 2, activity.capitalize())
+                derived.advanced(activity)
+        index.write_moved(folder / "images", samples, lengths)
 
-    folder = derived.product("shrunk", [key, side, _QUALITY], _ACTIVITY, make)
-    return index.read_from(folder / "images", np.asarray(np.load(folder / "ends.npy", "r")))
+    return index.moved(derived.product(kind, key, activity, make) / "images")
 
 
 def shrink(encoded: bytes, side: int) -> bytes:
-    """What is small enough, or is not 8-bit, or cannot be read here, stays as it is."""
+    """The image as a JPEG with that shorter side, unless it is smaller, not 8-bit or unreadable."""
     from PIL import Image, ImageOps  # comes with torchvision
 
     try:

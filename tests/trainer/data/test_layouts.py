@@ -18,7 +18,7 @@ from nodestage.node.archives.tar_index import index_tar
 from nodestage.trainer.data.devkit import read_matlab
 from support import write_tree
 from support.data import tar_bytes
-from support.layouts import Listener, contents, devkit, marked, opened, tfrecord
+from support.layouts import Listener, contents, devkit, marked, opened, tfrecord, under
 
 A, B, C, V = map(marked, "abcv")
 TRAIN = [("a", "cat"), ("b", "cat"), ("c", "dog")]
@@ -29,10 +29,6 @@ PAIRS = {**FLAT, "1.cls": b"cat", "2.cls": b"cat\n", "3.cls": b"dog"}
 VAL_PAIR = {"9.jpg": V, "9.cls": b"dog"}
 RECORDS = [(A, b"cat"), (B, b"cat"), (C, b"dog")]
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
-
-
-def under(folder, files):
-    return {f"{folder}/{path}": content for path, content in files.items()}
 
 
 LITTER = dict.fromkeys(
@@ -219,7 +215,7 @@ def test_the_job_can_say_where_things_are(tmp_path, files, keys):
         ({**under("train", FLAT), "test/1.jpg": V, "labels.csv": b"1,cat\n2,cat\n3,dog"}, {}),
         ({**under("train", CLASSES), "test/images/1.png": A, "test/2.png": A}, {}),
         ({**under("train", CLASSES), "test/unknown/1.png": A, "val_images/1.png": A}, {}),
-        ({**under("train", CLASSES), "val.txt": b"train/cat/1.jpg cat"}, {}),
+        ({**under("train", CLASSES), "val.txt": b"train/cat/1.jpg cat"}, {"ignore": ["val.txt"]}),
         (
             {"train.tfrec": tfrecord(RECORDS), "test.tfrec": tfrecord([(V, b"7")], label_key="id")},
             {},
@@ -399,7 +395,7 @@ def test_tar_members_are_where_tarfile_finds_them(tmp_path_factory, files, form)
             tar.addfile(link)
     path = tmp_path_factory.getbasetemp() / "members.tar"
     path.write_bytes(whole := packed.getvalue() + tar_bytes({"second": b"2"}))
-    found = index_tar(str(path), 0, len(whole), "it", lambda: None)
+    found = dict(index_tar(str(path), 0, len(whole), "it", lambda: None))
     expected = {**files, **under("link", files), "second": b"2"}
     assert {name: whole[at : at + size] for name, (at, size) in found.items()} == expected
 
