@@ -7,6 +7,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -24,6 +25,7 @@ from nodestage.trainer.optimizer import build_optimizer, learning_rate
 from nodestage.trainer.preprocessing import Preprocessing, Tuning
 from nodestage.trainer.recipe import RankEnv, Recipe, threads_for_rank
 from nodestage.trainer.saver import Saver
+from nodestage.trainer.sheet import write_sheet
 from nodestage.trainer.state import (
     TrainerState,
     files_of,
@@ -54,7 +56,7 @@ class Trainer:
         self._notes: list[str] = []
         status.advanced("loading the model")
         saved = read_state(env.resume) if env.resume else None
-        preprocessing = _preprocessing(recipe, saved)
+        self._preprocessing = preprocessing = _preprocessing(recipe, saved)
         self._model = self._build_model(preprocessing.size, collective)
         self._optimizer = build_optimizer(self._model, recipe)
         self._feed = self._build_feed(preprocessing)
@@ -230,6 +232,8 @@ class Trainer:
         """Start DALI and compile, outside the steps' times. Return the source of batches."""
         loader = self._feed.training(self._state.step)
         waiting = [loader.take()]
+        if self._env.position.rank == 0 and self._recipe.logs:
+            write_sheet(Path(self._recipe.logs), waiting[0], self._data, self._preprocessing)
         if self._recipe.compile:
             with self._status.advancing("compiling"):
                 self._learner.dry_run(waiting[0])

@@ -18,6 +18,7 @@ def test_the_demo_learns_with_no_server_set_and_behind_a_proxy(project, web):
     assert result["training"]["val_top1"] >= 0.7
     assert [(node["name"], node["ranks"]) for node in result["nodes"]] == [("a", 2), ("b", 1)]
     assert len(list(project.folder.glob("output/checkpoints/*/step-*"))) == 2
+    assert (project.folder / "output/report.html").read_text().count("<figcaption>") > 8
     assert project.leftovers() == []
 
 

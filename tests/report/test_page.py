@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 
 from nodestage.control.plan import plan_training
 from nodestage.errors import AttemptFailed
+from nodestage.protocol.data_summary import SampleSheet, SheetSample
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.events import StagingProgress
 from nodestage.protocol.history import (
@@ -131,6 +132,15 @@ def test_users_text_stays_text_and_secrets_stay_out(project):
         assert not parsed.attributes & {"src", "href", "onerror"}
     assert "source: https://127.0.0.1/x.tar" in page.render(record)
     assert "nan" not in ElementTree.tostring(ElementTree.fromstring(charts.curves(record))).decode()
+
+
+def test_the_sheet_shows_each_label_as_text(project):
+    record = record_of(project)
+    sheet = SampleSheet(1, [MARKUP], [SheetSample(MARKUP, f"label {MARKUP}", f"AAAA{MARKUP}")])
+    record.history = dataclasses.replace(record.history, sheet=sheet)
+    parsed = Parsed(shown := page.render(record))
+    assert shown.count('<img src="data:image/png;base64,AAAA') == shown.count("<img") == 1
+    assert f"label {MARKUP}" in parsed.text and "onerror" not in parsed.attributes
 
 
 def test_progress_is_the_mean_over_the_nodes(project):

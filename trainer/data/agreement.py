@@ -11,9 +11,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nodestage.errors import NodestageError
-from nodestage.protocol.data_summary import DataSummary, LeftOutFiles, SplitSummary
+from nodestage.protocol.data_summary import (
+    DatasetFindings,
+    DataSummary,
+    LeftOutFiles,
+    NodeFindings,
+    SplitFacts,
+    SplitFault,
+    SplitSummary,
+)
 from nodestage.trainer.data.classes import ClassMap
-from nodestage.trainer.data.findings import DatasetFindings, NodeFindings, SplitFacts, SplitFault
 from nodestage.trainer.data.local import DatasetFolder
 from nodestage.trainer.data.samples import DataKeys, whole_number
 from nodestage.trainer.data.splits import HELD_OUT, TRAIN

@@ -10,12 +10,11 @@ from typing import Any, TypeVar
 
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import digest
-from nodestage.protocol.data_summary import DataSummary
+from nodestage.protocol.data_summary import DataSummary, NodeFindings, NodeSummary, UnusableImages
 from nodestage.trainer.data.agreement import DataRequest as DataRequest
 from nodestage.trainer.data.agreement import SharedSplit, agree
 from nodestage.trainer.data.check import ImageFindings
 from nodestage.trainer.data.classes import ClassMap
-from nodestage.trainer.data.findings import NodeFindings
 from nodestage.trainer.data.index import SampleIndex
 from nodestage.trainer.data.local import LocalDataset
 from nodestage.trainer.data.samples import NONE
@@ -23,6 +22,7 @@ from nodestage.trainer.data.splits import TRAIN
 from nodestage.trainer.data.visible import FULL_BITS
 
 T = TypeVar("T")
+_ABSENT = "{} is not in the dataset"
 _MOST_NAMED = 20  # in an error, of which only the last lines are shown
 
 
@@ -67,6 +67,7 @@ class LocalData:
     """This node's datasets for training and for validation, which may be one, indexed."""
 
     def __init__(self, request: DataRequest, on_progress: Callable[[str], None]) -> None:
+        self._request = request
         keys, others, val = request.choices, request.others, request.val
         if val is None:
             self.train = LocalDataset(request.train, keys, others, on_progress, training=True)
@@ -81,6 +82,23 @@ class LocalData:
             val, apart, [*others, request.train.path], on_progress, training=False
         )
         self.findings = NodeFindings(self.train.findings, self.val.findings)
+
+    def summarize(self, nodes: list[NodeFindings], first: bool) -> NodeSummary:
+        """What `open_data` would find. Only the `first` node counts what all nodes have alike."""
+        agreed, unusable = agree(self._request, nodes), UnusableImages()
+        used = [(s, d) for s, d in ((agreed.train, self.train), (agreed.val, self.val)) if s]
+        for shared, local in used[-1:] if self._request.evaluate_only else used:
+            bad = _LocalSplit(shared, local, self._request, Collective()).check_own()
+            if first or shared.partitioned:
+                unusable.count += len(bad)
+                unusable.examples += bad[:_MOST_NAMED]
+            if first and shared.absent_count > 0:
+                unusable.count += shared.absent_count
+                # A share's list also names the files that the other nodes have.
+                names = [f"a file that {shared.layout} names"]
+                names = names if shared.partitioned else local.missing(shared.role)
+                unusable.examples += map(_ABSENT.format, names[:_MOST_NAMED])
+        return NodeSummary(agreed.summary, unusable)
 
 
 def open_data(request: DataRequest, collective: Collective) -> Data:
@@ -152,19 +170,21 @@ class _LocalSplit:
     def _of_all(self, own: T) -> list[T]:
         return self._collective.gather(own) if self._shared.partitioned else [own]
 
+    def check_own(self) -> list[str]:
+        """Check this node's images, and return a line for each that is bad."""
+        if not (self._own and self._own.count):
+            return []
+        request, index = self._request, self._local.index(self._role)
+        self._images = self._local.check(self._role, request.check_images, request.threads)
+        return [f"{index.name(sample)} is {what}" for sample, what in self._images.bad]
+
     def check(self) -> list[str]:
         """Check the images. Returns a line for each sample that cannot be used, on any node."""
-
-        def check_own() -> list[str]:
-            if not (self._own and self._own.count):
-                return []
-            request, index = self._request, self._local.index(self._role)
-            self._images = self._local.check(self._role, request.check_images, request.threads)
-            return [f"{index.name(sample)} is {what}" for sample, what in self._images.bad]
-
-        lines = [line for each in self._of_all(self._collective.work(check_own)) for line in each]
+        lines = [
+            line for each in self._of_all(self._collective.work(self.check_own)) for line in each
+        ]
         self.depths = sum(self._of_all(Counter(bits for _, bits in self._images.deep)), Counter())
-        return lines + [f"{name} is not in the dataset" for name in self._missing()]
+        return [*lines, *map(_ABSENT.format, self._missing())]
 
     def _missing(self) -> list[str]:
         if self._shared.absent_count <= 0:

@@ -13,12 +13,12 @@ import numpy as np
 
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import decode, encode
+from nodestage.protocol.data_summary import DatasetFindings, SplitFacts, SplitFault
 from nodestage.system.text import decode_utf8
 from nodestage.trainer.data import parquet, visible
 from nodestage.trainer.data.audit import Audit, Splits
 from nodestage.trainer.data.check import ImageFindings, check_images
 from nodestage.trainer.data.derived import Derived, DerivedDiskFull, OnProgress
-from nodestage.trainer.data.findings import DatasetFindings, SplitFacts, SplitFault
 from nodestage.trainer.data.index import SampleIndex, write_index
 from nodestage.trainer.data.layouts import SplitReader
 from nodestage.trainer.data.rewrite import rewritten, shrink

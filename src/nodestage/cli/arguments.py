@@ -44,6 +44,7 @@ def _add_running(commands: Any) -> None:
             "--fresh", action="store_true", help="start over, keeping the earlier results aside"
         )
     _add(commands, "stage", "fill the nodes' caches, without training")
+    _add(commands, "data", "show the classes and splits that the trainer finds, using no GPU")
     _add(commands, "plan", "print what would be submitted, and change nothing")
     doctor = _add(commands, "doctor", "check every node, and say what would go wrong")
     doctor.add_argument("--quick", action="store_true", help="leave out the all-reduce")

@@ -11,6 +11,7 @@ from nodestage.cli import bench as bench_command
 from nodestage.cli import text
 from nodestage.cli.arguments import build_parser
 from nodestage.cli.cache import cache as cache
+from nodestage.cli.data import data as data
 from nodestage.cli.init import init as init
 from nodestage.cli.jobs import allocated, read_job
 from nodestage.cli.monitoring import cancel as cancel

@@ -162,7 +162,7 @@ def _code(job: Job, train: Train, layout: ClusterLayout) -> Code | None:
 
 def _training(job: Job, train: Train, layout: ClusterLayout) -> Training:
     if train.command is None:
-        recipe = _recipe(job, train)
+        recipe = recipe_of(job, train)
         program, grace_s = trainer_program(recipe, job.cluster.timing), 120.0
     else:
         recipe, program, grace_s = None, script_program(train.command), 10.0
@@ -183,7 +183,8 @@ def _training(job: Job, train: Train, layout: ClusterLayout) -> Training:
     )
 
 
-def _recipe(job: Job, train: Train) -> Json:
+def recipe_of(job: Job, train: Train) -> Json:
+    """Return what the built-in trainer is told of the job."""
     pruned = train.keep_checkpoints is not None
     return {
         **resolve_recipe(train, list(job.datasets)),

@@ -19,6 +19,9 @@ def main() -> None:
         # By name, so that the agent's imports provably stay clear of torch.
         __import__("nodestage.trainer.main", fromlist=["main"]).main(sys.argv[2])
         return
+    if sys.argv[1] == "data":
+        __import__("nodestage.trainer.survey", fromlist=["main"]).main(*sys.argv[2:])
+        return
     if sys.argv[1] == "all-reduce":
         __import__("nodestage.node.checks.all_reduce_rank", fromlist=["main"]).main(*sys.argv[2:])
         return

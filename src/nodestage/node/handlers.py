@@ -16,6 +16,7 @@ from nodestage.node.bench.actions import BenchActions
 from nodestage.node.cache import upkeep
 from nodestage.node.checkpoints import undelivered
 from nodestage.node.checks.all_reduce_check import run_all_reduce
+from nodestage.node.checks.dataset_check import run_survey
 from nodestage.node.checks.examine import examine, quick_checks, use_marker
 from nodestage.node.checks.probe import probe
 from nodestage.node.context import Context
@@ -88,7 +89,7 @@ class Handlers:
         return None
 
     def _perform_for_command(self, step: steps.Step[Any]) -> object:
-        """The steps behind the report, `cache`, `sweep`, `doctor` and `bench`."""
+        """The steps behind the report, `cache`, `sweep`, `data`, `doctor` and `bench`."""
         context, datasets = self._context, self._datasets
         match step:
             case steps.ReadHistory(attempt):
@@ -107,6 +108,9 @@ class Handlers:
                 return upkeep.evict(context.cache, ids)
             case steps.Sweep():
                 return upkeep.sweep(context.cache, self._dead_runs)
+
+            case steps.IndexData() | steps.SummarizeData():
+                return run_survey(context, datasets.staged, step)
 
             case steps.Examine():
                 return examine(context)

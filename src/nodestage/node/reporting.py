@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from nodestage.errors import NotFound
 from nodestage.node.checkpoints import claim
-from nodestage.output.folder import METRICS, Output
+from nodestage.output.folder import METRICS, Output, logs_path
 from nodestage.protocol.codec import decode
+from nodestage.protocol.data_summary import SHEET_FILE, SHEET_FORMAT, SampleSheet
 from nodestage.protocol.history import EpochMetrics, OutputHistory, PastAttempt, StoredCheckpoint
 from nodestage.protocol.timing import Timing
 from nodestage.system.parallel import within
@@ -45,6 +46,7 @@ def _read_history(output: Output, attempt: int) -> OutputHistory:
         ],
         more_checkpoints=more,
         attempts=[_past_attempt(output, number) for number in numbers],
+        sheet=_sheet(output, attempt),
         report=output.store.url_of(REPORT) if REPORT in _beside_logs(output, attempt) else None,
     )
 
@@ -57,6 +59,14 @@ def _past_attempt(output: Output, number: int) -> PastAttempt:
 
 def _beside_logs(output: Output, attempt: int) -> list[str]:
     return output.store.names(f"logs/{attempt:04d}")
+
+
+def _sheet(output: Output, attempt: int) -> SampleSheet | None:
+    with contextlib.suppress(NotFound):
+        record = json.loads(output.store.get(f"{logs_path(attempt)}/{SHEET_FILE}"))
+        if record.get("version") == SHEET_FORMAT:
+            return decode(SampleSheet, record)
+    return None
 
 
 def _metrics(output: Output) -> list[EpochMetrics]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nodestage.protocol.data_summary import SampleSheet
 from nodestage.protocol.endings import AttemptStatus
 
 
@@ -70,4 +71,5 @@ class OutputHistory:
     more_checkpoints: int = 0  # older ones that are not listed
     attempts: list[PastAttempt] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)  # of the node's packages
+    sheet: SampleSheet | None = None  # of the last attempt, if the built-in trainer began to train
     report: str | None = None  # its URL, if the attempt has one already

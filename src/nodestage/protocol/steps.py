@@ -16,7 +16,8 @@ from nodestage.protocol.attempt import (
 from nodestage.protocol.bench import Emulation, Span, StagedRead, Transfer
 from nodestage.protocol.cache import CacheListing, Eviction, Swept, Verification
 from nodestage.protocol.checks import AllReduceFigures, Check, NodeProbe
-from nodestage.protocol.codec import encode
+from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.data_summary import NodeFindings, NodeSummary
 from nodestage.protocol.history import OutputHistory
 from nodestage.protocol.mailbox import Message
 from nodestage.protocol.replies import (
@@ -221,6 +222,25 @@ class EvictCache(Step[Eviction], name="cache_evict", once=True):
 @dataclass(frozen=True)
 class Sweep(Step[Swept], name="sweep", once=True):
     pass
+
+
+# `nodestage data`
+
+
+@dataclass(frozen=True)
+class IndexData(Step[NodeFindings], name="index_data"):
+    """Have the built-in trainer's readers index the staged datasets."""
+
+    recipe: Json
+
+
+@dataclass(frozen=True)
+class SummarizeData(Step[NodeSummary], name="summarize_data"):
+    """Decide on classes and splits from all nodes' findings, and check this node's images."""
+
+    recipe: Json
+    findings: list[NodeFindings]
+    first: bool  # whether this node counts the images that all nodes have
 
 
 # `nodestage doctor`

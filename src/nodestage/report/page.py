@@ -11,10 +11,11 @@ from typing import Any
 
 import jinja2
 import yaml
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 import nodestage
 from nodestage.protocol.codec import Json
+from nodestage.protocol.data_summary import SheetSample
 from nodestage.report import charts, figures
 from nodestage.report.advice import advise
 from nodestage.report.record import Phase, RunRecord
@@ -46,7 +47,7 @@ def render(record: RunRecord) -> str:
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, finalize=shown)
     template = pages.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     first, last = record.allocations[0], record.allocations[-1]
-    curves = charts.curves(record)
+    curves, sheet = charts.curves(record), record.history.sheet
     spans = [span for allocation in record.allocations for span in allocation.timeline()]
     phases = {span.phase for span in spans}
     return template.render(
@@ -62,6 +63,8 @@ def render(record: RunRecord) -> str:
         any_committed=any(allocation.checkpoints for allocation in record.allocations),
         any_cut_short=any(span.failed for span in spans),
         staging=figures.staging_rows(record),
+        sheet=sheet,
+        pictures=[_picture(sample) for sample in sheet.samples] if sheet else [],
         curves=curves and Markup(curves),
         ranks=figures.rank_rows(record),
         committed_colour=charts.COLOURS[Phase.CHECKPOINT],
@@ -74,6 +77,11 @@ def render(record: RunRecord) -> str:
         versions=_versions(record),
         advice=advise(record),
     )
+
+
+def _picture(sample: SheetSample) -> Markup:
+    """Return the image's URL, escaped. It is not searched for secrets, which would damage it."""
+    return escape(f"data:image/png;base64,{sample.png_base64}")
 
 
 def _time_spent(record: RunRecord) -> list[figures.Row]:

@@ -51,3 +51,18 @@ def test_class_from_does_not_make_one_class_of_images_in_no_folder(tmp_path):
     files = {f"images/{n}.jpg": public.image("train", n) for n in (1, 2)}
     with pytest.raises(NodestageError, match=r"images/1\.jpg lies in no class folder"):
         opened(tmp_path, files | {"train.txt": "1.jpg\n2.jpg\n"}, class_from="last")
+
+
+# What 17b4179 recorded in a checkpoint for each split: a digest of its labels and sizes in order.
+RELEASED_DIGESTS = {
+    public.gtsrb_on_kaggle: ("f1bdce4ce3639cd6", "391a64b4432fdf71"),
+    public.mit_indoor: ("d7a7010db0bbe696", "7ad84bf85b0331ca"),
+    public.places365: ("842c0af0dac1b778", "a7855c5ddfe590a4"),
+    public.trashnet: ("f27fe97762640559", "088e389870a3ffcd"),
+}
+
+
+@pytest.mark.parametrize("dataset", RELEASED_DIGESTS, ids=lambda dataset: dataset.__name__)
+def test_the_samples_are_those_that_the_release_s_checkpoints_expect(tmp_path, dataset):
+    data = opened(tmp_path, dataset())
+    assert (data.train.digest, data.val.digest) == RELEASED_DIGESTS[dataset]

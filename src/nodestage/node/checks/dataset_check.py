@@ -1,16 +1,25 @@
-"""Letting the job's program refuse a staged dataset, before any rank starts."""
+"""Running the programs that look at staged datasets before any rank starts."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
 
 from nodestage.errors import NodestageError
+from nodestage.node.context import Context
 from nodestage.node.ranks.starter import BUNDLE
+from nodestage.protocol.codec import decode, encode
 from nodestage.protocol.job import PreCheck
+from nodestage.protocol.launch import data_variable, share_variable
+from nodestage.protocol.replies import StagedDataset
+from nodestage.protocol.steps import IndexData, SummarizeData
 from nodestage.protocol.timing import Timing
+from nodestage.system.deadline import Deadline
+from nodestage.system.files import write_json
+from nodestage.system.text import decode_utf8
 
 
 def run_pre_check(check: PreCheck, folder: str, timing: Timing) -> None:
@@ -27,3 +36,39 @@ def run_pre_check(check: PreCheck, folder: str, timing: Timing) -> None:
         )
         if answer.returncode == check.refusal_code:
             raise NodestageError(f"{check.problem} {answer.stdout.strip()} {check.remedy}")
+
+
+def run_survey(
+    context: Context, staged: dict[str, StagedDataset], step: IndexData | SummarizeData
+) -> object:
+    """Have the trainer's readers answer the step, in a process of their own with no GPU."""
+    asked, answer, log = (
+        context.run_folder() / f"data-{name}" for name in ("step", "reply", "log")
+    )
+    write_json(asked, encode(step))
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    env |= {data_variable(name): copy.path for name, copy in staged.items()}
+    env |= {share_variable(name): str(c.share) for name, c in staged.items() if c.share is not None}
+    command = [sys.executable, BUNDLE, "data", step.name, str(asked), str(answer)]
+    with (
+        log.open("wb") as errors,
+        subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=errors) as process,
+    ):
+        limit = Deadline(context.job.timing.listing_s)
+        for _ in limit.polls(stop=context.stop):
+            if process.poll() is not None:
+                break
+        timed_out = process.poll() is None
+        process.kill()
+    context.refuse_if_stopping()
+    if timed_out:
+        raise NodestageError(f"The datasets were not indexed within {limit.limit_s:.0f} s.")
+    said = decode_utf8(log.read_bytes()[-8000:]).strip()
+    if process.returncode == os.EX_CONFIG:
+        raise NodestageError(said)
+    if process.returncode:
+        raise NodestageError(
+            f"The trainer's readers ended with code {process.returncode}:\n{said}\nCheck that the "
+            "node has memory to spare, and that its Python has nodestage's `trainer` extra."
+        )
+    return decode(step.reply_type, json.loads(answer.read_bytes()))

@@ -1,0 +1,31 @@
+"""Answers the steps of `nodestage data`: reads the datasets as a run would, without torch."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from nodestage.errors import NodestageError
+from nodestage.protocol.codec import decode, encode
+from nodestage.protocol.steps import STEPS, SummarizeData
+from nodestage.system.files import write_json
+from nodestage.trainer.data.dataset import LocalData
+from nodestage.trainer.data.derived import no_progress
+from nodestage.trainer.recipe import Recipe
+
+
+def main(name: str, step_file: str, reply_file: str) -> None:
+    fields = json.loads(Path(step_file).read_bytes())
+    step = decode(STEPS[name], fields)
+    request = decode(Recipe, fields["recipe"]).data_request(len(os.sched_getaffinity(0)))
+    try:
+        local = LocalData(request, no_progress)
+        reply: object = local.findings
+        if isinstance(step, SummarizeData):
+            reply = local.summarize(step.findings, step.first)
+    except NodestageError as error:
+        print(error, file=sys.stderr)
+        sys.exit(os.EX_CONFIG)
+    write_json(Path(reply_file), encode(reply))
