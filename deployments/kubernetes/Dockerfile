@@ -7,7 +7,7 @@ FROM python:3.11-slim AS node
 RUN apt-get update && apt-get install -y --no-install-recommends libzstd1 openmpi-bin \
     && rm -rf /var/lib/apt/lists/*
 COPY constraints.txt /tmp/
-RUN pip install --no-cache-dir -c /tmp/constraints.txt torch torchvision nvidia-dali-cuda120
+RUN pip install --no-cache-dir -c /tmp/constraints.txt torch torchvision nvidia-dali-cuda120 pyarrow
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
 USER 1000
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -19,9 +20,9 @@ _FLAGS = {
     **dict.fromkeys(("istrain", "istraining", "istrainingimage", "istrainingimg"), (TRAIN, "val")),
     "istest": ("test", TRAIN),
 }
-_TRUTH = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "t"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n", "f"), False),
+_TRUTH: dict[object, bool] = {
+    **dict.fromkeys((1, "true", "yes", "y", "t"), True),
+    **dict.fromkeys((0, "false", "no", "n", "f"), False),
 }
 _NO_LABEL_TITLE = re.compile(
     r"(image|img|file|bbox|box)?(width|height|size|[xywh](min|max|\d)?|left|top|right|bottom)"
@@ -130,9 +131,9 @@ class Columns:
 
     def _split_reader(self, column: int) -> Callable[[list[str]], str] | None:
         title, values = self.title(column), self.values(column)
-        if title in _FLAGS and any(value.lower() in _TRUTH for value in values):
+        if title in _FLAGS and any(_comparable(value) in _TRUTH for value in values):
             names = {text: _FLAGS[title][not truth] for text, truth in _TRUTH.items()}
-            return lambda cells: names.get(cell(cells, column).lower(), cell(cells, column))
+            return lambda cells: names.get(_comparable(cell(cells, column)), cell(cells, column))
         roles = [spelled_role(value) or role_of(value) for value in values]
         if title in _SPLIT_TITLES:
             is_split = any(roles)
@@ -214,7 +215,7 @@ class Columns:
         return corners_from(1) or not corners_from(0)
 
     def _flag_columns(self) -> list[int]:
-        return [n for n in self.others if all(not v or v.lower() in _TRUTH for v in self.values(n))]
+        return [n for n in self.others if {*map(_comparable, self.values(n))} <= {"", *_TRUTH}]
 
     def _one_hot_columns(self) -> list[int]:
         """The columns of 0 and 1, if nine rows in ten have exactly one of them set."""
@@ -258,7 +259,7 @@ class Columns:
 
 
 def _set_among(cells: list[str], columns: list[int]) -> list[int]:
-    return [n for n in columns if _TRUTH.get(cell(cells, n).lower())]
+    return [n for n in columns if _TRUTH.get(_comparable(cell(cells, n)))]
 
 
 def _chosen_values(rows: str) -> list[object]:
@@ -266,6 +267,8 @@ def _chosen_values(rows: str) -> list[object]:
     return [_comparable(value) for value in rows.partition("=")[2].split(",") if value]
 
 
+@functools.lru_cache(1024)
 def _comparable(value: str) -> object:
+    """The same for `1`, `1.0` and `1.0e+00`, and for `True` and `true`."""
     number = whole_number(value.strip())
     return value.strip().lower() if number is None else number

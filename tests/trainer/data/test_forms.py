@@ -154,6 +154,12 @@ def test_a_one_hot_table_has_a_class_for_each_column(tmp_path, names):
     assert contents(opened(tmp_path, one_hot(names)), "train") == [(n, n) for n in names]
 
 
+def test_a_one_hot_table_may_spell_its_numbers_as_numpy_does(tmp_path):
+    files = one_hot("abc")
+    table = files["_classes.csv"].replace(", 1", ", 1.000e+00").replace(", 0", ", 0.000e+00")
+    assert opened(tmp_path, files | {"_classes.csv": table}).classes == ["a", "b", "c"]
+
+
 def test_a_one_hot_table_without_titles_counts_its_columns(tmp_path):
     data = opened(tmp_path, one_hot("01234", header=False))
     assert contents(data, "train") == [(n, n) for n in "01234"]
