@@ -22,7 +22,8 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (128 << 20,) * 2)
 now = int(re.search(r"VmSize:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 resource.setrlimit(resource.RLIMIT_AS, (now + (64 << 20),) * 2)
 try:
-    print(open_data(DataRequest(DatasetFolder(Path(sys.argv[1]))), Collective()))
+    request = DataRequest(DatasetFolder(Path(sys.argv[1])), check_images="none")
+    print(open_data(request, Collective()).train)
 except NodestageError as error:
     print(error)
 """
@@ -47,6 +48,12 @@ def test_a_bomb_is_refused_in_64_mib_of_memory_and_128_of_disk(tmp_path, name, c
     answer = subprocess.run([sys.executable, "-c", OPEN, tmp_path], capture_output=True, text=True)
     (tmp_path / name).unlink()
     assert said in answer.stdout, answer.stderr
+
+
+def test_a_long_label_file_is_read_in_64_mib_of_memory(tmp_path):
+    write_tree(tmp_path, {"1.jpg": A, "2.jpg": A, "train.txt": "1.jpg a\n2.jpg b\n" * 100_000})
+    answer = subprocess.run([sys.executable, "-c", OPEN, tmp_path], capture_output=True, text=True)
+    assert "samples=200000" in answer.stdout, answer.stderr
 
 
 def test_a_parquet_bomb_is_refused_by_what_it_declares(tmp_path, monkeypatch):
