@@ -5,19 +5,18 @@ from __future__ import annotations
 import json
 import os
 import sys
-from pathlib import Path
 
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import decode, encode
 from nodestage.protocol.steps import STEPS, SummarizeData
-from nodestage.system.files import write_json
 from nodestage.trainer.data.dataset import LocalData
 from nodestage.trainer.data.derived import no_progress
 from nodestage.trainer.recipe import Recipe
 
 
-def main(name: str, step_file: str, reply_file: str) -> None:
-    fields = json.loads(Path(step_file).read_bytes())
+def main(name: str) -> None:
+    """Read the step from stdin, and print the reply as the last line."""
+    fields = json.load(sys.stdin)
     step = decode(STEPS[name], fields)
     request = decode(Recipe, fields["recipe"]).data_request(len(os.sched_getaffinity(0)))
     try:
@@ -28,4 +27,4 @@ def main(name: str, step_file: str, reply_file: str) -> None:
     except NodestageError as error:
         print(error, file=sys.stderr)
         sys.exit(os.EX_CONFIG)
-    write_json(Path(reply_file), encode(reply))
+    print(f"\n{json.dumps(encode(reply))}")

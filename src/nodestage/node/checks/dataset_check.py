@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from nodestage.errors import NodestageError
 from nodestage.node.context import Context
@@ -18,7 +19,6 @@ from nodestage.protocol.replies import StagedDataset
 from nodestage.protocol.steps import IndexData, SummarizeData
 from nodestage.protocol.timing import Timing
 from nodestage.system.deadline import Deadline
-from nodestage.system.files import write_json
 from nodestage.system.text import decode_utf8
 
 
@@ -42,28 +42,22 @@ def run_survey(
     context: Context, staged: dict[str, StagedDataset], step: IndexData | SummarizeData
 ) -> object:
     """Have the trainer's readers answer the step, in a process of their own with no GPU."""
-    asked, answer, log = (
-        context.run_folder() / f"data-{name}" for name in ("step", "reply", "log")
-    )
-    write_json(asked, encode(step))
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     env |= {data_variable(name): copy.path for name, copy in staged.items()}
     env |= {share_variable(name): str(c.share) for name, c in staged.items() if c.share is not None}
-    command = [sys.executable, BUNDLE, "data", step.name, str(asked), str(answer)]
+    command, pipe = [sys.executable, BUNDLE, "data", step.name], subprocess.PIPE
     with (
-        log.open("wb") as errors,
-        subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=errors) as process,
+        subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, stderr=pipe) as process,
+        ThreadPoolExecutor(1) as pool,
     ):
+        ended = pool.submit(process.communicate, json.dumps(encode(step)).encode())
         limit = Deadline(context.job.timing.listing_s)
-        for _ in limit.polls(stop=context.stop):
-            if process.poll() is not None:
-                break
-        timed_out = process.poll() is None
-        process.kill()
-    context.refuse_if_stopping()
-    if timed_out:
-        raise NodestageError(f"The datasets were not indexed within {limit.limit_s:.0f} s.")
-    said = decode_utf8(log.read_bytes()[-8000:]).strip()
+        if not any(ended.done() for _ in limit.polls(stop=context.stop)):
+            process.kill()
+            context.refuse_if_stopping()
+            raise NodestageError(f"The datasets were not indexed within {limit.limit_s:.0f} s.")
+    answer, errors = ended.result()
+    said = decode_utf8(errors[-8000:]).strip()
     if process.returncode == os.EX_CONFIG:
         raise NodestageError(said)
     if process.returncode:
@@ -71,4 +65,4 @@ def run_survey(
             f"The trainer's readers ended with code {process.returncode}:\n{said}\nCheck that the "
             "node has memory to spare, and that its Python has nodestage's `trainer` extra."
         )
-    return decode(step.reply_type, json.loads(answer.read_bytes()))
+    return decode(step.reply_type, json.loads(answer.splitlines()[-1]))
