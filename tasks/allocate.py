@@ -20,7 +20,7 @@ def survey_nodes(plan: Plan) -> Plan:
 
 
 def choose_nodes(plan: Plan) -> Plan:
-    """Where there is a choice of hosts, prefer those that have the data."""
+    """Prefer the hosts that have the data cached, if there is a choice."""
     return survey_nodes(plan) if plan.cluster.layout.has_choice else plan
 
 

@@ -101,7 +101,7 @@ class GangNode:
         return self.name
 
     def ask(self, step: Step[R]) -> R:
-        """From within a task: have the node's agent do a step, and log what it says meanwhile."""
+        """Have the node's agent do a step, and log its events meanwhile. Call it in a task."""
         try:
             with self.gang.record.timed(self.name, step):
                 return self.gang.allocation.ask(self.name, step, self._on_event)

@@ -27,7 +27,7 @@ from nodestage.tasks.report import write_report
 def cleaned_up(
     gang: Gang, restart_follows: Callable[[NodestageError], bool] = lambda error: False
 ) -> Generator[Gang]:
-    """After the block: clean each node, write the report, and release the allocation.
+    """Clean each node, write the report and release the allocation when the block ends.
 
     That is also done after a failure or a cancel. But when it is the flow that fails or is moved,
     healthy training is left to go on, and a rerun adopts it.

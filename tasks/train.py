@@ -21,7 +21,7 @@ class OutputState:
 
 @io_task("inspect output")
 def inspect_output(gang: Gang) -> OutputState:
-    """Before any copying: see if the job is finished, and refuse a changed model or command."""
+    """See if the job is finished, and refuse a changed model or command, before any copying."""
     if result := gang.nodes[0].ask(steps.InspectOutput()):
         _take_earlier_result(gang, result)
     else:

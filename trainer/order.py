@@ -40,7 +40,7 @@ def _hashes(seed: int, epoch: int, streams: range, samples: Ints) -> NDArray[np.
 
 
 def uniforms(seed: int, epoch: int, samples: Ints, count: int) -> NDArray[np.float64]:
-    """`count` rows of numbers in [0, 1), with one column per sample."""
+    """Return `count` rows of numbers in [0, 1), with one column per sample."""
     return (_hashes(seed, epoch, range(1, 1 + count), samples) >> np.uint64(11)) / 2.0**53
 
 

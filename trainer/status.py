@@ -30,7 +30,7 @@ _TENSORBOARD_TAGS = {
 
 
 class StatusWriter:
-    """Rank 0 writes for all ranks. The others only touch a file, to show that they advance."""
+    """Writes the status files on rank 0. Other ranks only touch a file, to show progress."""
 
     def __init__(self, folder: str, logs: str, rank: int, timing: Timing) -> None:
         self._folder, self._is_first, self._timing = Path(folder), rank == 0, timing

@@ -21,7 +21,7 @@ _PERIOD_PER_RANK_US = 5_000
 
 
 class StopVote:
-    """Every rank must call `before_step` and `after_step` around each of its steps."""
+    """Agrees when to stop. Every rank must call `before_step` and `after_step` at each step."""
 
     def __init__(
         self, group: Any, asked: Callable[[], bool], clock: Clock = time.monotonic

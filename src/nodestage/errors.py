@@ -9,7 +9,7 @@ E = TypeVar("E", bound="NodestageError")
 
 
 class NodestageError(Exception):
-    """A failure that trying again will not mend."""
+    """A permanent failure, which trying again will not fix."""
 
     node: str | None = None  # whose failure it is; the message then begins with its name
 

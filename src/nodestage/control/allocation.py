@@ -1,4 +1,4 @@
-"""The flow's hold on a set of agents: it starts or adopts them, sends steps, and lets go."""
+"""Starting or adopting a job's agents, sending them steps, and releasing them."""
 
 from __future__ import annotations
 

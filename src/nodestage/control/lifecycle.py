@@ -108,7 +108,7 @@ def attempt_error(
 
     The verdict is the coordinator's, on the first node, which knows whose failure came first.
     The failure that the flow has `seen` itself counts only where it knows more: of an error that
-    no restart mends, or of why a node has given no result.
+    no restart fixes, or of why a node has given no result.
     """
     verdict = results.get(nodes[0])
     if seen and not Ending.of(seen).may_restart:

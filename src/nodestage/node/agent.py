@@ -112,7 +112,7 @@ class Agent:
 
     def _on_signal(self, *_: object) -> None:
         self._leaving = True
-        # A spot machine, or a drain, may cut a longer grace period short.
+        # A spot machine, or `kubectl drain`, may cut a longer grace period short.
         left = TimeLeft(min(self._timing.notice_s, self._grace_s), self._grace_s)
         self._interrupt("the node was taken back, as in a preemption or an eviction", left)
 

@@ -34,7 +34,7 @@ _MOST_WAITING = 10_000
 
 
 class Journal:
-    """Written by a thread of its own: a full or dead disk loses events, and holds up no rank."""
+    """The agent's log of events. A thread writes it, so a full or dead disk holds up no rank."""
 
     def __init__(self, path: Path, scrubber: Scrubber, echo: bool = False) -> None:
         """With `echo`, what is meant for people also goes to stdout, for `kubectl logs`."""

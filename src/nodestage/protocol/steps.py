@@ -71,7 +71,7 @@ class GetStatus(Step[AgentStatus], name="status"):
 
 @dataclass(frozen=True)
 class Configure(Step[AgentStatus], name="configure"):
-    """Tell the agent what the scheduler granted. Only the first flow's word counts."""
+    """Tell the agent what the scheduler granted. Only the first flow's message is used."""
 
     hosts: list[str]
     usable_s: float | None  # until it must save, ahead of the allocation's time limit

@@ -82,7 +82,7 @@ class Timing:
     submit_s: float = 60.0  # for a run that has taken an allocation's name to launch its agents
     provision_s: float = 300.0  # for a started pod to be sent the bundle
     journal_stall_s: float = 7.0  # without growth, after which a journal's agent counts as dead
-    pod_fault_s: float = 40.0  # for a fault to pass that waiting is unlikely to mend
+    pod_fault_s: float = 40.0  # for a pod's fault to clear, where that is unlikely
     image_pull_s: float = 3600.0  # to pull an image, or for an autoscaler to add a node
     teardown_s: float = 60.0  # for a scheduler to finish with a job or a pod that has ended
 

@@ -33,13 +33,13 @@ class Observer:
         """An allocation has been asked for, and its tasks will fill in this result."""
 
     def progress(self, node: str, event: Progress) -> None:
-        """Staging or training has come this far."""
+        """Show how far staging or training has come."""
 
     def staged(self, node: str, dataset: str) -> None:
         """The node has published its copy of the dataset."""
 
     def line(self, text: str, warning: bool = False) -> None:
-        """Something that also goes to the run's log."""
+        """Show a line that also goes to the run's log."""
 
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)

@@ -76,7 +76,7 @@ def decode(data: bytes) -> str:
 
 
 def _plain_spaces(text: str, tabs: bool) -> str:
-    """Mend the white space that gives a line its structure. Text within a value is left alone."""
+    """Normalise the white space that gives a line its structure, and leave values alone."""
     odd = "[ \u00a0\t]" if tabs else "[ \u00a0]"
     text = re.sub(f"(?m)^{odd}+", lambda m: m[0].replace("\u00a0", " ").expandtabs(8), text)
     text = re.sub(f"(?m)^( *(?:- +)?[\\w.-]+){odd}*:{odd}+", r"\1: ", text)

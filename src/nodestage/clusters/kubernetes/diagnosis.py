@@ -32,7 +32,7 @@ class PodState(enum.Enum):
 class Patience(enum.Enum):
     """How long a pod may take to start, given what it is waiting for."""
 
-    SHORT = enum.auto()  # a fault that no other job's end will mend: `pod_fault_s`
+    SHORT = enum.auto()  # a fault that waiting for other jobs will not fix: `pod_fault_s`
     USUAL = enum.auto()  # `cluster.start_timeout`
     LONG = enum.auto()  # an image or a new node is on its way: `image_pull_s`
 

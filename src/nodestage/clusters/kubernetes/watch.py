@@ -20,6 +20,8 @@ _EVENTS_EVERY_S = 3.0
 
 
 class KubernetesWatch:
+    """Keeps one allocation's status up to date, from its objects and their events."""
+
     def __init__(
         self,
         api: Api,

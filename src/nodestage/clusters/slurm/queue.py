@@ -11,7 +11,7 @@ from nodestage.system.units import parse_slurm_time
 
 SQUEUE_FORMAT = "%i|%j|%T|%L|%N|%r"
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
-# Reasons for waiting that no wait will mend.
+# The queue's reasons for which a job will never start.
 _HOPELESS = re.compile(
     r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|Invalid(Account|QOS)"
     r"|DependencyNeverSatisfied|(QOS|Assoc)Max\w*PerJob\w*|QOSMin\w+|(Account|QOS)NotAllowed"
@@ -44,7 +44,7 @@ class SlurmJob:
     state: JobState
     state_word: str  # Slurm's own, for messages
     reason: str
-    hopeless: bool  # it is queued for a reason that no wait will mend
+    hopeless: bool  # it is queued for a reason that waiting will not resolve
     hosts: list[str]
     left_s: float | None
 

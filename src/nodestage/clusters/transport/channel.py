@@ -1,4 +1,4 @@
-"""The near end of a channel: one long-lived pipe to a remote helper, reopened when it breaks.
+"""Calling a remote helper through one long-lived pipe, which is reopened when it breaks.
 
 Calls from many threads share the pipe. All state lives in the far side's files, so a broken pipe
 loses nothing: the caller asks again.

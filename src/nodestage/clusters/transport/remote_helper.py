@@ -1,4 +1,4 @@
-"""The program at the far end of a channel: on a login host, an SSH host or in a pod.
+"""The program that answers a channel's calls, on a login host, an SSH host or in a pod.
 
 This file's text is sent down the pipe and run there, so it imports nothing of ours, and keeps to
 Python 3.6, which is all that some login hosts have. The names of a mailbox's files are those of

@@ -59,7 +59,7 @@ class RankMonitor:
 
     @property
     def progress_marker(self) -> str:
-        """It changes whenever a rank prints, writes under `{checkpoints}` or reports progress."""
+        """A value that changes whenever a rank prints, saves or reports progress."""
         return f"{self._ranks.printed_bytes} {self._folder.changes} {self._reported_ns}"
 
     def scan(self) -> None:

@@ -21,7 +21,7 @@ from nodestage.system.units import format_size
 
 _LOOK_EVERY_S = 0.1
 _RETRY_EVERY_S = 1.0  # once all that can be freed is
-# A first save is of unknown size, and has to be kept ahead of. This much, or half of a small disk.
+# Kept free because a first save's size is unknown. On a small disk, half of it is kept instead.
 _HEADROOM_BYTES = 8 << 30
 _COPIES_OF_A_SAVE = 2  # the script's own, and the snapshot that is uploaded
 _FULL_BYTES = 256 << 10

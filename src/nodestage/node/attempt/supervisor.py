@@ -79,7 +79,7 @@ class NodeSupervisor:
             context.training, workspace, self._folder, self._ranks, context.journal
         )
         self._stray_files = StrayFiles(workspace, context.journal)
-        self._hosts_guests = context.index > 0 and context.training.launcher.starts_from_head
+        self._runs_for_head = context.index > 0 and context.training.launcher.starts_from_head
         self._failures: list[Failure] = []
         self._killed = self._cut_short = self._sent_sigterm = self._awaits_sigterm = False
         self._damaged_url: str | None = None
@@ -250,7 +250,7 @@ class NodeSupervisor:
         # A scheduler may have signalled the ranks itself.
         signalled = self._sent_sigterm or self._stop.kind is StopKind.INTERRUPT
         good = (0, _EXIT_ON_SIGTERM) if signalled else (0,)
-        exited = order.head_done if self._hosts_guests else self._ranks.all_exited_with(good)
+        exited = order.head_done if self._runs_for_head else self._ranks.all_exited_with(good)
         if exited and self._last_writes is None:
             self._cut_short = signalled
             self._last_writes = Deadline(self._timing.save_s)

@@ -129,7 +129,7 @@ class Entry:
 
     def publish(self) -> None:
         """Rename the tree to `data`, once it, its ledger and its facts are on the disk."""
-        remove_tree(self.derived)  # of a mended copy: it may have been made from the damage
+        remove_tree(self.derived)  # of a repaired copy: it may have been made from the damage
         sync_filesystem(self.folder)
         os.rename(self.partial, self.data)
         sync_path(self.folder)

@@ -34,14 +34,14 @@ def run_all_reduce(context: Context, master_port: int) -> Json | None:
     context = copy.copy(context)  # the agent's own keeps the job as it is
     context.job = replace(context.job, training=training)
     ranks, limit = Ranks(context, workspace), Deadline(context.job.timing.all_reduce_s)
-    hosts_guests = launcher.starts_from_head and context.index > 0
+    runs_for_head = launcher.starts_from_head and context.index > 0
     try:
         rendezvous = Rendezvous(0, context.network.address_of(0), port=0)
         Starter(context, workspace, ranks, {}).start(rendezvous, master_port)
         for _ in limit.polls(stop=context.stop):
             if failures := ranks.failures():
                 raise NodestageError(min(failures, key=lambda each: each.cause_order).message)
-            if ranks.all_exited_with((0,)) and not hosts_guests:
+            if ranks.all_exited_with((0,)) and not runs_for_head:
                 break
             if limit.expired:
                 raise NodestageError(f"its ranks had not finished after {limit.limit_s:.0f} s.")

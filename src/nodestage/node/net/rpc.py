@@ -145,7 +145,7 @@ class Client:
             yield data
 
     def interrupt(self) -> None:
-        """From another thread: end a read that is under way."""
+        """End a read that is under way. Call it from another thread."""
         if connection := self._socket:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)

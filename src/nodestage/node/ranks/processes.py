@@ -124,7 +124,7 @@ class Ranks:
         self._context = context
         self._workspace = workspace
         self._ranks: list[Rank] = []
-        self._guests: list[subprocess.Popen[bytes]] = []
+        self._shells: list[subprocess.Popen[bytes]] = []
         self._lock = threading.Lock()
         self._ended = False
         processes.adopt_orphans()
@@ -154,12 +154,12 @@ class Ranks:
     def send_sigterm(self) -> None:
         processes.send_signal(RankProcesses(census()).sigterm_targets(), signal.SIGTERM)
 
-    def start_guest(self, command: str, env: dict[str, str]) -> subprocess.Popen[bytes]:
+    def start_shell(self, command: str, env: dict[str, str]) -> subprocess.Popen[bytes]:
         """Start a shell command for a launcher on another node. The caller waits for it."""
         with self._lock:
             if self._ended:
                 raise ProcessLookupError("the attempt has ended")
-            guest = subprocess.Popen(
+            shell = subprocess.Popen(
                 [shutil.which("bash") or "sh", "-c", command],
                 cwd=self._workspace.code,
                 env=env,
@@ -169,8 +169,8 @@ class Ranks:
                 start_new_session=True,
                 preexec_fn=processes.die_with_parent,
             )
-            self._guests.append(guest)
-            return guest
+            self._shells.append(shell)
+            return shell
 
     def failures(self) -> list[Failure]:
         self._reap_orphans()
@@ -191,7 +191,7 @@ class Ranks:
 
     def _reap_orphans(self) -> None:
         with self._lock, contextlib.suppress(ChildProcessError):
-            own = {rank.pid for rank in self._ranks} | {guest.pid for guest in self._guests}
+            own = {rank.pid for rank in self._ranks} | {shell.pid for shell in self._shells}
             flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
             while (ended := os.waitid(os.P_ALL, 0, flags)) and ended.si_pid not in own:
                 os.waitpid(ended.si_pid, 0)

@@ -84,17 +84,17 @@ class Server:
                     events.put(ShellOutput(fd, data.decode("latin-1")))
 
         try:
-            guest = self._ranks.start_guest(command, self._env)
+            shell = self._ranks.start_shell(command, self._env)
         except OSError as error:
             events.put(ShellOutput(2, f"{error}\n"))
             events.put(ShellExit(_SSH_FAILED))
             return
-        errors = threading.Thread(target=relay, args=(2, guest.stderr), daemon=True)
+        errors = threading.Thread(target=relay, args=(2, shell.stderr), daemon=True)
         errors.start()
-        assert guest.stdout is not None
-        relay(1, guest.stdout)
+        assert shell.stdout is not None
+        relay(1, shell.stdout)
         errors.join()
-        code = guest.wait()
+        code = shell.wait()
         events.put(ShellExit(code if code >= 0 else 128 - code))
 
 

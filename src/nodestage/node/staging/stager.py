@@ -229,7 +229,7 @@ class Stager:
         )
 
     def _withdraw_if_tampered(self, lease: Lease) -> None:
-        """Unpublish a copy whose files no longer add up, so that it is mended.
+        """Unpublish a copy whose files or bytes differ from its record, to have it repaired.
 
         Sites purge old files from scratch disks, and root writes through read-only modes.
         """
