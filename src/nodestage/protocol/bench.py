@@ -52,13 +52,13 @@ class Emulation(StepTimes):
 
 
 @dataclass(frozen=True)
-class Agreement:
+class ReadyCount:
     ready: int  # how many batches every node has had ready
     over: bool  # whether the measurement's time is up
 
 
 @dataclass(frozen=True)
-class BatchesReady(Request[Agreement], name="batches_ready"):
+class BatchesReady(Request[ReadyCount], name="batches_ready"):
     """Tell the first node how many batches are ready here, and wait briefly for the others."""
 
     node: int

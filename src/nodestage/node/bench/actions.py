@@ -15,7 +15,7 @@ from nodestage.node.bench.lockstep import StepBarrier, run_steps
 from nodestage.node.context import Context
 from nodestage.node.staging.selection import Selection
 from nodestage.protocol import steps
-from nodestage.protocol.bench import Agreement, BatchesReady, Emulation, Span, StagedRead, Transfer
+from nodestage.protocol.bench import BatchesReady, Emulation, ReadyCount, Span, StagedRead, Transfer
 from nodestage.protocol.replies import StagedDataset
 from nodestage.stores import Store, open_store
 from nodestage.stores.base import retrying
@@ -96,11 +96,11 @@ class BenchActions:
         context, timing = self._context, self._context.job.timing
         files = sorted(self._folder.glob(f"{step.workload}-*"))
         with contextlib.ExitStack() as stack:
-            ask: Callable[[BatchesReady], Agreement | None] = self._barrier.answer
+            ask: Callable[[BatchesReady], ReadyCount | None] = self._barrier.answer
             if context.index:
                 ask = stack.enter_context(contextlib.closing(context.network.dial(0))).ask
 
-            def meet(ready: int, need: int) -> Agreement:
+            def meet(ready: int, need: int) -> ReadyCount:
                 if (answer := ask(BatchesReady(context.index, ready, need, step.seconds))) is None:
                     first = context.job.nodes[0].name
                     raise NodestageError(f"{first} stopped answering. Check that it is up.")

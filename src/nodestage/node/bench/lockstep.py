@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from nodestage.errors import NodestageError, Stopped
-from nodestage.protocol.bench import Agreement, BatchesReady, StepTimes
+from nodestage.protocol.bench import BatchesReady, ReadyCount, StepTimes
 from nodestage.system.deadline import Deadline
 
 _POLL_S = 0.2
@@ -33,7 +33,7 @@ class StepBarrier:
         self._measuring: Deadline | None = None  # from when every node has a batch
         self._changed = threading.Condition()
 
-    def answer(self, request: BatchesReady) -> Agreement:
+    def answer(self, request: BatchesReady) -> ReadyCount:
         with self._changed:
             before = min(self._ready)
             self._ready[request.node] = request.ready
@@ -42,12 +42,12 @@ class StepBarrier:
                 self._changed.notify_all()
             if request.ready >= request.need:
                 self._changed.wait_for(lambda: min(self._ready) >= request.need, _POLL_S)
-            return Agreement(min(self._ready), bool(self._measuring and self._measuring.expired))
+            return ReadyCount(min(self._ready), bool(self._measuring and self._measuring.expired))
 
 
 def run_steps(
     feed: Batches,
-    meet: Callable[[int, int], Agreement],
+    meet: Callable[[int, int], ReadyCount],
     step_s: float,
     stop: threading.Event,
     first_batch: Deadline,
