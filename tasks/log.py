@@ -19,5 +19,4 @@ def say(text: str, warning: bool = False) -> None:
 
 def show(text: str, warning: bool = False) -> None:
     """Put a line on the display alone, when Prefect logs it by itself."""
-    with contextlib.suppress(Exception):
-        observer().line(text, warning)
+    observer().line(text, warning)

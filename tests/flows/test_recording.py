@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from unittest.mock import Mock
 
 import pytest
 from prefect.blocks.system import Secret
@@ -11,6 +12,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from nodestage import JobError, NodestageError
 from nodestage.flows import prestage
+from nodestage.report.observer import observed_by
 from nodestage.tasks.jobs import read_job
 from support import wait_for, write_tree
 
@@ -73,3 +75,18 @@ def test_no_report_or_artifact_fails_or_holds_up_a_run(project, api, monkeypatch
     finally:
         release.set()
     assert (result["status"], result["report"], project.leftovers()) == ("completed", None, [])
+
+
+def test_training_goes_on_when_the_log_and_the_display_raise(project, api, monkeypatch):
+    broken = Mock(side_effect=OSError("no space left on device"))
+    for module in ("log", "gang"):
+        monkeypatch.setattr(f"nodestage.tasks.{module}.get_run_logger", broken)
+    display = Mock(
+        **{name: Mock(side_effect=OSError) for name in ("began", "progress", "staged", "line")}
+    )
+    project.dataset(write_tree(project.folder / "source", {"f": "1"}))
+    project.script('print("a line"), (checkpoints / "c").write_text("1"), committed(1)')
+    with observed_by(display):
+        assert project.train()["status"] == "completed"
+    assert all(each.called for each in (broken, display.began, display.staged, display.line))
+    assert [commit["name"] for commit in project.commits()] == ["c"]

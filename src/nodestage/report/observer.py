@@ -42,6 +42,29 @@ class Observer:
         """Show a line that also goes to the run's log."""
 
 
+class _Guarded(Observer):
+    """Passes everything on. A display that fails is no reason to end a run."""
+
+    def __init__(self, inner: Observer) -> None:
+        self._inner = inner
+
+    def began(self, result: RunResult) -> None:
+        with contextlib.suppress(Exception):
+            self._inner.began(result)
+
+    def progress(self, node: str, event: Progress) -> None:
+        with contextlib.suppress(Exception):
+            self._inner.progress(node, event)
+
+    def staged(self, node: str, dataset: str) -> None:
+        with contextlib.suppress(Exception):
+            self._inner.staged(node, dataset)
+
+    def line(self, text: str, warning: bool = False) -> None:
+        with contextlib.suppress(Exception):
+            self._inner.line(text, warning)
+
+
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
@@ -51,7 +74,7 @@ def observer() -> Observer:
 
 @contextlib.contextmanager
 def observed_by(new: Observer) -> Generator[None]:
-    token = _observer.set(new)
+    token = _observer.set(_Guarded(new))
     try:
         yield
     finally:
