@@ -6,15 +6,16 @@ from typing import Annotated
 from pydantic import WithJsonSchema
 
 
-def _optional(kind: str) -> WithJsonSchema:
+def _optional(kind: str, unset: str = "As in the job file", set_: str = "Change") -> WithJsonSchema:
     """Label the two choices in the run form, which would otherwise be `int` and `None`."""
-    choices = [{"type": "null", "title": "As in the job file"}, {"type": kind, "title": "Change"}]
+    choices = [{"type": "null", "title": unset}, {"type": kind, "title": set_}]
     return WithJsonSchema({"anyOf": choices})
 
 
 MaybeInt = Annotated[int | None, _optional("integer")]
 MaybeFloat = Annotated[float | None, _optional("number")]
 MaybeText = Annotated[str | None, _optional("string")]
+MaybeCheckpoint = Annotated[str | None, _optional("string", "The newest", "Choose")]
 
 _KEYS = {
     "epochs": "train.epochs",

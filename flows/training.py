@@ -10,8 +10,10 @@ from prefect import flow
 from prefect.runtime import flow_run
 
 from nodestage.control.plan import Plan, plan_staging_apart, plan_training
-from nodestage.flows.form import MaybeFloat, MaybeInt, MaybeText, overrides
+from nodestage.errors import JobError
+from nodestage.flows.form import MaybeCheckpoint, MaybeFloat, MaybeInt, MaybeText, overrides
 from nodestage.protocol.attempt import Rendezvous
+from nodestage.protocol.job import Continuation
 from nodestage.tasks.allocate import allocate, choose_nodes
 from nodestage.tasks.checkpoint import checkpoint_nodes
 from nodestage.tasks.connect import connect
@@ -37,6 +39,8 @@ def train(
     lr: MaybeFloat = None,
     nodes: MaybeText = None,
     output: MaybeText = None,
+    resume_from: MaybeCheckpoint = None,
+    accept_changes: bool = False,
 ) -> dict[str, Any]:
     """Stage the job's datasets onto every node, train, checkpoint and clean up.
 
@@ -50,11 +54,18 @@ def train(
         lr: The peak learning rate.
         nodes: Names with their ranks, such as a:2,b:1, or a count.
         output: The durable folder for the results. Another folder makes it another job.
+        resume_from: The name or id of the checkpoint to go on from. Newer ones stay stored.
+        accept_changes: Go on from the checkpoints although the command or a dataset has changed.
     """
+    if fresh and resume_from:
+        raise JobError("`fresh` starts over, and `resume_from` goes on. Leave one out.")
     changes = overrides(epochs=epochs, batch_size=batch_size, lr=lr, nodes=nodes, output=output)
     spec = read_job(job, changes, training=True)
     # A retry keeps its flow run's id, and so resumes where a new run would start over again.
-    plan = plan_training(spec, fresh_token=str(flow_run.id) if fresh else None)
+    token, continuation = str(flow_run.id), None
+    if resume_from or accept_changes:
+        continuation = Continuation(token, resume_from or None, accept_changes)
+    plan = plan_training(spec, token if fresh else None, continuation)
     with recording(spec) as run, io_retries(spec.io_retries):
         attempts = Attempts(plan, run)
         return attempts.until_done(lambda: _attempt(choose_nodes(plan), attempts))

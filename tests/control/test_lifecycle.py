@@ -21,6 +21,7 @@ from nodestage.errors import (
 )
 from nodestage.protocol.attempt import NodeResult
 from nodestage.protocol.endings import AttemptStatus, Ending, ErrorRecord
+from nodestage.protocol.job import Continuation
 from nodestage.protocol.replies import AgentStatus
 from nodestage.protocol.timing import Timing
 
@@ -150,7 +151,29 @@ def test_interruptions_are_free_while_they_bring_checkpoints():
     ],
 )
 def test_whether_agents_are_adopted(found, at_once, after_a_minute, after_an_hour):
-    job = Fake(digest="job", fresh_token=None, code_digest="code", timing=Timing())
+    job = Fake(
+        digest="job", fresh_token=None, code_digest="code", timing=Timing(), continuation=None
+    )
     status = replace(AgentStatus("job", "", [], "code", None, False, False, False), **found)
     decisions = [decide_adoption(job, status, waited_s) for waited_s in (0, 60, 3600)]
     assert decisions == [Adoption[name] for name in (at_once, after_a_minute, after_an_hour)]
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs", "training", "decision"),
+    [
+        ("run-1", "run-1", True, "USE"),  # a retry
+        ("run-2", "run-1", True, "REFUSE"),
+        ("run-2", None, True, "REFUSE"),
+        ("run-2", None, False, "REPLACE"),
+        (None, "run-1", True, "USE"),
+        (None, "run-1", False, "REPLACE"),
+    ],
+)
+def test_no_run_is_adopted_in_place_of_a_chosen_checkpoint(mine, theirs, training, decision):
+    mine, theirs = (token and Continuation(token, "step-1") for token in (mine, theirs))
+    job = Fake(
+        digest="job", fresh_token=None, code_digest="code", timing=Timing(), continuation=mine
+    )
+    status = AgentStatus("job", "", [], "code", None, training, False, False, continuation=theirs)
+    assert decide_adoption(job, status, 0) is Adoption[decision]

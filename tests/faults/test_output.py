@@ -84,7 +84,7 @@ def test_a_store_that_ignores_the_condition_is_warned_of(output, journal, honour
     if not honoured:
         output.store.create = lambda path, content: not output.store.put(path, content)
     history = claim.history_once_free(output, None, "here", journal, threading.Event())
-    claim.claim_attempt(output, history, "here", "run", journal)
+    claim.claim_attempt(output, history, {}, "here", "run", journal)
     assert ("no exclusive create" in str(journal.said)) != honoured
 
 

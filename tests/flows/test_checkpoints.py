@@ -124,3 +124,26 @@ def test_a_changed_job_is_refused_and_fresh_keeps_the_old_results_aside(project)
     assert Path(project.train(fresh=True)["checkpoint"]).read_text() == "2"
     assert [commit["id"] for commit in project.commits()] == ["0002-000001"]
     assert read_tree(project.output)["earlier/before-0002/checkpoints/0001-000001/one"] == b"1"
+
+
+def test_a_finished_job_goes_back_and_on_under_a_changed_command_and_dataset(project):
+    body = """
+        data = (Path(env["NODESTAGE_DATA_DATA"]) / "f").read_text()
+        if env["NODESTAGE_ATTEMPT"] == "2":
+            (output.parent / "source/f").write_text("moved on again")
+            sys.exit("crashes before it saves")
+        before = Path(resume).read_text() if resume else ""
+        for count, step in enumerate(sys.argv[1:], 1):
+            (checkpoints / f"step-{step}").write_text(f"{before}{step}:{data} ")
+            committed(count)
+        """
+    source = write_tree(project.folder / "source", {"f": "old"})
+    project.dataset(source).script(body, "1", "2").train()
+    write_tree(source, {"f": "newer"})
+    run = project.script(body, "3", restarts=1).start(
+        "run", "job.yaml", "--resume-from", "step-1", "--accept-changes"
+    )
+    code, result = project.finish(run)
+    assert (code, Path(result["checkpoint"]).read_text()) == (0, "1:old 3:newer ")
+    assert "and another dataset (data)" in run.log.read_text()
+    assert [commit["name"] for commit in project.commits()] == ["step-1", "step-2", "step-3"]

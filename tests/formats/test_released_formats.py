@@ -6,6 +6,7 @@ Never edit it. When a format changes, add the new release's sample beside it.
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from nodestage.clusters.base import Handle
 from nodestage.node.cache.entry import Entry
 from nodestage.node.transfer.manifest import Manifest
 from nodestage.output.folder import Output
-from nodestage.protocol.job import Location, ResolvedJob
+from nodestage.protocol.job import Continuation, Location, ResolvedJob
 from nodestage.protocol.steps import VerifyCache
 
 SAMPLE = Path(__file__).with_name("0.1.0")
@@ -56,6 +57,7 @@ def test_a_live_job_would_be_adopted():
     handle = Handle.from_json(json.loads((SAMPLE / "allocation.json").read_text()))
     job = ResolvedJob.from_json(json.loads((SAMPLE / "job.json").read_text()))
     assert (handle.nodes, handle.job) == (("a",), job.digest)
+    assert replace(job, continuation=Continuation("run", "first", True)).digest == job.digest
 
 
 def test_a_later_version_is_refused(released):

@@ -112,7 +112,7 @@ class Project:
         self.notices = [event.text for event in heard if isinstance(event, Notice)]
         return copies
 
-    def attempt(self, meanwhile=None):
+    def attempt(self, meanwhile=None, continuation=None):
         """Run one attempt of a job with no datasets, without Prefect. Return its result.
 
         `meanwhile` is called with the agents. What they say is in `notices`.
@@ -122,7 +122,8 @@ class Project:
             agents.ask(node, RunRanks(rendezvous), heard.append)
             return agents.ask(node, AwaitResult(), heard.append)
 
-        heard, agents = [], Allocation(plan_training(load_job(str(self.file), training=True)))
+        job = load_job(str(self.file), training=True)
+        heard, agents = [], Allocation(plan_training(job, continuation=continuation))
         with ThreadPoolExecutor(8) as pool:
             try:
                 agents.open()

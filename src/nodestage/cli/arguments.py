@@ -23,6 +23,7 @@ def build_parser(paths: Any = None) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_running(commands)
     _add_following(commands)
+    _add_checkpoints(commands)
     cache_actions = _add_upkeep(commands)
     _add_setting_up(commands)
     for command in (*commands.choices.values(), *cache_actions.choices.values()):
@@ -39,10 +40,20 @@ def _add_running(commands: Any) -> None:
     init.add_argument("job", nargs="?", default="job.yaml", metavar="JOB", help="default: job.yaml")
     init.add_argument("--kind", choices=KINDS, default="local", help="default: local")
     run = _add(commands, "run", "stage, train, checkpoint and clean up; run again to resume")
-    for command in (demo, run):
+    start = run.add_mutually_exclusive_group()
+    for command in (demo, start):
         command.add_argument(
             "--fresh", action="store_true", help="start over, keeping the earlier results aside"
         )
+    start.add_argument(
+        "--resume-from",
+        type=_name,
+        metavar="NAME",
+        help="go on from this checkpoint, by its name or id",
+    )
+    run.add_argument(
+        "--accept-changes", action="store_true", help="go on under a changed command or dataset"
+    )
     _add(commands, "stage", "fill the nodes' caches, without training")
     _add(commands, "data", "show the classes and splits that the trainer finds, using no GPU")
     _add(commands, "plan", "print what would be submitted, and change nothing")
@@ -60,6 +71,21 @@ def _add_following(commands: Any) -> None:
     logs.add_argument("--tail", type=int, metavar="N", help="only each rank's last N lines")
     logs.add_argument("--attempt", type=int, help="this attempt's whole logs, from `output`")
     _add(commands, "cancel", "ask a running job for a checkpoint, and stop it")
+
+
+def _add_checkpoints(commands: Any) -> None:
+    _add(commands, "checkpoints", "list a job's checkpoints")
+    fetch = _add(commands, "fetch", "download a job's folder, without its older checkpoints")
+    fetch.add_argument(
+        "dest",
+        nargs="?",
+        type=_name,
+        metavar="DEST",
+        help="a new or empty folder; default: NAME-checkpoints, after the job",
+    )
+    fetch.add_argument(
+        "--checkpoint", type=_name, metavar="NAME", help="only this one, by its name or id"
+    )
 
 
 def _add_upkeep(commands: Any) -> Any:
@@ -90,6 +116,13 @@ def _add_setting_up(commands: Any) -> None:
     _add_plain(commands, "schema", "print the job file's JSON Schema, for editors")
     completion = _add_plain(commands, "completion", "print a shell's completion script")
     completion.add_argument("shell", choices=("bash", "zsh", "fish"))
+
+
+def _name(text: str) -> str:
+    """Refuse what an unset variable leaves, which would otherwise mean the default."""
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty; give a name, or leave it out")
+    return text
 
 
 def _port(text: str) -> int:

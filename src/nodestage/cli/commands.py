@@ -11,6 +11,8 @@ from nodestage.cli import bench as bench_command
 from nodestage.cli import text
 from nodestage.cli.arguments import build_parser
 from nodestage.cli.cache import cache as cache
+from nodestage.cli.checkpoints import checkpoints as checkpoints
+from nodestage.cli.checkpoints import fetch as fetch
 from nodestage.cli.data import data as data
 from nodestage.cli.init import init as init
 from nodestage.cli.jobs import allocated, read_job
@@ -37,9 +39,13 @@ def _in_flow(name: str, args: Namespace, job: Job, **parameters: object) -> Json
 
 
 def run(args: Namespace) -> Outcome:
+    return _train(args, resume_from=args.resume_from, accept_changes=args.accept_changes)
+
+
+def _train(args: Namespace, **parameters: object) -> Outcome:
     job = read_job(args, training=True)
     plan_training(job)  # finds what is wrong with `train.code` before Prefect starts
-    result = _in_flow("train", args, job, fresh=args.fresh)
+    result = _in_flow("train", args, job, fresh=args.fresh, **parameters)
     return result, text.run_summary(result)
 
 
@@ -49,7 +55,7 @@ def demo(args: Namespace) -> Outcome:
     folder = Path(args.dir or tempfile.mkdtemp(prefix="nodestage-demo-")).absolute()
     try:
         args.job = str(write_demo(folder))
-        outcome = run(args)
+        outcome = _train(args)
     except JobError:
         if not args.dir:
             remove_tree(folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import time
 from argparse import Namespace
@@ -12,6 +13,8 @@ from nodestage.cli.text import Outcome, describe_progress, table
 from nodestage.control.monitor import Absence, JobMonitor, NodeView
 from nodestage.control.records import open_output
 from nodestage.errors import NodestageError
+from nodestage.output import catalog
+from nodestage.output.folder import Output, checkpoint_path
 from nodestage.protocol.attempt import AttemptResult
 from nodestage.protocol.codec import Json, encode
 from nodestage.protocol.endings import AttemptStatus
@@ -19,6 +22,7 @@ from nodestage.protocol.events import TrainingProgress
 from nodestage.protocol.replies import Activity, AgentState, AgentStatus, CoordinatorStatus
 from nodestage.protocol.stack_report import describe_stacks
 from nodestage.protocol.timing import Timing
+from nodestage.system.units import format_duration
 
 # The job's state is the first of these that any node is in.
 _TELLING_STATES = (
@@ -46,6 +50,21 @@ State = InferredState | AgentState | Absence | AttemptStatus
 
 def _head(name: str, state: State, attempt: int | None) -> str:
     return f"{name}: {state.value}" + (f" (attempt {attempt})" if attempt else "")
+
+
+def _age_s(written_at: float) -> float:
+    return max(time.time() - written_at, 0.0)  # a node's clock may be ahead
+
+
+def _age_json(written_at: float | None) -> Json:
+    if written_at is None:
+        return {}
+    return {"checkpoint_at": written_at, "checkpoint_age_s": _age_s(written_at)}
+
+
+def _checkpoint_line(url: str | None, written_at: float | None) -> str | None:
+    age = "" if written_at is None else f" (saved {format_duration(_age_s(written_at))} ago)"
+    return url and f"checkpoint: {url}{age}"
 
 
 @dataclass(frozen=True)
@@ -85,6 +104,8 @@ class LiveJob:
                 "undrained": coordinator.not_uploaded,
                 "quiet_s": coordinator.quiet_s,
                 "trouble": coordinator.upload_error,
+                "not_whole": coordinator.not_whole,
+                **_age_json(coordinator.checkpoint_at),
             }
         return found if self.stacks is None else {**found, "stacks": self.stacks}
 
@@ -94,7 +115,8 @@ class LiveJob:
         lines: list[str | None] = [_head(name, state, coordinator.attempt if coordinator else None)]
         lines.append(table(["NODE", "STATE", "DETAIL"], rows))
         if coordinator:
-            lines.append(coordinator.checkpoint and f"checkpoint: {coordinator.checkpoint}")
+            lines.append(_checkpoint_line(coordinator.checkpoint, coordinator.checkpoint_at))
+            lines += [f"held back: {each}" for each in coordinator.not_whole]
             if waiting := coordinator.not_uploaded:
                 lines += [f"not yet in output: {', '.join(waiting)}", coordinator.upload_error]
             quiet_s = coordinator.quiet_s
@@ -116,9 +138,11 @@ class StoredJob:
     attempt: int | None = None
     checkpoint: str | None = None
     result: AttemptResult | None = None
+    checkpoint_at: float | None = None
 
     def to_json(self) -> Json:
         found: Json = {"attempt": self.attempt, "checkpoint": self.checkpoint}
+        found |= _age_json(self.checkpoint_at)
         if self.result:
             found |= {"training": self.result.training, "ended_at": self.result.ended_at}
         found["state"] = self.state.value
@@ -127,7 +151,7 @@ class StoredJob:
         )
 
     def lines(self, name: str) -> list[str | None]:
-        checkpoint = self.checkpoint and f"checkpoint: {self.checkpoint}"
+        checkpoint = _checkpoint_line(self.checkpoint, self.checkpoint_at)
         return [_head(name, self.state, self.attempt), self.reason, checkpoint]
 
 
@@ -137,6 +161,7 @@ def status(args: Namespace) -> Outcome:
     with live_job(job) as live:
         found = _from_agents(live, args.stacks) if live else _from_output(args, job.cluster.timing)
     usual: Json = {"running": False, "attempt": None, "checkpoint": None, "nodes": []}
+    usual |= {"checkpoint_at": None, "checkpoint_age_s": None, "not_whole": []}
     result = {"status": "completed", "name": job.name, **usual, **found.to_json()}
     return result, "\n".join(filter(None, found.lines(job.name)))
 
@@ -158,7 +183,8 @@ def _from_output(args: Namespace, timing: Timing) -> StoredJob:
         return StoredJob(InferredState.NOT_STARTED)
     if result := output.result(attempt):
         reason = result.error.message if result.error else None
-        return StoredJob(result.status, reason, result.attempt, result.checkpoint, result)
+        at = _time_of_checkpoint(output, result)
+        return StoredJob(result.status, reason, result.attempt, result.checkpoint, result, at)
     if not (claim := output.claim(attempt)):  # removed since it was listed
         return StoredJob(InferredState.NOT_STARTED)
     heartbeat = output.heartbeat(attempt)
@@ -171,7 +197,18 @@ def _from_output(args: Namespace, timing: Timing) -> StoredJob:
             f"It has no agents that can be seen from here, and {claim.host} wrote its "
             f"heartbeat {silent_s:.0f} s ago: it has just died, or was started from elsewhere."
         )
-    return StoredJob(state, reason, attempt, output.resume_url(claim.first_attempt))
+    if not (newest := catalog.resume_point(output.current_commits())):
+        return StoredJob(state, reason, attempt)
+    return StoredJob(state, reason, attempt, output.url_of(newest), None, newest.written_ns / 1e9)
+
+
+def _time_of_checkpoint(output: Output, result: AttemptResult) -> float | None:
+    """Return when the result's checkpoint was saved. `output` may have been moved since."""
+    with contextlib.suppress(NodestageError):
+        for commit in output.current_commits() if result.checkpoint else ():
+            if str(result.checkpoint).endswith(checkpoint_path(commit.id, commit.name)):
+                return commit.written_ns / 1e9
+    return None
 
 
 def _activity(node: NodeView) -> Activity | None:

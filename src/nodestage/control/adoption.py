@@ -21,6 +21,8 @@ def decide_adoption(job: ResolvedJob, found: AgentStatus, waited_s: float) -> Ad
     Changed code does not keep a run from following a live job, but does get idle agents replaced.
     """
     same = found.job == job.digest and job.fresh_token in (None, found.fresh_token)
+    # A plain run follows a live job however that began, but carries out no dead run's request.
+    same &= job.continuation == found.continuation or (found.live and not job.continuation)
     if same and not found.finished and (found.live or found.code_digest == job.code_digest):
         return Adoption.USE
     if not found.live:

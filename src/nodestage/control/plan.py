@@ -15,6 +15,7 @@ from nodestage.clusters.usercode import Code, choose_code
 from nodestage.control.programs import script_program, trainer_program
 from nodestage.protocol.codec import Json, digest
 from nodestage.protocol.job import (
+    Continuation,
     Device,
     Launcher,
     Location,
@@ -47,14 +48,16 @@ class Plan:
         return any(handle.name == self.request.name for handle in self.cluster.list())
 
 
-def plan_training(job: Job, fresh_token: str | None = None) -> Plan:
+def plan_training(
+    job: Job, fresh_token: str | None = None, continuation: Continuation | None = None
+) -> Plan:
     """Plan a training allocation. It is named for `output`, so a second run finds the first."""
     assert job.train and job.output
     name = training_name(job.output)
     endpoint = job.output_options.get("endpoint_url") or os.environ.get("AWS_ENDPOINT_URL")
     if endpoint and scheme_of(job.output):
         name += digest(endpoint, 4)
-    return _plan(job, name, job.train, fresh_token)
+    return _plan(job, name, job.train, fresh_token, continuation)
 
 
 def training_name(output: str) -> str:
@@ -99,7 +102,13 @@ def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
     return dataclasses.replace(plan, request=request)
 
 
-def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> Plan:
+def _plan(
+    job: Job,
+    name: str,
+    train: Train | None,
+    fresh_token: str | None,
+    continuation: Continuation | None = None,
+) -> Plan:
     cluster = open_cluster(job)
     layout = cluster.layout
     # A sweep delivers the checkpoints that were left on the nodes.
@@ -121,6 +130,7 @@ def _plan(job: Job, name: str, train: Train | None, fresh_token: str | None) -> 
         output=output and public_url(output),
         code_digest=code.digest if code else None,
         fresh_token=fresh_token,
+        continuation=continuation,
         scratch_lasts=layout.scratch_lasts,
         timing=job.cluster.timing,
     )

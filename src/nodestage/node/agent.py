@@ -213,6 +213,7 @@ class Agent:
             hosts=[node.name for node in job.nodes],
             code_digest=job.code_digest,
             fresh_token=job.fresh_token,
+            continuation=job.continuation,
             training=self._handlers.attempt.running,
             finished=self._handlers.finished,
             watched=self._is_followed(apart_from=asker),

@@ -7,15 +7,18 @@ except `surplus`. Each commit record lists those ids, so a resume reads only a f
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
+from nodestage.errors import NodestageError
 from nodestage.output.layout import Kind, Layout, series_of
+from nodestage.output.records import Rewind
 from nodestage.protocol.checkpoints import Commit, Priority, Restore, Trust
 
 # Names with a hash in them make a series each, so only the series last written are restored.
 _MOST_NUMBERED_SERIES, _MOST_OTHER_SERIES = 4, 64
 _FALLBACKS = 3  # how many whole checkpoints of a series a resume knows of
+_MOST_NAMED = 8  # in an error
 
 
 def upgraded(commit: Commit) -> Commit:
@@ -36,6 +39,53 @@ def holds(name: str, path: str) -> bool:
 
 def _newest_first(commits: Iterable[Commit]) -> list[Commit]:
     return sorted(commits, key=lambda commit: commit.age_order, reverse=True)
+
+
+def find(commits: Collection[Commit], wanted: str) -> Commit:
+    """Return the one commit that a user means, by its id, its path or the last part of that."""
+    name = wanted.rstrip("/")
+    found = _newest_first(
+        [c for c in commits if c.id == name]
+        or [c for c in commits if name in (c.name, *c.names)]
+        or [c for c in commits if any(each.endswith(f"/{name}") for each in c.names)]
+    )
+    if len(found) == 1:
+        return found[0]
+    if not commits:
+        raise NodestageError(f"The job has no checkpoint {wanted!r}, nor any other.")
+    newest = ", ".join(f"{c.label} ({c.id})" for c in _newest_first(found or commits)[:_MOST_NAMED])
+    problem = f"{len(found)} checkpoints named" if found else "no checkpoint"
+    raise NodestageError(
+        f"The job has {problem} {wanted!r}. Give {'an id' if found else 'a name or an id'}; "
+        f"`nodestage checkpoints JOB` lists them all. Newest first: {newest}."
+    )
+
+
+def after_rewinds(commits: Iterable[Commit], rewinds: Sequence[Rewind]) -> list[Commit]:
+    """Leave out the commits that `--resume-from` abandoned, and let none outrank a chosen one.
+
+    All other functions here take what this returns, so the abandoned are neither restored nor
+    pruned, and outdate nothing.
+    """
+    return list(filter(None, (_after_rewinds(commit, rewinds) for commit in commits)))
+
+
+def _after_rewinds(commit: Commit, rewinds: Sequence[Rewind]) -> Commit | None:
+    reached = None  # the attempt that made the last chosen commit: later rewinds do not lead to it
+    for rewind in reversed(rewinds):
+        if reached is not None and rewind.attempt > reached:
+            continue
+        if commit.attempt >= rewind.attempt:
+            break
+        if commit.age_order > rewind.age_order:
+            return None
+        priority = max(rewind.priority, Priority.TEXT)
+        if commit.id == rewind.commit_id:
+            trust = Trust.PROVISIONAL if commit.trust is Trust.REJECTED else commit.trust
+            return replace(commit, trust=trust, priority=priority)
+        commit = replace(commit, priority=min(commit.priority, priority))
+        reached = rewind.age_order[0]
+    return commit
 
 
 def _resumable(commits: Collection[Commit]) -> list[Commit]:

@@ -17,14 +17,14 @@ import functools
 import json
 import re
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar, cast
 
 from nodestage.errors import NodestageError, NotFound
 from nodestage.output import catalog
-from nodestage.output.records import Claim, HeartbeatRecord
+from nodestage.output.records import Claim, HeartbeatRecord, Rewind
 from nodestage.protocol.attempt import AttemptResult
 from nodestage.protocol.checkpoints import Commit
 from nodestage.protocol.codec import decode, encode, require_version
@@ -159,6 +159,10 @@ class Output:
     def claim(self, attempt: int) -> Claim | None:
         return self._read(Claim, _record_path(attempt, "claim"))
 
+    def last_claim(self) -> Claim | None:
+        last = max(self.attempts(), default=None)
+        return self.claim(last) if last else None
+
     def heartbeat(self, attempt: int) -> HeartbeatRecord | None:
         return self._read(HeartbeatRecord, _record_path(attempt, "alive"))
 
@@ -167,7 +171,11 @@ class Output:
 
     def create_claim(self, attempt: int, claim: Claim) -> bool:
         """Store the claim unless the attempt has another, and return whether it is this one."""
-        path, content = _record_path(attempt, "claim"), _dump(claim)
+        record = encode(claim)
+        for key in ("rewinds", "acceptance"):
+            if not record[key]:
+                del record[key]
+        path, content = _record_path(attempt, "claim"), _dump(record)
         created = self.ask(lambda: self.store.create(path, content))
         # Some S3 servers take the condition, and ignore it.
         if created and self.ask(lambda: self.store.create(path, content)):
@@ -192,22 +200,31 @@ class Output:
         matches = map(_CHECKPOINT.fullmatch, self.names("checkpoints"))
         return [(int(match[2]), match[0]) for match in matches if match]
 
-    def commits(self, since_attempt: int, *, every: bool = False) -> list[Commit]:
+    def commits(
+        self, since_attempt: int, rewinds: Sequence[Rewind] = (), *, every: bool = False
+    ) -> list[Commit]:
         """Return the sound commit records that a resume needs, or `every` one, oldest first.
 
-        Raises if all are damaged.
+        Those that `rewinds` abandoned are left out. Raises if all are damaged.
         """
         earlier = self._commit_ids(since_attempt)
         last, earlier = earlier[-_LAST_RECORDS:], earlier[:-_LAST_RECORDS]
         self.damaged = []
         commits = self._read_commits(last)
-        if not every and any(commit.related is not None for commit in commits):
-            wanted = {id_ for commit in commits for id_ in commit.related or ()}
+        # What a record from before a rewind lists is no guide to what a resume needs now.
+        guides = [c for c in commits if not rewinds or c.attempt >= rewinds[-1].attempt]
+        if not every and any(commit.related is not None for commit in guides):
+            wanted = {id_ for commit in guides for id_ in commit.related or ()}
             earlier = [id_ for id_ in earlier if id_ in wanted]
         commits += self._read_commits(earlier)
         if self.damaged and not commits:
             raise self.damaged[0]
-        return sorted(commits, key=lambda commit: commit.age_order)
+        return sorted(catalog.after_rewinds(commits, rewinds), key=lambda commit: commit.age_order)
+
+    def current_commits(self) -> list[Commit]:
+        """Return the commits that the next plain run would choose from."""
+        claim = self.last_claim()
+        return self.commits(claim.first_attempt, claim.rewinds) if claim else self.commits(1)
 
     def last_commits(self, since_attempt: int, count: int) -> tuple[list[Commit], int]:
         """Return the sound ones of the last so many records, and how many come before those."""
@@ -235,11 +252,6 @@ class Output:
             self.damaged.append(damage)
             return None
         return commit
-
-    def resume_url(self, since_attempt: int) -> str | None:
-        """Return the URL of the checkpoint that a new attempt would resume from."""
-        newest = catalog.resume_point(self.commits(since_attempt))
-        return self.url_of(newest) if newest else None
 
     def url_of(self, commit: Commit) -> str:
         return self.store.url_of(checkpoint_path(commit.id, commit.name))

@@ -34,6 +34,7 @@ _FOLDER_AGE_STEP_S = 2.0  # Hugging Face's Trainer takes folders within a second
 class Restored:
     damaged_url: str | None = None  # a file of the checkpoint itself, so nothing else was restored
     warnings: list[str] = field(default_factory=list)
+    damaged_beside: list[str] = field(default_factory=list)  # URLs; `warnings` tells of them too
 
 
 class Restorer:
@@ -53,6 +54,7 @@ class Restorer:
         for other in reversed(restore.beside):
             files = [file for file in other.files if file.path not in taken]
             if url := self._download_commit(other, files):
+                result.damaged_beside.append(url)
                 result.warnings.append(
                     f"{url} is missing or damaged, so {other.name} is not restored"
                 )
@@ -65,17 +67,23 @@ class Restorer:
                 result.warnings.append(f"{commit.name} names {name}, which `output` does not hold")
         return result
 
-    def files(self, wanted: Callable[[str], bool]) -> None:
-        """Download those of `output/files` that are wanted."""
+    def files(self, wanted: Callable[[str], bool]) -> list[str]:
+        """Download those of `output/files` that are wanted. Return those that could not be."""
         files = [file for file in self._output.files() if wanted(file.path)]
 
-        def download(file: FileInfo) -> None:
-            with contextlib.suppress(
-                NotFound, FileExistsError, NotADirectoryError, IsADirectoryError
-            ):
+        def download(file: FileInfo) -> bool:
+            try:
                 self._download(f"{FILES}/{file.path}", file.path)
+            except NotFound:
+                self._target(file.path).unlink()
+            except (FileExistsError, NotADirectoryError, IsADirectoryError):
+                pass
+            else:
+                return True
+            return False
 
-        self._in_parallel(download, files, sum(file.size or 0 for file in files))
+        done = self._in_parallel(download, files, sum(file.size or 0 for file in files))
+        return [file.path for file, is_done in zip(files, done, strict=True) if not is_done]
 
     def side_files(self, layout: Layout, commit: Commit) -> None:
         """Download the logs, configs and results, except those that the checkpoint brought.
@@ -96,7 +104,8 @@ class Restorer:
         for path, pointer in sorted(
             pointers.items(), key=lambda pair: (pair[1].is_link, -len(pair[0]))
         ):
-            target = self._target(path)
+            if self._is_behind_link(target := self._target(path)):
+                raise self._outside(path)
             target.parent.mkdir(parents=True, exist_ok=True)
             remove_tree(target)
             if pointer.is_link:
@@ -112,8 +121,10 @@ class Restorer:
         now = time.time()
         for count, commit in enumerate(newest_first, 1):
             for name in commit.names:
-                with contextlib.suppress(FileNotFoundError):
-                    os.utime(self._target(name), (now, now - count * _FOLDER_AGE_STEP_S))
+                target, times = self._target(name), (now, now - count * _FOLDER_AGE_STEP_S)
+                if not self._is_behind_link(target):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.utime(target, times, follow_symlinks=False)
 
     def _download_commit(self, commit: Commit, files: list[CommitFile]) -> str | None:
         """Return the URL of a file that is missing or damaged, if there is one."""
@@ -157,9 +168,16 @@ class Restorer:
         return size, crc32
 
     def _target(self, path: str) -> Path:
-        if path.startswith("/") or {"..", ""} & set(path.split("/")) or "\0" in path:
-            raise NodestageError(
-                f"{self._output.store.url} names {path!r}, which is outside the job's folder. "
-                "Remove the commit record that does."
-            )
+        if {"..", ".", ""} & set(path.split("/")) or "\0" in path:
+            raise self._outside(path)
         return self._folder / path
+
+    def _is_behind_link(self, target: Path) -> bool:
+        folders = target.relative_to(self._folder).parents[:-1]
+        return any((self._folder / folder).is_symlink() for folder in folders)
+
+    def _outside(self, path: str) -> NodestageError:
+        return NodestageError(
+            f"{self._output.store.url} names {path!r}, which is outside the job's folder. "
+            "Remove the commit record that does."
+        )

@@ -123,6 +123,15 @@ class NetworkChoice:
 
 
 @dataclass(frozen=True)
+class Continuation:
+    """How one run asks to go on from `output`, if not in the usual way."""
+
+    token: str  # names the run, so that its restarts and retries do not ask anew
+    resume_from: str | None = None  # a checkpoint's name or id
+    accept_changes: bool = False
+
+
+@dataclass(frozen=True)
 class ResolvedJob:
     name: str
     nodes: list[Node]
@@ -141,11 +150,13 @@ class ResolvedJob:
     fresh_token: str | None = None  # names one request to start over
     scratch_lasts: bool = True  # it outlives the allocation
     timing: Timing = field(default_factory=Timing)
+    continuation: Continuation | None = None
 
     @property
     def digest(self) -> str:
         """A name that is the same for two runs that may share one allocation, in any release."""
         record = dataclasses.replace(self, code_digest=None, fresh_token=None).to_json()
+        del record["continuation"]  # like a fresh start, it belongs to one run and not to the job
         # How patient a live job is must not keep a run from adopting it.
         del record["scratch_lasts"], record["timing"]
         if self.training:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.events import Progress
+from nodestage.protocol.job import Continuation
 
 
 class AgentState(str, enum.Enum):
@@ -53,6 +54,7 @@ class AgentStatus:
     watched: bool  # by a flow other than the asker
     cancelled: bool = False
     activity: Activity | None = None
+    continuation: Continuation | None = None
 
     @property
     def live(self) -> bool:

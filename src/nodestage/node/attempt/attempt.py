@@ -86,7 +86,7 @@ class Attempt:
         An unfinished job's staging is held to the data that its checkpoints were made with.
         """
         job, output = self._context.job, self._context.open_output()
-        history = claim.read_history(output, job.fresh_token)
+        history = claim.read_history(output, job.fresh_token, job.continuation)
         result = claim.check_history(output, history, claim.basis_of(self._context.training))
         for name, digest in claim.dataset_digests(history, self._context.training).items():
             if name in job.datasets:
@@ -107,7 +107,9 @@ class Attempt:
         self.stop.raise_if_made()
         context, output = self._context, self._context.open_output()
         job, journal, training = context.job, context.journal, context.training
-        history = claim.history_once_free(output, job.fresh_token, place, journal, self.stop.event)
+        history = claim.history_once_free(
+            output, job.fresh_token, place, journal, self.stop.event, job.continuation
+        )
         basis = replace(
             claim.basis_of(training, {name: each.digest for name, each in datasets.items()}),
             sources={
@@ -120,7 +122,7 @@ class Attempt:
         if check := training.program.pre_check:
             run_pre_check(check, self._datasets.staged[check.dataset].path, job.timing)
         self._record_versions(output, datasets)
-        claimed = claim.claim_attempt(output, history, place, context.run, journal)
+        claimed = claim.claim_attempt(output, history, basis.identity, place, context.run, journal)
         committer = Committer(output, claimed, training.keep_checkpoints, journal)
         coordinator = self._coordinator = Coordinator(
             context, committer, claimed, basis, self.stop, self.lost_nodes

@@ -76,6 +76,7 @@ class CoordinatorCore:
         self._training, self._timing, self._clock = job.training, job.timing, clock
         self._commits = list(claimed.commits)
         self._last_signature = claimed.last_signature
+        self._chosen_id = claimed.rewinds[-1].commit_id if claimed.rewinds else None
         self.resume = self._plan_restore()
         self._observed = Observed()
         self._silence = {name: Deadline(job.timing.join_s, clock) for name in self.nodes.names}
@@ -163,6 +164,8 @@ class CoordinatorCore:
         failure, resumed = first[1], self.resume.commit if self.resume else None
         if not failure.raised or any(state.stop_request for state in nodes.joined):
             return Blame()
+        if resumed and resumed.id == self._chosen_id:  # a guess does not overrule the user
+            resumed = replace(resumed, trust=Trust.WHOLE)
         return blame_for(failure.signature, resumed, self._commits, self._last_signature)
 
     def _find_lost_nodes(self, actions: Actions) -> None:
@@ -183,6 +186,14 @@ class CoordinatorCore:
         damaged = self.resume.commit
         found = (state.damaged_url for state in self.nodes.joined if state.resume_id == damaged.id)
         if not (url := next(filter(None, found), None)):
+            return
+        if damaged.id == self._chosen_id:
+            self.fail(
+                NodestageError(
+                    f"{url} is missing or damaged, and --resume-from chose that checkpoint. Mend "
+                    "it, or choose another: `nodestage checkpoints JOB` lists them."
+                )
+            )
             return
         self._commits[self._commits.index(damaged)] = replace(damaged, trust=Trust.REJECTED)
         actions.damaged, self.resume = damaged, self._plan_restore()

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field, replace
 
 from nodestage.errors import NodestageError, Stopped
 from nodestage.node.journal import Journal
+from nodestage.output import catalog
 from nodestage.output.folder import Output, logs_path
-from nodestage.output.records import RAREST_HEARTBEAT_S, Claim
+from nodestage.output.records import RAREST_HEARTBEAT_S, Acceptance, Claim, Rewind
 from nodestage.protocol.attempt import AttemptResult
 from nodestage.protocol.checkpoints import Commit, Identity
 from nodestage.protocol.endings import AttemptStatus
-from nodestage.protocol.job import Training
+from nodestage.protocol.job import Continuation, Training
 from nodestage.system.deadline import Deadline
 
 # A heartbeat that is older than this, by another host's clock, needs no watching.
@@ -25,7 +26,7 @@ _POLL_S = 1.0
 
 @dataclass(frozen=True)
 class History:
-    """What `output` holds for a job, with anything before a fresh start left out."""
+    """What `output` holds for a job, without what a fresh start or a rewind has left behind."""
 
     last_attempt: int | None
     last_claim: Claim | None
@@ -34,6 +35,30 @@ class History:
     fresh_token: str | None
     commits: list[Commit]
     next_attempt: int
+    rewinds: list[Rewind]  # with this run's, if it asks for one
+    acceptance: Acceptance | None
+    accept_token: str | None  # this run's, if it accepts changes
+
+    @property
+    def completion(self) -> AttemptResult | None:
+        """The result with which the job finished, unless this run goes back before that."""
+        result, starts = self.last_result, [self.first_attempt, *(r.attempt for r in self.rewinds)]
+        is_complete = result and result.status is AttemptStatus.COMPLETED
+        return result if is_complete and self.next_attempt not in starts else None
+
+    @property
+    def identities(self) -> list[Identity]:
+        """What the newest checkpoint was made with, and then what has been accepted since."""
+        if not self.commits:
+            return []
+        newest, accepted = self.commits[-1], self.acceptance
+        is_later = accepted and accepted.attempt > newest.attempt
+        return [newest.identity, accepted.identity] if accepted and is_later else [newest.identity]
+
+    @property
+    def accepts_anew(self) -> bool:
+        """Whether this run accepts changes, and has claimed no attempt yet."""
+        return self.accept_token not in (None, self.acceptance and self.acceptance.token)
 
 
 @dataclass(frozen=True)
@@ -45,6 +70,7 @@ class Claimed:
     first_attempt: int = 1
     commits: list[Commit] = field(default_factory=list)
     last_signature: str = ""  # of the failure that ended the attempt before, if it was its own
+    rewinds: list[Rewind] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -56,18 +82,40 @@ class JobBasis:
     sources: dict[str, tuple[str, str]] = field(default_factory=dict)  # id and fingerprint
 
 
-def read_history(output: Output, fresh_token: str | None) -> History:
-    """Read the job's history. A token starts it afresh once: a retry with the same one resumes."""
+def read_history(
+    output: Output, fresh_token: str | None, continuation: Continuation | None = None
+) -> History:
+    """Read the job's history, as a run with these requests is to see it.
+
+    A fresh start or a rewind is made once: a retry with the same token resumes.
+    """
     next_attempt = output.next_attempt()
     last = max(output.attempts(), default=None)
     claim = output.claim(last) if last else None
     result = output.result(last) if last else None
     known_token = claim.fresh_token if claim else None
-    first = claim.first_attempt if claim else 1
+    first, rewinds, acceptance = 1, [], None
     if fresh_token and fresh_token != known_token:
         first = next_attempt
-    commits = output.commits(since_attempt=first)
-    return History(last, claim, result, first, fresh_token or known_token, commits, next_attempt)
+    elif claim:
+        first, rewinds, acceptance = claim.first_attempt, claim.rewinds, claim.acceptance
+    token = continuation.token if continuation else ""
+    if continuation and continuation.resume_from and all(r.token != token for r in rewinds):
+        chosen = catalog.find(output.commits(first, every=True), continuation.resume_from)
+        rewind = Rewind(token, next_attempt, chosen.id, chosen.age_order, chosen.priority)
+        rewinds, acceptance = [*rewinds, rewind], None
+    return History(
+        last,
+        claim,
+        result,
+        first,
+        fresh_token or known_token,
+        output.commits(first, rewinds),
+        next_attempt,
+        rewinds,
+        acceptance,
+        token if continuation and continuation.accept_changes else None,
+    )
 
 
 def basis_of(training: Training, digests: dict[str, str] | None = None) -> JobBasis:
@@ -86,11 +134,10 @@ def bound_datasets(training: Training, names: Iterable[str]) -> list[str]:
 
 
 def dataset_digests(history: History, training: Training) -> dict[str, str]:
-    """Return by name the data that an unfinished job's checkpoints were made with."""
-    result = history.last_result
-    if not history.commits or (result and result.status is AttemptStatus.COMPLETED):
+    """Return by name the data that an unfinished job is to keep."""
+    if not history.commits or history.completion or history.accepts_anew:
         return {}
-    found, only = history.commits[-1].identity.get("dataset"), training.program.identity_dataset
+    found, only = history.identities[-1].get("dataset"), training.program.identity_dataset
     if only and isinstance(found, str):
         return {only: found}
     return found if isinstance(found, dict) else {}
@@ -98,10 +145,13 @@ def dataset_digests(history: History, training: Training) -> dict[str, str]:
 
 def check_history(output: Output, history: History, basis: JobBasis) -> AttemptResult | None:
     """Refuse a job that its checkpoints do not fit. Return the last result if it is finished."""
-    if history.commits:
-        _refuse_changes(output, history.commits[-1].identity, basis.identity)
-    result, fresh = history.last_result, history.first_attempt == history.next_attempt
-    if not result or result.status is not AttemptStatus.COMPLETED or fresh:
+    if not history.accept_token and (changes := _changes(history.identities, basis.identity)):
+        raise NodestageError(
+            f"{output.store.url} holds checkpoints made with {' and '.join(changes)}. "
+            "Go on from them with --accept-changes, choose another `output`, or start over "
+            "with --fresh, which keeps them aside."
+        )
+    if not (result := history.completion):
         return None
     if any(result.identity.get(what) != now for what, now in basis.identity.items()):
         return None
@@ -110,23 +160,45 @@ def check_history(output: Output, history: History, basis: JobBasis) -> AttemptR
     return result if history.commits else replace(result, checkpoint=None)
 
 
-def _refuse_changes(output: Output, before: Identity, identity: Identity) -> None:
-    for what, now in identity.items():
-        if before.get(what) != now:
-            detail = "" if what == "dataset" else f" ({before.get(what)!r}, now {now!r})"
-            raise NodestageError(
-                f"{output.store.url} holds checkpoints made with another {what}{detail}. "
-                "Go on from them with --accept-changes, choose another `output`, or start over "
-                "with --fresh, which keeps them aside."
-            )
+def _changes(allowed: list[Identity], identity: Identity) -> list[str]:
+    """Describe each part of `identity` that none of the allowed ones has."""
+    return [
+        f"another {what}{_difference(what, allowed[-1].get(what), now)}"
+        for what, now in identity.items()
+        if allowed and all(each.get(what) != now for each in allowed)
+    ]
+
+
+def _difference(what: str, before: object, now: object) -> str:
+    if what != "dataset":
+        return f" ({before!r}, now {now!r})"
+    if isinstance(before, dict) and isinstance(now, dict):
+        return f" ({', '.join(sorted(n for n in before | now if before.get(n) != now.get(n)))})"
+    return ""
+
+
+def _accept(history: History, identity: Identity, journal: Journal) -> Acceptance | None:
+    """Return the acceptance that the next claim records, and say what a new one changes."""
+    if not history.accept_token:
+        return history.acceptance
+    if not history.accepts_anew and not _changes(history.identities[-1:], identity):
+        return history.acceptance
+    changes = _changes(history.identities[:1], identity)
+    if changes:
+        text = f"--accept-changes: going on from checkpoints made with {' and '.join(changes)}"
+        journal.notice(text, warning=True)
+    else:
+        journal.notice("--accept-changes: nothing has changed")
+    return Acceptance(history.accept_token, history.next_attempt, identity, changes)
 
 
 def claim_attempt(
-    output: Output, history: History, place: str, run: str, journal: Journal
+    output: Output, history: History, identity: Identity, place: str, run: str, journal: Journal
 ) -> Claimed:
     """Take the next attempt's number, and tidy up after the earlier ones. One rival succeeds."""
     attempt, first = history.next_attempt, history.first_attempt
     claim = Claim(place, run, socket.gethostname(), first, history.fresh_token, time.time())
+    claim = replace(claim, rewinds=history.rewinds, acceptance=_accept(history, identity, journal))
     if not output.create_claim(attempt, claim):
         raise _taken(output, "that has just started")
     if not output.store.exclusive:
@@ -142,19 +214,24 @@ def claim_attempt(
     for damage in output.damaged:
         journal.notice(f"passed over: {damage}", warning=True)
     signature = history.last_result.signature if history.last_result else ""
-    return Claimed(attempt, claim.started_at, first, history.commits, signature)
+    return Claimed(attempt, claim.started_at, first, history.commits, signature, history.rewinds)
 
 
 def history_once_free(
-    output: Output, fresh_token: str | None, place: str, journal: Journal, stop: threading.Event
+    output: Output,
+    fresh_token: str | None,
+    place: str,
+    journal: Journal,
+    stop: threading.Event,
+    continuation: Continuation | None = None,
 ) -> History:
     """Read the history once its last attempt is known to be over.
 
     A rival may have waited out the same dead attempt, and then its own is the one to check.
     """
-    history = read_history(output, fresh_token)
+    history = read_history(output, fresh_token, continuation)
     while _wait_until_free(output, history, place, journal, stop):
-        checked, history = history.last_attempt, read_history(output, fresh_token)
+        checked, history = history.last_attempt, read_history(output, fresh_token, continuation)
         if history.last_attempt == checked:
             break
     return history

@@ -21,6 +21,7 @@ class Commits:
         self.is_deleted: Callable[[str], bool] = lambda _: False  # by the script, of a name
         self._output = output
         self._attempt, self._first_attempt = claimed.attempt, claimed.first_attempt
+        self._rewinds = claimed.rewinds
         self._keep = keep
         self._commits = {commit.id: commit for commit in claimed.commits}
         self._has_all = False
@@ -79,7 +80,7 @@ class Commits:
 
     def prune(self) -> None:
         if self._keep and not self._has_all:
-            stored = self._output.commits(self._first_attempt, every=True)
+            stored = self._output.commits(self._first_attempt, self._rewinds, every=True)
             self._commits = {commit.id: commit for commit in stored} | self._commits
             self._has_all = True
         for commit in catalog.surplus(self.known, self._keep):

@@ -125,8 +125,7 @@ def _another_job(output: Output) -> NodestageError:
 
 def _prefix_for(output: Output, attempt: int) -> str:
     """Return where in `output` an attempt's files belong. A fresh start has moved older ones."""
-    last = max(output.attempts(), default=None)
-    record = output.claim(last) if last else None
+    record = output.last_claim()
     first = record.first_attempt if record else 1
     return f"{earlier_path(first)}/" if attempt < first else ""
 
@@ -195,6 +194,6 @@ class _LeftSnapshot:
         """Remove surplus checkpoints, unless a later attempt may be resuming from one."""
         history = claim.read_history(self._output, None)
         if self._note.keep and history.last_attempt == self._commit.attempt:
-            commits = self._output.commits(history.first_attempt, every=True)
+            commits = self._output.commits(history.first_attempt, history.rewinds, every=True)
             for commit in catalog.surplus(commits, self._note.keep):
                 self._output.remove_checkpoint(commit.id)
