@@ -1,0 +1,1 @@
+"""The examples for training frameworks, run with the real ones."""
