@@ -90,6 +90,7 @@ class Place:
     is_named: bool = False  # its name or the job's pattern says that it is a checkpoint
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def series_of(name: str) -> str:
     """Return the name without its numbers: `step-100` and `step-2000` are of one series."""
     return re.sub(_NUMBER, "#", name)

@@ -113,9 +113,11 @@ class Schedule:
         assert self.best_durable == self.step, "the last save is not durable"
 
 
-@pytest.mark.parametrize("first", range(0, 2000, 250))
-def test_the_last_whole_checkpoint_is_never_gone_and_no_torn_one_is_preferred(first):
-    for seed in range(first, first + 250):
+@pytest.mark.parametrize(
+    "seeds", [range(200), pytest.param(range(200, 2000), marks=pytest.mark.services)], ids=str
+)
+def test_the_last_whole_checkpoint_is_never_gone_and_no_torn_one_is_preferred(seeds):
+    for seed in seeds:
         try:
             Schedule(seed).play()
         except AssertionError as error:

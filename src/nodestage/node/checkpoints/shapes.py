@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Comparison:
     missing: str = ""  # in words
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def slot_of(path: str) -> str:
     return (_SHARD if is_shard(path) else "") + series_of(_HASH.sub("#", path))
 
