@@ -25,7 +25,7 @@ def test_a_released_job_resumes_from_its_checkpoint_and_gets_its_pointer_and_log
     restore = catalog.plan_restore(commits)
     assert [restore.commit, *restore.beside] == commits[1:]
     assert catalog.last_checkpoint(commits) == commits[1]
-    assert catalog.plan_restore(commits[3:]) is None
+    assert catalog.plan_restore(commits[4:]) is None
 
 
 @given(HISTORIES, st.integers(1, 3))

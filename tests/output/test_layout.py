@@ -12,16 +12,19 @@ CHECKPOINTS = {  # each path, with the checkpoint that it belongs to in brackets
         [step-100]/shard-3 [checkpoint-500]/config.json [checkpoint-500]/eval_results.json
         [results/checkpoint-5]/trainer_state.json [run/epoch-3.pt] [run/last.pt] [last]/model
         [checkpoints/checkpoint_2]/optimizer.bin [global_step10]/mp_rank_00_model_states.pt
-        [iter_0000100]/mp_rank_00/x.pt [100]/state/last_layer/0 [step-30.txt] [state.json]
+        [iter_0000100]/mp_rank_00/x.pt [100]/state/last_layer/0 [step-30.txt]
         [lightning_logs/version_0/checkpoints/epoch=1-step=20.ckpt] [step-1]/.metadata
-        [2026-01-01/last.pth.tar] [ckpt]/.zarray [runs/a/weights/last.pt]
-        [latest.pt] [step-1]/table.csv
+        [2026-01-01/last.pth.tar] [runs/a/weights/last.pt]
+        [latest.pt] [temp_0.07/last.pt] [next_token_prediction_step100.pt] [step-1]/table.csv
     """,
-    "EXTRA": "[best.pt] [model.pt] [model.h5] [run/model_best.pth.tar] [c-1] [final]/x [o]/a/b",
-    "TEXT": "[latest] [notes.txt] [latest_checkpointed_iteration.txt] [model.txt]",
+    "EXTRA": "[best.pt] [model.pt] [model.h5] [run/model_best.pth.tar] [c-1] [final]/x [o]/a/b "
+    "[state.json] [ckpt]/.zarray [params.pkl] [params_100.pkl] [noise_pred.pt] [state.yaml]",
+    "TEXT": "[latest] [notes.txt] [latest_checkpointed_iteration.txt] [model.txt] "
+    "[progress.txt] [val_epoch3.json] [split.npy]",
 }
 OTHERS = {
-    Kind.LOG: "train.log step-1/train.log log.txt runs/x/events.out.tfevents.1.h wandb/r/model.pt",
+    Kind.LOG: "train.log step-1/train.log log.txt runs/x/events.out.tfevents.1.h wandb/r/model.pt "
+    "stdout log.txt.rank1",
     Kind.RESULT: """predictions.json results.txt all_results.json run/summary.csv samples/1.npy
         step-5.png eval/step-5/out.json preds.pt metrics.jsonl""",
     Kind.CONFIG: "config.json tokenizer.json run/args.yaml zero_to_fp32.py README.md",

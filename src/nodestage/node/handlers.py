@@ -25,7 +25,6 @@ from nodestage.output.folder import Output
 from nodestage.protocol import steps
 from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.checks import NodeProbe
-from nodestage.protocol.codec import encode
 from nodestage.protocol.replies import Delivery
 
 
@@ -36,7 +35,7 @@ class Handlers:
         self.attempt = Attempt(context, datasets)
         self.cleaned = False
         self._bench = BenchActions(
-            context, lambda name: encode(datasets.stager(name).stage(cached_only=True))
+            context, lambda name: datasets.stager(name).stage(cached_only=True)
         )
         self._dead_runs: list[str] = []  # those removed on the way to delivering
         self._cleaning = threading.Lock()

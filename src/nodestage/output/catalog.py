@@ -11,26 +11,29 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from nodestage.errors import NodestageError
-from nodestage.output.layout import Kind, Layout, series_of
+from nodestage.output.layout import Kind, Layout, is_best, series_of
 from nodestage.output.records import Rewind
 from nodestage.protocol.checkpoints import Commit, Priority, Restore, Trust
 
 # Names with a hash in them make a series each, so only the series last written are restored.
 _MOST_NUMBERED_SERIES, _MOST_OTHER_SERIES = 4, 64
+_DEFAULT_LAYOUT = Layout()
+_LOG_TABLES = (".csv", ".jsonl")
 _FALLBACKS = 3  # how many whole checkpoints of a series a resume knows of
 _MOST_NAMED = 8  # in an error
 
 
 def upgraded(commit: Commit) -> Commit:
     """Fill in what a record of format 1 lacks. It may be of a log, which is not resumed from."""
-    places = [Layout().place(file.path) for file in commit.files]
-    found = (each.priority for each in places if each.kind is Kind.CHECKPOINT)
-    priority = max(found, default=Priority.NEVER)
-    if priority is Priority.EXTRA:  # those releases did not tell, and resumed from the newest
+    places = [_DEFAULT_LAYOUT.place(file.path) for file in commit.files]
+    own = [each for each in places if each.kind is Kind.CHECKPOINT]
+    priority = max((each.priority for each in own), default=Priority.NEVER)
+    if priority is Priority.EXTRA and not is_best(commit.name):  # it may well have been regular
         priority = Priority.REGULAR
-    elif any(each.kind is Kind.TEMPORARY for each in places):
+    elif not all(each.kind is Kind.LOG or each.path.endswith(_LOG_TABLES) for each in places):
         priority = max(priority, Priority.TEXT)
-    return replace(commit, names=[commit.name], priority=priority)
+    names = sorted({each.name for each in own}) or [commit.name]
+    return replace(commit, names=names, priority=priority)
 
 
 def holds(name: str, path: str) -> bool:
@@ -72,6 +75,7 @@ def after_rewinds(commits: Iterable[Commit], rewinds: Sequence[Rewind]) -> list[
 
 def _after_rewinds(commit: Commit, rewinds: Sequence[Rewind]) -> Commit | None:
     reached = None  # the attempt that made the last chosen commit: later rewinds do not lead to it
+    priority = Priority.REGULAR
     for rewind in reversed(rewinds):
         if reached is not None and rewind.attempt > reached:
             continue
@@ -79,7 +83,7 @@ def _after_rewinds(commit: Commit, rewinds: Sequence[Rewind]) -> Commit | None:
             break
         if commit.age_order > rewind.age_order:
             return None
-        priority = max(rewind.priority, Priority.TEXT)
+        priority = min(priority, max(rewind.priority, Priority.TEXT))
         if commit.id == rewind.commit_id:
             trust = Trust.PROVISIONAL if commit.trust is Trust.REJECTED else commit.trust
             return replace(commit, trust=trust, priority=priority)

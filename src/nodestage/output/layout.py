@@ -10,6 +10,7 @@ import enum
 import fnmatch
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nodestage.protocol.checkpoints import Commit, Priority
@@ -30,35 +31,48 @@ _SHARD_NUMBER = _pattern(
     r"\d+(_\d+)*|\d+-of-\d+|^__\d+(_\d+)?(?=\.)|(rng_state|random_states)_\d+"
 )
 _STEP = _pattern(r"(step|epoch|iter|iteration|update|checkpoint|ckpt)s?[-_=.]?\d")
-_TIME_STEP = _pattern(r"(step|epoch|iter|iteration|update)s?[-_=.]?\d")
+_TIME_STEP = _pattern(r"(step|epoch|iter|iteration|update)s?[-_=.]?\d+(\D*|\.[a-z]\w*)$")
 _AFFIX = r"(model|checkpoint|ckpt|state|weights|net|optimizer|optim)"
 _ROLE = _pattern(
     rf"({_AFFIX}[-_.])*(?P<role>last|latest|best|final)([-_.]{_AFFIX})*([-_=v]+[\d.]+)*(\.\w+)*"
 )
 _BEST = _word("best")
 _CHECKPOINT_WORD = _word("checkpoints?|ckpts?|snapshots?|state")
-_STATE_WORD = _word("checkpoint|ckpt|state|meta|metadata|optim|optimizer|scheduler|rng|step|epoch")
+_STATE_WORD = _word(
+    "checkpoint|ckpt|state|meta|metadata|optim|optimizer|scheduler|rng|step|epoch|iter|iteration"
+)
+_PART_OF_STATE = _pattern(r"model|weights|ema|optim|optimizer|scheduler|rng")  # a folder's name
+_SELDOM_LOADED = _pattern(r"optim|sched|scaler|rng|random_state|args|\.(bak|old)$|^\.")
+# The numbers in a folder's name tell apart jobs within a job, such as folds, unless it is one of
+# these, which a script makes anew at each start or step.
+_PASSING_FOLDER = _pattern(r"version_\d+|\d+|.*(\d\d-\d\d-\d\d|\d{6}).*")
 
 _UNFINISHED = _pattern(
-    r"(\.te?mp|te?mp[-_.]).*|.*[-_.](tmp|incomplete)([-_.].*)?|.*\.(temp|part|partial)"
+    r"(\.te?mp|tmp[-_.]|temp\.).*|.*[-_.](tmp|incomplete)([-_.].*)?|.*\.(temp|part|partial)"
 )
 _HIDDEN = _pattern(r"\..*|.*\.lock")
 _ORBAX_TEMPORARY = _pattern(r"\.orbax-checkpoint-tmp(-\d+)?(?=/)")
 _TEMPORARY_AFFIX = _pattern(r"^\.?te?mp[-_.]|^\.|[-_.](te?mp|part)([-_.]\w+)?$")
 _DCP_METADATA = ".metadata"
 
-_WEIGHTS = _pattern(r".*\.(pt|pth|ckpt|safetensors|bin|distcp|tar|h5|keras|msgpack|onnx)")
 _TEXT = _pattern(r".*\.(txt|json|xml)")
-_ARRAYS = _pattern(r".*\.(npy|npz|pkl|pickle|parquet)")
-_SURELY_LOG = _pattern(r".*\.(log|out|err)|.*tfevents.*|(.*[-_])?logs?([-_].*)?\.txt|progress\.txt")
+_ARRAYS = _pattern(r".*\.(npy|npz|parquet|db|sqlite3?)")
+_PICKLE = _pattern(r".*\.(pkl|pickle)")
+_SURELY_LOG = _pattern(
+    r"(.*\.(log|out|err)|(.*[-_])?logs?([-_].*)?\.txt|std(out|err)(\.txt)?)(\.(rank)?\d+)?"
+    r"|.*tfevents.*"
+)
 _LOG_FILE = _pattern(r".*\.(csv|tsv|jsonl|png|jpe?g|gif|svg|pdf|html|mp4|wav|prof|trace\.json)")
 _LOG_FOLDER = _pattern(r"wandb|mlruns|\.aim|\.neptune|tb|tensorboard|tb_logs")
 _PREDICTIONS = _word("predictions?|preds?|submission|logits")
-_RESULT_WORD = _word("results?|metrics?|scores?|eval|evaluation|samples?|logs?|history|summary")
+_ONLY_PREDICTIONS = _pattern(r"((val|valid|test|eval)[-_])?(predictions?|preds|logits)(?![a-z]).*")
+_RESULT_WORD = _word(
+    "results?|metrics?|scores?|eval|evaluation|samples?|logs?|history|summary|losses"
+)
 _CONFIG = _pattern(
     r".*\.(ya?ml|toml|ini|cfg|py|sh|md|jinja|index\.json)|latest_train_state\.pt|(.*[-_.])?"
     r"(config|cfg|args|opts?|options|h?params|settings|vocab|merges|labels|classes|tokenizer"
-    r"|tokens|spiece)([-_.].*)?\.(json|txt|model|pkl)"
+    r"|tokens|spiece)([-_.].*)?\.(json|txt|model)"
 )
 _POINTER = _pattern(
     r"checkpoint|(.*[-_])?(latest|last|best)([-_].*)?\.(txt|json)|(latest|last|best)(_\w+)?"
@@ -93,7 +107,30 @@ class Place:
 @functools.lru_cache(maxsize=1 << 12)
 def series_of(name: str) -> str:
     """Return the name without its numbers: `step-100` and `step-2000` are of one series."""
-    return re.sub(_NUMBER, "#", name)
+    *folders, last = name.split("/")
+    return "/".join([*map(_without_passing_numbers, folders), without_numbers(last)])
+
+
+def without_numbers(text: str) -> str:
+    return re.sub(_NUMBER, "#", text)
+
+
+def _without_passing_numbers(folder: str) -> str:
+    if _PASSING_FOLDER.fullmatch(folder) or _STEP.search(folder):
+        return without_numbers(folder)
+    return _SHARD_NUMBER.sub(lambda found: without_numbers(found[0]), folder)
+
+
+def main_name(in_written_order: Sequence[str]) -> str:
+    """Of names that are saved together, return the one that a script is most likely to load."""
+
+    def is_likely(name: str) -> bool:
+        last = name.rpartition("/")[2]
+        return not (_SELDOM_LOADED.search(last) or _TEXT.fullmatch(last) or _ARRAYS.fullmatch(last))
+
+    names = [name for name in in_written_order if is_likely(name)] or in_written_order
+    named = [name for name in names if _ROLE.fullmatch(name.rpartition("/")[2])] or names
+    return min(name for name in named if series_of(name) == series_of(named[-1]))
 
 
 def series_pattern(series: str) -> str:
@@ -110,8 +147,8 @@ def is_best(name: str) -> bool:
 
 
 def counts_time(name: str) -> bool:
-    """Return whether the name says that its number is a step, and so cannot be a rank."""
-    return bool(_TIME_STEP.search(name))
+    """Return whether the name says that its last number is a step, and so cannot be a rank."""
+    return bool(_TIME_STEP.search(_SHARD_NUMBER.sub("", name)))
 
 
 def is_unfinished(path: str) -> bool:
@@ -213,14 +250,19 @@ class Layout:
         if may_be_side and not matched and (kind := _side_kind(parts)):
             return Place(kind, path, parts[0])
         role = found["role"].lower() if (found := _ROLE.fullmatch(part)) else ""
+        folder, is_pointer = series_of(name).rpartition("/")[0], is_file and may_be_pointer(part)
         if steps:
-            group = f"{is_best(name)} {steps}"
+            group = f"{is_best(name)} {re.findall(_NUMBER, folder)} {steps}"
+        elif is_file and role in ("last", "latest") and not is_pointer:
+            group = folder  # with the unnumbered files beside it, such as an optimizer's
         else:
-            group = "/".join([*parts[:depth], role if is_file and role else part])
+            group = f"{folder}/{role if is_file and role else without_numbers(part)}"
         if self._pattern:
             priority = Priority.REGULAR if matched else Priority.NEVER
-        elif is_file and may_be_pointer(part) and not _TEXT.fullmatch(part) and role == "latest":
+        elif is_pointer and part == "latest":
             priority = Priority.TEXT
+        elif is_file and _is_data(part) and not (_STEP.match(part) or role):
+            priority = Priority.TEXT  # such as `val_epoch3.json`
         else:
             priority = Priority.EXTRA if is_best(name) or role == "final" else Priority.REGULAR
         return Place(Kind.CHECKPOINT, path, name, group, priority, steps, is_named=True)
@@ -231,23 +273,25 @@ class Layout:
         steps = steps_of(name)
         if not self.is_marker(path) and (kind := _side_kind(parts)):
             return Place(kind, path, name, steps=() if is_file else steps)
-        is_text = bool(_TEXT.fullmatch(parts[-1]))
+        is_data = _is_data(parts[-1]) and not _STATE_WORD.search(name) and not is_shard(name)
         if steps:
-            group = f"{is_best(name)} {steps}"
+            group = f"{is_best(name)} [] {steps}"
+        elif is_best(name) or may_be_pointer(name) or (is_file and is_data):
+            group = name
         else:
-            alone = (
-                is_best(name) or may_be_pointer(name) or (is_text and not _STATE_WORD.search(name))
-            )
-            group = "" if is_file and not alone else name
+            group = "" if is_file or _PART_OF_STATE.fullmatch(name) or is_shard(name) else name
         if self._pattern:
             priority = Priority.NEVER
-        elif is_file and may_be_pointer(name) and is_text:
+        elif is_data and (is_file or _TEXT.fullmatch(parts[-1])):
             priority = Priority.TEXT
-        elif _CHECKPOINT_WORD.search(name) and not is_best(name):
-            priority = Priority.REGULAR
         else:
-            priority = Priority.TEXT if is_text else Priority.EXTRA
+            priority = Priority.TEXT if may_be_pointer(name) and "." in name else Priority.EXTRA
         return Place(Kind.CHECKPOINT, path, name, group, priority, steps)
+
+
+def _is_data(file: str) -> bool:
+    """Return whether the file is of a form that more often holds figures than a model."""
+    return bool(_TEXT.fullmatch(file) or (_ARRAYS.fullmatch(file) and not re.search(_AFFIX, file)))
 
 
 def _side_kind(parts: list[str]) -> Kind | None:
@@ -255,12 +299,14 @@ def _side_kind(parts: list[str]) -> Kind | None:
     *folders, file = parts
     if _SURELY_LOG.fullmatch(file):
         return Kind.LOG
-    if _CONFIG.fullmatch(file):
+    if _CONFIG.fullmatch(file) and not re.fullmatch(
+        r"(last|state|checkpoint|ckpt)[-_\d]*\.ya?ml", file
+    ):
         return Kind.CONFIG
-    if _LOG_FILE.fullmatch(file) or _PREDICTIONS.search(file):
+    if _LOG_FILE.fullmatch(file) or _ONLY_PREDICTIONS.fullmatch(file):
         return Kind.RESULT
-    if _WEIGHTS.fullmatch(file) or re.search(_AFFIX, file):
+    if re.search(_AFFIX, file) or not (_is_data(file) or _PICKLE.fullmatch(file)):
         return None
-    is_data = _TEXT.fullmatch(file) or _ARRAYS.fullmatch(file)
     in_results = any(_RESULT_WORD.fullmatch(each) or _PREDICTIONS.search(each) for each in folders)
-    return Kind.RESULT if is_data and (in_results or _RESULT_WORD.search(file)) else None
+    is_result = in_results or _RESULT_WORD.search(file) or _PREDICTIONS.search(file)
+    return Kind.RESULT if is_result else None

@@ -1,9 +1,13 @@
 """Which saves are committed, trusted and restored, under a fake clock."""
 
+import json
+
 import pytest
 
 from nodestage.node.checkpoints.evidence import RanksState
 from nodestage.output.catalog import plan_restore
+from nodestage.protocol.codec import encode
+from support.records import commit_of
 from support.simulated import SimulatedJob
 
 FOUR = "a:1,b:1,c:1,d:1"
@@ -74,7 +78,17 @@ def test_a_late_part_of_the_first_save_joins_its_commit_and_nothing_is_stored_tw
     assert job.stored == [("step-1", "whole"), ("step-2", "whole")]
 
 
-@pytest.mark.parametrize("paths", [("last/model", "last/optimizer"), ("model.pt", "optim.pt")])
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ("last/model", "last/optimizer"),
+        ("model.pt", "optim.pt"),
+        ("last.pt", "optimizer.pt"),
+        ("model/a", "optimizer/a"),
+        ("model.pt", "iter.txt"),
+        ("run/last.pt", "run/optim.pt"),
+    ],
+)
 @pytest.mark.parametrize("resumed_between", [False, True])
 @pytest.mark.parametrize("between_saves_s", [1, 5])
 def test_files_overwritten_in_place_are_never_mixed(paths, resumed_between, between_saves_s):
@@ -226,10 +240,11 @@ def test_checkpoints_within_a_folder_are_each_stored_once(name):
     assert job.resume == name.partition("/")[0]
 
 
-def test_a_growing_folder_of_unknown_names_works_and_is_warned_of():
+@pytest.mark.parametrize("run", ["run", "exp1"])
+def test_a_growing_folder_of_unknown_names_works_and_is_warned_of(run):
     job = SimulatedJob(keep=1)
     for step in (10, 20, 30, 40):
-        job.write("a", f"run/net-{step}.pt", step), job.delete("a", f"run/net-{step - 20}.pt")
+        job.write("a", f"{run}/net-{step}.pt", step), job.delete("a", f"{run}/net-{step - 20}.pt")
         job.run()
     assert set(job.crash().values()) == {"30", "40"} and len(job.stored) == 1
     assert len(said(job, "train.checkpoint_pattern")) == 1
@@ -352,6 +367,112 @@ def test_a_file_that_changes_after_the_last_look_is_given_up():
     job.ranks = RanksState.FINISHED
     job.tick(), job.write("a", "step-1.pt")
     assert job.finish() is None and said(job, "it changed after the ranks ended")
+
+
+@pytest.mark.parametrize(("once", "by"), [("run/env.pkl", "ab"), ("run/frozen.bin", "a")])
+def test_files_that_are_written_only_at_the_start_are_not_awaited_for_ever(once, by):
+    job = SimulatedJob("a:1,b:1")
+    job.write(by, once)
+    for step in range(1, 5):
+        job.write("a", "run/model.pt", step), job.run()
+    assert job.crash() == {once: "", "run/model.pt": "4"}
+
+
+def test_a_script_may_come_to_save_in_fewer_pieces():
+    job = SimulatedJob(keep=1)
+    for step, pieces in enumerate((3, 3, 2, 2, 2), 1):
+        for piece in range(pieces):
+            job.write("a", f"step-{step}/model-{piece}-of-{pieces}.bin")
+        job.run()
+    assert job.stored == [("step-5", "whole")]
+
+
+@pytest.mark.parametrize("failed_saves", [1, 5])
+def test_saves_that_failed_on_a_full_disk_prune_nothing_though_the_script_goes_on(failed_saves):
+    job = SimulatedJob(keep=1)
+    for step in range(1, 3 + failed_saves):
+        job.write("a", f"step-{step}/model.pt", size=10_000 if step < 3 else 100), job.run()
+    job.write("a", "step-9/model.pt", is_open=True), job.run()
+    assert list(job.crash()) == ["step-2/model.pt"]
+
+
+@pytest.mark.parametrize(
+    "name", ["run/fold{rank}/last.pt", "rank{rank}/last.pt", "c_{step}_{rank}.pt"]
+)
+def test_checkpoints_side_by_side_do_not_prune_each_other(name):
+    job = SimulatedJob("a:1,b:1", keep=1)
+    for step in (10, 20, 30):
+        for rank, node in enumerate("ab"):
+            job.write(node, name.format(step=step, rank=rank), step)
+        job.run()
+    assert job.crash() == {name.format(step=30, rank=rank): "30" for rank in (0, 1)}
+
+
+@pytest.mark.parametrize("restless", ["curve.npy", "buffer.pt"])
+def test_a_file_that_is_never_still_does_not_hold_back_the_checkpoint_beside_it(restless):
+    job = SimulatedJob()
+    for step in (1, 2, 3):
+        job.write("a", "ckpt.pt", step)
+        for count in range(30):
+            job.write("a", restless, count), job.run(0.25)
+    assert job.crash()["ckpt.pt"] == "3" and job.resume == "ckpt.pt"
+
+
+@pytest.mark.parametrize("name", ["step-3/model.pt", "interrupted.pt"])
+def test_a_lighter_save_on_sigterm_is_resumed_from_and_prunes_nothing_of_its_series(name):
+    job = SimulatedJob(keep=1)
+    for step in (1, 2):
+        job.write("a", f"step-{step}/model.pt"), job.write("a", f"step-{step}/notes"), job.run()
+    job.signalled = True
+    job.write("a", name), job.end(RanksState.STOPPED), job.start()
+    assert job.resume == name.partition("/")[0] and job.stored[0] == ("step-2", "whole")
+
+
+@pytest.mark.parametrize(
+    ("written", "resumed"),
+    [
+        ("checkpoint.bak checkpoint.pt", "checkpoint.pt"),
+        ("ema_{}.pt state_{}.pt optimizer_{}.pt", "state_2.pt"),
+        ("epoch{}.pt acts_epoch{}.npy", "epoch2.pt"),
+        ("best.pt val_epoch{}.json", "best.pt"),
+    ],
+)
+def test_resume_names_the_last_written_of_the_files_that_may_be_the_checkpoint(written, resumed):
+    job = SimulatedJob()
+    for step in (1, 2):
+        for name in written.split():
+            job.write("a", name.format(step)), job.run(0.25)
+        job.run()
+    job.crash()
+    assert job.resume == resumed
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (["best.pt"], "best.pt"),
+        (["params.pkl"], "params.pkl"),
+        (["run/epoch-0.pt", "run/epoch-1.pt"], "run/epoch-{}.pt"),
+    ],
+)
+def test_a_released_job_s_checkpoint_is_resumed_from_and_then_gives_way(old, new):
+    job = SimulatedJob(keep=1)
+    record = encode(commit_of(1, *old))
+    job.output.put("checkpoints/0001-000001.json", json.dumps({**record, "version": 1}))
+    for path in old:
+        job.output.put(f"checkpoints/0001-000001/{path}", "old")
+    assert job.start() == dict.fromkeys(old, "old")
+    for step in (2, 3, 4):
+        job.write("a", new.format(step), step), job.run()
+    assert job.crash() == {new.format(4): "4"} and len(job.stored) == 1
+
+
+def test_a_restored_checkpoint_may_name_one_that_was_never_stored():
+    job = SimulatedJob()
+    job.write("a", "step-2/a", is_open=True), job.write("a", "step-3/a.json", "step-2"), job.run()
+    job.crash()
+    job.write("a", "step-3/more.json"), job.run()
+    assert set(job.crash()) == {"step-3/a.json", "step-3/more.json"}
 
 
 def test_a_frozen_node_s_silence_is_no_evidence():

@@ -162,7 +162,7 @@ class CoordinatorCore:
         ):
             return Blame()
         failure, resumed = first[1], self.resume.commit if self.resume else None
-        if not failure.raised or any(state.stop_request for state in nodes.joined):
+        if not failure.raised or any(state.interruption for state in nodes.joined):
             return Blame()
         if resumed and resumed.id == self._chosen_id:  # a guess does not overrule the user
             resumed = replace(resumed, trust=Trust.WHOLE)

@@ -235,6 +235,8 @@ class NodeSupervisor:
         if resume := self._resume:
             self._room.make(sum(each.size_bytes for each in (resume.commit, *resume.beside)))
             self._damaged_url = self._folder.restore(resume, self._stop.event)
+        elif self._rendezvous.attempt > 1:
+            self._folder.restore_results(self._stop.event)
 
     def _supervise(self, order: Order) -> None:
         monitor = self._monitor

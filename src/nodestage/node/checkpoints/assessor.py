@@ -19,11 +19,12 @@ class Assessor:
     def __init__(self, job: ResolvedJob, layout: Layout, clock: Clock) -> None:
         assert job.training
         self._settle_s = job.training.settle_s
-        self.table = SaveTable(layout, self._settle_s, self.lacks_a_rank, clock)
+        ranks = sum(node.ranks for node in job.nodes)
+        self.table = SaveTable(layout, self._settle_s, ranks, self.lacks_a_rank, clock)
         self.history = SeriesHistory()
         self._layout = layout
         self._nodes = [node.name for node in job.nodes]
-        self._gang = len(job.nodes), sum(node.ranks for node in job.nodes)
+        self._gang = len(job.nodes), ranks
         self._frameworks: dict[Save, Recognised] = {}
         self._described: dict[Save, int] = {}  # the version that its shape is of
         self._markers_beside: dict[str, int] = {}  # by node, the time of its last
@@ -59,6 +60,7 @@ class Assessor:
                 is_open=any(copy.is_open for _, copy in copies),
                 is_unrenamed=bool(copies) and all(copy.local != path for path, copy in copies),
                 has_unfinished=any(is_unfinished(path) for path, _ in copies),
+                has_older_files=self._has_older_files(save),
                 has_marker=self._has_marker(save),
                 framework=self._frameworks.get(save, Recognised()),
                 comparison=Comparison() if save.is_restored else self.history.compare(save),
@@ -69,6 +71,10 @@ class Assessor:
                 settled=hurried or now >= save.changed_at + self._settle_s,
             )
         )
+
+    def _has_older_files(self, save: Save) -> bool:
+        held = (c for files in save.group.files.values() for c in files.values())
+        return any(all(copy.save is not save for copy in copies.values()) for copies in held)
 
     def describe(self, save: Save) -> None:
         """Bring the save's shape up to date. Deleting it does not change what it was."""
@@ -105,7 +111,8 @@ class Assessor:
         return is_some and is_first and self.table.later_saves(save) < 2
 
     def lacks_a_rank(self, save: Save) -> bool:
-        is_short = self.history.compare(save).shortfall is Shortfall.SHARDS
+        found = self.history.compare(save)
+        is_short = found.shortfall is Shortfall.SHARDS or found.lacks_a_node
         return save.trust is not Trust.WHOLE and (is_short or self._may_lack_a_node(save))
 
     def priority_of(self, save: Save) -> Priority:
@@ -114,26 +121,28 @@ class Assessor:
         self._has_framework |= is_known
         if self._layout.marker and not save.is_restored and self._has_marker(save) is None:
             return Priority.NEVER
-        if save.group.place.is_named or save.priority < Priority.EXTRA or is_best(save.label):
-            return save.priority
-        if is_known or self._layout.marker:
-            return Priority.REGULAR
-        if self._has_framework:  # then this is what the script exports beside its checkpoints
-            return Priority.EXTRA
-        return Priority.REGULAR if self.history.recurs(save) else save.priority
+        is_plain = save.priority is Priority.EXTRA and not is_best(save.label)
+        if is_plain and "final" not in save.label:
+            # Beside a framework's checkpoints, it is what the script exports at its end.
+            is_regular = not self._has_framework and (save.signalled or self.history.recurs(save))
+            if is_known or self._layout.marker or is_regular:
+                return Priority.REGULAR
+        # An older checkpoint of the same series must not outrank it.
+        return max(save.priority, self.history.priority_so_far(save))
 
     def siblings_of(self, save: Save) -> list[str]:
         """Return the files that were written with this one, if their numbers may be ranks."""
 
         def may_be_a_rank_s(each: Save) -> bool:
             steps, name = each.group.place.steps, each.label
-            is_small = len(steps) == 1 and steps[0].isdigit() and int(steps[0]) < self._gang[1]
+            is_small = bool(steps) and steps[-1].isdigit() and int(steps[-1]) < self._gang[1]
             return is_small and name in each.group.files[name] and not counts_time(name)
 
         if self._gang[1] == 1 or not may_be_a_rank_s(save):
             return []
-        number = save.group.place.steps[0]
+        number = save.group.place.steps[-1]
         head, _, tail = save.label.rpartition(number)
         groups = (self.table.groups.get(f"{head}{rank}{tail}") for rank in range(self._gang[1]))
         others = [group.last for group in groups if group and group is not save.group]
+        others = [each for each in others if not each.is_restored]
         return [s.label for s in others if abs(s.began_at - save.began_at) < self._settle_s]

@@ -13,7 +13,7 @@ from nodestage.node.checkpoints.queue import PendingCheckpoint
 from nodestage.node.checkpoints.saves import RESTORED, Copy, Save, SaveTable
 from nodestage.node.checkpoints.side_files import SideFiles
 from nodestage.output.folder import checkpoint_id
-from nodestage.output.layout import Layout, series_pattern
+from nodestage.output.layout import Layout, main_name, series_pattern
 from nodestage.protocol.checkpoints import Commit, Identity, SnapshotPlan, Stamp, Trust
 from nodestage.system.deadline import Clock
 
@@ -95,9 +95,10 @@ class Drafts:
         base = save.commit
         if base and base.trust is Trust.WHOLE:
             save.trust = Trust.WHOLE
+        matches = list(filter(self._layout.match, save.in_written_order))
         commit = Commit(
             id=draft.id,
-            name=self._layout.resume_name(_main_name(save.names)),
+            name=self._layout.resume_name(main_name(matches or save.in_written_order)),
             files=base.files if base else [],
             nodes=[node for node in self._nodes if node in save.writers],
             written_ns=base.written_ns if base else save.written_ns,
@@ -141,7 +142,7 @@ class Drafts:
                 plans[node or self._nodes[0]].files[path] = held[node].local, held[node].stamp
         # An earlier revision that is still on its way may hold other versions of these.
         if plans and (stored or not draft.pending):
-            for name in [""] if save.group.place.group == "" else save.names:
+            for name in [*save.names, ""] if save.group.place.group == "" else save.names:
                 for path, node in self._side_files.extras_of(name).items():
                     if path not in stored and path not in copies:
                         plans[node].extras.append(path)
@@ -159,16 +160,3 @@ class Drafts:
             if len(found) == _MOST_SERIES_SOUGHT:
                 break
         return found
-
-
-def _main_name(names: set[str]) -> str:
-    """Of names that are saved together, return the one that a script is most likely to load."""
-    words = ("model", "checkpoint", "ckpt")
-    return min(
-        names,
-        key=lambda name: (
-            "optim" in name or name.endswith(".json") or name.startswith("."),
-            not any(word in name for word in words),
-            name,
-        ),
-    )

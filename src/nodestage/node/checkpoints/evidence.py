@@ -23,6 +23,7 @@ class Evidence:
     is_open: bool  # a process still has one of its files open for writing
     is_unrenamed: bool  # its folder still has a temporary name
     has_unfinished: bool  # a file in it has
+    has_older_files: bool  # it was written over an earlier save, of which some is left
     has_marker: bool | None  # `train.checkpoint_marker`; None if that does not apply
     framework: Recognised
     comparison: Comparison  # with the last saves of its series
@@ -37,6 +38,7 @@ class Evidence:
 class Finding:
     trust: Trust | None  # None if it is not to be committed as it is
     problem: str = ""  # why not, unless it only has to settle
+    sets_precedent: bool = False  # the script went on from it, so the next like it is not short
 
 
 def judge_save(evidence: Evidence) -> Finding:
@@ -53,16 +55,21 @@ def judge_save(evidence: Evidence) -> Finding:
     comparison, framework = evidence.comparison, evidence.framework
     lacks = f"it lacks {comparison.missing}, which the checkpoint before it had"
     if comparison.shortfall is Shortfall.SHARDS:
-        return Finding(None, lacks)
+        return Finding(None, f"{lacks}; if that is meant, set `train.checkpoint_marker`")
+    is_short = comparison.shortfall is Shortfall.FILES and not framework.files_vary
     if evidence.moved_on:
-        return Finding(Trust.WHOLE)
-    if comparison.shortfall is Shortfall.FILES and not framework.files_vary:
-        return Finding(None, lacks)
+        return Finding(None, lacks, not comparison.is_emptied) if is_short else Finding(Trust.WHOLE)
     if evidence.has_unfinished:
         return Finding(None, "one of its files still has a temporary name")
     # Once a save is confirmed, its shape says better than the table what this script writes.
-    if framework.marking is Marking.WAITING and not evidence.has_confirmed:
-        return Finding(None, f"it lacks {framework.missing}")
+    is_waiting = framework.marking is Marking.WAITING and not evidence.has_confirmed
+    if is_short or is_waiting:
+        # A script may well save less when it is told to stop, and it has exited as it should.
+        is_last_word = evidence.ranks is RanksState.STOPPED and evidence.signalled
+        is_torn = evidence.has_older_files or comparison.lacks_a_node or comparison.is_emptied
+        if is_last_word and not is_torn and not (is_short and framework.marking is Marking.WAITING):
+            return Finding(Trust.PROVISIONAL)
+        return Finding(None, lacks if is_short else f"it lacks {framework.missing}")
     return _judge_complete(evidence)
 
 

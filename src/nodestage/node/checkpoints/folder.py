@@ -94,6 +94,16 @@ class CheckpointFolder:
         self.snapshotter.restored = self._scanner.note_restored()
         return None
 
+    def restore_results(self, stop: threading.Event) -> None:
+        """With no checkpoint, bring back the results and configs, by which a script may go on.
+
+        Logs stay away, since some scripts refuse a folder that has files and no checkpoint.
+        """
+        kinds = Kind.RESULT, Kind.CONFIG
+        restorer = Restorer(self._output, self.path, stop)
+        restorer.files(lambda path: (at := self._layout.place(path)).kind in kinds and not at.steps)
+        self.snapshotter.restored = self._scanner.note_restored()
+
     def scan(self, open_files: Collection[str], *, trusted: bool) -> None:
         """Look for changes. A scan is not `trusted` while a rank may have crashed unnoticed."""
         if self._ended:
@@ -192,7 +202,7 @@ class CheckpointFolder:
             elif not self._ended:
                 remove_tree(self.path / each.path)
         if not order.more_files:
-            self._mirror.heard_scan = order.heard_scan
+            self._mirror.heard_scan = max(self._mirror.heard_scan, order.heard_scan)
         return order.no_more_files
 
     def finish_mirror(self, limit: Deadline, *, completed: bool) -> None:

@@ -37,7 +37,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "Accelerate",  # the first rank writes registered objects later still
-        sign=r"([^/]+/)?(optimizer\.bin|random_states_\d+\.pkl)",
+        sign=r"([^/]+/)?random_states_\d+\.pkl",
         each_rank=r"([^/]+/)?(random_states_\d+\.pkl|rng_state(_\d+)?\.pth)",
         confirms=False,
     ),
@@ -55,7 +55,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "Megatron",
-        sign=r"iter_\d{7}/.+",
+        sign=r"iter_\d{7}/(mp_rank_.+|__\d+_\d+\.distcp|common\.pt)",
         pointer="latest_checkpointed_iteration.txt",
         is_atomic=True,
     ),

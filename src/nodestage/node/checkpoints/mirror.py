@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import threading
 import time
@@ -14,6 +15,7 @@ from nodestage.errors import explain
 from nodestage.node.journal import Journal
 from nodestage.output.folder import FILES, Output, logs_path
 from nodestage.system.deadline import Deadline
+from nodestage.system.parallel import in_background
 
 _TICK_S = 0.5
 _AT_ONCE, _BATCH = 4, 64
@@ -25,13 +27,16 @@ class Mirror:
     def __init__(
         self, folder: Path, output: Output, attempt: int, node: str, journal: Journal
     ) -> None:
-        self.heard_scan = 0  # until then it is not known whether another node has the same path
+        # Until a scan is heard, it is not known whether another node has the same path.
+        self.heard_scan: float = 0
         self._folder = folder
         self._output = output
         self._attempt = attempt
         self._node = node
         self._journal = journal
         self._changed: dict[str, int] = {}  # each path with the first scan that found it so
+        self._under_way: list[str] = []
+        self._given_up = False
         self._not_before: dict[str, float] = {}
         self._set_apart: set[str] = set()
         self._failing = False
@@ -52,21 +57,27 @@ class Mirror:
     def finish(self, limit: Deadline, outbox: Path) -> None:
         """Upload what is left until the limit expires, and link the rest into `outbox`."""
         self._closed.set()
-        self.heard_scan = max(self._changed.values(), default=0)
-        while self._changed and not limit.expired and self._upload_batch(now=float("inf")):
-            pass
+        last_uploads = in_background(self._upload_the_rest, "mirror")
+        limit.wait_for(last_uploads.done)
+        with self._lock:
+            left, self._changed = {*self._changed, *self._under_way}, {}
+            self._given_up = True
         kept = 0
-        for path in self._changed.keys() - self._set_apart:
+        for path in left - self._set_apart:
             with contextlib.suppress(OSError):
                 (outbox / path).parent.mkdir(parents=True, exist_ok=True)
                 os.link(self._folder / path, outbox / path)
                 kept += 1
-        self._changed.clear()
         if kept:
             text = (
                 f"{kept:,} logs and results stay on the node, for the next run or sweep to upload"
             )
             self._journal.notice(text, warning=True)
+
+    def _upload_the_rest(self) -> None:
+        self.heard_scan = math.inf
+        while self._upload_batch(now=math.inf):
+            pass
 
     def _run(self) -> None:
         while not self._closed.wait(_TICK_S):
@@ -87,7 +98,10 @@ class Mirror:
                         break
                 for path in paths:
                     del self._changed[path]
-            return bool(paths) and self._upload_all(paths)
+                self._under_way = paths
+            uploaded = bool(paths) and self._upload_all(paths)
+            self._under_way = []
+            return uploaded
 
     def _upload_all(self, paths: list[str]) -> bool:
         try:
@@ -115,6 +129,6 @@ class Mirror:
             self._output.upload(remote, local)
             self._not_before[path] = time.monotonic() + pause_s
         except Exception:
-            if os.path.lexists(local):
+            if os.path.lexists(local) or self._given_up:  # then the folder itself may be gone
                 raise
             self._output.ask(functools.partial(self._output.store.remove, remote))

@@ -77,6 +77,7 @@ class Save:
     seen: set[tuple[str, str]] = field(default_factory=set)  # the same, deleted ones too
     writers: set[str] = field(default_factory=set)
     names: set[str] = field(default_factory=set)
+    in_written_order: list[str] = field(default_factory=list)  # the same names
     priority: Priority = Priority.NEVER
     named_by: set[str] = field(default_factory=set)  # pointers
     is_gone: bool = False  # the script has deleted or overwritten some of it
@@ -105,16 +106,23 @@ class SaveTable:
     """Takes the nodes' changes, and collects in `touched` the saves that they bear on."""
 
     def __init__(
-        self, layout: Layout, settle_s: float, lacks_a_rank: Callable[[Save], bool], clock: Clock
+        self,
+        layout: Layout,
+        settle_s: float,
+        ranks: int,
+        lacks_a_rank: Callable[[Save], bool],
+        clock: Clock,
     ) -> None:
         self.touched: set[Save] = set()
         self.groups: dict[str, Group] = {}  # by name
         self.deleted: set[str] = set()  # names
-        self.newly_deleted: list[str] = []
+        self.newly_deleted: set[str] = set()
+        self._thinned: set[Save] = set()  # those that the scan being heard has deleted from
         self.recent: dict[str, deque[Save]] = defaultdict(lambda: deque(maxlen=_RECENT_SAVES))
         self.newest: Save | None = None  # of the highest priority
         self._layout = layout
         self._settle_s = settle_s
+        self._ranks = ranks
         self._lacks_a_rank = lacks_a_rank
         self._clock = clock
         self._by_key: dict[str, Group] = {}
@@ -156,6 +164,9 @@ class SaveTable:
         """Return whether the script has deleted this, and has no newer one in its place."""
         recent = self.recent.get(series_of(name))
         return name in self.deleted and (not recent or name in recent[-1].names)
+
+    def is_named(self, path: str) -> bool:
+        return self._layout.place(path).is_named
 
     def name_for(self, word: str) -> str | None:
         return self._by_word.get(word)
@@ -200,7 +211,11 @@ class SaveTable:
         for name in self.newly_deleted:
             if not any(node in c or RESTORED in c for c in self.groups[name].files[name].values()):
                 self.deleted.add(name)
-        self.newly_deleted = [name for name in set(self.newly_deleted) if name in self.deleted]
+        self.newly_deleted &= self.deleted
+        for save in self._thinned:
+            has_more = any(each == node for each, _ in save.sizes)
+            save.is_gone |= not has_more or save.trust is not None or bool(self.later_saves(save))
+        self._thinned.clear()
         for path, pointer in list(self._unresolved.items()):
             if (named := self.named_in(pointer)) and named != path:
                 del self._unresolved[path]
@@ -241,6 +256,8 @@ class SaveTable:
             known.local, known.is_open, save = change.path, change.is_open, known.save
         else:
             found = self._save_for(group, node, place, change.anew)
+            if not found and group.newest and group.place.group == "":
+                group = self._apart_if_alone(group, place)
             save = found or self._begin(group, change.stamp[1], signalled=signalled)
             self._enter(save, place, node, Copy(save, change.path, change.stamp, change.is_open))
             save.sizes[node, place.path] = change.stamp[0]
@@ -249,6 +266,20 @@ class SaveTable:
                 self.deleted.discard(place.name)
         save.changed_at = self._clock()
         self.touched.add(save)
+
+    def _apart_if_alone(self, group: Group, place: Place) -> Group:
+        """Give a loose name its own group once it is rewritten twice with no other between.
+
+        Or a file that is rewritten at every step would keep the others from ever being still.
+        """
+        last, name = group.last, place.name
+        others = [c for each, files in group.files.items() if each != name for c in files.values()]
+        saves = [copy.save for copies in others for copy in copies.values()]
+        if last.names != {name} or last.is_restored or not saves or is_shard(name):
+            return group
+        own = self.groups[name] = last.group = Group(place, {name: group.files[name]}, last)
+        group.files[name], group.newest = {}, max(saves, key=lambda each: each.number)
+        return own
 
     def _group_for(self, place: Place) -> Group:
         """Return a name's group. A new name joins a recent one that has the same step."""
@@ -272,7 +303,8 @@ class SaveTable:
         if key in last.seen:
             return None
         if last.is_restored:
-            return last if place.steps and not copies and not last.is_gone else None
+            adds = place.steps and not copies and not self._is_next_in_folder(last, place)
+            return last if adds and not last.is_gone else None
         # A rank that is a whole save behind the others must not pass for one that is level.
         group.overtaken = [save for save in group.overtaken if self._lacks_a_rank(save)]
         if owed := next((save for save in group.overtaken if key not in save.seen), None):
@@ -280,15 +312,16 @@ class SaveTable:
         if node not in last.writers:
             return last
         is_over = last.is_gone or (bool(copies) and last.trust is Trust.WHOLE)
-        return None if is_over or self._is_next_in_folder(last, node, place) else last
+        return None if is_over or self._is_next_in_folder(last, place) else last
 
-    def _is_next_in_folder(self, last: Save, node: str, place: Place) -> bool:
+    def _is_next_in_folder(self, last: Save, place: Place) -> bool:
         """Return whether this looks like `run/model-20.pt`, a while after `run/model-10.pt`."""
-        if place.is_named or place.steps or is_shard(place.path):
+        if place.is_named or place.name == place.path or is_shard(place.path):
             return False
-        settled = self._clock() - last.changed_at >= self._settle_s
-        is_numbered = bool(steps_of(place.path.rpartition("/")[2]))
-        return settled and is_numbered and slot_of(place.path) in last.shape.slots
+        settled = last.is_restored or self._clock() - last.changed_at >= self._settle_s
+        steps = steps_of(place.path.rpartition("/")[2])
+        is_numbered = self._ranks == 1 or any(float(step) >= self._ranks for step in steps)
+        return settled and bool(steps) and is_numbered and slot_of(place.path) in last.shape.slots
 
     def _begin(self, group: Group, mtime_ns: int, *, signalled: bool) -> Save:
         self._count += 1
@@ -313,6 +346,7 @@ class SaveTable:
         save.priority = max(save.priority, place.priority)
         if name not in save.names:
             save.names.add(name)
+            save.in_written_order.append(name)
             self.groups[name] = save.group
             if place.priority is not Priority.TEXT:
                 self._by_word[name.rpartition("/")[2]] = name
@@ -341,11 +375,8 @@ class SaveTable:
             save = copy.save
             save.sizes.pop((node, place.path), None)
             if not is_unfinished(place.path):
-                has_more = any(each == node for each, _ in save.sizes)
-                save.is_gone |= (
-                    not has_more or save.trust is not None or bool(self.later_saves(save))
-                )
-                self.newly_deleted.append(place.name)
+                self._thinned.add(save)
+                self.newly_deleted.add(place.name)
             self.touched.add(save)
         if not copies:
             files.pop(place.path, None)

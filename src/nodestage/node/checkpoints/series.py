@@ -19,7 +19,7 @@ class SeriesHistory:
         self._confirmed: dict[str, list[Save]] = defaultdict(list)
 
     def accept(self, save: Save) -> None:
-        """Note that a save has earned its trust."""
+        """Measure later saves against this one. They are like it only if it is whole."""
         tables = (
             [self._accepted, self._confirmed] if save.trust is Trust.WHOLE else [self._accepted]
         )
@@ -32,17 +32,25 @@ class SeriesHistory:
         found = ([each for each in table[series] if each is not save] for series in save.series)
         return [saves for saves in found if saves]
 
+    def _last_shapes(self, save: Save) -> list[list[Shape]]:
+        found = (
+            [each.shape for each in saves[-_USUAL_OF:]]
+            for saves in self._others(self._accepted, save)
+        )
+        return [[shape for shape in last if shape.gang == last[-1].gang] for last in found]
+
     def usual_shapes(self, save: Save) -> list[Shape]:
         """Return, for each series of a save that has a past, what its last saves all had."""
-        shapes = []
-        for saves in self._others(self._accepted, save):
-            last = [each.shape for each in saves[-_USUAL_OF:]]
-            shapes.append(least_of([shape for shape in last if shape.gang == last[-1].gang]))
-        return shapes
+        return [least_of(last) for last in self._last_shapes(save)]
 
     def compare(self, save: Save) -> Comparison:
-        found = (compare(save.shape, usual) for usual in self.usual_shapes(save))
+        shapes = self._last_shapes(save)
+        found = (compare(save.shape, least_of(last), is_habit=len(last) > 1) for last in shapes)
         return max(found, key=lambda each: each.shortfall, default=Comparison())
+
+    def priority_so_far(self, save: Save) -> Priority:
+        earlier = (each for saves in self._others(self._accepted, save) for each in saves)
+        return max((each.priority for each in earlier), default=Priority.NEVER)
 
     def confirmed_shapes(self, save: Save) -> list[Shape]:
         last = (saves[-1].shape for saves in self._others(self._confirmed, save))
@@ -56,4 +64,4 @@ class SeriesHistory:
     def recurs(self, save: Save) -> bool:
         """Return whether the script saves this series again and again, and not once at its end."""
         earlier = (each for saves in self._others(self._accepted, save) for each in saves)
-        return any(not each.is_restored or each.priority is Priority.REGULAR for each in earlier)
+        return any(not each.is_restored for each in earlier)

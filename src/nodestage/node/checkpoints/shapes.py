@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nodestage.output.layout import is_shard, is_unfinished, series_of
+from nodestage.output.layout import is_shard, is_unfinished, without_numbers
 from nodestage.protocol.checkpoints import Shape
 
 _HASH = re.compile(r"(?<![\da-z])(?=[a-f]*\d)[\da-f]{8,}(?![\da-z])")
@@ -28,11 +28,15 @@ class Shortfall(enum.IntEnum):
 class Comparison:
     shortfall: Shortfall = Shortfall.NONE
     missing: str = ""  # in words
+    lacks_a_node: bool = False
+    is_emptied: bool = False  # a large file has next to no bytes now, as on a full disk
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def slot_of(path: str) -> str:
-    return (_SHARD if is_shard(path) else "") + series_of(_HASH.sub("#", path))
+    """Return the path without its numbers. In `2-of-8`, the 8 says what kind of file it is."""
+    total = "".join(re.findall(r"-of-\d+", path))
+    return (_SHARD if is_shard(path) else "") + without_numbers(_HASH.sub("#", path)) + total
 
 
 def shape_of(
@@ -55,24 +59,27 @@ def least_of(shapes: Sequence[Shape]) -> Shape:
     return Shape(slots, min(s.writers for s in shapes), gangs.pop() if len(gangs) == 1 else None)
 
 
-def compare(shape: Shape, usual: Shape) -> Comparison:
-    """Return what a save lacks. On other nodes than before, only the kinds of file compare."""
-    same_gang, found = shape.gang == usual.gang, []
-    if same_gang and shape.writers < usual.writers:
-        lacking = usual.writers - shape.writers
-        found.append(
-            Comparison(Shortfall.SHARDS, f"the files of {lacking} of {usual.writers} nodes")
-        )
+def compare(shape: Shape, usual: Shape, *, is_habit: bool = True) -> Comparison:
+    """Return what a save lacks. On other nodes than before, only the kinds of file compare.
+
+    What only one save has shown is no habit yet, as some of it may be written just at start-up.
+    """
+    same_gang, found, is_emptied = shape.gang == usual.gang, [], False
+    if lacking := max(usual.writers - shape.writers, 0) if same_gang else 0:
+        shortfall = Shortfall.SHARDS if is_habit else Shortfall.FILES
+        found.append((shortfall, f"the files of {lacking} of {usual.writers} nodes"))
     for slot, (count, size_bytes) in sorted(usual.slots.items()):
         has, has_bytes = shape.slots.get(slot, (0, 0))
         name = slot.removeprefix(_SHARD).removeprefix(MARKER)
         if not has or (same_gang and has < count):
-            is_a_shard = same_gang and count > 1 and slot.startswith(_SHARD)
-            shortfall = Shortfall.SHARDS if is_a_shard else Shortfall.FILES
-            found.append(Comparison(shortfall, f"{count - has} of {count} like {name}"))
+            is_a_shard = has and (lacking or slot.startswith(_SHARD))
+            missing = found[0][1] if lacking else f"{count - has} of {count} like {name}"
+            found.append((Shortfall.SHARDS if is_a_shard else Shortfall.FILES, missing))
         elif same_gang and size_bytes > _TINY_BYTES and has_bytes < size_bytes * _SHORT_SIZE:
-            found.append(Comparison(Shortfall.FILES, f"half of the usual bytes of {name}"))
-    return max(found, key=lambda each: each.shortfall, default=Comparison())
+            found.append((Shortfall.FILES, f"half of the usual bytes of {name}"))
+            is_emptied |= has_bytes <= _TINY_BYTES
+    shortfall, missing = max(found, key=lambda each: each[0], default=(Shortfall.NONE, ""))
+    return Comparison(shortfall, missing, bool(lacking), is_emptied)
 
 
 def is_like(shape: Shape, confirmed: Shape) -> bool:

@@ -62,8 +62,11 @@ class Tidier:
     def keep_final_files(self, not_whole: Iterable[Save]) -> None:
         """Have a completed job's unnumbered files, and its unfinished saves, put in `files`."""
         loose = {group for group in self._table.groups.values() if group.place.group == ""}
-        for group in loose | {save.group for save in not_whole}:
+        unfinished = {save.group for save in not_whole}
+        for group in loose | unfinished:
             for path, copies in (pair for files in group.files.values() for pair in files.items()):
+                if group not in unfinished and self._table.is_named(path):
+                    continue
                 newest = max(copy.save.number for copy in copies.values())
                 writers = {n for n, copy in copies.items() if copy.save.number == newest}
                 node = next((n for n in self._nodes if n in writers), self._nodes[0])

@@ -55,7 +55,7 @@ class SaveTracker:
         self._warnings: list[str] = []
         self.problems: dict[Save, str] = {}  # why each save that is under way is not whole
         self._nodes = [node.name for node in job.nodes]
-        self._layout = layout_of(job)
+        self._layout, self._identity = layout_of(job), identity
         self._settle_s, self._timing, self._clock = job.training.settle_s, job.timing, clock
         self._assessor = Assessor(job, self._layout, clock)
         self.table, self._history = self._assessor.table, self._assessor.history
@@ -77,7 +77,9 @@ class SaveTracker:
     def add_restored(self, restore: Restore) -> None:
         """Begin with the folder as the nodes have restored it."""
         for commit in sorted([*restore.beside, restore.commit], key=lambda each: each.age_order):
-            for save in self.table.add_restored(commit):
+            # A changed command may save in another way.
+            known = commit if commit.identity == self._identity else replace(commit, shape=None)
+            for save in self.table.add_restored(known):
                 self._assessor.add_restored(save)
                 self._drafts.add_restored(save)
             for file in commit.files:
@@ -146,7 +148,7 @@ class SaveTracker:
             found = [n for n in names if n and n not in pending.save.names | self.table.deleted]
             needs = {*pending.draft.needs, *found[:_MOST_MENTIONS]}
             pending.draft = replace(pending.draft, needs=sorted(needs))
-            for name in needs:
+            for name in needs & self.table.groups.keys():
                 self._require(self.table.groups[name].last)
 
     def _settled_in_queue(self, pending: PendingCheckpoint) -> None:
@@ -194,6 +196,8 @@ class SaveTracker:
             return self._drafts.revise(save)
         self._assessor.describe(save)
         finding = self._assessor.judge(save, self._ranks, now)
+        if finding.sets_precedent and not is_current:
+            self._history.accept(save)
         if not finding.trust:
             self._hold(save, finding, now, is_current=is_current)
             return self._drafts.revise(save) if is_current else None
@@ -309,10 +313,12 @@ class SaveTracker:
     def not_whole(self, *, for_long: bool = False) -> list[tuple[str, str]]:
         """Return the name of each save that is held back, and why."""
         before = self._clock() - PATIENCE * self._settle_s if for_long else math.inf
-        missed = {each for each, n in self._history.missed.items() if n >= _MISSED_BEFORE_WARNING}
-        held = (s for s in self.problems if s.began_at < before or s.series & missed)
-        held = (save for save in held if self._matters(save))
-        return [(save.label, self.problems[save] or "it has not settled") for save in held]
+        held = (save for save in self.problems if save.began_at < before and self._matters(save))
+        found = {save.label: self.problems[save] or "it has not settled" for save in held}
+        for series, count in self._history.missed.items() if for_long else ():
+            if count >= _MISSED_BEFORE_WARNING:
+                found[self.table.recent[series][-1].label] = "it is gone before it can be copied"
+        return list(found.items())
 
     def being_saved(self, since: float) -> list[str]:
         """Return the saves worth holding up a cancel for, which was asked for at `since`."""
@@ -320,7 +326,7 @@ class SaveTracker:
         for save in dict.fromkeys([*self.problems, *self._due]):
             is_moving = now - save.changed_at < self._timing.left_open_s
             is_open = not (save.is_gone or self._drafts.is_current(save))
-            if is_open and is_moving and save.priority >= Priority.EXTRA:
+            if is_open and is_moving and save.priority > Priority.NEVER and self._matters(save):
                 recent = (each for series in save.series for each in self.table.recent[series])
                 if not any(each in self._drafts.of and each.changed_at >= since for each in recent):
                     names.append(save.label)
@@ -329,4 +335,4 @@ class SaveTracker:
     def has_saved(self) -> bool:
         """Return whether the script has got as far as beginning a checkpoint in this attempt."""
         saves = (save for recent in self.table.recent.values() for save in recent)
-        return any(not save.is_restored and save.priority >= Priority.EXTRA for save in saves)
+        return any(not save.is_restored and self._matters(save) for save in saves)
