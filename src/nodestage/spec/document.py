@@ -23,6 +23,8 @@ _TOO_DEEP = f"this nests more than {_DEEPEST} levels deep"
 _TOO_MANY = f"this holds or repeats too much: over {MOST_VALUES:,} values, or 8 MiB of text"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _LINE_BREAK = re.compile("\r\n|[\r\n\x85\u2028\u2029]")  # as YAML counts lines
+# YAML takes a value that begins with * for an alias. This finds one that has no alias's name.
+_UNQUOTED_GLOB = re.compile(r"(?:^|[:-] +|[\[,] *)\*(?![\w-]+(?:$|[ ,\]}]))")
 
 KeyPath = tuple[str | int, ...]
 
@@ -146,7 +148,9 @@ def parse(text: str, name: str, folder: str, *, numbered: bool = True) -> Docume
 def _hint(line: str) -> str:
     if "\t" in line:
         return "Indent with spaces, not tabs."
-    if re.search(r"\{\w[\w-]*\}", line):
+    if _UNQUOTED_GLOB.search(line):
+        return 'Put quotes around a value that begins with *, as in "*.pt".'
+    if re.search(r"\{\w[\w.-]*\}", line):
         return 'Put quotes around a value with braces in it, as in "{images}/train".'
     return "Check the indentation and the quotes."
 

@@ -37,7 +37,7 @@ _PLAIN = {
     "too_short": "this is empty; give it a value",
     "string_pattern_mismatch": "this name may hold only letters, digits and _",
     **dict.fromkeys(("int_parsing", "int_type", "int_from_float"), "this must be a whole number"),
-    **dict.fromkeys(("float_parsing", "float_type"), "this must be a number, such as 0.01"),
+    **dict.fromkeys(("float_parsing", "float_type"), "this must be a number, such as 0.5"),
     **dict.fromkeys(("bool_parsing", "bool_type"), "this must be true or false"),
 }
 
