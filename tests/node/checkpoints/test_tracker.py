@@ -494,6 +494,17 @@ def test_a_cancel_waits_for_a_save_but_not_for_logs_or_the_saves_after_it():
     assert tracker.being_saved(asked_at) == []
 
 
+@pytest.mark.parametrize("left_on", "ab")
+def test_a_cancel_does_not_wait_for_the_rest_of_a_save_that_the_script_has_deleted(left_on):
+    job = SimulatedJob("a:1,b:1")
+    shards(job, 1, "ab"), job.run()
+    shards(job, 2, left_on)  # the other node wrote its part and deleted it between two scans
+    shards(job, 3, "ab"), job.run()
+    assert job.uploads.tracker.being_saved(job.now) == []
+    shards(job, 4, left_on), job.run()
+    assert job.uploads.tracker.being_saved(job.now) == ["step-4"]
+
+
 def test_a_resume_reads_as_many_records_after_300_checkpoints_as_after_50():
     job, reads = SimulatedJob(), []
     job.write("a", "best.pt", "best")

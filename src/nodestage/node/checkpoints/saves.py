@@ -101,6 +101,21 @@ class Save:
                 newest = max(copy.save.number for copy in copies.values())
                 yield from ((path, n, c) for n, c in copies.items() if c.save.number == newest)
 
+    def precedes(self, other: Save) -> bool:
+        """Return whether every node that has some of this wrote to the other save afterwards.
+
+        It goes by each node's own clock. `number` is only the order in which saves were heard of.
+        """
+        own, later = self._last_writes(), other._last_writes()
+        return bool(own) and all(later.get(node, 0) > at_ns for node, at_ns in own.items())
+
+    def _last_writes(self) -> dict[str, int]:
+        last: dict[str, int] = {}
+        for _, node, copy in self.copies():
+            if copy.stamp:
+                last[node] = max(last.get(node, 0), copy.stamp[1])
+        return last
+
 
 class SaveTable:
     """Takes the nodes' changes, and collects in `touched` the saves that they bear on."""

@@ -328,7 +328,8 @@ class SaveTracker:
             is_open = not (save.is_gone or self._drafts.is_current(save))
             if is_open and is_moving and save.priority > Priority.NEVER and self._matters(save):
                 recent = (each for series in save.series for each in self.table.recent[series])
-                if not any(each in self._drafts.of and each.changed_at >= since for each in recent):
+                kept = (each for each in recent if each in self._drafts.of)
+                if not any(each.changed_at >= since or save.precedes(each) for each in kept):
                     names.append(save.label)
         return sorted(names)
 
