@@ -10,6 +10,7 @@ from nodestage.control.plan import Plan, plan_staging_apart
 from nodestage.protocol import launch
 from nodestage.protocol.codec import Json
 from nodestage.protocol.command import misspelt_counts
+from nodestage.protocol.job import ResolvedJob
 from nodestage.system.redaction import Scrubber
 from nodestage.system.units import format_size
 
@@ -24,11 +25,20 @@ def describe(plan: Plan) -> Json:
         "allocation": request.name,
         "submit_first": staging and scrubber.text(plan.cluster.render(staging.request)),
         "submit": scrubber.text(plan.cluster.render(request)),
-        "job": request.job.to_json(),
+        "job": _settings(request.job),
         "code": code and {"files": len(code.files), "bytes": code.size_bytes},
         "secrets": sorted({*request.secrets.store_env, *request.secrets.train_env}),
         "ranks": _ranks(plan) if request.job.training else [],
     }
+
+
+def _settings(job: ResolvedJob) -> Json:
+    """Return what the agents are told, less what only follows from the job file."""
+    record = job.to_json()
+    del record["timing"]
+    if job.training:
+        del record["training"]["program"]
+    return record
 
 
 def _ranks(plan: Plan) -> list[Json]:
