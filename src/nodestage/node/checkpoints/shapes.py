@@ -73,7 +73,8 @@ def compare(shape: Shape, usual: Shape, *, is_habit: bool = True) -> Comparison:
         name = slot.removeprefix(_SHARD).removeprefix(MARKER)
         if not has or (same_gang and has < count):
             is_a_shard = has and (lacking or slot.startswith(_SHARD))
-            missing = found[0][1] if lacking else f"{count - has} of {count} like {name}"
+            files = f"{count - has} of {count} like {name}" if count > 1 else f"`{name}`"
+            missing = found[0][1] if lacking else files
             found.append((Shortfall.SHARDS if is_a_shard else Shortfall.FILES, missing))
         elif same_gang and size_bytes > _TINY_BYTES and has_bytes < size_bytes * _SHORT_SIZE:
             found.append((Shortfall.FILES, f"half of the usual bytes of {name}"))
