@@ -68,6 +68,7 @@ class Timing:
     last_upload_s: float = 900.0  # the latter, where scratch ends with the allocation
     tell_result_s: float = 5.0  # for the nodes to fetch the result from the coordinator
     short_program_s: float = 60.0  # for one that runs before the ranks, such as `mpirun --version`
+    meeting_s: float = 60.0  # for `doctor`'s ranks to meet, once they have started
     all_reduce_s: float = 180.0  # for `doctor`'s ranks to import torch, meet and finish
     last_validation_s: float = 5.0  # once asked to stop, the trainer drops a longer validation
     collective_s: float = 1800.0  # for all of the trainer's ranks to join in an all-reduce
@@ -117,7 +118,7 @@ NEVER_SHORTER = (
     *("connect_s", "answer_s", "host_down_s", "command_s", "api_call_s", "submit_s"),
     *("provision_s", "journal_stall_s", "pod_fault_s", "image_pull_s", "teardown_s"),
     *("elsewhere_s", "prefect_start_s", "prefect_stop_s", "prefect_health_s", "prefect_restart_s"),
-    "artifacts_s",
+    *("artifacts_s", "meeting_s"),
 )
 
 # The first limit of each row must be less than the second.

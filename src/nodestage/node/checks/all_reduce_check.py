@@ -27,6 +27,7 @@ def run_all_reduce(context: Context, master_port: int) -> Json | None:
         "all-reduce",
         launcher.value,
         str(workspace.reports / "sum.json"),
+        str(context.job.timing.meeting_s),
     ]
     training = replace(
         context.training, command=command, recipe=None, launcher=launcher, program=Program()

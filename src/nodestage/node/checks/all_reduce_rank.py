@@ -16,14 +16,13 @@ from datetime import timedelta
 
 from nodestage.system.deadline import Deadline
 
-_MEETING_S = 60.0  # a rank does not get the job's timing; `all_reduce_s` bounds the whole check
 _SIZE_BYTES = 16 << 20
 
 # Each returns its name, and a function that sums an array of this value over all ranks.
 Sum = tuple[str, Callable[[float], float]]
 
 
-def _torch() -> Sum:
+def _torch(meeting_s: float) -> Sum:
     import torch
     import torch.distributed as dist
 
@@ -31,7 +30,7 @@ def _torch() -> Sum:
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if cuda else "cpu")
     if cuda:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(seconds=_MEETING_S))
+    dist.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(seconds=meeting_s))
 
     def add_up(value: float) -> float:
         values = torch.full((_SIZE_BYTES // 4,), value, device=device)
@@ -54,14 +53,14 @@ def _mpi() -> Sum:
     return "mpi", add_up
 
 
-def _sockets(rank: int, world: int) -> Sum:
+def _sockets(rank: int, world: int, meeting_s: float) -> Sum:
     master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    socket.setdefaulttimeout(_MEETING_S)
+    socket.setdefaulttimeout(meeting_s)
     if rank == 0:
         with socket.create_server(("", master[1]), backlog=world) as server:
             peers = [server.accept()[0].makefile("rw") for _ in range(world - 1)]
     else:
-        peers = [_dial(master).makefile("rw")]
+        peers = [_dial(master, meeting_s).makefile("rw")]
 
     def add_up(value: float) -> float:
         total = value + sum(float(peer.readline()) for peer in peers if rank == 0)
@@ -72,8 +71,8 @@ def _sockets(rank: int, world: int) -> Sum:
     return "sockets", add_up
 
 
-def _dial(master: tuple[str, int]) -> socket.socket:
-    for _ in Deadline(_MEETING_S).polls():
+def _dial(master: tuple[str, int], meeting_s: float) -> socket.socket:
+    for _ in Deadline(meeting_s).polls():
         try:
             return socket.create_connection(master)
         except ConnectionRefusedError as error:
@@ -81,12 +80,14 @@ def _dial(master: tuple[str, int]) -> socket.socket:
     raise refusal
 
 
-def main(launcher: str, result_file: str) -> None:
+def main(launcher: str, result_file: str, meeting_s: str) -> None:
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if launcher == "mpi" and importlib.util.find_spec("mpi4py"):
         backend, add_up = _mpi()
+    elif importlib.util.find_spec("torch"):
+        backend, add_up = _torch(float(meeting_s))
     else:
-        backend, add_up = _torch() if importlib.util.find_spec("torch") else _sockets(rank, world)
+        backend, add_up = _sockets(rank, world, float(meeting_s))
     for _ in range(2):  # the first makes the connections
         began = time.perf_counter()
         if (total := add_up(rank + 1.0)) != world * (world + 1) / 2:
