@@ -127,6 +127,17 @@ class SharedSplit:
             )
         return True
 
+    def compare_names(self, classes: ClassMap, shown: list[str]) -> None:
+        """Doubt it if, by its own names for its numbers, they mean other classes of training."""
+        own, known = dict[int | None, str](enumerate(self.class_names)), set(shown)
+        for label, number in classes.classes_of(self.labels, self.numbered).items():
+            if (name := own.get(whole_number(label))) in known and name != shown[number]:
+                self.doubts.append(
+                    f"The label {label} is {name} in {self}, and {shown[number]} in training. "
+                    "Save both splits with the classes in one order."
+                )
+                return
+
     def summary(self, classes: ClassMap) -> SplitSummary:
         per_class = [0] * len(classes.names)
         for label, number in classes.classes_of(self.labels, self.numbered).items():
@@ -170,10 +181,13 @@ def agree(request: DataRequest, nodes: list[NodeFindings]) -> Agreement:
     notes += _remarks_on_files(used, findings, request)
     if not validation and (wrong := _unreadable_validation(candidates)):
         training.doubts.append(f"{wrong} To validate on nothing, set `train.val_path: none`.")
+    shown = _shown_names(classes, naming.class_names)
+    if validation:
+        validation.compare_names(classes, shown)
     refusal = _refusal(used[-1:] if request.evaluate_only else used, request, notes)
     spare = [each for each in candidates if each.count and each is not validation]
     summary = DataSummary(
-        classes=_shown_names(classes, naming.class_names),
+        classes=shown,
         train=training.summary(classes) if training.count else None,
         val=validation.summary(classes) if validation else None,
         label_files=sum(each.label_files for each in findings),
@@ -242,6 +256,8 @@ def _remarks(split: SharedSplit, classes: ClassMap, request: DataRequest) -> Ite
         (w for w in words if re.fullmatch(r"(?i)#?n/?a|nan|null|-|\?|#\w+[!?]", w)), None
     ):
         yield f"the label {odd!r} looks like a missing value, and is taken for a class"
+    if len(classes.names) == 1 and not request.evaluate_only:
+        yield f"all images are of one class, {classes.names[0]!r}, so there is nothing to learn"
     first: dict[str, str] = {}
     for name in classes.names:
         shown = "".join(c for c in name if unicodedata.category(c)[0] not in "CZ").casefold()

@@ -21,17 +21,20 @@ from nodestage.trainer.data import formats, sidecars
 from nodestage.trainer.data.layouts import SplitReader
 from nodestage.trainer.data.samples import NONE, Samples
 from nodestage.trainer.data.splits import (
-    HELD_OUT,
     TABLE_SUFFIXES,
     TRAIN,
     SplitLocation,
     role_of,
-    spelled_role,
+    sounds_held_out,
 )
 from nodestage.trainer.data.tree import TAR_SUFFIX, Folder, is_image
 from nodestage.trainer.data.unused_tables import UnusedTables
 
-_DOCUMENT = re.compile(r"(readme|licen[cs]e|copying|notice|credits|.*sums?\b|.*submission).*", re.I)
+_DOCUMENT = re.compile(
+    r"(readme|licen[cs]e|copying|notice|credits|(.*(check|md5|sha|\d|[-_.]))?sums?\b|.*submission).*",
+    re.IGNORECASE,
+)
+_DOCUMENT_FOLDERS = ("docs", "assets", "figures")
 _NO_IMAGE = re.compile(r".*\.(cls|json|txt|xml|csv|md|db|ini|idx|py|ya?ml|mat|html?)", re.I | re.S)
 _ARCHIVE_SUFFIX = re.compile(rf"{TAR_SUFFIX.pattern}|\.zip\Z", re.IGNORECASE)
 _MOST_TABLES = 100  # in one folder. More belong to single images.
@@ -128,7 +131,8 @@ class Audit:
                 reason = self._outside(path)
             elif kind := formats.skipped_image(name):
                 reason = f"images in {kind}"
-                self._skipped(role, path, f"are in {kind}. Convert them to JPEG or PNG")
+                if folder.images or folder.name.lower() not in _DOCUMENT_FOLDERS:
+                    self._skipped(role, path, f"are in {kind}. Convert them to JPEG or PNG")
             elif name.lower().endswith(".zip"):
                 self._archive(folder, path)
                 continue
@@ -136,7 +140,7 @@ class Audit:
                 reason = "documentation, checksums or a sample submission"
             elif name.lower().endswith(TABLE_SUFFIXES):
                 reason = "annotations of single images"
-                if not many and not self._tables.is_of_one_image(name):
+                if not self._tables.is_of_one_image(name, many):
                     reason, doubts = self._tables.examine((folder, name))
                     for doubted, text in doubts:
                         self._doubt(doubted, path, text)
@@ -210,8 +214,8 @@ class Audit:
         tops = {folder.path for folder in location.folders}
         for path, name, packed in (p for n in holders for p in _parts(tree.lists[n].prefix, tops)):
             is_class = self._by_folders(TRAIN) and name in samples.codes
-            role = role_of(name) if packed and not is_class else spelled_role(name)
-            if role in HELD_OUT and not (is_class and self._keys.class_from == "top"):
+            held_out = sounds_held_out(name, whole=is_class or not packed)
+            if held_out and not (is_class and self._keys.class_from == "top"):
                 self._doubt(
                     TRAIN,
                     "held out",

@@ -10,21 +10,22 @@ from typing import NamedTuple
 
 from nodestage.errors import NodestageError
 from nodestage.trainer.data.samples import NONE, DataKeys, Unlabelled, whole_number
-from nodestage.trainer.data.splits import TRAIN, role_of, spelled_role
-from nodestage.trainer.data.tables import LABEL_TITLES, NUMBER, Line, Table, cell, plain
+from nodestage.trainer.data.splits import (
+    SPLIT_FLAGS,
+    SPLIT_TITLES,
+    TRAIN,
+    plain,
+    role_of,
+    spelled_role,
+)
+from nodestage.trainer.data.tables import LABEL_TITLES, NUMBER, Line, Table, cell
 
-_SPLIT_TITLES = ("split", "set", "subset", "dataset", "partition", "phase")
-# By a flag's title, the split where it is set and where it is not. `is_valid` is fastai's.
-_FLAGS = {
-    **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("val", TRAIN)),
-    **dict.fromkeys(("istrain", "istraining", "istrainingimage", "istrainingimg"), (TRAIN, "val")),
-    "istest": ("test", TRAIN),
-}
+_SPLIT_TITLES = (*SPLIT_TITLES, "dataset")  # the last only if its values name splits
 _TRUTH: dict[object, bool] = {
     **dict.fromkeys((1, "true", "yes", "y", "t"), True),
     **dict.fromkeys((0, "false", "no", "n", "f"), False),
 }
-_NO_LABEL_TITLE = re.compile(
+NO_LABEL_TITLE = re.compile(
     r"(image|img|file|bbox|box)?(width|height|size|[xywh](min|max|\d)?|left|top|right|bottom)"
     r"|text|caption|prompt|description|url|licen[cs]e|author|date|md5|sha\d*|hash|bbox|unnamed0"
 )
@@ -53,10 +54,13 @@ class Columns:
             # pandas leaves its row numbers without a title.
             if cell(self._titles, n) != "unnamed0" and not (n == 0 and self._titles[:1] == [""])
         )
+        self._label_at = self._column(keys.label_key) if keys.label_key else None
         self._split_at, self.split_of = self._find_split()
-        split_titles = (*_SPLIT_TITLES, *_FLAGS)
         self.others = [
-            n for n in self.others if n != self._split_at and self.title(n) not in split_titles
+            n
+            for n in self.others
+            if n == self._label_at
+            or (n != self._split_at and self.title(n) not in (*_SPLIT_TITLES, *SPLIT_FLAGS))
         ]
 
     def title(self, column: int) -> str:
@@ -70,13 +74,18 @@ class Columns:
         numbers = [n for n in self.others if all(map(NUMBER.fullmatch, self.values(n)))]
         if not self._titles and len(numbers) == len(self.others) == 4:
             return []
-        return [n for n in self.others if not _NO_LABEL_TITLE.fullmatch(self.title(n))]
+        return [n for n in self.others if not NO_LABEL_TITLE.fullmatch(self.title(n))]
 
     def titled_labels(self) -> list[int]:
         """The columns with a label's title, the likeliest first. Beside `x`, `y` is a position."""
         titles = [t for t in LABEL_TITLES if t != "y" or "x" not in map(self.title, self.others)]
         found = (self._titles.index(title) for title in titles if title in self._titles)
         return [column for column in found if column != self._table.file_at]
+
+    def guessed_title(self) -> str:
+        """The title of a column that gives the labels only because there is no other."""
+        alone = len(self.others) == 1 and not self.titled_labels() and not self._keys.label_key
+        return cell(self._table.header, self.others[0]) if alone else ""
 
     def rows(self, lines: Iterable[Line], labeller: Labeller | None) -> Iterator[Row]:
         """Without a `labeller`, files are labelled by the folders in their paths."""
@@ -96,10 +105,11 @@ class Columns:
     def _find_split(self) -> tuple[int | None, Callable[[list[str]], str] | None]:
         if self._keys.val_rows:
             return self._given_split(self._keys.val_rows)
-        for column in sorted(self.others, key=lambda n: self.title(n) not in _SPLIT_TITLES):
+        others = [n for n in self.others if n != self._label_at]
+        for column in sorted(others, key=lambda n: self.title(n) not in _SPLIT_TITLES):
             if split_of := self._split_reader(column):
                 return column, split_of
-        for column in filter(self._is_titled_split, self.others):
+        for column in filter(self._is_titled_split, others):
             if len(values := sorted(set(self.values(column)))) > 1:
                 title = self._table.header[column]
                 self.doubts.append(
@@ -111,7 +121,7 @@ class Columns:
         return None, None
 
     def _is_titled_split(self, column: int) -> bool:
-        return self.title(column) in (*_SPLIT_TITLES, *_FLAGS) and self.title(column) != "dataset"
+        return self.title(column) in (*SPLIT_TITLES, *SPLIT_FLAGS)
 
     def _given_split(self, val_rows: str) -> tuple[int | None, Callable[[list[str]], str] | None]:
         """The column and the splits by `train.val_rows` and `train.train_rows`."""
@@ -131,8 +141,8 @@ class Columns:
 
     def _split_reader(self, column: int) -> Callable[[list[str]], str] | None:
         title, values = self.title(column), self.values(column)
-        if title in _FLAGS and any(_comparable(value) in _TRUTH for value in values):
-            names = {text: _FLAGS[title][not truth] for text, truth in _TRUTH.items()}
+        if title in SPLIT_FLAGS and any(_comparable(value) in _TRUTH for value in values):
+            names = {text: SPLIT_FLAGS[title][not truth] for text, truth in _TRUTH.items()}
             return lambda cells: names.get(_comparable(cell(cells, column)), cell(cells, column))
         roles = [spelled_role(value) or role_of(value) for value in values]
         if title in _SPLIT_TITLES:
@@ -149,7 +159,7 @@ class Columns:
         key, others = self._keys.label_key, self.others
         if key and key.endswith("-") and (start := self._column(key[:-1])) is not None:
             return self._from(start)
-        if key and (column := self._column(key)) is not None:
+        if (column := self._label_at) is not None:
             if column in (hot := self._one_hot_columns()) and len(hot) > 2:
                 self.notes.append(
                     f"{self._table.path} has a column for each of {len(hot)} classes, and "

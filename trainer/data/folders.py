@@ -42,7 +42,7 @@ def find_classes(location: SplitLocation) -> Classes:
 def read_class_folders(tree: Tree, classes: Classes, keys: DataKeys) -> Samples:
     samples = Samples(tree, LAYOUT, numbered=False)
     if keys.class_from is None:
-        samples.doubts += _doubts(classes)
+        samples.doubts += class_doubts(classes)
     elif keys.class_from != "top":
         classes = _by_lowest_folder(classes, whole_path=keys.class_from == "path")
     for label in sorted(classes):
@@ -64,7 +64,7 @@ def _by_lowest_folder(classes: Classes, whole_path: bool) -> Classes:
     return lowest
 
 
-def _doubts(classes: Classes) -> Iterator[str]:
+def class_doubts(classes: Classes) -> Iterator[str]:
     for name, folders in classes.items():
         for folder in folders:
             below = [f for _, f in sorted(folder.folders.items()) if not f.is_tar and f.has_samples]
@@ -76,7 +76,10 @@ def _doubts(classes: Classes) -> Iterator[str]:
                     f"path ({name}/{inner}). List any that hold no samples in `train.ignore`."
                 )
                 return
-    if odd := [name for name in classes if _NO_CLASS_NAME.fullmatch(name)]:
+    odd = [name for name in classes if _NO_CLASS_NAME.fullmatch(name)]
+    if sum("mask" in name.lower() for name in classes) > 1:  # faces with and without
+        odd = [name for name in odd if name.lower() != "masks"]
+    if odd:
         yield (
             f"{classes[odd[0]][0]} would be a class, and is not named like one. Name the label "
             "file in `train.train_labels` or `train.label_key`, or list the folder in "

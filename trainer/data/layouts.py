@@ -9,7 +9,8 @@ import numpy as np
 
 from nodestage.errors import NodestageError
 from nodestage.trainer.data import devkit, parquet, records, sidecars
-from nodestage.trainer.data.folders import Classes, find_classes, read_class_folders
+from nodestage.trainer.data.columns import NO_LABEL_TITLE
+from nodestage.trainer.data.folders import Classes, class_doubts, find_classes, read_class_folders
 from nodestage.trainer.data.formats import describe_contents, unread_label_files
 from nodestage.trainer.data.lists import ListedSamples, ListReader
 from nodestage.trainer.data.samples import NONE, DataKeys, NoSamples, Samples, Unlabelled
@@ -22,6 +23,7 @@ from nodestage.trainer.data.splits import (
     find_lists,
     find_locations,
     location_at,
+    plain,
     role_of,
 )
 from nodestage.trainer.data.tree import Folder, Tree
@@ -198,6 +200,8 @@ class SplitReader:
                 errors += [error] * (usual and (flat or bool(role_of(group[0][1]))))
                 continue
             if usual or self._beats_folders(listed, classes):
+                if role == TRAIN and not flat and not any(class_doubts(classes)):
+                    _question(listed, classes)
                 return self._listed(listed, location)
         if errors and (
             not classes or len(classes) > 1 or any(map(_is_plain_list, self.lists.files))
@@ -293,6 +297,23 @@ class SplitReader:
         return (
             bool(self.lists.candidates(role, True)) and len(find_classes(self.locations[role])) < 2
         )
+
+
+def _question(listed: ListedSamples, classes: Classes) -> None:
+    """Doubt a file that takes the place of sound class folders, and may not be the label file."""
+    samples, title = listed.samples, listed.guessed_title
+    choice = (
+        f"Use it with `train.train_labels: {samples.layout}`, or list it in `train.ignore` to go "
+        "by the folders."
+    )
+    images = sum(len(folder.images) for folders in classes.values() for folder in folders)
+    if listed.has_splits or role_of(listed.file[1]):
+        return
+    if 2 * len(samples) < images:
+        samples.doubts.append(f"{samples.layout} leaves out most of the images. {choice}")
+    elif title:
+        said = samples.doubts if NO_LABEL_TITLE.fullmatch(plain(title)) else samples.notes
+        said.append(f"The classes would be the column {title} of {samples.layout}. {choice}")
 
 
 def _is_metadata(file: File) -> bool:

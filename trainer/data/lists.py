@@ -39,6 +39,7 @@ class ListedSamples:
     has_splits: bool  # whether it says which split each row is in
     has_label_title: bool
     labelled_by_paths: bool
+    guessed_title: str  # as in `Columns`
 
 
 class ListReader:
@@ -167,7 +168,8 @@ class ListReader:
             samples.doubts += _namesake_folders(table, voters)
         for each in (file, *used) if len(samples) else ():
             samples.mark_used(*each)
-        return ListedSamples(samples, file, has_splits, bool(columns.titled_labels()), not labeller)
+        titled, guessed = bool(columns.titled_labels()), columns.guessed_title()
+        return ListedSamples(samples, file, has_splits, titled, not labeller, guessed)
 
     def _require_serves(self, role: str, file: File) -> None:
         """Refuse a list without splits for a split that it is not known to be for."""

@@ -14,8 +14,8 @@ from typing import Any
 from nodestage.errors import NodestageError
 from nodestage.trainer.data import limits
 from nodestage.trainer.data.json_tables import Record, Records
-from nodestage.trainer.data.samples import DataKeys, Samples, Unlabelled
-from nodestage.trainer.data.splits import File
+from nodestage.trainer.data.samples import NONE, DataKeys, Samples, Unlabelled
+from nodestage.trainer.data.splits import SPLIT_FLAGS, SPLIT_TITLES, File, plain
 from nodestage.trainer.data.tree import FileList, Tree, impostor
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png")
@@ -48,6 +48,7 @@ def has_images(file: File) -> bool:
 
 def read_shards(tree: Tree, shards: list[File], keys: DataKeys) -> Samples:
     samples = Samples(tree, "Parquet")
+    splits: dict[str, set[str]] = {}  # the values of the columns that may give each row's split
     for folder, name in shards:
         path, part = folder.path + name, folder.slice_of(name)
         lengths: list[int] = []
@@ -62,8 +63,10 @@ def read_shards(tree: Tree, shards: list[File], keys: DataKeys) -> Samples:
                     f"{path} names other classes than the shards before it. Choose one set of "
                     "shards with `train.train_path` and `train.val_path`."
                 )
-            if "split" in others:
-                samples.doubts += _split_doubt(shard, path, keys)
+            for column in others:
+                if column != label and plain(column) in (*SPLIT_TITLES, *SPLIT_FLAGS):
+                    values = shard.read([column])[column].to_pylist()
+                    splits.setdefault(column, set()).update(map(str, values))
             samples.class_names = names
             tree.credit(part, part.length)
             tree.require_credit(path, _declared_bytes(shard))
@@ -76,6 +79,12 @@ def read_shards(tree: Tree, shards: list[File], keys: DataKeys) -> Samples:
         for number, text in enumerate(labels, rows.first):
             samples.add([number], text)
         samples.mark_used(folder, name)
+    samples.doubts += [
+        f"Shards such as {path} have rows of several splits, by their column `{column}`. Write "
+        "files named for each split, or use all rows alike with `train.val_rows: none`."
+        for column, values in splits.items()
+        if len(values) > 1 and keys.val_rows != NONE
+    ]
     return samples
 
 
@@ -159,26 +168,18 @@ def _declared_bytes(shard: Any) -> int:
     return sum(shard.metadata.row_group(n).total_byte_size for n in range(shard.num_row_groups))
 
 
-def _split_doubt(shard: Any, path: str, keys: DataKeys) -> list[str]:
-    if keys.val_rows == "none" or len(shard.read(["split"])["split"].unique()) < 2:
-        return []
-    return [
-        f"{path} has rows of several splits, by its column `split`. Write a file for each split, "
-        "or use all of its rows alike with `train.val_rows: none`."
-    ]
-
-
 def _images(
     shard: Any, path: str, image: str, label: str, lengths: list[int], labels: list[str]
 ) -> Iterator[bytes]:
     """The images' bytes, a batch at a time. Appends each one's length and label to the lists."""
+    absent = (None, -1) if _class_names(shard, label) else (None,)  # as a `ClassLabel` has it
     for batch in shard.iter_batches(_ROWS_AT_ONCE, columns=[image, label], use_threads=False):
         chunk = bytearray()
         for row in batch.to_pylist():
             where, value = f"{path}, row {len(lengths) + 1},", row[label]
             content = row[image].get("bytes") if isinstance(row[image], dict) else row[image]
             value = value[0] if isinstance(value, list) and len(value) == 1 else value
-            if value is None:
+            if value in absent:
                 raise Unlabelled(f"{where} has no {label}. Complete the row or remove it.")
             if not isinstance(value, str | int | float):
                 raise NodestageError(

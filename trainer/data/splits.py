@@ -17,12 +17,25 @@ TRAIN = "train"
 HELD_OUT = ("val", "validation", "valid", "test")  # the first that a dataset has is validated on
 _SPELLINGS = {"training": TRAIN, "testing": "test", **{name: name for name in (TRAIN, *HELD_OUT)}}
 _WORDS = {**_SPELLINGS, "dev": "val", "eval": "val"}
+_HELD_OUT_NAME = re.compile(
+    r"(val|valid|validation|test|testing|dev|eval|h[eo]ld[-_]?out)"
+    r"([-_ ]?(set|list|split|data|image|img|file)s?)?(?![a-z])",
+    re.IGNORECASE,
+)
+# Columns that give each row's split. By a flag's title, the split where it is set and where not.
+SPLIT_TITLES = ("split", "set", "subset", "partition", "phase")
+SPLIT_FLAGS = {
+    **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("val", TRAIN)),
+    **dict.fromkeys(("istrain", "istraining", "istrainingimage", "istrainingimg"), (TRAIN, "val")),
+    "istest": ("test", TRAIN),
+}
 # Beside folders named like `seg_train`, this many others make them classes, like `bullet_train`.
 _MOST_OTHERS = 2
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".json", ".jsonl", ".ndjson", ".parquet")
 _RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")  # WebDataset's `shard-{000..146}.tar`
 _LIST_DEPTH = 2
+_NOT_A_WORD = re.compile(r"[\W_]")
 
 
 @dataclass
@@ -72,6 +85,21 @@ def spelled_role(word: str) -> str | None:
     return _WORDS.get(word.lower())
 
 
+def sounds_held_out(name: str, whole: bool = False) -> bool:
+    """Whether a name suggests held-out samples. `dev.txt` and `testset` do, and have no role.
+
+    With `whole` it must say nothing else, as `test_tube` may well be a class.
+    """
+    if whole:
+        return bool(_HELD_OUT_NAME.fullmatch(name))
+    return role in HELD_OUT if (role := role_of(name)) else bool(_HELD_OUT_NAME.match(name))
+
+
+def plain(title: str) -> str:
+    """A column's title as it is compared."""
+    return _NOT_A_WORD.sub("", title.lower())
+
+
 def roles_like(role: str) -> set[str]:
     """The roles whose lists serve this one: `valid.txt` may label `val/`."""
     return {role} if role in (TRAIN, "test") else set(HELD_OUT) - {"test"}
@@ -97,14 +125,14 @@ def find_locations(root: Folder) -> tuple[Folder, dict[str, SplitLocation]]:
 
 
 def _named_exactly(level: Folder) -> dict[str, SplitLocation]:
-    plain = {f.name.lower(): f for f in level.folders.values() if not f.is_tar}
-    if TRAIN not in plain or _is_vehicle(plain[TRAIN], level):
+    loose = {f.name.lower(): f for f in level.folders.values() if not f.is_tar}
+    if TRAIN not in loose or _is_vehicle(loose[TRAIN], level):
         return {}
     locations = _by_role(level)
     for location in locations.values():
         location.certain = False
     return locations | {
-        role: SplitLocation([plain[role]]) for role in (TRAIN, *HELD_OUT) if role in plain
+        role: SplitLocation([loose[role]]) for role in (TRAIN, *HELD_OUT) if role in loose
     }
 
 

@@ -15,7 +15,7 @@ from nodestage.system.text import decode_text
 from nodestage.system.units import format_size
 from nodestage.trainer.data import json_tables, limits, parquet
 from nodestage.trainer.data.samples import DataKeys, NoSamples
-from nodestage.trainer.data.splits import TEXT_SUFFIXES, File, spelled_role
+from nodestage.trainer.data.splits import TEXT_SUFFIXES, File, plain, spelled_role
 from nodestage.trainer.data.tree import IMAGE_SUFFIXES, FileSlice, is_image
 
 # The likeliest first.
@@ -30,7 +30,6 @@ _FILE_TITLES = re.compile(
 )
 _WORD = re.compile(r'"([^"]*)"|(\S+)')
 _IMAGE_FIRST = re.compile(rf'([^"]*?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))}))(\s.*)?', re.I)
-_NOT_A_WORD = re.compile(r"[\W_]")
 _CHUNK = 1 << 18  # characters, or bytes
 _SAMPLED_LINES = 5000
 
@@ -55,10 +54,6 @@ class Table:
 
 def cell(cells: list[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
-
-
-def plain(title: str) -> str:
-    return _NOT_A_WORD.sub("", title.lower())
 
 
 def read_text(file: File, one_line: bool = False) -> str:

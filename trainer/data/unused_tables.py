@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +18,17 @@ from nodestage.trainer.data.columns import Columns, Labeller
 from nodestage.trainer.data.images import ImageSet, PathMatcher
 from nodestage.trainer.data.layouts import SplitReader
 from nodestage.trainer.data.samples import DataKeys, NoSamples, Samples, whole_number
-from nodestage.trainer.data.splits import HELD_OUT, TRAIN, File, SplitLocation, role_of, roles_like
-from nodestage.trainer.data.tables import Table, read_table
+from nodestage.trainer.data.splits import (
+    HELD_OUT,
+    TEXT_SUFFIXES,
+    TRAIN,
+    File,
+    SplitLocation,
+    role_of,
+    roles_like,
+    sounds_held_out,
+)
+from nodestage.trainer.data.tables import Table, read_table, read_text
 from nodestage.trainer.data.tree import Folder, is_image
 
 _AGREES = "tables that change no label or split"
@@ -41,11 +51,13 @@ class UnusedTables:
         self._reader, self._keys, self._folders = reader, reader.keys, folders
         self._splits = {role: samples for role, (_, samples) in splits.items() if len(samples)}
 
-    def is_of_one_image(self, name: str) -> bool:
-        """Whether it is named like an image, as `7.txt` is like `7.jpg`."""
+    def is_of_one_image(self, name: str, one_of_many: bool) -> bool:
+        """Whether it is no list by its name, and one of many or named as `7.txt` is for `7.jpg`."""
         stem = name.rpartition(".")[0]
         is_list = role_of(stem) or re.search("label|anno|meta|split", stem, re.IGNORECASE)
-        return not is_list and self._reader.lists.images_in(self._folders).has(stem)
+        if is_list and not (one_of_many and re.search(r"\d", stem)):
+            return False
+        return one_of_many or self._reader.lists.images_in(self._folders).has(stem)
 
     def examine(self, file: File) -> tuple[str, list[Doubt]]:
         """The reason for leaving it out, and the doubts that it raises."""
@@ -62,16 +74,14 @@ class UnusedTables:
             table = joins.join_by_id(read_table(file, keys, images.has), file, keys)[0]
             columns = Columns(table, keys)
             files = [row.file for row in columns.rows(table.sample, None)]
-            if self._is_list_of_classes(file, files):
+            if self._is_list_of_classes(file, files, columns):
                 return _NAMES_NONE, []
             matcher = PathMatcher(images, files, file[0].path, "")
         except NoSamples:
-            return _NAMES_NONE, []
+            return _NAMES_NONE, self._order_doubts(file)
         except NodestageError as error:
             train = self._splits.get(TRAIN)
-            holds_out = (
-                role_of(file[1]) in HELD_OUT and train and not self._splits_are_settled(train)
-            )
+            holds_out = sounds_held_out(file[1]) and train and not self._splits_are_settled(train)
             names_images = files or _IMAGE_NAME.search(file[0].read(file[1], 1 << 20))
             if not names_images or (self._labels_given(TRAIN) and not holds_out):
                 return "tables that cannot be read", []
@@ -100,11 +110,34 @@ class UnusedTables:
                 paths = (home,) if below else tuple(location.paths)
         return self._reader.lists.images_in([f for f in self._folders if f.path.startswith(paths)])
 
-    def _is_list_of_classes(self, file: File, files: list[str]) -> bool:
+    def _is_list_of_classes(self, file: File, files: list[str], columns: Columns) -> bool:
         """Whether its first column counts the classes, and only happens to name `1.jpg`."""
         classes = max(len(samples.codes) for samples in self._splits.values())
-        short = len(files) <= classes + 1 and not role_of(file[1])
-        return short and not any(map(is_image, files))
+        distinct = {len(set(columns.values(n))) for n in columns.others} == {len(files)}
+        plausible = (distinct or len(files) <= classes + 1) and not role_of(file[1])
+        return plausible and not any(map(is_image, files))
+
+    @functools.cached_property
+    def _counted_names(self) -> list[str]:
+        """Training's names in sorted order, if another split's labels are numbers for them."""
+        names = sorted(self._splits[TRAIN].codes) if TRAIN in self._splits else []
+        counts = any(s.numbered and _are_numbers(s.codes) for s in self._splits.values())
+        return names if counts and not _are_numbers(names) else []
+
+    def _order_doubts(self, file: File) -> list[Doubt]:
+        """Doubt those numbers, if this file lists the names in another order."""
+        names, path = self._counted_names, file[0].path + file[1]
+        if not names or not path.lower().endswith(TEXT_SUFFIXES):
+            return []
+        lines = [line.strip() for line in read_text(file).strip().split("\n", len(names))]
+        if lines == names or sorted(lines) != names:
+            return []
+        text = (
+            f"The validation labels are numbers, and {path} has the classes in another order than "
+            "the sorted one. If they count in its order, write the classes' names in their place. "
+            "If they count in the sorted order, list it in `train.ignore`."
+        )
+        return [(TRAIN, text)]
 
     def _labels_given(self, role: str) -> bool:
         keys = self._keys
@@ -127,7 +160,8 @@ class UnusedTables:
     def _split_doubts(
         self, file: File, table: Table, columns: Columns, number_of: NumberOf
     ) -> Iterator[Doubt]:
-        train, own = self._splits.get(TRAIN), role_of(file[1])
+        train = self._splits.get(TRAIN)
+        own = "val" if sounds_held_out(file[1]) else role_of(file[1])
         if train is None or self._splits_are_settled(train):
             return
         ignore = "or list it in `train.ignore` to train on them."
@@ -192,7 +226,12 @@ class UnusedTables:
             readings = [
                 [read(line) for line, _ in rows] for read in _labellers(table, columns, by_folders)
             ]
-            if readings and all(wrong := [_disagreement(each, ours, samples) for each in readings]):
+            in_order = role == TRAIN and bool(self._counted_names)
+            wrong = [
+                _disagreement(each, ours, samples) or (in_order and _out_of_order(each, ours))
+                for each in readings
+            ]
+            if wrong and all(wrong):
                 at = (wrong[0] or 1) - 1
                 key = "train" if role == TRAIN else "val"
                 yield (
@@ -236,6 +275,17 @@ def _labellers(table: Table, columns: Columns, by_folders: bool) -> list[Labelle
             if (whole := columns.labeller()) and [*map(whole, table.sample)]:
                 found.insert(0, whole)
     return found
+
+
+def _are_numbers(labels: Iterable[str]) -> bool:
+    return None not in map(whole_number, labels)
+
+
+def _out_of_order(theirs: list[str], ours: list[str]) -> int | None:
+    """A row, from 1, that shows that their numbers do not follow the sorted order of our names."""
+    rows = sorted(zip(ours, itertools.count(1), theirs)) if _are_numbers(theirs) else []
+    numbers = itertools.pairwise((whole_number(their) or 0, row) for _, row, their in rows)
+    return next((row for (before, _), (number, row) in numbers if number < before), None)
 
 
 def _disagreement(theirs: list[str], ours: list[str], samples: Samples) -> int | None:

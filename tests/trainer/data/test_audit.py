@@ -16,6 +16,7 @@ A, B, C, V = map(marked, "abcv")
 CLASSES = {"cat/1.jpg": A, "cat/2.jpg": B, "dog/3.jpg": C}
 TRAIN = [("a", "cat"), ("b", "cat"), ("c", "dog")]
 FOLDERS = under("train", CLASSES)
+NUMBERED_VAL = {"val/9.jpg": V, "val.txt": "9.jpg 0"}
 DEEP = {"x/cat/1.jpg": A, "x/dog/3.jpg": C, "y/cat/2.jpg": B}
 
 
@@ -127,6 +128,49 @@ DOUBTS = {
         "val_rows: split=VALUE",
         {"val_rows": "split=1"},
     ),
+    **{
+        f"a list named {name}": (
+            CLASSES | {"dog/9.jpg": V, name: "dog/9.jpg"},
+            f"{name} holds out images",
+            {"val_labels": name},
+        )
+        for name in ("dev.txt", "testset.txt", "holdout.csv")
+    },
+    "a list whose name ends like a checksum's": (
+        FOLDERS | {"train/dog/9.jpg": V, "test_possum.txt": "train/dog/9.jpg"},
+        "test_possum.txt holds out images",
+        {"val_labels": "test_possum.txt"},
+    ),
+    "trainset/ and testset/": (
+        under("trainset", CLASSES) | {"testset/dog/9.jpg": V},
+        "testset is named like a held-out split",
+        {"train_path": "trainset", "val_path": "testset"},
+    ),
+    "shards named eval": (
+        {"data-0.parquet": shard(A, B, C), "eval-0.parquet": shard(V)},
+        "eval-0.parquet is named like a held-out split",
+        {"train_path": "data-*", "val_path": "eval-*"},
+    ),
+    "a short list beside class folders": (
+        CLASSES | {"fixes.csv": "file,label\ncat/1.jpg,dog"},
+        "fixes.csv leaves out most of the images",
+        ignore("fixes.csv"),
+    ),
+    "captions beside class folders": (
+        CLASSES | {"metadata.csv": "file_name,text\n" + "".join(f"{p},a {p}\n" for p in CLASSES)},
+        "the column text of metadata.csv",
+        ignore("metadata.csv"),
+    ),
+    "labels among the annotations of single images": (
+        FOLDERS | {f"ann/x{n}.txt": "" for n in range(101)} | {"ann/labels.csv": "1.jpg,dog"},
+        "ann/labels.csv labels images otherwise",
+        ignore("labels.csv"),
+    ),
+    "validation numbers in the order of a list of classes": (
+        FOLDERS | NUMBERED_VAL | {"classes.txt": "dog\ncat\n"},
+        "classes.txt has the classes in another order",
+        ignore("classes.txt"),
+    ),
     "splits in a MATLAB file": (CLASSES | {"test_list.mat": b"x"}, "may hold", ignore("*.mat")),
     "a spreadsheet": (FOLDERS | {"pets.xlsx": b"x"}, "pets.xlsx may hold", ignore("pets.xlsx")),
 }
@@ -145,6 +189,50 @@ def test_what_could_change_the_result_is_refused_and_the_advice_settles_it(tmp_p
 )
 def test_the_job_says_which_folder_is_the_class(tmp_path, class_from, classes):
     assert opened(tmp_path, DEEP, class_from=class_from).classes == classes
+
+
+def test_validation_numbers_must_count_as_the_unused_list_for_training_does(tmp_path):
+    files = FOLDERS | NUMBERED_VAL | {"train.txt": "cat/1.jpg 1\ncat/2.jpg 1\ndog/3.jpg 0"}
+    with pytest.raises(NodestageError, match=r"`train\.train_labels: train\.txt`"):
+        opened(tmp_path, files)
+    data = opened(tmp_path, train_labels="train.txt")
+    assert (contents(data, "train")[2], contents(data, "val")) == (("c", "0"), [("v", "0")])
+    in_order = {"train.txt": "cat/1.jpg 0\ndog/3.jpg 1", "classes.txt": "cat\ndog"}
+    assert contents(opened(tmp_path, in_order), "val") == [("v", "cat")]
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        (CLASSES | {"a.csv": "f,source\n1.jpg,x\n2.jpg,y\n3.jpg,x"}, "the column source of a.csv"),
+        ({"train/pics/1.jpg": A, "train/pics/2.jpg": B}, "all images are of one class, 'pics'"),
+    ],
+)
+def test_classes_that_may_be_none_are_remarked_on(tmp_path, files, said):
+    opened(tmp_path, files, company=(heard := Listener()))
+    assert len(heard.said) == 1 and said in heard.said[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "keys", "classes"),
+    [
+        (CLASSES | {"docs/demo.gif": b"x", "assets/logo.svg": b"x"}, {}, ["cat", "dog"]),
+        ({"train/masks/1.jpg": A, "train/no_masks/1.jpg": B}, {}, ["masks", "no_masks"]),
+        (
+            {"1.jpg": A, "2.jpg": B, "a.csv": "id,phase,w\n1,solid,5\n2,gas,6"},
+            {"label_key": "phase"},
+            ["gas", "solid"],
+        ),
+        (
+            {"1.jpg": A, "2.jpg": B, "3.jpg": C, "train.csv": "id,label\n1,0\n2,0\n3,1"}
+            | {"label_map.json": json.dumps(dict(enumerate("vwxyz")))},
+            {},
+            ["0", "1"],
+        ),
+    ],
+)
+def test_what_the_release_read_rightly_is_not_doubted(tmp_path, files, keys, classes):
+    assert opened(tmp_path, files, **keys).classes == classes
 
 
 def test_a_job_with_a_checkpoint_goes_on_with_a_warning(tmp_path):

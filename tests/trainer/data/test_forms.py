@@ -191,6 +191,32 @@ def test_parquet_keeps_the_dataset_s_own_order_of_classes(tmp_path):
     assert contents(data, "train") == [("a", "ant"), ("b", "zebra")]
 
 
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        (
+            {"train.parquet": shard([A, C], [0, 1]), "val.parquet": shard([V], [0], ["dog"])},
+            "0 is dog in val.parquet, and cat in training",
+        ),
+        ({"train.parquet": shard([A, B, C], [0, -1, 1])}, "row 2, has no label"),
+        (
+            {"a.parquet": parquet({"img": [A, V], "label": [0, 1], "is_valid": [False, True]})},
+            "by their column `is_valid`",
+        ),
+        (
+            {
+                f"{n}.parquet": parquet({"img": [A], "label": [n], "split": [split]})
+                for n, split in enumerate(["train", "test"])
+            },
+            "by their column `split`",
+        ),
+    ],
+)
+def test_parquet_whose_classes_or_splits_would_be_mixed_up_is_refused(tmp_path, files, said):
+    with pytest.raises(NodestageError, match=said):
+        opened(tmp_path, files)
+
+
 def test_the_job_can_choose_the_rows_to_validate_on(tmp_path):
     table = "id,label,fold\n1,cat,0\n2,cat,2\n3,dog,0\n9,dog,1.0\n"
     data = opened(tmp_path, under("train", ALL) | {"train.csv": table}, val_rows="fold=1")

@@ -301,7 +301,7 @@ def test_what_may_be_a_mistake_is_remarked_on(tmp_path):
     ("lists", "said"),
     [
         ({"train.csv": b"1.jpg,a\n2.jpg,b", "val.csv": b"2.jpg,b"}, "2.jpg are both trained and"),
-        ({"a.csv": b"id,y,split\n1,a,train\n2,a,dev\n3,b,trian"}, "1 row(s) of a.csv are in no"),
+        ({"a.csv": b"id,y,split\n1,a,train\n2,b,train\n3,b,trian"}, "1 row(s) of a.csv are in no"),
         ({"a.csv": b"1.jpg,cat\n2.jpg,Cat"}, "'Cat' and 'cat' are two classes"),
     ],
 )

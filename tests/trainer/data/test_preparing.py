@@ -67,7 +67,9 @@ def test_bad_images_are_all_named_and_fail_the_run_or_are_left_out(tmp_path):
     data = opened(tmp_path, bad_images="skip", company=(heard := Listener()))
     index = data.train.index
     assert {index.name(n)[8:]: index.read(n) for n in range(len(index))} == GOOD
-    assert (data.left_out, len(heard.said), data.val.samples) == (6, 6, 1)
+    one_class, *named = heard.said
+    assert "one class" in one_class
+    assert (data.left_out, len(named), data.val.samples) == (6, 6, 1)
 
 
 def test_damage_in_the_middle_is_found_by_decoding(tmp_path):
