@@ -103,9 +103,8 @@ def wait_until_idle():
 
 def one_turn(batches, decoded):
     """Images a second, and microseconds of CPU for each."""
-    for _ in range(
-        3 if decoded else 8
-    ):  # what was prepared while the other version ran does not count
+    # What was prepared while the other version ran does not count.
+    for _ in range(3 if decoded else 8):
         next(batches)
     began, cpu_began, images = time.perf_counter(), cpu_seconds(), 0
     while (seconds := time.perf_counter() - began) < TURN_S:
@@ -160,7 +159,10 @@ def write_datasets(photos, work):
 
 
 def compare(photos, work):
-    """For each case and version, the images/s and the CPU microseconds an image of each turn."""
+    """For each case and version, the images/s and the CPU microseconds an image of each turn.
+
+    The target, without decoding, is three times the released images/s.
+    """
     write_datasets(photos, work)
     (released := work / "released").mkdir()
     archive = subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE, "src", "trainer"])

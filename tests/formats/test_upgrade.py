@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from support import ROOT, wait_for, write_tree
+from support import wait_for, write_tree
+from support.release import unpack_release
 
 pytestmark = [pytest.mark.services, pytest.mark.usefixtures("api")]
 
-RELEASE = "17b4179"
 SCRIPT = """
     if resume:
         (notes / f"resumed-{node}").write_text(Path(resume).read_text())
@@ -29,14 +29,7 @@ SCRIPT = """
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     """The variables under which `python -m nodestage` is that release."""
-    folder = tmp_path_factory.mktemp("release")
-    (package := folder / "nodestage").mkdir()
-    for trees in ([f"{RELEASE}:src/nodestage"], [RELEASE, "flows", "tasks", "trainer"]):
-        packed = subprocess.run(
-            ["git", "archive", *trees], cwd=ROOT, check=True, capture_output=True
-        )
-        subprocess.run(["tar", "-x", "-C", package], input=packed.stdout, check=True)
-    env = {"PYTHONPATH": str(folder)}
+    env = unpack_release(tmp_path_factory.mktemp("release"))
     subprocess.run([sys.executable, "-c", "import nodestage.wire"], env=env, check=True)
     return env
 
