@@ -1,5 +1,6 @@
 """Servers, jobs and waits that the tests share."""
 
+import fcntl
 import itertools
 import os
 import socket
@@ -11,7 +12,6 @@ ROOT = Path(__file__).parents[2]
 HOST = os.environ.get("LAB_HOST", "127.0.0.1")
 # Below the ports that the kernel picks for other sockets, and below Kubernetes's node ports.
 _PORTS = range(21_000, 30_000)
-_reservations = []
 
 
 def wait_for(condition, timeout_s=60, what="the condition"):
@@ -30,15 +30,17 @@ def free_ports(count):
 
 
 def _reserve(port):
-    """Hold a socket named for the port until this process ends, which other test runs respect."""
-    holder = socket.socket(socket.AF_UNIX)
+    """Lock a file named for the port until this process ends, which other test runs respect.
+
+    Those in a lab's network must too, as SeaweedFS names its sockets in /tmp for its ports.
+    """
+    holder = os.open(f"/tmp/.nodestage-tests-port-{port}", os.O_RDONLY | os.O_CREAT, 0o444)
     try:
-        holder.bind(f"\0nodestage-tests-port-{port}")
+        fcntl.flock(holder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         socket.create_server(("127.0.0.1", port)).close()
     except OSError:
-        holder.close()
+        os.close(holder)
         return False
-    _reservations.append(holder)
     return True
 
 
