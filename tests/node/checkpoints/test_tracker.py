@@ -491,6 +491,8 @@ def test_a_cancel_waits_for_a_save_but_not_for_logs_or_the_saves_after_it():
     tracker, asked_at = job.uploads.tracker, job.now
     assert tracker.being_saved(asked_at) == ["step-30.txt"]
     job.write("a", "step-30.txt"), job.run(1), job.write("a", "step-31.txt"), job.run(1)
+    assert tracker.being_saved(asked_at) == ["step-31.txt"]  # it may be from before the cancel
+    job.write("a", "step-32.txt", is_open=True), job.run(2)
     assert tracker.being_saved(asked_at) == []
 
 

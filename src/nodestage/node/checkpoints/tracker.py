@@ -321,8 +321,13 @@ class SaveTracker:
         return list(found.items())
 
     def being_saved(self, since: float) -> list[str]:
-        """Return the saves worth holding up a cancel for, which was asked for at `since`."""
+        """Return the saves worth holding up a cancel for, which was asked for at `since`.
+
+        One that is kept since then is enough, once any that came close behind it could settle.
+        """
         now, names = self._clock(), []
+        if now < since + 2 * self._settle_s:
+            since = math.inf
         for save in dict.fromkeys([*self.problems, *self._due]):
             is_moving = now - save.changed_at < self._timing.left_open_s
             is_open = not (save.is_gone or self._drafts.is_current(save))
