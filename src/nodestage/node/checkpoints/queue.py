@@ -53,7 +53,7 @@ class PendingCheckpoint:
     def as_commit(self) -> Commit:
         assert self.owners is not None
         files = [file for owned in self.owners.values() for file in owned]
-        return replace(self.draft, files=[*self.draft.files, *files])
+        return replace(self.draft, files=sorted([*self.draft.files, *files], key=lambda f: f.path))
 
     def snapshots_in(self, snapshots: Snapshots) -> dict[str, Snapshot | None]:
         """Return the snapshot of each node that is to take one, or None while it has not."""
