@@ -183,4 +183,4 @@ def test_any_text_is_read_or_refused(pieces):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*/job.yaml")), ids=str)
 def test_the_examples_are_valid(example):
-    assert load_job(str(example), training=True).datasets
+    assert load_job(str(example), training=True).train

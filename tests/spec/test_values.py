@@ -31,7 +31,7 @@ def test_nodes_keep_their_order_however_they_are_separated(nodes, separator):
 
 @given(st.text())
 def test_only_known_names_are_filled_in_and_only_once(value):
-    filled = fill_in('{a}|{b}|{"k": 1}|{}|${HOME}', {"a": value + "{b}", "b": ""})
+    (filled,) = fill_in(['{a}|{b}|{"k": 1}|{}|${HOME}'], {"a": value + "{b}", "b": ""})
     assert filled == value + '{b}||{"k": 1}|{}|${HOME}'
 
 

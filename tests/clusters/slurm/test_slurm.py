@@ -222,6 +222,7 @@ def test_after_a_node_dies_the_job_restarts_on_another(job, lab):
         assert [node["name"] for node in running.result()["nodes"]] == ["n1", "n3"]
     finally:
         lab.control("boot", "n2")
+    wait_for(lambda: not lab.leftovers(), 120, lab.leftovers)  # once n2 is back, the old job ends
 
 
 @pytest.mark.slow

@@ -80,7 +80,7 @@ AS_USER = """
 import os, sys
 from pathlib import Path
 from nodestage.node.context import Context
-from nodestage.node.staging.stager import Stager
+from nodestage.node.staging.datasets import Datasets
 from nodestage.control.plan import plan_upkeep
 from nodestage.spec import load_job
 import concurrent.futures.thread
@@ -91,12 +91,12 @@ os.setgid(uid), os.setuid(uid), os.umask(umask)  # only now: the interpreter may
 for other in os.listdir(f"{folder}/a") if os.path.exists(f"{folder}/a") else []:
     assert not os.access(f"{folder}/a/{other}", os.R_OK | os.X_OK)
 context = Context(Path("/nowhere"), request.job, "a", "127.0.0.1", "run-0", request.secrets)
-cache, stager = context.cache, Stager(context, "data")
+cache, stager = context.cache, Datasets(context).stager("data")
 path = stager.stage().path
 assert not os.access(f"{path}/d", os.W_OK)
 os.chmod(f"{path}/d", 0o755), os.unlink(f"{path}/d/f")
 stager.release(drop=False)
-stager = Stager(context, "data")
+stager = Datasets(context).stager("data")
 assert stager.stage().origin_bytes == 1
 stager.release(drop=True)
 assert cache.entries() == [] and os.listdir(cache.scratch.trash) == []
