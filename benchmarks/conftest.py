@@ -14,7 +14,15 @@ RESULTS = HERE / "results.json"
 REPEATS = int(os.environ.get("REPEATS", "3"))
 
 _shared = runpy.run_path(str(HERE.parent / "tests/conftest.py"))
-globals().update({name: _shared[name] for name in ("state", "project", "web", "api", "s3")})
+globals().update({name: _shared[name] for name in ("state", "project", "web", "api")})
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    from support.servers import seaweed_server
+
+    with seaweed_server(tmp_path_factory.mktemp("s3")) as s3:
+        yield s3
 
 
 class Figures:

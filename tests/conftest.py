@@ -21,6 +21,7 @@ os.environ.update(
     KUBECONFIG=os.devnull,
 )
 
+pytest.register_assert_rewrite("support")
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -95,7 +96,15 @@ def api(request, tmp_path_factory, state):
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
-    from support.servers import s3_server
+    from support.servers import minio_server
 
-    with s3_server(tmp_path_factory.mktemp("s3")) as s3:
+    with minio_server(tmp_path_factory.mktemp("s3")) as s3:
+        yield s3
+
+
+@pytest.fixture(scope="module")
+def seaweed(tmp_path_factory):
+    from support.servers import seaweed_server
+
+    with seaweed_server(tmp_path_factory.mktemp("seaweed")) as s3:
         yield s3

@@ -16,7 +16,7 @@ from chaos.orchestrators import Server, warm_up
 from chaos.sites import SITES
 from chaos.trial import Trial
 from nodestage.system.files import remove_tree
-from support.servers import S3, s3_server
+from support.servers import S3, minio_server
 
 
 class Campaign(contextlib.ExitStack):
@@ -35,7 +35,7 @@ class Campaign(contextlib.ExitStack):
             self.site = SITES[self._kind](self.folder)
             stack.enter_context(mock.patch.object(S3, "SECRET", f"{self.secret}-s3"))
             (self.folder / "s3").mkdir()
-            self.s3 = stack.enter_context(s3_server(self.folder / "s3"))
+            self.s3 = stack.enter_context(minio_server(self.folder / "s3"))
             self.server = Server(self.folder / "prefect")
             stack.callback(self.server.kill)
             self.server.start()

@@ -10,7 +10,7 @@ from nodestage.report.observer import observed_by
 from support import wait_for
 from support.lab import QUICK, QUICK_TIMING
 from support.losses import Stopwatch
-from support.servers import s3_server
+from support.servers import minio_server
 
 pytestmark = [pytest.mark.services, pytest.mark.usefixtures("api")]
 
@@ -82,7 +82,7 @@ def test_a_store_that_freezes_holds_up_no_step_and_sweep_delivers_the_newest(pro
     from nodestage.flows import sweep
 
     (folder := tmp_path / "s3").mkdir()
-    with s3_server(folder) as s3:
+    with minio_server(folder) as s3:
         project.script(
             """
             (notes / "ready").touch()

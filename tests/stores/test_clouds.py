@@ -20,12 +20,12 @@ TREE = {**FILES, "big": random.Random(0).randbytes(RANGE_BYTES + 5)}
 
 
 @pytest.mark.services
-def test_gcs(project, s3):
+def test_gcs(project, seaweed):
     """Against the XML protocol that GCS shares with S3."""
-    assert s3.put_raw("public")
+    assert seaweed.put_raw("public")
     for path, content in TREE.items():
-        s3.bucket("public").put(f"set/{path}", content)
-    options = {"token": "anon", "endpoint_url": s3.endpoint}
+        seaweed.bucket("public").put(f"set/{path}", content)
+    options = {"token": "anon", "endpoint_url": seaweed.endpoint}
     assert (
         read_tree(project.dataset("gs://public/set", storage_options=options).stage().path) == TREE
     )

@@ -1,4 +1,4 @@
-"""Against SeaweedFS."""
+"""Against MinIO and SeaweedFS."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +11,11 @@ from support import read_tree, write_tree
 from support.data import FILES, archive_bytes, random_files
 
 pytestmark = pytest.mark.services
+
+
+@pytest.fixture(params=["MinIO", "SeaweedFS"])
+def s3(request, s3, seaweed):
+    return s3 if request.param == "MinIO" else seaweed
 
 
 def test_a_folder_with_markers_is_one_tree_and_one_copy(project, s3):

@@ -1,4 +1,4 @@
-"""Real servers on loopback or in a lab: Prefect's, and SeaweedFS for S3."""
+"""Real servers on loopback or in a lab: Prefect's, and MinIO and SeaweedFS for S3."""
 
 import contextlib
 import fcntl
@@ -83,8 +83,8 @@ def _save_database(home, seed):
 class S3:
     KEY, SECRET, BUCKET = "test-key-id", "test-secret-value", "bucket"
 
-    def __init__(self, endpoint):
-        self.endpoint = endpoint
+    def __init__(self, endpoint, region="us-east-1"):
+        self.endpoint, self.region = endpoint, region
         self.options = {"key": self.KEY, "secret": self.SECRET, "endpoint_url": endpoint}
         self.env = {
             "AWS_ACCESS_KEY_ID": self.KEY,
@@ -95,11 +95,12 @@ class S3:
 
     def bucket(self, name):
         keys = {"access_key_id": self.KEY, "secret_access_key": self.SECRET}
-        return S3Store(name, endpoint=self.endpoint, client_options={"allow_http": True}, **keys)
+        place = {"endpoint": self.endpoint, "region": self.region}
+        return S3Store(name, client_options={"allow_http": True}, **place, **keys)
 
     def put_raw(self, path):
         """For what the driver will not create: buckets and folder markers."""
-        login = ["--aws-sigv4", "aws:amz:us-east-1:s3", "-u", f"{self.KEY}:{self.SECRET}"]
+        login = ["--aws-sigv4", f"aws:amz:{self.region}:s3", "-u", f"{self.KEY}:{self.SECRET}"]
         unsigned = ["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "-d", ""]
         command = ["curl", "-sf", "-X", "PUT", *login, *unsigned, f"{self.endpoint}/{path}"]
         return subprocess.run(command).returncode == 0
@@ -130,11 +131,26 @@ def weed_command(folder, address, ports):
 
 
 @contextlib.contextmanager
-def s3_server(folder):
-    ports = free_ports(8)
-    with running(weed_command(folder, HOST, ports), folder / "weed.log") as server:
-        s3 = S3(f"http://{HOST}:{ports[0]}")
+def _s3_server(s3, command, folder, **options):
+    with running(command, folder / "server.log", **options) as server:
         s3.pid = server.pid
-        wait_for(lambda: s3.put_raw(S3.BUCKET), 120, "SeaweedFS")
+        wait_for(lambda: s3.put_raw(S3.BUCKET), 120, command[0])
         s3.upload("ready", {"ready": b"ready"})
         yield s3
+
+
+def seaweed_server(folder):
+    """Keep it only as long as it is used: even idle, it takes a quarter of a core."""
+    ports = free_ports(8)
+    return _s3_server(S3(f"http://{HOST}:{ports[0]}"), weed_command(folder, HOST, ports), folder)
+
+
+def minio_server(folder, region=None):
+    assert shutil.which("minio"), "MinIO's `minio` must be on PATH; .ci/run installs it"
+    (port,) = free_ports(1)
+    settings = {"ROOT_USER": S3.KEY, "ROOT_PASSWORD": S3.SECRET, "BROWSER": "off", "UPDATE": "off"}
+    settings |= {"SITE_REGION": region} if region else {}
+    env = {**os.environ, **{f"MINIO_{name}": value for name, value in settings.items()}}
+    command = ["minio", "server", "--address", f"{HOST}:{port}", "--certs-dir", folder / "certs"]
+    s3 = S3(f"http://{HOST}:{port}", region or "us-east-1")
+    return _s3_server(s3, [*command, folder / "data"], folder, env=env)
