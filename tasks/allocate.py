@@ -28,6 +28,8 @@ def choose_nodes(plan: Plan) -> Plan:
 def allocate(gang: Gang) -> list[GangNode]:
     """Start an agent on each node, or adopt those of the job's live allocation."""
     allocation = gang.allocation
+    for warning in allocation.lender.warnings():
+        say(warning, warning=True)
     try:
         allocation.open(WaitingNews(say))
     except (TransientError, NodeLost) as error:

@@ -16,10 +16,18 @@ def stage_node(node: GangNode, cached_only: bool = False) -> GangNode:
     """Stage each dataset. A retry skips those that are done, and keeps the parts of the rest."""
     gang = node.gang
     copies = gang.result.datasets[node.name]
-    for name, dataset in gang.plan.job.datasets.items():
-        if name not in copies and (staged := node.ask(steps.Stage(name, cached_only))):
-            if dataset.pin is not None and gang.allocation.knows(steps.Pin):
-                node.ask(steps.Pin(name, dataset.pin))
+    lacking = [name for name in gang.plan.job.datasets if name not in copies]
+    together = None
+    if len(lacking) > 1 and gang.allocation.knows(steps.StageAll):
+        together = node.ask(steps.StageAll(cached_only))
+    for name in lacking:
+        staged = (
+            node.ask(steps.Stage(name, cached_only)) if together is None else together.get(name)
+        )
+        if staged:
+            pin = gang.plan.job.datasets[name].pin
+            if pin is not None and gang.allocation.knows(steps.Pin):
+                node.ask(steps.Pin(name, pin))
             copies[name] = staged
             observer().staged(node.name, name)
             say(f"{node}: {describe_copy(name, staged)}")

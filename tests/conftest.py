@@ -5,7 +5,16 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # Before Prefect is imported: the tests must not see the developer's servers or credentials.
-_THEIRS = ("PREFECT_", "AWS_", "NODESTAGE_", "SLURM_", "KUBERNETES_")
+_THEIRS = (
+    "PREFECT_",
+    "AWS_",
+    "NODESTAGE_",
+    "SLURM_",
+    "KUBERNETES_",
+    "AZURE_",
+    "GOOGLE_",
+    "HF_TOKEN",
+)
 for name in [name for name in os.environ if name.startswith(_THEIRS)]:
     del os.environ[name]
 _home = tempfile.TemporaryDirectory(prefix="nodestage-tests-")
@@ -19,6 +28,7 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     KUBECONFIG=os.devnull,
+    HF_TOKEN_PATH=os.devnull,
 )
 
 pytest.register_assert_rewrite("support")

@@ -50,8 +50,7 @@ def load_pretrained(model: nn.Module, name: str, num_classes: int, image_size: i
         raise
     except Exception as error:  # each of the libraries beneath has errors of its own
         raise TransientError(
-            f"The weights of {name} cannot be fetched: {str(error).strip()[:400]}\nThe first node "
-            "needs access to them, or a copy in HF_HOME (timm) or TORCH_HOME, set in `train.env`."
+            f"The weights of {name} cannot be fetched: {str(error).strip()[:400]}\n{_remedy(name)}"
         ) from None
     own, published = model.state_dict(), source.state_dict()
     fitting = {k: v for k, v in published.items() if k in own and own[k].shape == v.shape}
@@ -62,6 +61,13 @@ def load_pretrained(model: nn.Module, name: str, num_classes: int, image_size: i
         head = config.get("classifier") or "the head"
         new |= {head} if isinstance(head, str) else set(head)
     return sorted(new)
+
+
+def _remedy(name: str) -> str:
+    config = _timm_config(name.removeprefix("timm:")) if name.startswith("timm:") else {}
+    if repository := config.get("hf_hub_id"):
+        return f"Have them staged: add `weights: hf://{repository}` under `datasets`."
+    return "The first node needs access to them, or a copy in TORCH_HOME, set in `train.env`."
 
 
 def put_weights(model: nn.Module, weights: dict[str, Any], strict: bool = True) -> None:

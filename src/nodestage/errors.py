@@ -39,6 +39,22 @@ class SourceChanged(TransientError):
     """A file is no longer the one that was listed. Only a new listing helps."""
 
 
+class Throttled(TransientError):
+    """The server wants no request for a while."""
+
+    def __init__(self, message: str, wait_s: float = 0.0) -> None:
+        super().__init__(message)
+        self.wait_s = wait_s
+
+
+class NotTheData(NodestageError):
+    """What came from the source is something else, so none of it is worth keeping."""
+
+
+class Refused(NodestageError):
+    """The store answered, and does not allow this with these credentials."""
+
+
 class NotFound(NodestageError):
     """The store answered, and has no such file."""
 

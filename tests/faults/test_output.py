@@ -15,7 +15,7 @@ from nodestage.node.checkpoints import claim, committer, undelivered
 from nodestage.node.checkpoints.scanner import stamp_of
 from nodestage.node.checkpoints.snapshots import Snapshotter
 from nodestage.node.checkpoints.uploader import Uploader
-from nodestage.output.folder import Output, crc32_of
+from nodestage.output.folder import Output
 from nodestage.output.records import HeartbeatRecord
 from nodestage.protocol.attempt import AttemptResult
 from nodestage.protocol.checkpoints import (
@@ -27,6 +27,7 @@ from nodestage.protocol.checkpoints import (
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.job import Location
 from nodestage.protocol.timing import Timing
+from nodestage.system.checksums import crc32_of
 from nodestage.system.redaction import Scrubber, public_url, url_secrets
 from support import read_tree, wait_for, write_tree
 from support.inline import stage_inline

@@ -10,7 +10,7 @@ import pytest
 from nodestage import NodestageError
 from nodestage.errors import TransientError
 from nodestage.node.checkpoints import undelivered
-from nodestage.output.folder import Output, crc32_of
+from nodestage.output.folder import Output
 from nodestage.protocol.checkpoints import (
     Commit,
     CommitFile,
@@ -18,6 +18,7 @@ from nodestage.protocol.checkpoints import (
 )
 from nodestage.protocol.job import Location
 from nodestage.protocol.steps import EvictCache, Stage
+from nodestage.system.checksums import crc32_of
 from nodestage.system.parallel import within
 from nodestage.system.redaction import Scrubber
 from support import read_tree, write_tree

@@ -2,17 +2,21 @@
 
 import base64
 import datetime
+import gzip
 import hmac
+import json
 import random
 import shutil
 
 import httpx
 import pytest
 
+from nodestage.errors import NodestageError
 from nodestage.node.cache.ledger import RANGE_BYTES
 from nodestage.protocol.job import Location
 from nodestage.stores import open_store
-from support import free_ports, read_tree, wait_for
+from nodestage.stores.cloud_options import azure_settings
+from support import free_ports, read_tree, wait_for, write_tree
 from support.data import FILES
 from support.servers import answers, running
 
@@ -30,6 +34,67 @@ def test_gcs(project, seaweed):
         read_tree(project.dataset("gs://public/set", storage_options=options).stage().path) == TREE
     )
     assert project.stage().origin_bytes == 0
+
+
+@pytest.mark.services
+def test_gcs_objects_that_are_stored_compressed(project, seaweed):
+    files = {"a.csv": b"a" * 5000, "b.csv": b"b" * 5000, "c.jpg": b"c"}
+    seaweed.put_raw("public")
+    for path, content in files.items():
+        encoded = {"attributes": {"Content-Encoding": "gzip"}} if path.endswith("csv") else {}
+        seaweed.bucket("public").put(
+            f"z/{path}", gzip.compress(content) if encoded else content, **encoded
+        )
+    options = {"token": "anon", "endpoint_url": seaweed.endpoint}
+    assert (
+        read_tree(project.dataset("gs://public/z", storage_options=options).stage().path) == files
+    )
+
+
+def test_federated_gcs_credentials_are_exchanged_by_the_flow(project, web, monkeypatch):
+    def exchange(request):
+        request.rfile.read(int(request.headers.get("Content-Length", 0)))
+        if request.path == "/sts":
+            return 200, {}, json.dumps({"access_token": "exchanged", "expires_in": 3600}).encode()
+        return "list-type" in request.path and (200, {}, b"<ListBucketResult></ListBucketResult>")
+
+    account = {
+        "type": "external_account",
+        "audience": "a-pool",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": f"{web.url}/sts",
+        "credential_source": {"file": str(project.folder / "jwt")},
+    }
+    write_tree(project.folder, {"account.json": json.dumps(account), "jwt": "a-jwt"})
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(project.folder / "account.json"))
+    web.answer, web.authorization, web.files["b/f"] = exchange, "Bearer exchanged", b"1"
+    web.headers["b/f"] = {"Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
+    project.dataset("gs://b/f", storage_options={"endpoint_url": web.url})
+    assert read_tree(project.stage().path) == {"f": b"1"}
+    assert web.requests.count(("POST", "sts")) == 1
+
+
+def test_azure_s_options_beat_its_variables_and_name_the_cloud(monkeypatch):
+    monkeypatch.setenv(
+        "AZURE_STORAGE_CONNECTION_STRING",
+        "AccountName=theirs;AccountKey=a2V5;BlobEndpoint=http://127.0.0.1:1",
+    )
+    own = azure_settings({"account_name": "mine", "sas_token": "?sig=1"}, "")
+    assert own.config == {"account_name": "mine", "sas_key": "?sig=1"}
+    assert own.credential().values == {"sas_token": "sig=1"}
+    assert azure_settings({}, "").config["account_name"] == "theirs"
+    sovereign = azure_settings({}, "mine.dfs.core.chinacloudapi.cn").config
+    assert sovereign == {
+        "account_name": "mine",
+        "endpoint": "https://mine.blob.core.chinacloudapi.cn",
+    }
+
+
+def test_azure_with_no_credentials_says_that_az_login_is_not_used(web, monkeypatch):
+    monkeypatch.setenv("AZURE_MSI_ENDPOINT", f"{web.url}/metadata/identity/oauth2/token")
+    monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", web.url)
+    with pytest.raises(NodestageError, match="cannot use `az login`"):
+        open_store(Location("az://data/f", {"account_name": "mine"})).get("")
 
 
 @pytest.fixture

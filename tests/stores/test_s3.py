@@ -1,5 +1,8 @@
 """Against MinIO and SeaweedFS."""
 
+import os
+import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,8 +10,9 @@ import pytest
 from nodestage.errors import NodestageError, SourceChanged, TransientError
 from nodestage.protocol.job import Location
 from nodestage.stores import open_store
-from support import read_tree, write_tree
+from support import ROOT, read_tree, write_tree
 from support.data import FILES, archive_bytes, random_files
+from support.lab import call
 
 pytestmark = pytest.mark.services
 
@@ -105,3 +109,20 @@ def test_checkpoints_are_drained_pruned_restored_and_set_aside(project, s3, api)
     project.train(fresh=True)
     assert s3.keys("out/earlier/before-0003/checkpoints") == kept
     assert s3.keys("out/checkpoints") == [key.replace("0002", "0004") for key in kept]
+
+
+def test_the_declared_floor_of_the_driver_opens_a_bucket(seaweed, tmp_path):
+    floor = re.search(r'"obstore>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
+    install = ["-m", "pip", "install", "--no-deps", "--target", tmp_path, f"obstore=={floor}"]
+    call(sys.executable, *install)
+    script = f"""if True:
+        import obstore
+        from nodestage.protocol.job import Location
+        from nodestage.stores import open_store
+        assert obstore.__file__.startswith("{tmp_path}")
+        store = open_store(Location("s3://bucket/floor", {seaweed.options}))
+        store.put("a/big", bytes(11 << 20)), store.create("claim", b"1"), store.move("a", "b")
+        print([(file.path, len(store.get(file.path))) for file in store.scan().files])
+    """
+    found = call(sys.executable, "-c", script, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert found.strip() == str([("b/big", 11 << 20), ("claim", 1)])

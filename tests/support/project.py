@@ -17,7 +17,7 @@ from nodestage.control.network import connect_nodes
 from nodestage.control.plan import plan_training, plan_upkeep
 from nodestage.errors import NodestageError
 from nodestage.protocol.events import Notice
-from nodestage.protocol.steps import AwaitResult, ClaimOutput, Probe, RunRanks, Stage
+from nodestage.protocol.steps import AwaitResult, ClaimOutput, Probe, RunRanks, Stage, StageAll
 from nodestage.spec import load_job
 from support import processes_under, wait_for
 
@@ -61,7 +61,9 @@ class Project:
         return self
 
     def dataset(self, source, name="data", **keys):
-        return self.set(datasets={name: {"source": str(source), **keys}})
+        return self.set(
+            datasets={name: {"source": source if type(source) is list else str(source), **keys}}
+        )
 
     def script(self, body, *arguments, **keys):
         (self.folder / "code").mkdir(exist_ok=True)
@@ -113,7 +115,7 @@ class Project:
         return copies
 
     def attempt(self, meanwhile=None, continuation=None):
-        """Run one attempt of a job with no datasets, without Prefect. Return its result.
+        """Run one attempt of the job, without Prefect. Return its result.
 
         `meanwhile` is called with the agents. What they say is in `notices`.
         """
@@ -128,9 +130,9 @@ class Project:
             try:
                 agents.open()
                 connect_nodes(agents)
-                rendezvous = agents.ask(
-                    agents.nodes[0], ClaimOutput(agents.place, {}), heard.append
-                )
+                self.staged = agents.ask_all(lambda _: StageAll())
+                claim = ClaimOutput(agents.place, self.staged[0])
+                rendezvous = agents.ask(agents.nodes[0], claim, heard.append)
                 results = pool.map(follow, agents.nodes)
                 if meanwhile:
                     meanwhile(agents)

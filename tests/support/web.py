@@ -29,6 +29,9 @@ class Web:
         self.status = None  # answered to every request
         self.hold_after_bytes = None  # then sends nothing more until this is None again
         self.authorization = None
+        self.headers = {}  # more of them, by path
+        self.answer = lambda request: None  # or a status, headers and a body, in a file's place
+        self.connections = 0
         self._server = _Server((HOST, 0), _Handler)
         self._server.web = self
         self._server.handle_error = lambda *_: None
@@ -42,10 +45,20 @@ class Web:
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self.server.web.connections += 1
+        super().handle()
+
     def log_message(self, *_):
         pass
 
     def do_HEAD(self):
+        self.do_GET()
+
+    def do_POST(self):
         self.do_GET()
 
     def do_GET(self):
@@ -53,12 +66,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         path = unquote(self.path.partition("?")[0]).lstrip("/")
         web.requests.append((self.command, path))
         fault = web.faults.pop(0) if web.faults and self.command == "GET" else None
-        if web.authorization and self.headers["Authorization"] != web.authorization:
+        if own := web.answer(self):
+            self._send(*own)
+        elif web.authorization and self.headers["Authorization"] != web.authorization:
             self.send_error(401)
         elif web.status or isinstance(fault, int):
             self.send_error(web.status or fault)
         elif path in web.files:
-            self._file(web, web.files[path], fault)
+            self._file(web, web.files[path], fault, web.headers.get(path, {}))
         else:
             self._folder(web, path)
 
@@ -69,15 +84,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         }
         if not names:
             return self.send_error(404)
-        self.send_response(200 if path == prefix else 301)
-        self.send_header("Location", "/" + quote(prefix))
-        self.send_header("Content-Type", "text/html")
-        self.end_headers()
-        if self.command == "GET":
-            links = ["../", "?C=N;O=D", "/elsewhere", *map(quote, names)]
-            self.wfile.write("".join(f'<a href="{link}">x</a>' for link in links).encode())
+        links = ["../", "?C=N;O=D", "/elsewhere", *map(quote, names)]
+        page = "".join(f'<a href="{link}">x</a>' for link in links).encode()
+        headers = {"Location": "/" + quote(prefix), "Content-Type": "text/html"}
+        self._send(200 if path == prefix else 301, headers, page)
 
-    def _file(self, web, content, fault):
+    def _send(self, status, headers=(), body=b""):
+        self.send_response(status)
+        for name, value in (dict(headers) | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def _file(self, web, content, fault, more):
         start, end = 0, len(content)
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if asked and web.ranges:
@@ -88,8 +107,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.send_response(200)
         if web.ranges:
             self.send_header("Accept-Ranges", "bytes")
-        if web.etags:
-            self.send_header("ETag", f'"{hashlib.md5(content).hexdigest()}"')
+        etag = {"ETag": f'"{hashlib.md5(content).hexdigest()}"'} if web.etags else {}
+        for name, value in (etag | more).items():
+            self.send_header(name, value() if callable(value) else value)
+        self.close_connection |= bool(fault) or not web.lengths
         if web.lengths:
             self.send_header(
                 "Content-Length", str((end - start) // (1 + (fault == "short length")))

@@ -2,7 +2,8 @@
 
 __main__.py, nodestage/   ours
 pure/                     fsspec and other pure Python; the node's own copies come first
-native/                   the S3 driver, used where `built-for.json` fits the node
+first/                    urllib3, which comes before the node's own
+native/                   the S3 driver and a fast CRC-32, used where `built-for.json` fits the node
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ from pathlib import Path
 
 _OURS = ("errors", "system", "protocol", "stores", "output", "node", "trainer")
 _PURE = ("fsspec", "certifi", "typing_extensions")
-_NATIVE = "obstore"
+_FIRST = "urllib3"
+_DRIVER = "obstore"
 # Scripts have the bundle on their path. It must not hide the rest of an installed nodestage.
 _OPEN_TO_THE_REST = b'__path__ = __import__("pkgutil").extend_path(__path__, __name__)\n'
 
@@ -59,7 +61,9 @@ def build_bundle() -> Bundle:
         files |= _files_of(f"nodestage.{module}", "")
     for module in _PURE:
         files |= _files_of(module, "pure/")
-    files |= _files_of(_NATIVE, "native/")
+    files |= _files_of(_FIRST, "first/")
+    for module in (_DRIVER, "zlib_ng"):
+        files |= _files_of(module, "native/")
     state = hashlib.sha256()
     for path, content in sorted(files.items()):
         state.update(f"{path}\0{len(content)}\0".encode())
@@ -83,7 +87,7 @@ def _files_of(module: str, prefix: str) -> dict[str, bytes]:
 
 
 def _built_for() -> dict[str, object]:
-    wheel = importlib.metadata.distribution(_NATIVE).read_text("WHEEL") or ""
+    wheel = importlib.metadata.distribution(_DRIVER).read_text("WHEEL") or ""
     stable = re.search(r"Tag: cp3(\d+)-abi3", wheel)
     here = list(sys.version_info[:2])
     return {

@@ -14,6 +14,7 @@ from nodestage.errors import JobError
 from nodestage.protocol.mailbox import ANY_ADDRESS, HOST_GPUS_FILE
 from nodestage.spec.cluster import Cluster
 from nodestage.stores import scheme_of
+from nodestage.stores.patterns import fixed_folders, has_pattern
 from nodestage.system.processes import RUN_VARIABLE
 
 DEFAULT_SCRATCH = "/tmp"
@@ -87,8 +88,8 @@ def prepare_mounts(spec: Cluster, request: AllocationRequest) -> list[str]:
 
     A folder that is yet to be made is reached through the nearest one that exists.
     """
-    locations = [*request.secrets.sources.values(), request.secrets.output]
-    paths = [at.url for at in locations if at and not scheme_of(at.url)]
+    paths = [url for at in request.secrets.locations for url in at.urls if not scheme_of(url)]
+    paths = ["/".join(fixed_folders(path)) if has_pattern(path) else path for path in paths]
     if awkward := next((path for path in paths if re.search("[,:]", path)), None):
         raise JobError(f"A container cannot mount {awkward}, for its comma or colon. Rename it.")
     wanted = [word(spec.scratch or DEFAULT_SCRATCH), *map(shlex.quote, paths)]

@@ -16,7 +16,7 @@ from nodestage.errors import JobError, explain
 from nodestage.protocol.codec import digest
 from nodestage.protocol.job import Location
 from nodestage.stores import Store, open_store, scheme_of
-from nodestage.stores.base import retrying
+from nodestage.stores.retries import retrying
 from nodestage.system.units import format_size
 
 LARGEST_BYTES = 512 << 20

@@ -15,7 +15,7 @@ from nodestage.errors import LeftAlone, NodeLost, NodestageError, Stopped, Unrea
 from nodestage.protocol.codec import Malformed, decode
 from nodestage.protocol.events import Event, Heartbeat, Reply
 from nodestage.protocol.mailbox import ExitReason, Message
-from nodestage.protocol.steps import Probe, RunRanks, Step
+from nodestage.protocol.steps import Probe, Renew, RunRanks, Step
 from nodestage.protocol.timing import Timing
 from nodestage.system.deadline import Deadline, Interval
 
@@ -56,6 +56,7 @@ class AgentClient:
         self.unknown_steps: frozenset[type[Step[Any]]] = frozenset()
         self._protocol: int | None = None  # until its first heartbeat is read
         self._training_heard_at = -math.inf
+        self._renewal: Renew | None = None  # the last that was sent
         self._cluster = cluster
         self._handle = handle
         self._slot = slot
@@ -67,6 +68,12 @@ class AgentClient:
     def tell(self, step: Step[None]) -> None:
         """Send a step that gets no reply."""
         self._send(step, step.message(self._caller))
+
+    def renew(self, step: Renew) -> None:
+        """Send credentials, unless the agent has these, or is too old to take any."""
+        if step != self._renewal and self._protocol != 1:
+            self.tell(step)
+            self._renewal = step
 
     def ask(self, step: Step[R], on_event: OnEvent = lambda event: None) -> R:
         """Send a step, pass on the agent's events meanwhile, and return the step's reply."""

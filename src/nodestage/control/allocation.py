@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from nodestage.clusters import Handle, Status
 from nodestage.control.adoption import Adoption, decide_adoption
 from nodestage.control.agent_client import AgentClient, OnEvent
+from nodestage.control.lending import Lender
 from nodestage.control.lifecycle import FailureEvidence
 from nodestage.control.plan import Plan
 from nodestage.errors import (
@@ -28,7 +29,7 @@ from nodestage.protocol.endings import Ending
 from nodestage.protocol.events import Event, PeerLost
 from nodestage.protocol.job import ResolvedJob
 from nodestage.protocol.steps import Configure, GetStatus, KeepAlive, Step, Stop
-from nodestage.stores.base import retrying
+from nodestage.stores.retries import retrying
 from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel
 
@@ -49,6 +50,7 @@ class Allocation:
         self.is_open = False
         self.lost: set[str] = set()
         self.unreachable: set[str] = set()
+        self.lender = Lender(plan)
         self._caller = uuid.uuid4().hex
         self._handle: Handle | None = None
         self._agents: list[AgentClient] = []
@@ -69,6 +71,7 @@ class Allocation:
             try:
                 status = self._wait_for_agents(handle, on_wait)
                 if self._is_usable() and self._configure(handle, status):
+                    self._lend()
                     self.is_open = True
                     return
             except Unreachable:
@@ -180,12 +183,20 @@ class Allocation:
             agent.name = name
         return len({each.token_digest for each in found}) == 1
 
+    def _lend(self) -> None:
+        """Hand over credentials before any step needs them. Heartbeats bring the later ones."""
+        self.lender.start(self._heartbeats_off)
+        if renewal := self.lender.latest:
+            in_parallel(lambda agent: retrying(lambda: agent.renew(renewal)), self._agents)
+
     def _keep_alive(self, agent: AgentClient) -> None:
         """Send heartbeats. Each node has a thread, so that a dead connection delays no other."""
         off = self._heartbeats_off
         while not off.wait(self.timing.heartbeat_s):
             with contextlib.suppress(NodestageError):
                 agent.tell(KeepAlive(following=self.is_open))
+                if self.is_open and self.lender.latest:
+                    agent.renew(self.lender.latest)
 
     def _agent(self, node: str) -> AgentClient:
         return self._agents[self.nodes.index(node)]

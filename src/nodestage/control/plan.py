@@ -30,6 +30,8 @@ from nodestage.spec.blocks import block_values_in
 from nodestage.spec.models import Dataset, Train
 from nodestage.spec.recipe import resolve_recipe
 from nodestage.stores import scheme_of
+from nodestage.stores.chosen import describe_list
+from nodestage.stores.hub_names import HubName, saved_token
 from nodestage.stores.variables import is_store_variable
 from nodestage.system.redaction import public_url
 
@@ -137,7 +139,7 @@ def _plan(
     forward = job.cluster.forward_credentials
     hidden = Secrets(
         token=secrets.token_hex(32),
-        sources={n: Location(d.source, d.storage_options) for n, d in job.datasets.items()},
+        sources={name: _location(d, forward) for name, d in job.datasets.items()},
         output=Location(output, job.output_options) if output else None,
         store_env={k: v for k, v in os.environ.items() if forward and is_store_variable(k)},
         masked=block_values_in(job.model_dump(warnings=False)),
@@ -150,9 +152,16 @@ def _plan(
     return Plan(job, cluster, request)
 
 
+def _location(dataset: Dataset, forward: bool) -> Location:
+    (url, *more), options = dataset.urls, dataset.storage_options
+    if forward and HubName.of(url) and "token" not in options and (token := saved_token()):
+        options = options | {"token": token}
+    return Location(url, options, more)
+
+
 def _dataset(dataset: Dataset, layout: ClusterLayout) -> ResolvedDataset:
     return ResolvedDataset(
-        source=public_url(dataset.source),
+        source=describe_list(dataset.urls),
         unpack=dataset.unpack,
         keep=dataset.keep and layout.scratch_lasts,
         immutable=dataset.immutable,
@@ -160,13 +169,14 @@ def _dataset(dataset: Dataset, layout: ClusterLayout) -> ResolvedDataset:
         exclude=dataset.exclude,
         partition=dataset.placement == "partition",
         everywhere=dataset.everywhere,
+        checksum=dataset.checksum,
     )
 
 
 def _code(job: Job, train: Train, layout: ClusterLayout) -> Code | None:
     if not train.code:
         return None
-    not_code = [str(job.output), *(dataset.source for dataset in job.datasets.values())]
+    not_code = [str(job.output), *(url for each in job.datasets.values() for url in each.urls)]
     return choose_code(train.code, train.code_exclude, not_code + [n.scratch for n in layout.nodes])
 
 
@@ -197,7 +207,7 @@ def recipe_of(job: Job, train: Train) -> Json:
     """Return what the built-in trainer is told of the job."""
     pruned = train.keep_checkpoints is not None
     return {
-        **resolve_recipe(train, list(job.datasets)),
+        **resolve_recipe(train, job.training_data),
         "pruned": pruned,
-        "datasets": [*job.datasets],
+        "datasets": job.training_data,
     }

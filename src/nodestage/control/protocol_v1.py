@@ -20,8 +20,8 @@ _NAMES: dict[type[steps.Step[Any]], str] = {
     steps.ReadHistory: "gather",
     steps.WriteReport: "publish",
 }
-# The oldest of these agents would never answer these steps. The others list them in their probe.
-_LATER_STEPS = (steps.Pin, steps.ReadHistory, steps.WriteReport)
+# These agents would never answer these steps, except those that they list in their probe.
+_LATER_STEPS = (steps.Pin, steps.ReadHistory, steps.WriteReport, steps.StageAll)
 
 
 def translate_message(step: steps.Step[Any], message: Message) -> Message:

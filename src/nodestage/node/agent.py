@@ -35,11 +35,14 @@ from nodestage.protocol.steps import (
     GetStatus,
     KeepAlive,
     Leave,
+    Renew,
     Stage,
+    StageAll,
     Step,
     Stop,
 )
 from nodestage.protocol.timing import Timing
+from nodestage.stores import credentials
 from nodestage.stores.variables import usable_here
 from nodestage.system import processes
 from nodestage.system.deadline import Deadline, Interval
@@ -175,6 +178,8 @@ class Agent:
                 self._handlers.attempt.lost_nodes.update(step.lost)
                 self._handlers.request_stop(step.how)
                 self._cancelled |= step.how is StopKind.CANCEL
+            case Renew():
+                self._renew(step)
             case Leave():
                 self._leave()
             case KeepAlive():
@@ -194,6 +199,13 @@ class Agent:
 
     def _is_followed(self, apart_from: str = "") -> bool:
         return any(not left.expired for who, left in self._followers.items() if who != apart_from)
+
+    def _renew(self, step: Renew) -> None:
+        for each in step.credentials.values():
+            self._journal.scrubber.add(each.values.values())
+        credentials.lent.update(step.credentials)
+        for problem in step.problems if self._context.index == 0 else ():
+            self._journal.notice(problem, warning=True)
 
     def _configure(self, step: Configure) -> None:
         if not self._configured:
@@ -229,7 +241,7 @@ class Agent:
         )
         state = attempt.state or (
             AgentState.STAGING
-            if Stage in steps
+            if steps & {Stage, StageAll}
             else AgentState.CHECKING
             if steps
             else AgentState.IDLE

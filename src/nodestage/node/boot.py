@@ -36,6 +36,7 @@ def main() -> None:
         built_for["oldest"] <= list(sys.version_info[:2]) <= built_for["newest"]
     ):
         sys.path.insert(1, os.path.join(bundle, "native"))
+    sys.path.insert(1, os.path.join(bundle, "first"))
     # Last, because a node's own fsspec drivers are pinned to the node's own fsspec.
     sys.path.append(os.path.join(bundle, "pure"))
     from nodestage.node.agent import main as run_agent

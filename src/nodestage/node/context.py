@@ -36,7 +36,7 @@ class Context:
         self.journal = Journal(mailbox / JOURNAL, scrubber, echo)
         self.stop_request = StopRequest()  # for all but an attempt, which has its own
         self.stop = self.stop_request.event
-        self.staging: str | None = None  # the dataset that is being staged
+        self.staging: set[str] = set()  # the datasets that are being staged
         self._cache: Cache | None = None
         self._run_lock: Lock | None = None
 

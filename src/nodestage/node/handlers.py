@@ -67,6 +67,8 @@ class Handlers:
                 return self._deliver()
             case steps.Stage():
                 return datasets.stage(step.dataset, step.cached_only)
+            case steps.StageAll():
+                return datasets.stage_all(step.cached_only)
             case steps.Pin():
                 context.cache.pin(datasets.stager(step.dataset).source_id, step.pinned)
             case steps.Clean():

@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from nodestage.protocol.steps import Clean, Stage, Step
+from nodestage.protocol.steps import Clean, Stage, StageAll, Step
 from nodestage.protocol.timing import Timing
 from nodestage.system.deadline import AwakeClock, Clock, Deadline
 from nodestage.system.units import format_seconds
@@ -35,7 +35,7 @@ class Workload:
             return timing.save_s
         if self.steps and self.abandoned:
             return timing.abandoned_s
-        return timing.listing_s if Stage in self.steps else math.inf
+        return timing.listing_s if self.steps & {Stage, StageAll} else math.inf
 
 
 class Watchdog:

@@ -16,7 +16,6 @@ from __future__ import annotations
 import functools
 import json
 import re
-import zlib
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -31,8 +30,8 @@ from nodestage.protocol.codec import decode, encode, require_version
 from nodestage.protocol.job import Location
 from nodestage.protocol.timing import Timing
 from nodestage.stores import FileInfo, WritableStore, open_store
-from nodestage.stores.base import CHUNK_BYTES, retrying
 from nodestage.stores.local import SCRAP
+from nodestage.stores.retries import retrying
 from nodestage.system.parallel import within
 
 T = TypeVar("T")
@@ -84,19 +83,11 @@ def _record_path(attempt: int, kind: str) -> str:
     return f"records/{attempt:04d}.{kind}.json"
 
 
-def crc32_of(path: Path) -> int:
-    crc32 = 0
-    with path.open("rb") as file:
-        while chunk := file.read(CHUNK_BYTES):
-            crc32 = zlib.crc32(chunk, crc32)
-    return crc32
-
-
 class Output:
     """One job's `output`. Each call tries a few times before it raises a transient error."""
 
     def __init__(self, location: Location, timing: Timing = _DEFAULT_TIMING) -> None:
-        store = open_store(location)
+        store = open_store(location, timing)
         if not isinstance(store, WritableStore):
             raise NodestageError(f"{store.url} cannot be written to. Choose another `output`.")
         self.store = store
@@ -238,7 +229,7 @@ class Output:
         return [name.removesuffix(".json") for name in names if name.endswith(".json")]
 
     def _read_commits(self, ids: list[str]) -> list[Commit]:
-        with ThreadPoolExecutor(self.store.readers) as pool:
+        with ThreadPoolExecutor(min(self.store.concurrency.most, 32)) as pool:
             return list(filter(None, pool.map(self.read_commit, ids)))
 
     def read_commit(self, commit_id: str, prefix: str = "") -> Commit | None:

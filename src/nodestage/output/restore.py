@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
-import zlib
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
-from nodestage.errors import NodestageError, NotFound
+from nodestage.errors import NodestageError, NotFound, SourceChanged
 from nodestage.output.catalog import holds
 from nodestage.output.folder import FILES, Output, checkpoint_path
 from nodestage.output.layout import Layout
 from nodestage.protocol.checkpoints import Commit, CommitFile, Pointer, Restore
-from nodestage.stores import FileInfo
-from nodestage.stores.base import read_span
+from nodestage.stores import FileInfo, transfers
+from nodestage.stores.workers import Job, run_all
 from nodestage.system.files import remove_tree
 from nodestage.system.parallel import within
 
-T = TypeVar("T")
-
-_FILES_AT_ONCE = 8
 _SECONDS_PER_FILE = 1.0
 _FOLDER_AGE_STEP_S = 2.0  # Hugging Face's Trainer takes folders within a second for equally old
 
@@ -42,6 +37,7 @@ class Restorer:
 
     def __init__(self, output: Output, folder: Path, stop: threading.Event) -> None:
         self._output = output
+        self._store = output.store
         self._folder = folder
         self._stop = stop
 
@@ -71,19 +67,22 @@ class Restorer:
         """Download those of `output/files` that are wanted. Return those that could not be."""
         files = [file for file in self._output.files() if wanted(file.path)]
 
-        def download(file: FileInfo) -> bool:
-            try:
-                self._download(f"{FILES}/{file.path}", file.path)
-            except NotFound:
-                self._target(file.path).unlink()
-            except (FileExistsError, NotADirectoryError, IsADirectoryError):
-                pass
-            else:
-                return True
-            return False
+        failed: set[str] = set()
 
-        done = self._in_parallel(download, files, sum(file.size or 0 for file in files))
-        return [file.path for file, is_done in zip(files, done, strict=True) if not is_done]
+        def download(path: str) -> None:
+            """Take it as it is now, since a live job may be rewriting it."""
+            remote = FileInfo(f"{FILES}/{path}", None, "")
+            try:
+                transfers.download(self._store, remote, self._emptied(path), 0, None, self._stop)
+            except NotFound:
+                self._target(path).unlink()
+                failed.add(path)
+            except (FileExistsError, NotADirectoryError, IsADirectoryError):
+                failed.add(path)
+
+        jobs = (functools.partial(download, file.path) for file in files)
+        self._run(jobs, [file.size or 0 for file in files])
+        return [file.path for file in files if file.path in failed]
 
     def side_files(self, layout: Layout, commit: Commit) -> None:
         """Download the logs, configs and results, except those that the checkpoint brought.
@@ -129,43 +128,48 @@ class Restorer:
     def _download_commit(self, commit: Commit, files: list[CommitFile]) -> str | None:
         """Return the URL of a file that is missing or damaged, if there is one."""
 
-        def is_sound(file: CommitFile) -> bool:
-            try:
-                found = self._download(checkpoint_path(commit.id, file.path), file.path)
-            except NotFound:
-                return False
-            return found == (file.size, file.crc32)
-
-        size_bytes = sum(file.size for file in files)
         # Twice, as the damage may have been done on the way.
-        sound = self._in_parallel(lambda file: is_sound(file) or is_sound(file), files, size_bytes)
-        if all(sound):
-            return None
-        return self._output.store.url_of(checkpoint_path(commit.id, files[sound.index(False)].path))
+        unsound = self._download_files(commit, self._download_files(commit, files))
+        return self._store.url_of(checkpoint_path(commit.id, unsound[0].path)) if unsound else None
 
-    def _in_parallel(
-        self, work: Callable[[T], object], files: list[T], size_bytes: int
-    ) -> list[object]:
-        output = self._output
+    def _download_files(self, commit: Commit, files: list[CommitFile]) -> list[CommitFile]:
+        """Return those that are missing, or differ from their record."""
+        sizes, checksums = [file.size for file in files], dict[str, int]()
+        step, lacking = transfers.span_bytes(self._store, sum(sizes)), set[str]()
 
-        def run() -> list[object]:
-            with ThreadPoolExecutor(min(_FILES_AT_ONCE, output.store.readers)) as pool:
-                return list(pool.map(work, files))
+        def jobs_for(file: CommitFile) -> Iterator[Job]:
+            remote = FileInfo(checkpoint_path(commit.id, file.path), file.size, "")
 
-        limit_s = output.transfer_limit_s(size_bytes) + len(files) * _SECONDS_PER_FILE
-        return within(limit_s, run, output.store.url)
+            def copy(start: int, end: int) -> int:
+                try:
+                    if file.path not in lacking:
+                        target = self._emptied(file.path) if is_one else self._target(file.path)
+                        until = end or None  # so that an empty file is asked for too
+                        return transfers.download(
+                            self._store, remote, target, start, until, self._stop
+                        )
+                except (NotFound, SourceChanged):
+                    lacking.add(file.path)
+                return 0
 
-    def _download(self, remote: str, path: str) -> tuple[int, int]:
-        """Copy one file, and return its size and checksum."""
-        target, size, crc32 = self._target(path), 0, 0
+            if not (is_one := file.size <= step):
+                self._emptied(file.path)
+            done = functools.partial(checksums.__setitem__, file.path)
+            return transfers.span_jobs(0, file.size, step, copy, done)
+
+        self._run((job for file in files for job in jobs_for(file)), sizes)
+        return [f for f in files if f.path in lacking or checksums[f.path] != f.crc32]
+
+    def _run(self, jobs: Iterator[Job], sizes: list[int]) -> None:
+        if sizes:
+            limit_s = self._output.transfer_limit_s(sum(sizes)) + len(sizes) * _SECONDS_PER_FILE
+            within(limit_s, lambda: run_all(self._store.concurrency, jobs), self._store.url)
+
+    def _emptied(self, path: str) -> Path:
+        target = self._target(path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as local:
-            for chunk in read_span(
-                self._output.store, FileInfo(remote, None, ""), 0, None, self._stop
-            ):
-                size += local.write(chunk)
-                crc32 = zlib.crc32(chunk, crc32)
-        return size, crc32
+        target.write_bytes(b"")
+        return target
 
     def _target(self, path: str) -> Path:
         if {"..", ".", ""} & set(path.split("/")) or "\0" in path:

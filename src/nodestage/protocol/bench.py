@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from nodestage.protocol.peers import ListingDetails
 from nodestage.protocol.requests import Request
 
 
@@ -15,6 +16,12 @@ class Span:
     size: int | None
     start: int
     end: int | None
+
+
+@dataclass(frozen=True)
+class SourceSample:
+    spans: list[list[Span]]  # for each node
+    details: ListingDetails
 
 
 @dataclass(frozen=True)

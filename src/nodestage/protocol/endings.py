@@ -13,7 +13,7 @@ _ERROR_TYPES = {
     kind.__name__: kind
     for kind in (
         *(errors.JobError, errors.TransientError, errors.SourceChanged, errors.NotFound),
-        errors.ResumeFailed,
+        *(errors.ResumeFailed, errors.Throttled),
         *(AttemptFailed, Interrupted, Stopped),
     )
 }
@@ -36,7 +36,8 @@ class ErrorRecord:
         return ErrorRecord(self.type, scrubber.text(self.message), scrubber.text(self.signature))
 
     def to_error(self, prefix: str = "", suffix: str = "") -> NodestageError:
-        kind, message = _ERROR_TYPES.get(self.type, NodestageError), prefix + self.message + suffix
+        kind: type[NodestageError] = _ERROR_TYPES.get(self.type, NodestageError)
+        message = prefix + self.message + suffix
         return kind(message, self.signature) if issubclass(kind, AttemptFailed) else kind(message)
 
 

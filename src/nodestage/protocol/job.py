@@ -38,6 +38,12 @@ class ResolvedDataset:
     exclude: list[str]
     partition: bool
     everywhere: list[str]  # patterns for the files that every share has
+    checksum: str | None = None  # of a source that is one file
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether a cached copy is used with no listing of the source, and no count of its own."""
+        return self.immutable and not self.partition
 
 
 class Launcher(str, enum.Enum):
@@ -159,6 +165,9 @@ class ResolvedJob:
         del record["continuation"]  # like a fresh start, it belongs to one run and not to the job
         # How patient a live job is must not keep a run from adopting it.
         del record["scratch_lasts"], record["timing"]
+        for dataset in record["datasets"].values():
+            if dataset["checksum"] is None:
+                del dataset["checksum"]
         if self.training:
             del record["training"]["hang_timeout_s"]
             del record["training"]["program"]  # it follows from the rest
@@ -190,6 +199,19 @@ class Location:
 
     url: str = field(repr=False)
     options: Json = field(default_factory=dict, repr=False)
+    more: list[str] = field(default_factory=list, repr=False)  # the rest of a list of URLs
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.url, *self.more]
+
+
+@dataclass(frozen=True)
+class Credential:
+    """What a store's SDK has given out: keys or a token, by the driver's names."""
+
+    values: dict[str, str] = field(repr=False)
+    expires_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -203,10 +225,18 @@ class Secrets:
     train_env: dict[str, str] = field(repr=False)
     masked: list[str] = field(default_factory=list, repr=False)  # whatever their names
 
+    @property
+    def locations(self) -> list[Location]:
+        return [*self.sources.values(), *filter(None, [self.output])]
+
     def dumps(self) -> str:
         fields = encode(self)
-        if not self.masked:  # the agents of an earlier release may be waiting in a queue
+        # The agents of an earlier release may be waiting in a queue.
+        if not self.masked:
             del fields["masked"]
+        for location in filter(None, [*fields["sources"].values(), fields["output"]]):
+            if not location["more"]:
+                del location["more"]
         return json.dumps(fields)
 
     @classmethod
@@ -215,8 +245,7 @@ class Secrets:
 
     def values(self) -> list[str]:
         """Return the strings to mask wherever they turn up."""
-        locations = [*self.sources.values(), *filter(None, [self.output])]
         parts: list[Any] = [self.store_env, self.train_env]
-        parts += [part for at in locations for part in (at.url, at.options)]
+        parts += [part for at in self.locations for part in (*at.urls, at.options)]
         named = (secret for part in parts for secret in named_secrets(part))
         return [self.token, *self.masked, *named]

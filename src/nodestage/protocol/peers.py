@@ -9,13 +9,36 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, encode
 from nodestage.protocol.endings import ErrorRecord
 from nodestage.protocol.requests import Request
 
 # A unit's number in the manifest and, if it is an archive, where in it the part starts.
 PartId = tuple[int, int | None]
 ListedFile = tuple[str, int | None, str]  # as the stores' FileInfo
+
+
+@dataclass(frozen=True)
+class ListingDetails:
+    """What a listing found beside its files, which every node needs in order to read them."""
+
+    commit: str = ""  # of a repository on the Hub
+    file_name: str = ""  # that the server gives to a source of one file, if its URL has none
+    is_pattern: bool = False  # a source that might also have been a name
+    members: dict[str, int] = field(default_factory=dict)  # each file's place in a list of URLs
+    parts: dict[str, list[ListedFile]] = field(default_factory=dict)  # of each joined file
+    checksums: dict[str, str] = field(default_factory=dict)  # as published, such as `md5:…`
+    dates: dict[str, str] = field(default_factory=dict)  # by which a web server's mirrors agree
+    lacks_ranges: bool = False  # a read from an offset has to pass over the bytes before it
+
+    def take_in(self, other: ListingDetails, folder: str) -> None:
+        """Add what is known of another listing's files, which lie at or in `folder` here."""
+        for own, theirs in ((self.checksums, other.checksums), (self.dates, other.dates)):
+            own.update({f"{folder}/{path}".strip("/"): value for path, value in theirs.items()})
+
+    def to_stored(self) -> Json:
+        """Return those that are set. Most sources have none."""
+        return {name: value for name, value in encode(self).items() if value}
 
 
 @dataclass(frozen=True)
@@ -80,6 +103,7 @@ class StagingPlan:
     owners: str = ""  # from `repartition`, unless the nodes hold their shares already
     owners_digest: str = ""  # as in `Share`
     last_seen_at: float | None = None  # set for a job's version that the source has left behind
+    read_early: int = 0  # how many units, from the first on, the first node read as it listed
     kind: Literal["plan"] = "plan"
 
     def share(self, ranks: list[int], node: int) -> Share | None:
@@ -98,6 +122,22 @@ class Holdings:
     sees_source: bool
     available_bytes: float
     kind: Literal["holdings"] = "holdings"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A file for each node to try, since a path may be another folder on another node."""
+
+    file: ListedFile
+    details: ListingDetails
+
+
+@dataclass(frozen=True)
+class PartsHead:
+    """The bytes of the parts' ranges follow as the body."""
+
+    lines: list[str]  # of the ledger
+    executables: list[str]  # among those files
 
 
 @dataclass(frozen=True)
@@ -147,7 +187,14 @@ class GetPlan(Request[StagingPlan | NotYet | PeerError], name="plan"):
 class GetHoldings(Request[Holdings | NotYet | PeerError], name="holdings"):
     dataset: str
     fingerprint: str
-    sample: ListedFile | None  # to try, since a path may be another folder on another node
+    sample: Sample | None
+
+
+@dataclass(frozen=True)
+class HasAnyCopy(Request[bool], name="any copy"):
+    """Ask whether a node has, or has begun, a copy of any version."""
+
+    dataset: str
 
 
 @dataclass(frozen=True)
@@ -165,9 +212,7 @@ class GetOffer(Request[PartOffer | PeerRefusal], name="offer"):
 
 
 @dataclass(frozen=True)
-class GetParts(Request[list[str] | None], name="parts"):
-    """The reply is the parts' lines of the ledger, and the body the bytes of their ranges."""
-
+class GetParts(Request[PartsHead | None], name="parts"):
     dataset: str
     key: str
     wanted: list[tuple[PartId, list[int] | None]]  # each with the ranges to send, or None for all
@@ -183,4 +228,4 @@ class GetChunk(Request[ChunkHead | NotYet | PeerRefusal], name="chunk"):
     asker: int
 
 
-StagingRequest = GetPlan | GetHoldings | GetManifest | GetOffer | GetParts | GetChunk
+StagingRequest = GetPlan | GetHoldings | HasAnyCopy | GetManifest | GetOffer | GetParts | GetChunk

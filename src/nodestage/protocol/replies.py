@@ -86,6 +86,12 @@ class Peer:
 
 
 @dataclass(frozen=True)
+class HubCopy:
+    url: str  # of a repository, or of a folder in it
+    commit: str
+
+
+@dataclass(frozen=True)
 class StagedDataset:
     """A node's published copy of a dataset, and what it took to get."""
 
@@ -98,6 +104,7 @@ class StagedDataset:
     fingerprint: str  # of the source's listing
     digest: str  # the same on all nodes if they hold the same data
     share: float | None  # of a partitioned dataset
+    hub: HubCopy | None = None
 
 
 @dataclass(frozen=True)

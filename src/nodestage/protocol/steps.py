@@ -13,13 +13,15 @@ from nodestage.protocol.attempt import (
     Rendezvous,
     StopKind,
 )
-from nodestage.protocol.bench import Emulation, Span, StagedRead, Transfer
+from nodestage.protocol.bench import Emulation, SourceSample, Span, StagedRead, Transfer
 from nodestage.protocol.cache import CacheListing, Eviction, Swept, Verification
 from nodestage.protocol.checks import AllReduceFigures, Check, NodeProbe
 from nodestage.protocol.codec import Json, encode
 from nodestage.protocol.data_summary import NodeFindings, NodeSummary
 from nodestage.protocol.history import OutputHistory
+from nodestage.protocol.job import Credential
 from nodestage.protocol.mailbox import Message
+from nodestage.protocol.peers import ListingDetails
 from nodestage.protocol.replies import (
     AgentStatus,
     Delivery,
@@ -61,7 +63,7 @@ class Step(Generic[R]):
         return Message(sender, self.name, encode(self))
 
 
-# These are handled at once, in the agent's main loop. The last three get no reply.
+# These are handled at once, in the agent's main loop. The last four get no reply.
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,14 @@ class KeepAlive(Step[None], name="keep_alive"):
     """The flow's heartbeat."""
 
     following: bool
+
+
+@dataclass(frozen=True)
+class Renew(Step[None], name="renew"):
+    """Hand over the credentials that the flow has got for the nodes, or say why it has none."""
+
+    credentials: dict[str, Credential]
+    problems: list[str]
 
 
 @dataclass(frozen=True)
@@ -139,6 +149,17 @@ class InspectOutput(Step[AttemptResult | None], name="inspect_output", once=True
 class Stage(Step[StagedDataset | None], name="stage", once=True):
     dataset: str
     cached_only: bool = False  # copy nothing; the reply is None if the cache lacks it
+
+    @property
+    def subject(self) -> object:
+        return self
+
+
+@dataclass(frozen=True)
+class StageAll(Step[dict[str, StagedDataset]], name="stage_all", once=True):
+    """Stage the job's datasets side by side."""
+
+    cached_only: bool = False  # as in `Stage`; the reply leaves out what the cache lacks
 
     @property
     def subject(self) -> object:
@@ -301,7 +322,7 @@ class Emulate(Step[Emulation], name="emulate"):
 
 
 @dataclass(frozen=True)
-class SampleSource(Step[list[list[Span]]], name="sample_source"):
+class SampleSource(Step[SourceSample], name="sample_source"):
     """List a source, and choose for each node what to read of it."""
 
     dataset: str
@@ -311,6 +332,7 @@ class SampleSource(Step[list[list[Span]]], name="sample_source"):
 class ReadSource(Step[Transfer], name="read_source"):
     dataset: str
     spans: list[Span]
+    details: ListingDetails
     threads: int
     seconds: float
     size_bytes: int | None

@@ -53,6 +53,8 @@ class Timing:
     relay_s: float = 60.0  # for a node's parent in the relay to have the next chunk
     http_silence_s: float = 30.0  # of a web server, unless `storage_options` has a `timeout`
     object_silence_s: float = 60.0  # of S3, GCS or Azure
+    throttle_s: float = 1800.0  # that a server's rate limit may hold up all requests
+    room_s: float = 20.0  # for other runs on the node to give back room, unless they are staging
 
     # Training
     join_s: float = 120.0  # for a node to join an attempt

@@ -93,7 +93,7 @@ def _on_copies(record: RunRecord) -> Advice:
         if not slowest or slowest.seconds < _NOTABLE_S or figures.cached_bytes(slowest):
             continue
         mean_bytes = slowest.bytes / max(slowest.files, 1)
-        packed = _ARCHIVE.search(record.job.datasets[name].source)
+        packed = _ARCHIVE.search(record.job.datasets[name].urls[0])
         if mean_bytes < _SMALL_FILE_BYTES and not packed:
             yield (
                 _NOTABLE_FRACTION,

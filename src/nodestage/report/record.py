@@ -35,6 +35,7 @@ class Phase(enum.Enum):
 _PHASE_OF_STEP: dict[type[steps.Step[Any]], Phase] = {
     steps.Probe: Phase.PROBE,
     steps.Stage: Phase.STAGE,
+    steps.StageAll: Phase.STAGE,
     steps.RunRanks: Phase.TRAIN,
     steps.AwaitResult: Phase.CHECKPOINT,
     steps.Clean: Phase.CLEAN,

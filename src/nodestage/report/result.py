@@ -87,6 +87,7 @@ def describe_copy(name: str, staged: StagedDataset) -> str:
     how = f"read {format_size(read)} from the source" if read else "nothing read from the source"
     how += f", {format_size(staged.peer_bytes)} from peers" if staged.peer_bytes else ""
     files = "1 file" if staged.files == 1 else f"{staged.files:,} files"
+    name += f", at commit {staged.hub.commit[:12]}," if staged.hub else ""
     return f"{name} is ready: {files}, {format_size(staged.bytes)}; {how}, {staged.seconds:.1f} s"
 
 

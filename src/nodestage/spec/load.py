@@ -17,12 +17,12 @@ from nodestage.spec.document import LARGEST_FILE_BYTES, Document, KeyPath, Sourc
 from nodestage.spec.document import decode as decode_text
 from nodestage.spec.document import parse as parse_yaml
 from nodestage.spec.hostlists import read_hostfile
-from nodestage.spec.models import Job
+from nodestage.spec.models import Dataset, Job
 from nodestage.spec.problems import from_validation, refusal
 from nodestage.spec.rules import broken_rules
 from nodestage.spec.values import parse_nodes
 from nodestage.stores import FileInfo, open_store, scheme_of
-from nodestage.stores.base import retrying
+from nodestage.stores.retries import retrying
 from nodestage.system.redaction import public_url
 
 
@@ -133,7 +133,7 @@ def _expand_shorthand(document: Document) -> None:
     """Rewrite `images: s3://...` as `images: {source: s3://...}`."""
     datasets = document.value.get("datasets")
     for name, dataset in datasets.items() if isinstance(datasets, dict) else ():
-        if isinstance(dataset, str):
+        if isinstance(dataset, str | list):
             datasets[name] = {"source": dataset}
 
 
@@ -187,9 +187,14 @@ def _with_absolute_paths(job: Job, document: Document) -> Job:
         paths = {k: _absolute(v, document.origin_of((*at, k)).folder) for k, v in given.items()}
         return block.model_copy(update=paths)
 
+    def dataset_resolved(name: str, dataset: Dataset) -> Dataset:
+        folder = document.origin_of(("datasets", name, "source")).folder
+        urls = list(dict.fromkeys(_absolute(url, folder) for url in dataset.urls))
+        return dataset.model_copy(update={"source": urls if urls[1:] else urls[0]})
+
     blocks = {
         "cluster": resolved(job.cluster, ("cluster",), *_cluster_paths(job.cluster)),
-        "datasets": {n: resolved(d, ("datasets", n), "source") for n, d in job.datasets.items()},
+        "datasets": {n: dataset_resolved(n, d) for n, d in job.datasets.items()},
         "train": job.train and resolved(job.train, ("train",), "code"),
     }
     if scheme_of(blocks["cluster"].scratch or ""):

@@ -14,6 +14,7 @@ from nodestage.spec.values import (
     Block,
     CheckpointMarker,
     CheckpointPattern,
+    Checksum,
     Command,
     Expanded,
     Name,
@@ -24,17 +25,22 @@ from nodestage.spec.values import (
     Seconds,
     Words,
 )
+from nodestage.stores.hub_names import HubName
 
 Url = Annotated[Expanded, Field(min_length=1)]
 
 
 class Dataset(Block):
-    source: Url
-    """A folder, a file or an archive, at a path or any fsspec URL."""
+    source: Url | Annotated[list[Url], Field(min_length=1)]
+    """A folder, a file or an archive, at a path, on the Hub or at any fsspec URL. Or several, as a
+    list, a glob or a brace range."""
     storage_options: Options = {}
     """Passed to the store, with fsspec's names."""
-    unpack: Literal["auto", "nested", "never"] = "auto"
-    """`auto` unpacks a source that is one archive; `nested` also the archives inside it."""
+    unpack: Literal["auto", "nested", "always", "never"] = "auto"
+    """`auto` unpacks a source that is named like an archive, and `nested` also the archives inside
+    it. `always` goes by content, and joins numbered parts."""
+    checksum: Checksum | None = None
+    """`sha256:…` or `md5:…`, of a source that is one file."""
     placement: Literal["replicate", "partition"] = "replicate"
     """Every node gets a whole copy, or a share that follows its ranks."""
     everywhere: Patterns = ["*.txt", "*.csv", "*.tsv", "*.json", "*.yaml", "*.mat"]
@@ -51,12 +57,16 @@ class Dataset(Block):
     immutable: bool = False
     """Trust a cached copy without listing the source again."""
 
+    @property
+    def urls(self) -> list[str]:
+        return [self.source] if isinstance(self.source, str) else self.source
+
 
 class Origin(Block):
     bandwidth: Rate | None = None
     """The most that all nodes together read from a source, such as `500MB/s` or `4Gbit/s`."""
     requests: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """The most reads at once, over all nodes. Default: 32 a node, and 256 in all."""
+    """The most reads at once, over all nodes. Default: as many as the link can use, up to 1,024."""
 
 
 class Train(RecipeKeys):
@@ -109,6 +119,14 @@ class Job(Block):
     """`storage_options` for `output`."""
     io_retries: Annotated[int, Field(ge=0, le=20)] = 4
     """How often a task is tried again after a transient error."""
+
+    @property
+    def training_data(self) -> list[str]:
+        """The datasets that the built-in trainer may read: all but weights from the Hub."""
+        hubs = {name: HubName.of(dataset.urls[0]) for name, dataset in self.datasets.items()}
+        named = (self.train.dataset, self.train.val_dataset) if self.train else ()
+        data = [name for name, hub in hubs.items() if name in named or not (hub and hub.is_model)]
+        return data or list(hubs)
 
     def on_nodes(self, hosts: list[str]) -> Job:
         cluster = self.cluster.model_copy(update={"nodes": dict.fromkeys(hosts)})

@@ -14,7 +14,8 @@ from nodestage.spec.models import Job, Train
 from nodestage.spec.problems import Problem, nearest
 from nodestage.spec.recipe import RecipeKeys
 from nodestage.spec.recipe_rules import broken_recipe_rules
-from nodestage.stores import scheme_of
+from nodestage.stores import patterns, scheme_of
+from nodestage.stores.hub_names import HubName
 
 
 def broken_rules(job: Job, folder: str, *, training: bool) -> Iterator[Problem]:
@@ -34,7 +35,7 @@ def broken_rules(job: Job, folder: str, *, training: bool) -> Iterator[Problem]:
         yield ("train", "code"), f"{job.train.code} is not a folder; correct it"
     if not job.output:
         yield ("output",), "a job needs a folder for its results to be run; add this key"
-    elif scheme_of(job.output) in ("http", "https"):
+    elif patterns.is_web(job.output) or HubName.of(job.output):
         yield ("output",), "a web address cannot be written to; use a path or a bucket"
 
 
@@ -47,21 +48,34 @@ def _datasets(job: Job) -> Iterator[Problem]:
         if (other := variables.setdefault(data_variable(name), name)) != name:
             yield at, f"this and {other} would share {data_variable(name)}; rename one"
         options_at = (*at, "storage_options")
-        yield from _store(dataset.source, (*at, "source"), dataset.storage_options, options_at)
+        urls = dataset.urls
+        yield from _store(urls[0], (*at, "source"), dataset.storage_options, options_at)
+        if not all(map(patterns.is_web, urls)) and len(set(map(_place_of, urls))) > 1:
+            text = "a list must be all paths, all web addresses, or in one bucket or repository"
+            yield (*at, "source"), f"{text}; make two datasets of it"
         for key, path in ((("output",), job.output), (("cluster", "scratch"), job.cluster.scratch)):
-            if path and f"{path.rstrip('/')}/".startswith(f"{dataset.source.rstrip('/')}/"):
+            if path and f"{path.rstrip('/')}/".startswith(tuple(f"{u.rstrip('/')}/" for u in urls)):
                 yield key, f"this lies inside the source of {name}, which is only read; move it"
+
+
+def _place_of(url: str) -> object:
+    hub = HubName.of(url)
+    return (hub.kind, hub.name, hub.revision) if hub else patterns.split_url(url)[0]
 
 
 def _store(url: str, at: KeyPath, options: Json, options_at: KeyPath) -> Iterator[Problem]:
     scheme = scheme_of(url)
     if scheme in ("s3", "s3a"):
-        from nodestage.stores.s3_options import S3_OPTIONS
+        from nodestage.stores.s3_options import ENCRYPTION_OPTIONS, S3_OPTIONS
 
         for key in options.keys() - set(S3_OPTIONS):
             guess = nearest(key, S3_OPTIONS)
             hint = f"Did you mean {guess}?" if guess else f"Choose from {', '.join(S3_OPTIONS)}"
             yield (*options_at, key), f"unknown S3 option. {hint}"
+        extra = options.get("s3_additional_kwargs", {})
+        if not isinstance(extra, dict) or extra.keys() - ENCRYPTION_OPTIONS.keys():
+            text = f"this is a block with any of {', '.join(ENCRYPTION_OPTIONS)}; remove all else"
+            yield (*options_at, "s3_additional_kwargs"), text
         if "@" in url.partition("://")[2].partition("/")[0]:
             yield at, "keys do not go in an S3 URL; give them in the storage options"
     elif scheme and scheme not in ("http", "https") and "::" not in scheme:
@@ -101,7 +115,7 @@ def _groups(command: Command, known: list[str]) -> Iterator[Problem]:
 def _trainer(job: Job, train: Train) -> Iterator[Problem]:
     ranks = sum(job.cluster.ranks_by_node().values())
     cuda = train.device == "cuda" or (train.device == "auto" and job.cluster.gpus is not False)
-    yield from broken_recipe_rules(train, list(job.datasets), ranks, cuda)
+    yield from broken_recipe_rules(train, job.training_data, ranks, cuda)
     for key in ("launcher", "checkpoint_pattern", "checkpoint_marker"):
         if getattr(train, key) != Train.model_fields[key].default:
             yield ("train", key), "this is for your own `command`; remove it"

@@ -26,7 +26,8 @@ def job_schema() -> dict[str, Any]:
     del schema["required"]  # `name` comes from the file's
     keys["cluster"] = _or_text(keys["cluster"])
     for pattern, dataset in keys["datasets"]["patternProperties"].items():
-        keys["datasets"]["patternProperties"][pattern] = _or_text(dataset)
+        keys["datasets"]["patternProperties"][pattern] = either = _or_text(dataset)
+        either["anyOf"].append({"type": "array", "items": _TEXT})
     cluster["nodes"]["anyOf"].append({"type": "array"})
     # YAML's numbers and truth values, as in `[train.py, --epochs, 3]`, are taken for their text.
     scalar = {"type": ["string", "number", "boolean"]}

@@ -126,6 +126,16 @@ def _checkpoint_marker(text: str) -> str:
     return _no_braces(text)
 
 
+def _checksum(text: str) -> str:
+    algorithm, _, digits = text.strip().lower().partition(":")
+    digits, length = digits.strip(), {"sha256": 64, "md5": 32}.get(algorithm)
+    if not length:
+        raise ValueError("write sha256: or md5: before its digits")
+    if not re.fullmatch(f"[0-9a-f]{{{length}}}", digits):
+        raise ValueError(f"{algorithm} has {length} hexadecimal digits; copy it again")
+    return f"{algorithm}:{digits}"
+
+
 def _no_braces(glob: str) -> str:
     if re.search(r"\{.*\}", glob):
         raise ValueError("braces have no meaning here; write * for the part that varies")
@@ -199,4 +209,5 @@ Nodes = Annotated[int | dict[str, int | None], BeforeValidator(parse_nodes)]
 Command = Annotated[list[Text | list[Text]], BeforeValidator(_command), Field(min_length=1)]
 CheckpointPattern = Annotated[Line, AfterValidator(_checkpoint_pattern)]
 CheckpointMarker = Annotated[Line, AfterValidator(_checkpoint_marker)]
+Checksum = Annotated[Line, AfterValidator(_checksum)]
 Words = Annotated[list[Text], BeforeValidator(_listed)]

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import random
-import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from nodestage.errors import (
     NodestageError,
     NotFound,
+    Refused,
     SourceChanged,
-    Stopped,
     TransientError,
     explain,
 )
-
-T = TypeVar("T")
+from nodestage.protocol.peers import ListingDetails
+from nodestage.stores.concurrency import Concurrency
 
 CHUNK_BYTES = 1 << 20
-TRIES = 5
 MOST_FILES = 100_000_000  # in one source or archive
 
 
@@ -79,15 +76,27 @@ class Listing:
     def __init__(self, files: Iterable[FileInfo], empty_folders: list[str]) -> None:
         self.files = Files(files)
         self.empty_folders = empty_folders
+        self.details = ListingDetails()
 
 
-class Store(ABC):
-    """A file or a folder that can be listed and read."""
+@dataclass(frozen=True)
+class Search:
+    """What a listing is for. It may still hold files that are not wanted."""
+
+    # Of a file's path, or a folder's with a slash after it. What is not wanted causes no error.
+    wants: Callable[[str], bool] = lambda path: True
+    # Called with the files found so far, by a store that has more pages to go.
+    on_page: Callable[[list[FileInfo]], None] = lambda files: None
+
+
+EVERYTHING = Search()
+
+
+class Source(ABC):
+    """Files that can be listed, wherever they are."""
 
     url: str  # safe to show
-    readers = 16  # reads at once that suit this kind of store
-    is_local = False  # whether `url` is a path that the system's own calls can open
-    ranges = True  # whether reading from an offset skips the bytes before it
+    is_local = False  # whether they are at paths that the system's own calls can open
 
     @property
     def identity(self) -> str:
@@ -102,8 +111,35 @@ class Store(ABC):
         return f"{self.url}/{path}" if path else self.url
 
     @abstractmethod
-    def scan(self) -> Listing:
+    def scan(self, search: Search = EVERYTHING) -> Listing:
         """List everything under the root. Raises NotFound if there is no such root."""
+
+    @abstractmethod
+    def store_for(self, details: ListingDetails) -> Store:
+        """Return the store in which to read the files of a listing, which any node has made."""
+
+    def changed(self, path: str) -> SourceChanged:
+        return SourceChanged(
+            f"{self.url_of(path)} changed while it was being copied. "
+            "Stage again when nothing is writing to it."
+        )
+
+
+class Store(Source):
+    """A file or a folder that can be listed and read."""
+
+    concurrency: Concurrency
+    ranges = True  # whether reading from an offset skips the bytes before it
+    shortest_span_bytes = 32 << 20  # that is worth a request of its own
+    is_web = False  # whether a server may send a page in a file's place
+
+    def store_for(self, details: ListingDetails) -> Store:
+        self.ranges = not details.lacks_ranges
+        return self
+
+    @abstractmethod
+    def at(self, path: str) -> Store:
+        """Return the store for a file or folder in this one. They share their connections."""
 
     @abstractmethod
     def read(self, file: FileInfo, start: int, end: int | None) -> Generator[bytes]:
@@ -112,11 +148,8 @@ class Store(ABC):
     def get(self, path: str) -> bytes:
         return b"".join(self.read(FileInfo(path, None, ""), 0, None))
 
-    def changed(self, path: str) -> SourceChanged:
-        return SourceChanged(
-            f"{self.url_of(path)} changed while it was being copied. "
-            "Stage again when nothing is writing to it."
-        )
+    def is_executable(self, path: str) -> bool:
+        return False
 
     def _explain(self, error: Exception, doing: str) -> NodestageError:
         return explain(error, doing)
@@ -140,6 +173,10 @@ class WritableStore(Store):
     @abstractmethod
     def put(self, path: str, content: bytes | Path) -> None:
         """Write a whole file in one step, replacing any old one."""
+
+    def connections_for(self, size_bytes: int) -> int:
+        """Return how many requests at once a `put` of this size makes."""
+        return 1
 
     @abstractmethod
     def create(self, path: str, content: bytes) -> bool:
@@ -170,55 +207,16 @@ def status_error(status: int, doing: str, detail: str = "") -> NodestageError:
     if status in (404, 410):
         return NotFound(f"{said}. Check the URL.")
     if status in (401, 403):
-        return NodestageError(f"{said}. Check the credentials and their rights.")
+        return Refused(f"{said}. Check the credentials and their rights.")
     return NodestageError(f"{said}. Check the URL and `storage_options`.")
 
 
-def back_off(failures: int, stop: threading.Event | None = None) -> None:
-    """Wait longer after each failure, at random so that nodes do not return together."""
-    delay_s = min(0.2 * 2**failures, 10.0) * random.uniform(0.5, 1.5)
-    if stop is None:
-        time.sleep(delay_s)
-    elif stop.wait(delay_s):
-        raise Stopped("Stopped on request.")
-
-
-def retrying(action: Callable[[], T], stop: threading.Event | None = None) -> T:
-    """Do it, and try again a few times if it fails in a way that may pass."""
-    for failures in range(TRIES - 1):
-        try:
-            return action()
-        except SourceChanged:
-            raise
-        except TransientError:
-            back_off(failures, stop)
-    return action()
-
-
-def read_span(
-    store: Store, file: FileInfo, start: int, end: int | None, stop: threading.Event
-) -> Generator[bytes]:
-    """Yield exactly the bytes from `start` to `end`, going on where a broken read left off."""
-    failures = 0
-    while end is None or start < end:
-        began_at = start
-        try:
-            for chunk in store.read(file, start, end):
-                if stop.is_set():
-                    raise Stopped("Stopped on request.")
-                start += len(chunk)
-                if end is not None and start > end:
-                    raise store.changed(file.path)
-                yield chunk
-            if end is None or start == end:
-                return
-            raise TransientError(
-                f"{store.url_of(file.path)} ended after {start} of its {file.size} bytes."
-            )
-        except SourceChanged:
-            raise
-        except TransientError:
-            failures = 0 if start > began_at and store.ranges else failures + 1
-            if failures >= TRIES:
-                raise
-            back_off(failures, stop)
+def between(chunks: Iterable[bytes], start: int, end: int | None) -> Iterator[bytes]:
+    """Yield only a span of a stream, and take no more from it than that needs."""
+    at = 0
+    for chunk in chunks:
+        if wanted := chunk[max(start - at, 0) : None if end is None else end - at]:
+            yield wanted
+        at += len(chunk)
+        if end is not None and at >= end:
+            return

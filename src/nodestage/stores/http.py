@@ -1,24 +1,31 @@
-"""A file on a web server, or a folder behind its index pages. Needs only the standard library."""
+"""A file on a web server, or a folder behind its index pages."""
 
 from __future__ import annotations
 
 import base64
-import http.client
-import ssl
-import urllib.error
-import urllib.request
-from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import copy
+import functools
+from collections.abc import Generator, Iterator
 from html.parser import HTMLParser
-from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit, urlunsplit
 
-from nodestage.errors import NodestageError, NotFound, TransientError, explain
+from nodestage.errors import NodestageError, TransientError
 from nodestage.protocol.job import Location
-from nodestage.stores.base import CHUNK_BYTES, FileInfo, Listing, Store, retrying, status_error
+from nodestage.protocol.peers import ListingDetails
+from nodestage.protocol.timing import Timing
+from nodestage.stores import web_headers
+from nodestage.stores.base import EVERYTHING, FileInfo, Listing, Search, Store, between
+from nodestage.stores.concurrency import concurrency_of
+from nodestage.stores.retries import retrying
+from nodestage.stores.web import Answer, WebClient, explain_web_error
+from nodestage.system.parallel import in_parallel
 from nodestage.system.redaction import public_url
 
 _DEEPEST_FOLDER = 64
+_CHUNK_BYTES = 256 << 10  # a slow server still shows progress
+_MIRROR_TRIES = 8
+_NO_HEAD = (400, 401, 403, 404, 405, 501)  # such as from a URL that is signed for GET alone
 
 
 class _Links(HTMLParser):
@@ -31,86 +38,115 @@ class _Links(HTMLParser):
             self.found += [value for name, value in attrs if name == "href" and value]
 
 
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    """Keeps a HEAD a HEAD, and keeps the job's headers from reaching another host."""
-
-    def redirect_request(self, req: urllib.request.Request, *args: Any, **kwargs: Any) -> Any:
-        follow = super().redirect_request(req, *args, **kwargs)
-        if follow is not None:
-            follow.method = req.get_method()
-            if follow.host == req.host:
-                follow.unredirected_hdrs.update(req.unredirected_hdrs)
-        return follow
-
-
 class HttpStore(Store):
-    def __init__(self, location: Location, silence_s: float) -> None:
+    is_web = True
+    shortest_span_bytes = 8 << 20
+
+    def __init__(self, location: Location, timing: Timing, most_requests: int = 16) -> None:
         parts = urlsplit(location.url)
         options = {**location.options.get("client_kwargs", {}), **location.options}
-        self._headers = {str(k): str(v) for k, v in options.get("headers", {}).items()}
-        self._timeout_s = float(options.get("timeout", silence_s))
+        headers = {str(k): str(v) for k, v in options.get("headers", {}).items()}
         if parts.username:
             login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-            self._headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
-        path = quote(parts.path, safe="/%:@!$&'()*+,;=~")
-        self._root = urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], path, "", ""))
+            headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
+        host, path = parts.netloc.rpartition("@")[2], quote(parts.path, safe="/%:@!$&'()*+,;=~")
+        self._root = urlunsplit((parts.scheme, host, path, "", ""))
         self._query = f"?{parts.query}" if parts.query else ""
-        self._opener = urllib.request.build_opener(_Redirects)
         self.url = public_url(self._root.rstrip("/") + self._query)
+        self.concurrency = concurrency_of(host, most_requests)
+        silence_s = float(options.get("timeout", timing.http_silence_s))
+        self.client = WebClient(self._root, headers, self.concurrency, silence_s, timing.throttle_s)
+        self._targets: dict[str, str] = {}  # where large files' URLs have led
+        self._dates: dict[str, str] = {}  # as listed, by URL
 
     @property
     def basename(self) -> str:
         name = unquote(urlsplit(self._root).path.rstrip("/").rpartition("/")[2])
         return name.replace("/", "_") if name not in ("", ".", "..") else "download"
 
-    def _open(self, method: str, path: str, byte_range: str = "") -> http.client.HTTPResponse:
-        url = self._root
-        if path:
-            url = f"{url.rstrip('/')}/{quote(path, errors='surrogateescape')}"
-        request = urllib.request.Request(url + self._query, method=method)
-        for name, value in self._headers.items():
-            request.add_unredirected_header(name, value)
-        if byte_range:
-            request.add_header("Range", f"bytes={byte_range}")
-        response: http.client.HTTPResponse = self._opener.open(request, timeout=self._timeout_s)
-        return response
+    def at(self, path: str) -> HttpStore:
+        inner = copy.copy(self)
+        inner._root = self._address(path)
+        inner.url = public_url(inner._root.rstrip("/") + self._query)
+        return inner
 
-    def _head(self, path: str) -> http.client.HTTPResponse:
-        with self._errors("read", path):
-            try:
-                response = self._open("HEAD", path)
-            except urllib.error.HTTPError as error:
-                # A pre-signed URL is signed for GET alone, and some servers lack HEAD.
-                if error.code not in (405, 501) and not (error.code == 403 and self._query):
-                    raise
-                response = self._open("GET", path, "0-0")
-            response.close()
-            return response
+    def _address(self, path: str) -> str:
+        quoted = quote(path, errors="surrogateescape")
+        return f"{self._root.rstrip('/')}/{quoted}" if path else self._root
 
-    def _info(self, path: str, response: http.client.HTTPResponse) -> FileInfo:
-        if response.status != 206 and response.headers.get("Accept-Ranges") != "bytes":
-            self.ranges = False
-        return FileInfo(path, _total_size(response), _version(response))
+    @contextlib.contextmanager
+    def _open(self, method: str, path: str, byte_range: str = "") -> Generator[Answer]:
+        """Ask for a file. A large one's redirect is followed once, and again when it lapses."""
+        url = self._address(path) + self._query
+        if target := self._targets.get(url):
+            with contextlib.ExitStack() as stack:
+                with contextlib.suppress(KeyError):
+                    del self._targets[url]  # until it has answered
+                if (
+                    answer := stack.enter_context(self.client.open(method, target, byte_range))
+                ).status < 300:
+                    self._targets[url] = target
+                    yield answer
+                    return
+        with self.client.open(method, url, byte_range) as answer:
+            if answer.status == 206 and answer.url != url:
+                self._targets[url] = answer.url
+            yield answer
 
-    def scan(self) -> Listing:
-        response = self._head("")
-        is_page = response.headers.get_content_type() == "text/html"
-        if not (is_page and urlsplit(response.url).path[-1:] in ("/", "")):
-            return Listing([self._info("", response)], [])
-        paths = self._walk("")
-        with ThreadPoolExecutor(self.readers) as pool:
-            files = pool.map(lambda p: self._info(p, retrying(lambda: self._head(p))), paths)
-            return Listing(list(files), [])
+    def _head(self, path: str) -> Answer:
+        def ask() -> Answer:
+            with self._errors("read", path):
+                for method, byte_range in (("HEAD", ""), ("GET", "0-0"), ("GET", "")):
+                    with self.client.open(
+                        method, self._address(path) + self._query, byte_range
+                    ) as answer:
+                        if answer.status not in (_NO_HEAD if method == "HEAD" else [416]):
+                            break
+                answer.require_success(f"Cannot read {self.url_of(path)}")
+                return answer
 
-    def _walk(self, folder: str) -> list[str]:
+        return retrying(ask) if path else ask()  # a whole listing is tried again by its caller
+
+    def scan(self, search: Search = EVERYTHING) -> Listing:
+        answers = {"": (first := self._head(""))}
+        if web_headers.is_page(first) and urlsplit(first.url).path[-1:] in ("/", ""):
+            paths = list(self._walk("", search))
+            answers = dict(
+                zip(paths, in_parallel(self._head, paths, self.concurrency.most), strict=True)
+            )
+        listing, lacks_ranges = Listing([], []), False
+        for path, answer in answers.items():
+            encoded = web_headers.is_encoded(answer, path or self.basename)
+            lacks_ranges |= encoded or not web_headers.has_ranges(answer)
+            size = None if encoded else web_headers.total_size(answer)
+            listing.files.add(path, size, web_headers.version(answer))
+        name = web_headers.file_name(first) if "" in answers and "." not in self.basename else ""
+        listing.details = ListingDetails(
+            file_name="" if name == self.basename else name,
+            checksums={p: sum_ for p, a in answers.items() if (sum_ := web_headers.checksum(a))},
+            dates={p: date for p, a in answers.items() if (date := a.headers.get("Last-Modified"))},
+            lacks_ranges=lacks_ranges,
+        )
+        return listing
+
+    def store_for(self, details: ListingDetails) -> Store:
+        self._dates |= {self._address(path): date for path, date in details.dates.items()}
+        return super().store_for(details)
+
+    def _walk(self, folder: str, search: Search) -> Iterator[str]:
         if folder.count("/") > _DEEPEST_FOLDER:
             raise NodestageError(f"The index pages under {self.url} loop. Use an archive instead.")
+        for name in retrying(functools.partial(self._names_on_page, folder)):
+            if search.wants(path := folder + name):
+                yield from self._walk(path, search) if name.endswith("/") else [path]
+
+    def _names_on_page(self, folder: str) -> list[str]:
         links = _Links()
-        with self._errors("list", folder), self._open("GET", folder) as response:
-            links.feed(response.read().decode(errors="replace"))
-            here = response.url.partition("?")[0].rstrip("/") + "/"
+        with self._errors("list", folder), self._open("GET", folder) as answer:
+            answer.require_success(f"Cannot list {self.url_of(folder)}")
+            links.feed(answer.body.read(decode_content=True).decode(errors="replace"))
+            here = answer.url.partition("?")[0].rstrip("/") + "/"
         prefix = unquote(here, errors="surrogateescape")
-        paths: list[str] = []
         names = set()
         for link in links.found:
             target = urljoin(here, link).partition("#")[0].partition("?")[0]
@@ -118,57 +154,45 @@ class HttpStore(Store):
             name = target.removeprefix(prefix)
             if name != target and "/" not in name[:-1] and name.rstrip("/") not in ("", ".", ".."):
                 names.add(name)
-        for name in sorted(names):
-            paths += self._walk(folder + name) if name.endswith("/") else [folder + name]
-        return paths
+        return sorted(names)
 
     def read(self, file: FileInfo, start: int, end: int | None) -> Generator[bytes]:
-        whole = start == 0 and end in (None, file.size)
+        whole = file.size is None or (start == 0 and end in (None, file.size))
         byte_range = "" if whole else f"{start}-{'' if end is None else end - 1}"
-        with self._errors("read", file.path), self._open("GET", file.path, byte_range) as response:
-            size, version = _total_size(response), _version(response)
-            if (file.version and version and version != file.version) or (
-                None not in (size, file.size) and size != file.size
-            ):
-                raise self.changed(file.path)
-            at = _range_start(response)
-            if at > start:
-                raise TransientError(f"{self.url_of(file.path)} sent a range nobody asked for.")
-            while (end is None or at < end) and (chunk := response.read1(CHUNK_BYTES)):
-                # A server that ignores ranges sends it all; keep only what was asked for.
-                wanted = chunk[max(start - at, 0) : None if end is None else end - at]
-                at += len(chunk)
-                if wanted:
-                    yield wanted
-            if end is None and response.length:
-                raise TransientError(f"{self.url_of(file.path)} closed before its end.")
+        with self._errors("read", file.path):
+            for _ in range(_MIRROR_TRIES):
+                with self._open("GET", file.path, byte_range) as answer:
+                    answer.require_success(f"Cannot read {self.url_of(file.path)}")
+                    encoded = web_headers.is_encoded(answer, file.path or self.basename)
+                    size = None if encoded else web_headers.total_size(answer)
+                    if None not in (size, file.size) and size != file.size:
+                        break
+                    if encoded and answer.status == 206:
+                        byte_range = ""  # a part of a compressed stream is of no use
+                    elif self._is_as_listed(file, answer):
+                        yield from self._content(file, answer, start, end, encoded)
+                        return
+                    # The next request may reach the mirror that was listed.
+                    self._targets.pop(self._address(file.path) + self._query, None)
+                    answer.body.close()
+        raise self.changed(file.path)
+
+    def _is_as_listed(self, file: FileInfo, answer: Answer) -> bool:
+        """Compare versions. Mirrors give one file different ETags, but keep its date."""
+        version, date = web_headers.version(answer), answer.headers.get("Last-Modified")
+        if file.version and version and version != file.version:
+            return date is not None and date == self._dates.get(self._address(file.path))
+        return True
+
+    def _content(
+        self, file: FileInfo, answer: Answer, start: int, end: int | None, encoded: bool
+    ) -> Iterator[bytes]:
+        at = web_headers.range_start(answer)
+        if at > start:
+            raise TransientError(f"{self.url_of(file.path)} sent a range nobody asked for.")
+        chunks = answer.body.stream(_CHUNK_BYTES, decode_content=encoded)
+        # A server that ignores ranges sends it all.
+        return between(chunks, start - at, None if end is None else end - at)
 
     def _explain(self, error: Exception, doing: str) -> NodestageError:
-        if isinstance(error, urllib.error.HTTPError):
-            return status_error(error.code, doing, str(error.reason))
-        cause = error.reason if isinstance(error, urllib.error.URLError) else error
-        if isinstance(cause, ssl.SSLCertVerificationError):
-            return NodestageError(f"{doing}: {cause}. Name your CA's file in SSL_CERT_FILE.")
-        if isinstance(cause, http.client.InvalidURL | str):
-            return NotFound(f"{doing}: it is not a valid URL.")
-        if isinstance(cause, OSError | http.client.HTTPException):
-            return TransientError(f"{doing}: {str(cause) or type(cause).__name__}")
-        return explain(error, doing)
-
-
-def _version(response: http.client.HTTPResponse) -> str:
-    return response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
-
-
-def _total_size(response: http.client.HTTPResponse) -> int | None:
-    if response.status == 206:
-        text = response.headers.get("Content-Range", "").rpartition("/")[2]
-    else:
-        text = response.headers.get("Content-Length", "")
-    return int(text) if text.isdigit() else None
-
-
-def _range_start(response: http.client.HTTPResponse) -> int:
-    if response.status != 206:
-        return 0
-    return int(response.headers["Content-Range"].removeprefix("bytes ").partition("-")[0])
+        return explain_web_error(error, doing)

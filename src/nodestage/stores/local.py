@@ -15,11 +15,13 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from nodestage.errors import NodestageError
-from nodestage.stores.base import CHUNK_BYTES, FileInfo, Listing, WritableStore
+from nodestage.stores.base import CHUNK_BYTES, EVERYTHING, FileInfo, Listing, Search, WritableStore
+from nodestage.stores.concurrency import Concurrency
 from nodestage.system.files import remove_tree, sync_path
 from nodestage.system.parallel import in_parallel
 
 SCRAP = re.compile(r"\.[0-9a-f]{32}\.tmp")  # the name of a file until it is whole
+_AT_ONCE = 32
 _STATS_AT_A_TIME = 2000
 _SLOW_STATS, _SLOW_STAT_S = 4, 0.0002
 
@@ -31,33 +33,46 @@ def _version(found: os.stat_result) -> str:
 
 
 class LocalStore(WritableStore):
-    readers = 32
     is_local = True
 
     def __init__(self, path: str) -> None:
         self.url = os.path.abspath(path)
+        self.concurrency = Concurrency(_AT_ONCE, adapts=False)
 
     @property
     def identity(self) -> str:
         return os.path.realpath(self.url)
 
-    def scan(self) -> Listing:
+    def at(self, path: str) -> LocalStore:
+        return LocalStore(self.url_of(path))
+
+    def scan(self, search: Search = EVERYTHING) -> Listing:
         with self._errors("list"):
             found = os.stat(self.url)
         listing = Listing([], [])
-        self._add("", found, listing, ())
+        self._add("", found, listing, search, ())
         return listing
 
     def _add(
-        self, path: str, found: os.stat_result, into: Listing, parents: tuple[tuple[int, int], ...]
+        self,
+        path: str,
+        found: os.stat_result | OSError,
+        into: Listing,
+        search: Search,
+        parents: tuple[tuple[int, int], ...],
     ) -> None:
         """List a file or a folder. Links are followed, or the copy would lead to the source."""
+        is_folder = not isinstance(found, OSError) and stat.S_ISDIR(found.st_mode)
+        if path and not search.wants(f"{path}/" if is_folder else path):
+            return
+        if isinstance(found, OSError):
+            raise self._unlisted(path, found) from found
         if stat.S_ISREG(found.st_mode):
             into.files.add(path, found.st_size, _version(found))
             return
-        if not stat.S_ISDIR(found.st_mode):
+        if not is_folder:
             raise NodestageError(
-                f"{self.url_of(path)} is a device, socket or pipe. Move it out of the source."
+                f"{self.url_of(path)} is a device, socket or pipe. Name it in `exclude`."
             )
         if (found.st_dev, found.st_ino) in parents:
             raise NodestageError(
@@ -68,8 +83,8 @@ class LocalStore(WritableStore):
             folder = os.open(self.url_of(path), os.O_RDONLY | os.O_DIRECTORY)
             try:
                 names = os.listdir(folder)
-                for name, facts in zip(names, self._stat_all(folder, prefix, names), strict=True):
-                    if stat.S_ISREG(facts.st_mode):
+                for name, facts in zip(names, self._stat_all(folder, names), strict=True):
+                    if not isinstance(facts, OSError) and stat.S_ISREG(facts.st_mode):
                         add(prefix + name, facts.st_size, _version(facts))
                     else:
                         others.append((prefix + name, facts))
@@ -78,16 +93,16 @@ class LocalStore(WritableStore):
         if not names and path:
             into.empty_folders.append(path)
         for child, facts in others:
-            self._add(child, facts, into, (*parents, (found.st_dev, found.st_ino)))
+            self._add(child, facts, into, search, (*parents, (found.st_dev, found.st_ino)))
 
-    def _stat_all(self, folder: int, prefix: str, names: list[str]) -> Iterator[os.stat_result]:
+    def _stat_all(self, folder: int, names: list[str]) -> Iterator[os.stat_result | OSError]:
         """Stat each name; many at once, if the first few show that each waits for a network."""
 
-        def look_at(name: str) -> os.stat_result:
+        def look_at(name: str) -> os.stat_result | OSError:
             try:
                 return os.stat(name, dir_fd=folder)
             except OSError as error:
-                raise self._unlisted(prefix + name, error) from error
+                return error
 
         for at in range(0, len(names), _STATS_AT_A_TIME):
             found, rest = [], iter(names[at : at + _STATS_AT_A_TIME])
@@ -97,7 +112,7 @@ class LocalStore(WritableStore):
                 if time.perf_counter() - began < _SLOW_STAT_S and len(found) > 1:
                     break
             else:
-                found += in_parallel(look_at, list(rest), self.readers)
+                found += in_parallel(look_at, list(rest), _AT_ONCE)
             yield from [*found, *map(look_at, rest)]
 
     def _unlisted(self, path: str, error: OSError) -> NodestageError:
@@ -105,7 +120,7 @@ class LocalStore(WritableStore):
         if not isinstance(error, FileNotFoundError):
             return self._explain(error, f"Cannot list {full}")
         if os.path.islink(full):
-            return NodestageError(f"{full} is a broken link. Mend or remove it.")
+            return NodestageError(f"{full} is a broken link. Mend it, or name it in `exclude`.")
         return self.changed(path)
 
     def read(self, file: FileInfo, start: int, end: int | None) -> Generator[bytes]:
@@ -120,7 +135,11 @@ class LocalStore(WritableStore):
                 while end is None or start < end:
                     wanted = CHUNK_BYTES if end is None else min(CHUNK_BYTES, end - start)
                     chunk = os.pread(fd, wanted, start)
-                    if file.version and _version(os.fstat(fd)) != file.version:
+                    found = os.fstat(fd)
+                    if file.size not in (None, found.st_size) or file.version not in (
+                        "",
+                        _version(found),
+                    ):
                         raise self.changed(file.path)
                     if not chunk:
                         break
@@ -128,6 +147,10 @@ class LocalStore(WritableStore):
                     yield chunk
             finally:
                 os.close(fd)
+
+    def is_executable(self, path: str) -> bool:
+        with self._errors("read", path):
+            return bool(os.stat(self.url_of(path)).st_mode & stat.S_IXUSR)
 
     def put(self, path: str, content: bytes | Path) -> None:
         with self._errors("write", path), self._written_aside(path, content) as aside:

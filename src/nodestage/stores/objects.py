@@ -2,89 +2,157 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import copy
+import math
+import posixpath
+import re
+import time
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import certifi
 import obstore.exceptions
-import obstore.store
 
-from nodestage.errors import NodestageError, NotFound, TransientError, explain
-from nodestage.protocol.codec import Json
+from nodestage.errors import NodestageError, NotFound, Refused, TransientError, explain
 from nodestage.protocol.job import Location
-from nodestage.stores.base import CHUNK_BYTES, FileInfo, Files, Listing, WritableStore, status_error
-from nodestage.stores.cloud_options import GCS_SCHEMES, azure_config, gcs_config
-from nodestage.stores.driver_errors import DriverError, DriverFault
-from nodestage.stores.s3_options import s3_config
-from nodestage.system.redaction import public_url
+from nodestage.stores.base import (
+    CHUNK_BYTES,
+    EVERYTHING,
+    FileInfo,
+    Files,
+    Listing,
+    Search,
+    WritableStore,
+    between,
+)
+from nodestage.stores.bucket import Bucket
+from nodestage.stores.cloud_options import AZURE_SCHEMES, GCS_SCHEMES, azure_settings, gcs_settings
+from nodestage.stores.driver_errors import DriverError
+from nodestage.stores.retries import retrying
+from nodestage.stores.s3_options import s3_settings
+from nodestage.system.parallel import in_background, in_parallel
 
+_PAGE_FILES = 1000
+_HEADS_AT_ONCE = 32
 _LARGEST_COPY_BYTES = 5 << 30
 _MOST_UPLOAD_PARTS = 10_000
+_PART_BYTES = 5 << 20  # the least that S3 takes
+_FEWEST_PARTS_AT_ONCE, _MOST_HELD_BYTES = 16, 512 << 20
+# An upload may be silent for as long as so many bytes take, on top of the usual limit.
+_BYTES_PER_SILENCE = 15_000_000
+_ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")
 
 
 class ObjectStore(WritableStore):
-    readers = 32
+    shortest_span_bytes = 2 << 20
 
-    def __init__(self, url: str, driver: str, config: Json, client: Json) -> None:
+    def __init__(self, url: str, bucket: Bucket) -> None:
         scheme, _, rest = url.partition("://")
         place, _, key = rest.partition("/")
         self._key = key.strip("/")
+        self._bucket = bucket
         self.url = f"{scheme.replace('s3a', 's3')}://{place}/{self._key}".rstrip("/")
-        self._is_s3 = driver == "S3Store"
-        names = ("endpoint", "base_url", "account_name")
-        self._endpoint = public_url(next((config[name] for name in names if name in config), ""))
-        # Retrying is ours to do: it reports progress and stops on request.
-        settings = {"config": config, "client_options": client, "retry_config": {"max_retries": 0}}
-        make = functools.partial(
-            getattr(obstore.store, driver), place.partition("@")[0], **settings
-        )
-        with self._errors("open"):
-            try:
-                self._objects: Any = make()
-            except obstore.exceptions.GenericError as error:
-                if DriverError.of(error).fault is not DriverFault.NO_CERTIFICATES:
-                    raise
-                client["root_certificate"] = Path(certifi.where()).read_bytes()
-                self._objects = make()
+        self.concurrency = bucket.concurrency
 
     @property
     def identity(self) -> str:
-        return f"{self.url} at {self._endpoint}"
+        return f"{self.url} at {self._bucket.endpoint}"
+
+    def at(self, path: str) -> ObjectStore:
+        inner = copy.copy(self)
+        inner.url, inner._key = self.url_of(path), self._full(path)
+        return inner
 
     def _full(self, path: str) -> str:
-        return "/".join(filter(None, (self._key, path)))
+        return f"{self._key}/{path}" if self._key and path else self._key or path
 
     def _head(self, path: str) -> FileInfo | None:
-        try:
-            return _info(path, self._objects.head(self._full(path)))
-        except FileNotFoundError:
-            return None
+        """Describe an object, if there is one. Rights on `data/*` do not cover `data`."""
+
+        def ask() -> FileInfo:
+            with self._errors("read", path):
+                began = time.monotonic()
+                try:
+                    return _info(path, self._bucket.call(lambda d: d.head(self._full(path))))
+                except FileNotFoundError:
+                    self.concurrency.answered_after(time.monotonic() - began)
+                    raise
+
+        with contextlib.suppress(NotFound):
+            return retrying(ask)
+        return None
+
+    def _pages(self, folder: str) -> Iterator[list[FileInfo]]:
+        def begin(driver: Any) -> tuple[list[Any], Iterator[list[Any]]]:
+            pages = iter(driver.list(self._full(folder) or None, chunk_size=_PAGE_FILES))
+            return next(pages, []), pages
+
+        skip = len(self._key) + 1 if self._key else 0
+        page, rest = self._bucket.call(begin, self._bucket.silence_s)
+        while page:
+            found = (_info(meta["path"][skip:], meta) for meta in page)
+            yield [file for file in found if file.path != folder]
+            page = next(rest, [])
 
     def _under(self, folder: str) -> Iterator[FileInfo]:
-        skip = len(self._key) + 1 if self._key else 0
-        pages = self._objects.list(self._full(folder) or None, chunk_size=1000)
-        found = (_info(meta["path"][skip:], meta) for page in pages for meta in page)
-        return (file for file in found if file.path != folder)
+        return (file for page in self._pages(folder) for file in page)
 
-    def scan(self) -> Listing:
-        with self._errors("list"):
-            itself = self._head("") if self._key else None
-            if itself and itself.size:
-                return Listing([itself], [])
-            listing = Listing(self._under(""), [])
-            files = listing.files
-            if not files and itself:
-                return Listing([itself], [])
-            if not files:
+    def scan(self, search: Search = EVERYTHING) -> Listing:
+        itself = in_background(lambda: self._head("") if self._key else None, "head")
+        try:
+            with self._errors("list"):
+                listing = self._scan_folder(search, itself)
+        except NodestageError:
+            if itself.exception() or not itself.result():
+                raise
+            listing = None
+        if not listing:
+            if not (file := itself.result()):
                 raise NotFound(f"There is nothing at {self.url}. Check the bucket and the path.")
-            markers = self._folder_markers(files)
-        if markers:
-            kept = (file for file in files if file.size or file.path not in markers)
+            listing = Listing([file], [])
+        return self._with_encoded_sizes(listing) if self._is_gcs else listing
+
+    def _scan_folder(self, search: Search, itself: Future[FileInfo | None]) -> Listing | None:
+        """List what lies under the root, or return None if that is nothing, or the root a file."""
+        listing = Listing([], [])
+        try:
+            for page in self._pages(""):
+                with contextlib.suppress(Refused):
+                    if (file := itself.result()) and file.size:
+                        return None
+                for file in page:
+                    listing.files.add(*file)
+                if len(page) >= _PAGE_FILES - 1:
+                    search.on_page(page)
+        except obstore.exceptions.InvalidPathError as error:
+            listing = Listing(self._among_odd_keys(search, error), [])
+        if not listing.files:
+            return None
+        if markers := self._folder_markers(listing.files):
+            kept = (file for file in listing.files if file.size or file.path not in markers)
             return Listing(kept, sorted(markers))
         return listing
+
+    def _among_odd_keys(self, search: Search, error: Exception) -> Iterator[FileInfo]:
+        """List a folder with keys such as `a//b`, which the driver can neither list nor read."""
+        settings = self._bucket.settings
+        if not (settings.is_s3 and (settings.credential or settings.config.get("skip_signature"))):
+            raise NodestageError(
+                f"Cannot list {self.url}: {DriverError.of(error).message}. Rename that object."
+            )
+        prefix = f"{self._key}/".lstrip("/")
+        for key, size, etag in self._bucket.requests().objects(prefix):
+            path = key[len(prefix) :] if size else key[len(prefix) :].removesuffix("/")
+            if not _ODD_KEY.search(path):
+                yield FileInfo(path, size, _quoted(etag))
+            elif path and search.wants(path):
+                raise NodestageError(
+                    f"{self.url_of(path)!r} cannot be read, as its name is no plain path. Rename "
+                    "it, or name it in `exclude`."
+                )
 
     def _folder_markers(self, files: Files) -> set[str]:
         """Find the empty objects that stand for folders.
@@ -100,33 +168,115 @@ class ObjectStore(WritableStore):
                 parents.add(folder)
                 folder = folder.rpartition("/")[0]
         unsure = sorted(empty - parents)
-        with ThreadPoolExecutor(self.readers) as pool:
-            heads = zip(unsure, pool.map(self._head, unsure), strict=True)
-            return (empty & parents) | {path for path, head in heads if head is None}
+        heads = zip(unsure, in_parallel(self._head, unsure, _HEADS_AT_ONCE), strict=True)
+        return (empty & parents) | {path for path, head in heads if head is None}
+
+    @property
+    def _is_gcs(self) -> bool:
+        return self._bucket.settings.driver == "GCSStore"
+
+    def _is_encoded(self, path: str, found: Any) -> bool:
+        """Whether GCS holds the file compressed, as `gcloud storage cp -z` leaves it."""
+        is_gzip = self._is_gcs and found.attributes.get("Content-Encoding") == "gzip"
+        return is_gzip and not self._full(path).endswith((".gz", ".tgz"))
+
+    def _with_encoded_sizes(self, listing: Listing) -> Listing:
+        """Mark the size of each encoded file as unknown. A listing does not say which those are.
+
+        They are compressed by suffix, so all are looked at only where a suffix's first file is.
+        """
+
+        def is_encoded(path: str) -> bool:
+            with self._errors("read", path):
+                full = self._full(path)
+                found = self._bucket.call(lambda d: d.get(full, options={"head": True}))
+                return self._is_encoded(path, found)
+
+        def encoded_among(paths: list[str]) -> set[str]:
+            found = in_parallel(lambda p: retrying(lambda: is_encoded(p)), paths, _HEADS_AT_ONCE)
+            return {path for path, encoded in zip(paths, found, strict=True) if encoded}
+
+        firsts: dict[str, str] = {}
+        for file in listing.files:
+            if file.size and len(firsts) < _HEADS_AT_ONCE:
+                firsts.setdefault(_suffix(file.path), file.path)
+        if not (suffixes := set(map(_suffix, encoded_among([*firsts.values()])))):
+            return listing
+        encoded = encoded_among([f.path for f in listing.files if _suffix(f.path) in suffixes])
+        files = (f._replace(size=None) if f.path in encoded else f for f in listing.files)
+        return Listing(files, listing.empty_folders)
 
     def read(self, file: FileInfo, start: int, end: int | None) -> Generator[bytes]:
         options: Any = {"if_match": file.version} if file.version else {}
-        if start or end not in (None, file.size):
+        may_decode = self._is_gcs and file.size is None
+        if (start or end not in (None, file.size)) and not may_decode:
             options["range"] = {"offset": start} if end is None else (start, end)
         with self._errors("read", file.path):
-            try:
-                yield from self._objects.get(self._full(file.path), options=options).stream(
-                    CHUNK_BYTES
-                )
-            except (obstore.exceptions.PreconditionError, FileNotFoundError):
-                if file.version:
-                    raise self.changed(file.path) from None
-                raise
+            found = self._get(file, options)
+            if self._is_encoded(file.path, found):
+                if not may_decode:
+                    raise NodestageError(
+                        f"{self.url_of(file.path)} is stored with Content-Encoding: gzip, unlike "
+                        "the first file with its suffix. Store all of those in one way."
+                    )
+                yield from between(_gunzipped(found.stream(CHUNK_BYTES)), start, end)
+            elif end is not None and end - start <= CHUNK_BYTES and not may_decode:
+                yield found.bytes()  # one call into the driver, where a stream takes two
+            else:
+                chunks = found.stream(CHUNK_BYTES)
+                yield from between(chunks, start, end) if may_decode else chunks
+
+    def _get(self, file: FileInfo, options: Any) -> Any:
+        began, full = time.monotonic(), self._full(file.path)
+        try:
+            found = self._bucket.call(lambda driver: driver.get(full, options=options))
+        except (obstore.exceptions.PreconditionError, FileNotFoundError):
+            if file.version:
+                raise self.changed(file.path) from None
+            raise
+        except obstore.exceptions.GenericError as error:
+            if DriverError.of(error).status == 416:  # it is shorter than it was
+                raise self.changed(file.path) from None
+            raise
+        self.concurrency.answered_after(time.monotonic() - began)
+        if not file.version and file.size not in (None, found.meta["size"]):
+            raise self.changed(file.path)
+        return found
+
+    def connections_for(self, size_bytes: int) -> int:
+        part_bytes = _part_bytes(size_bytes)
+        most = min(
+            max(self.concurrency.limit, _FEWEST_PARTS_AT_ONCE), _MOST_HELD_BYTES // part_bytes
+        )
+        return max(1, min(math.ceil(size_bytes / part_bytes), most))
 
     def put(self, path: str, content: bytes | Path) -> None:
         with self._errors("write", path):
             size = content.stat().st_size if isinstance(content, Path) else len(content)
-            self._objects.put(self._full(path), content, chunk_size=_part_bytes(size))
+            self._upload(self._full(path), content, size)
+
+    def _upload(self, key: str, content: Any, size_bytes: int) -> None:
+        """Upload, a large file in parts. The driver aborts an upload that it cannot finish."""
+        part_bytes, at_once = _part_bytes(size_bytes), self.connections_for(size_bytes)
+        # As many more as may share the link with it. Few limits are used, as each has a driver.
+        sharing_bytes = min(min(size_bytes, part_bytes) * self.concurrency.most, _MOST_HELD_BYTES)
+        limit_s = self._bucket.silence_s * 8 ** math.ceil(
+            math.log(sharing_bytes // _BYTES_PER_SILENCE + 1, 8)
+        )
+        began = time.monotonic()
+        self._bucket.call(
+            lambda driver: driver.put(key, content, chunk_size=part_bytes, max_concurrency=at_once),
+            limit_s,
+        )
+        if size_bytes < CHUNK_BYTES // 16:
+            self.concurrency.answered_after(time.monotonic() - began)
 
     def create(self, path: str, content: bytes) -> bool:
         with self._errors("write", path):
             try:
-                self._objects.put(self._full(path), content, mode="create")
+                self._bucket.call(
+                    lambda driver: driver.put(self._full(path), content, mode="create")
+                )
             except obstore.exceptions.AlreadyExistsError:
                 return False
             except obstore.exceptions.BaseError as error:
@@ -135,14 +285,17 @@ class ObjectStore(WritableStore):
                 self.exclusive = False
                 if self._head(path):
                     return False
-                self._objects.put(self._full(path), content)
+                self.put(path, content)
         return True
 
     def names(self, folder: str) -> list[str]:
+        prefix = self._full(folder)
         with self._errors("list", folder):
-            found = self._objects.list_with_delimiter(self._full(folder) or None)
+            found = self._bucket.call(
+                lambda driver: driver.list_with_delimiter(prefix or None), self._bucket.silence_s
+            )
         paths = {*found["common_prefixes"], *(meta["path"] for meta in found["objects"])}
-        return sorted(path.rpartition("/")[2] for path in paths - {self._full(folder)})
+        return sorted(path.rpartition("/")[2] for path in paths - {prefix})
 
     def files_in(self, folder: str) -> list[FileInfo]:
         with self._errors("list", folder):
@@ -157,34 +310,26 @@ class ObjectStore(WritableStore):
     def remove(self, path: str) -> None:
         with self._errors("remove", path):
             if keys := [self._full(file.path) for file in self._files_at(path)]:
-                self._objects.delete(keys)
+                self._bucket.delete(keys)
 
     def move(self, path: str, to: str) -> None:
+        def move_file(file: FileInfo) -> None:
+            old, new = self._full(file.path), self._full(to + file.path[len(path) :])
+            if file.size and file.size > _LARGEST_COPY_BYTES:
+                self._upload(new, self.read(file, 0, file.size), file.size)
+            elif file.size or self._head(file.path):
+                self._bucket.call(lambda driver: driver.copy(old, new), 8 * self._bucket.silence_s)
+            self._bucket.delete([old])
+
         with self._errors("move", path):
-            for file in self._files_at(path):
-                old, new = self._full(file.path), self._full(to + file.path[len(path) :])
-                if file.size and file.size > _LARGEST_COPY_BYTES:
-                    content = self.read(file, 0, file.size)
-                    self._objects.put(new, content, chunk_size=_part_bytes(file.size))
-                elif file.size or self._head(file.path):
-                    self._objects.copy(old, new)
-                self._objects.delete(old)
+            files = self._files_at(path)
+            is_large = any((file.size or 0) > _LARGEST_COPY_BYTES for file in files)
+            in_parallel(move_file, files, 1 if is_large else _HEADS_AT_ONCE)
 
     def _explain(self, error: Exception, doing: str) -> NodestageError:
         found = DriverError.of(error)
-        if found.status:
-            if found.code == "RequestTimeout":
-                return TransientError(f"{doing}: the server timed out.")
-            return status_error(found.status, doing, f"({found.code})" if found.code else "")
-        if self._is_s3 and found.fault is DriverFault.REDIRECT:
-            return NodestageError(f"{doing}: the bucket is in another region. Set AWS_REGION.")
-        if found.fault is DriverFault.BAD_CERTIFICATE:
-            return NodestageError(f"{doing}: bad certificate. Name your CA in AWS_CA_BUNDLE.")
-        if found.fault is DriverFault.NO_CREDENTIALS:
-            return NodestageError(
-                f"{doing}: no credentials were found. Set AWS_ACCESS_KEY_ID and "
-                "AWS_SECRET_ACCESS_KEY, or `anon: true` in `storage_options` for a public bucket."
-            )
+        if known := found.explained(self._bucket.settings.driver, doing):
+            return known
         if isinstance(error, obstore.exceptions.GenericError):
             return TransientError(f"{doing}: {found.message}")
         if isinstance(error, obstore.exceptions.BaseError | ValueError):
@@ -201,24 +346,33 @@ def _quoted(etag: str) -> str:
     return f'"{etag}"' if etag and not etag.endswith('"') else etag
 
 
+def _suffix(path: str) -> str:
+    return posixpath.splitext(path)[1]
+
+
 def _part_bytes(size: int) -> int:
-    return max(8 << 20, size // _MOST_UPLOAD_PARTS + 1)
+    return max(_PART_BYTES, size // _MOST_UPLOAD_PARTS + 1)
+
+
+def _gunzipped(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(wbits=31)
+    for chunk in chunks:
+        while chunk:
+            inflater = zlib.decompressobj(wbits=31) if inflater.eof else inflater
+            yield inflater.decompress(chunk, CHUNK_BYTES)
+            chunk = inflater.unconsumed_tail or inflater.unused_data
+    yield inflater.flush()
+    if not inflater.eof:
+        raise EOFError("its gzip stream is cut short")
 
 
 def open_objects(scheme: str, location: Location, silence_s: float) -> ObjectStore | None:
     """Open a store, or return None if the options are beyond this driver."""
-    # A large object may take hours, so the bound is on silence and not on the whole request.
-    client: Json = {
-        "allow_http": True,
-        "timeout": "7d",
-        "read_timeout": f"{silence_s * 1000:.0f}ms",
-    }
-    if scheme in ("s3", "s3a"):
-        s3, tls = s3_config(location.options)
-        return ObjectStore(location.url, "S3Store", s3, client | tls)
+    name, _, host = location.url.partition("://")[2].partition("/")[0].partition("@")
     if scheme in GCS_SCHEMES:
-        driver, config = "GCSStore", gcs_config(location.options)
+        settings = gcs_settings(location.options)
+    elif scheme in AZURE_SCHEMES:
+        settings = azure_settings(location.options, host)
     else:
-        host = location.url.partition("://")[2].partition("/")[0].partition("@")[2]
-        driver, config = "AzureStore", azure_config(location.options, host)
-    return None if config is None else ObjectStore(location.url, driver, config, client)
+        settings = s3_settings(location.options)
+    return ObjectStore(location.url, Bucket(name, settings, silence_s)) if settings else None

@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nodestage.errors import NotFound
-from nodestage.stores.base import WritableStore, retrying
+from nodestage.stores.base import WritableStore
+from nodestage.stores.retries import retrying
 
 _SEGMENT = re.compile(r"(.*)\.from-(\d{12,})", re.DOTALL)
 

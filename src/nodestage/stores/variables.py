@@ -7,7 +7,7 @@ import os
 _PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "GCSFS_", "FSSPEC_")
 _NAMING_FILES = ("_FILE", "_CA_BUNDLE", "_APPLICATION_CREDENTIALS")
 _ROLE = ("AWS_ROLE_", "AWS_WEB_IDENTITY_")
-_NAMES = ("STORAGE_EMULATOR_HOST", "HF_TOKEN")
+_NAMES = ("STORAGE_EMULATOR_HOST", "HF_TOKEN", "HF_ENDPOINT")
 # This one forbids a look-up and grants nothing, so it holds even where credentials are kept back.
 _NOT_A_CREDENTIAL = "AWS_EC2_METADATA_DISABLED"
 

@@ -23,6 +23,15 @@ def usable_cpus() -> int:
     return cpus
 
 
+def memory_bytes() -> int:
+    """The machine's memory, or the container's limit. It bounds the page cache."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
 def oom_kills() -> int:
     """How many processes of this control group the kernel has killed for lack of memory."""
     files = ["memory.events", "memory/memory.oom_control"]  # as a container sees its own

@@ -17,6 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
+from nodestage.system.deadline import Deadline
+
 
 def write_json(path: Path, value: Any) -> None:
     """Replace the file in one step: a reader sees the old content or the new."""
@@ -125,6 +127,11 @@ class Lock:
                 raise NoFlock(error.errno, "the file system has no flock") from error
             return self._acquire_stand_in(self.stand_in, os.fstat(self._fd), shared)
         return True
+
+    def share(self, limit_s: float) -> None:
+        """Take a shared lock. Others take these exclusively only to look, which is soon over."""
+        if not Deadline(limit_s).wait_for(lambda: self.acquire(shared=True)):
+            raise TimeoutError("another process keeps a lease locked; look for a frozen agent")
 
     def _acquire_stand_in(self, path: Path, found: os.stat_result, shared: bool) -> bool:
         """Lock the stand-in's byte for this file, with a lock that ends as an flock does."""

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 MASK = "***"
 _SECRET_NAME = re.compile(
     r"secret|token|passw|passphrase|credential|auth|signature|cookie|sas_|connection_string"
-    r"|(^|[_-])key(_id)?$|apikey",
+    r"|(^|[_-])key(_id)?$|apikey|customerkey",
     re.IGNORECASE,
 )
 # Narrower, as a whole environment also has GIT_AUTHOR_NAME and TOKENIZERS_PARALLELISM.
@@ -81,10 +81,14 @@ class Scrubber:
     """Masks known secrets in text, and the lines of a key, since logs come a line at a time."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
+        self._secrets: list[str] = []
+        self.add(secrets)
+
+    def add(self, secrets: Iterable[str]) -> None:
         long_enough = {secret for secret in secrets if len(secret) >= _SHORTEST_SECRET}
         lines = (line.strip() for secret in long_enough for line in secret.splitlines())
         long_enough |= {line for line in lines if len(line) >= _SHORTEST_LINE}
-        self._secrets = sorted(long_enough, key=len, reverse=True)
+        self._secrets = sorted({*self._secrets, *long_enough}, key=len, reverse=True)
 
     def text(self, text: str) -> str:
         for secret in self._secrets:

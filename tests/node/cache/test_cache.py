@@ -20,7 +20,7 @@ def three(project):
     """Three datasets of 1 MB, and a cache with room for two."""
     for name in "xyz":
         project.dataset(write_tree(project.folder / name, {"f": bytes(1_000_000)}), name)
-    return project.set(cluster={"cache_limit": "2.5MB"})
+    return project.set(cluster={"cache_limit": "2.5MB", "time_scale": 0.2})
 
 
 def cached(project):

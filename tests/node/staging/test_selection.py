@@ -189,7 +189,7 @@ def test_the_fast_tar_reader_agrees_with_tarfile_as_far_as_it_reads(members, kin
             info.size, info.mtime = len(content), 1.5
             tar.addfile(info, io.BytesIO(content))
     data = packed.getvalue()
-    found = [(name, bytes(content)) for name, content, _ in small_files(data, 0)]
+    found = [(name, bytes(content)) for name, content, *_ in small_files(data, 0)]
     assert found == members[: len(found)]
     if not any("\n" in name or name.endswith("/") for name, _ in members):
         assert len(found) == len(members)

@@ -194,8 +194,8 @@ def test_any_fsspec_url(project):
 
 
 def test_a_missing_driver_is_named(project):
-    with pytest.raises(NodestageError, match=r"lacks the driver .*paramiko"):
-        project.dataset("sftp://127.0.0.1:1/x").stage()
+    with pytest.raises(NodestageError, match=r"lacks the driver .*smb"):
+        project.dataset("smb://127.0.0.1:1/x").stage()
 
 
 @pytest.mark.parametrize("ranges", [True, False])
@@ -224,12 +224,12 @@ def test_a_source_with_no_size_or_version_is_read_anew(project, web):
 
 
 @pytest.mark.parametrize("status", [403, 404])
-def test_a_refusal_is_asked_for_once(project, web, status):
+def test_a_refusal_is_not_tried_again(project, web, status):
     web.status = status
     with pytest.raises(NodestageError, match=str(status)) as caught:
         project.dataset(f"{web.url}/x.tar").stage()
     assert not isinstance(caught.value, TransientError)
-    assert len(web.requests) == 1
+    assert web.requests == [("HEAD", "x.tar"), ("GET", "x.tar")]  # some refuse only HEAD
 
 
 def stage_until_held(web, pool, agents):
@@ -304,5 +304,5 @@ def test_a_read_that_never_returns_ends_the_staging_and_names_the_source(project
     with pytest.raises(NodestageError, match=f"reading {source} has got nowhere"):
         stage_inline(project)
     back.set()
-    wait_for(lambda: not any(t.name.startswith("read_") for t in threading.enumerate()))
+    wait_for(lambda: not any(t.name == "transfer" for t in threading.enumerate()))
     assert stage_inline(project).files == 1

@@ -104,7 +104,7 @@ def test_a_peer_that_dies_in_mid_transfer(project, web, source, victim, number):
 
 
 def test_a_node_with_no_space_fails_alone(project, web):
-    serve(project, web, MANY).set(cluster={"cache_limit": "30MB"})
+    serve(project, web, MANY).set(cluster={"cache_limit": "30MB", "time_scale": 0.2})
     other = write_tree(project.folder / "other", {"f": bytes(20_000_000)})
     with project.set(cluster={"nodes": "b"}).dataset(other, "other").agents() as holder:
         holder.ask("b", Stage("other"))

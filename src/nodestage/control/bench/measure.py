@@ -141,9 +141,12 @@ class Bench:
         self._say(f"{name}: reading the source, then the nodes' disks")
         seconds, size_bytes = self._settings.seconds, self._settings.size_bytes
         threads = self._settings.read_threads or _DATASET_THREADS
-        samples = self._allocation.ask(self._allocation.nodes[0], steps.SampleSource(name))
+        sample = self._allocation.ask(self._allocation.nodes[0], steps.SampleSource(name))
         source = self._on_each(
-            [steps.ReadSource(name, spans, threads, seconds, size_bytes) for spans in samples]
+            [
+                steps.ReadSource(name, spans, sample.details, threads, seconds, size_bytes)
+                for spans in sample.spans
+            ]
         )
         staged = self._on_all(steps.ReadStaged(name, threads, seconds))
         copy = StagedCopy.CACHE if all(node.cached for node in staged) else StagedCopy.SAMPLE

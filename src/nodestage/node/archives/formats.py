@@ -34,6 +34,23 @@ def without_suffix(name: str) -> str:
     return _SUFFIX.sub("", name)
 
 
+def is_packed(file: io.BufferedReader, head: bytes) -> bool:
+    """Whether the file is a zip or a tar, compressed or not, by its content alone."""
+    if head.startswith(b"PK\x03\x04"):
+        return True
+    if decompress := decompressor_for(head):
+        file.seek(0)
+        try:
+            with damage_explained():
+                head = next(decompress(file), b"")[:HEAD_BYTES]
+        except NodestageError as error:
+            if type(error) is not NodestageError:  # it is the source that has failed
+                raise
+        finally:
+            file.seek(0)
+    return any(head) and starts_a_tar(head)
+
+
 def members(
     file: io.BufferedReader,
     head: bytes,

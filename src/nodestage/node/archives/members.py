@@ -41,6 +41,8 @@ class ArchiveMember:
     chunks: Iterator[bytes] | None = None
     size: int = 0
     files: Sequence[SmallFile] = ()
+    is_executable: bool = False
+    has_checksum: bool = False  # which only its last chunk is checked against
 
 
 @contextlib.contextmanager

@@ -26,12 +26,15 @@ _DECOMPRESSORS: dict[bytes, Decompressor] = {
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.decompress,
 }
 _REPACK = "Pack it again with `zip` or `tar`"
-_MISTAKES = {
+_POINTERS = {
     rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the real file",
     rb"(\.\./)*\.git/annex/|/annex/objects/": "a git-annex pointer. Run `git annex get`",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": (
-        "a web page. Check the URL, and any login that it needs"
-    ),
+}
+_A_PAGE = "a web page. Check the URL, and any login that it needs"
+_PAGE = rb"(?is)(\xef\xbb\xbf)?\s*(<!--.*?-->\s*|<\?xml.*?>\s*)*<(!doctype html|html|head|error>)"
+_MISTAKES = {
+    **_POINTERS,
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": _A_PAGE,
     rb'\s*\{\s*"': "JSON, perhaps a server's error. Check the URL, and any login that it needs",
     rb"7z\xbc\xaf\x27\x1c": f"a 7-Zip file. {_REPACK}",
     rb"Rar!\x1a\x07": f"a RAR file. {_REPACK}",
@@ -64,6 +67,12 @@ def decompressor_for(head: bytes, bare_zlib: bool = False) -> Decompressor | Non
 def describe_mistake(head: bytes) -> str | None:
     """Say what a file that begins so really is, with the remedy, if that is a common mistake."""
     return next((what for matches, what in _MISTAKE_MATCHERS if matches(head)), None)
+
+
+def describe_stand_in(head: bytes, *, pages: bool) -> str | None:
+    """Say what a file is, with the remedy, if it only stands where the real one should."""
+    kinds = _POINTERS | ({_PAGE: _A_PAGE} if pages else {})
+    return next((what for pattern, what in kinds.items() if re.match(pattern, head)), None)
 
 
 def _inflate(file: IO[bytes]) -> Chunks:

@@ -22,7 +22,7 @@ _USUAL_PAX = re.compile(rb"(?:\d+ (?:(?:[amc]time|[ug]id|[ug]name)=.*|path=(.*))
 # Kind, name, a link's target, the content's offset and size, and the next header's offset.
 # Plain tuples, since there is one for each file.
 Header = tuple[int, bytes, bytes, int, int, int]
-SmallFile = tuple[str, memoryview, int]  # name, content, and the offset of the next member
+SmallFile = tuple[str, memoryview, int, bool]  # name, content, the next's offset, if executable
 
 
 class Sliceable(Protocol):
@@ -98,7 +98,8 @@ def small_files(data: bytes, offset: int) -> list[SmallFile]:
             if kind != FILE or name[-1:] == b"/":
                 break
             path = name.decode("utf-8", "surrogateescape")
-            files.append((path, view[start : start + size], offset + after))
+            mode = int(data[start - 412 : start - 404].strip(b" \0") or b"0", 8)
+            files.append((path, view[start : start + size], offset + after, mode & 0o100 > 0))
     return files
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import stat
 import tarfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -98,7 +99,12 @@ def _read_members(file: io.BufferedReader, expansion: Expansion) -> Iterator[Arc
         if info.isreg():
             chunks = _content(archive, info)
             yield ArchiveMember(
-                info.name, MemberKind.FILE, archive.offset, chunks=chunks, size=info.size
+                info.name,
+                MemberKind.FILE,
+                archive.offset,
+                chunks=chunks,
+                size=info.size,
+                is_executable=bool(info.mode & stat.S_IXUSR),
             )
         elif info.type not in _NO_FILE:
             kind = MemberKind.FOLDER if info.isdir() else _KINDS.get(info.type, MemberKind.SPECIAL)

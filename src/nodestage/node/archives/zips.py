@@ -64,7 +64,13 @@ def zip_members(
         kind = MemberKind.FOLDER if name.endswith("/") else _kind(info)
         if kind is MemberKind.FILE:
             yield ArchiveMember(
-                name, kind, after, chunks=_content(archive, info), size=info.file_size
+                name,
+                kind,
+                after,
+                chunks=_content(archive, info),
+                size=info.file_size,
+                is_executable=bool(info.external_attr >> 16 & stat.S_IXUSR),
+                has_checksum=True,
             )
         elif kind is MemberKind.LINK:
             target = b"".join(_content(archive, info)).decode(errors="surrogateescape")

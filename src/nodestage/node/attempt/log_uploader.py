@@ -13,7 +13,7 @@ from nodestage.node.ranks.rank_log import RankLog
 from nodestage.node.ranks.workspace import Workspace
 from nodestage.output.folder import METRICS, Output, logs_path
 from nodestage.stores import segments
-from nodestage.stores.base import retrying
+from nodestage.stores.retries import retrying
 from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import within
 from nodestage.system.units import format_size

@@ -13,14 +13,22 @@ from nodestage.node.bench import disk, spans
 from nodestage.node.bench.feed import EmulatedFeed
 from nodestage.node.bench.lockstep import StepBarrier, run_steps
 from nodestage.node.context import Context
+from nodestage.node.staging.joined import open_dataset
 from nodestage.node.staging.selection import Selection
 from nodestage.protocol import steps
-from nodestage.protocol.bench import BatchesReady, Emulation, ReadyCount, Span, StagedRead, Transfer
+from nodestage.protocol.bench import (
+    BatchesReady,
+    Emulation,
+    ReadyCount,
+    SourceSample,
+    StagedRead,
+    Transfer,
+)
 from nodestage.protocol.replies import StagedDataset
-from nodestage.stores import Store, open_store
-from nodestage.stores.base import retrying
+from nodestage.stores.base import Search
 from nodestage.stores.local import LocalStore
-from nodestage.system.cgroups import usable_cpus
+from nodestage.stores.retries import retrying
+from nodestage.system.cgroups import memory_bytes, usable_cpus
 from nodestage.system.deadline import Deadline
 from nodestage.system.files import remove_tree, sync_filesystem, sync_path
 from nodestage.system.parallel import in_parallel
@@ -118,35 +126,30 @@ class BenchActions:
             name=context.node.name,
             cpu_use=(time.process_time() - cpu_s) / (time.monotonic() - began) / usable_cpus(),
             data_bytes=len(files) * files[0].stat().st_size,
-            memory_bytes=disk.memory_bytes(),
+            memory_bytes=memory_bytes(),
             from_memory=None if from_disk is None else max(1 - from_disk, 0),
         )
 
-    def _source(self, dataset: str) -> Store:
-        return open_store(self._context.secrets.sources[dataset])
-
-    def _sample(self, dataset: str) -> list[list[Span]]:
+    def _sample(self, dataset: str) -> SourceSample:
         """Choose spans for each node. Nodes get the same ones only if there are too few."""
-        store, job = self._source(dataset), self._context.job
-        selection = Selection(job.datasets[dataset], store.basename, [], 0)
-        files = (
-            file
-            for file in retrying(store.scan, self._context.stop).files
-            if selection.unpacks(file.path) or selection.keeps(file.path, file.size or 0)
-        )
+        source, job = open_dataset(self._context, dataset), self._context.job
+        selection = Selection(job.datasets[dataset], source.basename)
+        listing = retrying(lambda: source.scan(Search(selection.wants)), self._context.stop)
+        files = (file for file in listing.files if selection.wants(file.path))
         count = len(job.nodes)
-        chosen = spans.sample(files, store.ranges, spans.MOST_SPANS * count)
-        return [chosen[index::count] or chosen for index in range(count)]
+        chosen = spans.sample(files, not listing.details.lacks_ranges, spans.MOST_SPANS * count)
+        return SourceSample([chosen[i::count] or chosen for i in range(count)], listing.details)
 
     def _read_source(self, step: steps.ReadSource) -> Transfer:
         """Read within the job's `origin` limits, and keep the bytes unless the cache has a copy."""
         self._empty_folder()
-        job, node, store = self._context.job, self._context.node, self._source(step.dataset)
+        job, node = self._context.job, self._context.node
+        store = open_dataset(self._context, step.dataset).store_for(step.details)
         read = spans.TimedRead(store, step.seconds, self._context.stop)
         read.most_bytes = self._size_that_fits(step.size_bytes, "--size")
         read.bytes_per_s = job.origin_bytes_per_s and job.origin_bytes_per_s / len(job.nodes)
         read.copy_to = None if self._cached(step.dataset) else self._folder
-        readers = 1 if store.readers == 1 else step.threads * node.ranks
+        readers = 1 if store.concurrency.most == 1 else step.threads * node.ranks
         if job.origin_requests:
             readers = min(readers, max(job.origin_requests // len(job.nodes), 1))
         found = read.run(node.name, step.spans, readers)

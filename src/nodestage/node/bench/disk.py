@@ -68,13 +68,6 @@ def bytes_from_disk() -> int | None:
     return _figure("/proc/self/io", r"(?m)^read_bytes: (\d+)")
 
 
-def memory_bytes() -> int:
-    """Return the machine's memory, or the container's limit. It bounds the page cache."""
-    limits = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(machine, *(_figure(limit, r"(\d+)") or machine for limit in limits))
-
-
 def _figure(path: str, pattern: str) -> int | None:
     with contextlib.suppress(OSError):
         if found := re.search(pattern, Path(path).read_text()):

@@ -12,7 +12,7 @@ from nodestage.errors import Stopped
 from nodestage.node.bench import disk
 from nodestage.protocol.bench import Span, Transfer
 from nodestage.stores import FileInfo, Store
-from nodestage.stores.base import read_span
+from nodestage.stores.retries import read_span
 from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel
 

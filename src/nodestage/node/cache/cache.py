@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nodestage.node.cache import eviction
 from nodestage.node.cache.entry import Entry
-from nodestage.node.cache.eviction import EntryUsage, Space
+from nodestage.node.cache.eviction import NOTHING, EntryUsage, NoSpace, Space
 from nodestage.node.cache.scratch import LEASE, Scratch
 from nodestage.protocol.cache import CacheEntry
 from nodestage.system.files import Lock, private_folder, sync_path
@@ -19,15 +19,16 @@ from nodestage.system.files import Lock, private_folder, sync_path
 # Left free for ledgers and logs: this much, or a hundredth of a small disk.
 _MARGIN_BYTES = 64 << 20
 _MARGIN_INODES = 16
+_GRANTED_FRACTION = 0.125  # of the room beyond what is needed: others may be staging too
 
 
 class Lease:
     """Keeps an entry from being evicted, until it is released or its holder dies."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: Entry, lock_s: float) -> None:
         self.entry = entry
         self.lock = Lock(entry.folder / LEASE)
-        self.lock.acquire(shared=True)
+        self.lock.share(lock_s)
         os.utime(entry.folder / LEASE)
 
     def release(self) -> None:
@@ -40,6 +41,7 @@ class Cache:
     def __init__(self, scratch: Scratch, limit_bytes: int | None) -> None:
         self.scratch = scratch
         self._limit_bytes = math.inf if limit_bytes is None else limit_bytes
+        self._leased: set[str] = set()  # keys, by this process at any time
 
     def entries(self) -> list[Entry]:
         return [Entry(f) for f in sorted(self.scratch.datasets.iterdir()) if f.is_dir()]
@@ -82,14 +84,18 @@ class Cache:
     def lease(self, source_id: str, fingerprint: str) -> Lease:
         with self.scratch.locked():
             folder = private_folder(self.scratch.datasets / f"{source_id}-{fingerprint}")
-            return Lease(Entry(folder))
+            return self._lease(Entry(folder))
+
+    def _lease(self, entry: Entry) -> Lease:
+        self._leased.add(entry.key)
+        return Lease(entry, self.scratch.lock_s)
 
     def lease_newest(self, source_id: str, listing: str | None = None) -> Lease | None:
         """Lease a source's most recently listed copy, or its copy of one listing."""
         with self.scratch.locked():
             ready = [e for e in self.entries() if e.source_id == source_id and e.published]
             ready = [e for e in ready if listing in (None, e.facts().listing)]
-            return Lease(max(ready, key=lambda e: e.facts().listed_at)) if ready else None
+            return self._lease(max(ready, key=lambda e: e.facts().listed_at)) if ready else None
 
     def lease_for_reading(self, key: str) -> Lock | None:
         """Hold a published entry without counting that as a use."""
@@ -98,14 +104,14 @@ class Cache:
             if not entry.published:
                 return None
             lock = Lock(entry.folder / LEASE)
-            lock.acquire(shared=True)
+            lock.share(self.scratch.lock_s)
             return lock
 
     def unpublish(self, entry: Entry, own_lease: Lock) -> bool:
         """Turn a damaged copy back into a partial one, unless another run is using it."""
         with self.scratch.locked():
             alone = own_lease.acquire()
-            own_lease.acquire(shared=True)
+            own_lease.share(self.scratch.lock_s)
             if alone and entry.published:
                 os.rename(entry.data, entry.partial)
                 sync_path(entry.folder)
@@ -120,10 +126,36 @@ class Cache:
             )
             for key in victims:
                 self.scratch.discard(self.scratch.datasets / key)
-            granted = Space(min(wished.bytes, most.bytes), min(wished.inodes, most.inodes))
+            spare = most - needed
+            granted = Space(
+                min(wished.bytes, needed.bytes + spare.bytes * _GRANTED_FRACTION),
+                min(wished.inodes, needed.inodes + spare.inodes * _GRANTED_FRACTION),
+            )
             entry.update(reserved_bytes=granted.bytes, reserved_inodes=granted.inodes)
         self.scratch.empty_trash()
         return granted
+
+    def others_in_the_way(self, entry: Entry, held: Space, needed: Space) -> list[EntryUsage]:
+        """Return the entries that other runs use, if there would be room once they had ended."""
+        with self.scratch.locked():
+            usages = self._usages(beside=entry)
+            stay = self._leased | {each.key for each in self.entries() if self.is_pinned(each)}
+        others = [usage for usage in usages if usage.in_use and usage.key not in stay]
+        ended = [dataclasses.replace(u, in_use=False, promised=NOTHING) for u in others]
+        try:
+            later = [*ended, *(usage for usage in usages if usage not in others)]
+            eviction.choose_evictions(needed, self.free() + held, self._limit_bytes, later)
+        except NoSpace:
+            return []
+        return others
+
+    def spare(self) -> Space:
+        """Return the room that there is with nothing evicted."""
+        with self.scratch.locked(), contextlib.suppress(NoSpace):
+            usages = [dataclasses.replace(usage, in_use=True) for usage in self._usages()]
+            free, for_saves = self.free(), self.scratch.reserved_bytes()
+            return eviction.choose_evictions(NOTHING, free, self._limit_bytes, usages, for_saves)[1]
+        return NOTHING
 
     def available_bytes(self) -> float:
         """Return the most that a new entry could take, with all that is idle evicted."""

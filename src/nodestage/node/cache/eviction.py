@@ -11,6 +11,8 @@ from nodestage.system.units import format_size
 class NoSpace(NodestageError):
     """The dataset does not fit, even with everything evicted that may be."""
 
+    may_pass = False  # half-filled copies are in each other's way, so one has to start again
+
 
 @dataclass(frozen=True)
 class Space:

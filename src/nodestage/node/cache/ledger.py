@@ -11,7 +11,6 @@ import json
 import os
 import struct
 import threading
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -19,12 +18,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nodestage.protocol.peers import PartId
+from nodestage.system import checksums
 
 # Part of the stored format: every file is checksummed in ranges of this size.
 RANGE_BYTES = 32 << 20
 FINISHED = -1
+NO_UNIT = -1  # of a part that a node adds by itself
+_RANGES_OF_A_MEMBER = 1 << 32
 
 Range = tuple[str, int, int, int]  # path, offset, length, CRC-32
+
+
+def cursor_within(cursor: int, ranges: int) -> int:
+    """Name the place so many ranges into the archive's member at `cursor`. It is below FINISHED."""
+    return FINISHED - cursor * _RANGES_OF_A_MEMBER - ranges
+
+
+def place_of(cursor: int) -> tuple[int, int]:
+    """Return the member's own cursor, and how many of its ranges lie before this place."""
+    return (cursor, 0) if cursor >= 0 else divmod(FINISHED - cursor, _RANGES_OF_A_MEMBER)
 
 
 class PartHead(NamedTuple):
@@ -202,4 +214,4 @@ def is_intact(tree: Path, range_: Range) -> bool:
             data = os.pread(file.fileno(), length, offset)
     except OSError:
         return False
-    return len(data) == length and zlib.crc32(data) == crc32
+    return len(data) == length and checksums.crc32(data) == crc32

@@ -7,8 +7,8 @@ import threading
 
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.entry import Entry
-from nodestage.node.cache.eviction import NOTHING, Space
-from nodestage.system.deadline import Interval
+from nodestage.node.cache.eviction import NOTHING, NoSpace, Space
+from nodestage.system.deadline import Deadline, Interval
 
 # A compressed tar does not say how large it is, so its space is taken in steps of this size.
 _AHEAD = Space(256 << 20, 10_000)
@@ -16,8 +16,10 @@ _RECORD_EVERY_S = 1.0
 
 
 class Reservation:
-    def __init__(self, cache: Cache, entry: Entry) -> None:
+    def __init__(self, cache: Cache, entry: Entry, room_s: float, stop: threading.Event) -> None:
         self._cache = cache
+        self._room_s = room_s
+        self._stop = stop
         self._entry = entry
         self._block_bytes = min(os.statvfs(entry.folder).f_frsize, 4096)
         self._lock = threading.Lock()
@@ -56,4 +58,16 @@ class Reservation:
         self._entry.update(disk_bytes=self.used.bytes, inodes=self.used.inodes)
 
     def _reserve(self, needed: Space, wished: Space) -> None:
-        self._granted = self._cache.reserve(self._entry, self.used, needed, wished)
+        """Get the room. If other runs have it, wait while they stage, as they may soon end."""
+        standstill = Deadline(self._room_s)
+        for _ in standstill.polls(0.5, self._stop):
+            try:
+                self._granted = self._cache.reserve(self._entry, self.used, needed, wished)
+                return
+            except NoSpace as error:
+                shortage = error
+            if not (others := self._cache.others_in_the_way(self._entry, self.used, needed)):
+                break
+            standstill.restart_on_progress([(usage.key, usage.taken) for usage in others])
+        shortage.may_pass = bool(self.used.bytes and any(each.promised.bytes for each in others))
+        raise shortage

@@ -12,6 +12,7 @@ import contextlib
 import json
 import os
 import socket
+import threading
 import uuid
 from collections.abc import Collection, Generator
 from pathlib import Path
@@ -51,7 +52,8 @@ class Scratch:
     def __init__(
         self, path: str, allow_filesystems: Collection[str] = (), lock_s: float = Timing.lock_s
     ) -> None:
-        self._lock_s = lock_s
+        self.lock_s = lock_s
+        self._own_threads = threading.Lock()  # they queue here, and need not poll
         base = Path(path).resolve()
         try:
             if not base.is_dir():
@@ -71,10 +73,14 @@ class Scratch:
     @contextlib.contextmanager
     def locked(self) -> Generator[None]:
         """Hold the lock that whoever creates, leases or discards a folder here takes briefly."""
-        with Lock(self.root / "lock") as lock:
-            if not Deadline(self._lock_s).wait_for(lock.acquire, longest_pause_s=0.01):
+        limit = Deadline(self.lock_s)
+        with contextlib.ExitStack() as held:
+            if is_first := self._own_threads.acquire(timeout=self.lock_s):
+                held.callback(self._own_threads.release)
+            lock = held.enter_context(Lock(self.root / "lock"))
+            if not (is_first and limit.wait_for(lock.acquire, longest_pause_s=0.01)):
                 raise TransientError(
-                    f"Another process has held {self.root}/lock for {self._lock_s:.0f} s. "
+                    f"Another process has held {self.root}/lock for {self.lock_s:.0f} s. "
                     "Look for a frozen nodestage agent on this node."
                 )
             yield

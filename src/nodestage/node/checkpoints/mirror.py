@@ -107,7 +107,7 @@ class Mirror:
         try:
             # All attempts write these under the same names.
             if not self._output.is_superseded(self._attempt):
-                with ThreadPoolExecutor(min(_AT_ONCE, self._output.store.readers)) as pool:
+                with ThreadPoolExecutor(min(_AT_ONCE, self._output.store.concurrency.most)) as pool:
                     list(pool.map(self._upload, paths))
         except Exception as caught:
             if not self._failing:

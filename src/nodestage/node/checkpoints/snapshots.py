@@ -11,12 +11,15 @@ from pathlib import Path
 
 from nodestage.errors import NodestageError
 from nodestage.node.checkpoints.scanner import stamp_of
-from nodestage.output.folder import crc32_of
 from nodestage.protocol.checkpoints import CommitFile, Snapshot, SnapshotPlan, SnapshotStatus, Stamp
+from nodestage.system.cgroups import usable_cpus
+from nodestage.system.checksums import crc32_of
 from nodestage.system.files import remove_tree
+from nodestage.system.parallel import in_parallel
 from nodestage.system.units import format_size
 
 _LARGEST_EXTRA_BYTES = 64 << 20
+_MOST_CHECKSUMMED_AT_ONCE = 4  # the ranks need the other cores
 # Where one checkpoint names another: in its JSON, or in the pickle at the start of a torch file.
 _MAY_MENTION = re.compile(r".*\.(json|ya?ml|txt|ckpt|pt|pth|pth\.tar)")
 _SEARCHED_BYTES, _SEARCHED_FILES, _MOST_WORDS = 2 << 20, 16, 64
@@ -51,12 +54,15 @@ class Snapshotter:
         if len(paths) < len(plan.files) or not self._is_unchanged(plan):
             remove_tree(aside)
             return Snapshot(SnapshotStatus.STALE)
-        files = [CommitFile(p, (aside / p).stat().st_size, crc32_of(aside / p)) for p in paths]
+        files = in_parallel(self._describe, paths, min(usable_cpus(), _MOST_CHECKSUMMED_AT_ONCE))
         mentions = _mentions(aside, files, plan.series)
         aside.rename(target)
         for name in {path.partition("/")[0] for path in paths} if self._move else ():
             remove_tree(self._folder / name)
         return Snapshot(SnapshotStatus.TAKEN, files, mentions)
+
+    def _describe(self, path: str) -> CommitFile:
+        return CommitFile(path, (self._aside / path).stat().st_size, crc32_of(self._aside / path))
 
     def _is_unchanged(self, plan: SnapshotPlan) -> bool:
         try:

@@ -24,7 +24,6 @@ from nodestage.output.folder import (
     FILES,
     Output,
     checkpoint_path,
-    crc32_of,
     earlier_path,
     logs_path,
 )
@@ -32,6 +31,7 @@ from nodestage.protocol.checkpoints import UndeliveredNote
 from nodestage.protocol.codec import decode, digest, encode, require_version
 from nodestage.protocol.replies import Delivery
 from nodestage.stores import segments
+from nodestage.system.checksums import crc32_of
 from nodestage.system.files import remove_tree, write_json
 from nodestage.system.parallel import within
 from nodestage.system.redaction import Scrubber

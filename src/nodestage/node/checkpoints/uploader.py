@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nodestage.errors import TransientError, explain
@@ -20,11 +20,12 @@ from nodestage.protocol.checkpoints import (
     UndeliveredNote,
     UploadError,
 )
-from nodestage.stores.base import back_off, retrying
+from nodestage.stores import transfers
+from nodestage.stores.retries import back_off
+from nodestage.stores.workers import run_all
 from nodestage.system.deadline import Deadline
 from nodestage.system.files import remove_tree
 
-_UPLOADS_AT_ONCE = 4
 _TICK_S = 0.05
 
 
@@ -43,7 +44,8 @@ class Uploader:
         self._notes: dict[str, UndeliveredNote] = {}
         self._uploaded: dict[str, set[str]] = {}
         self._errors: dict[str, UploadError] = {}  # by kind of work
-        self._under_way: dict[str, Deadline] = {}  # by path in `output`
+        self._under_way: dict[str, int] = {}  # sizes, by path in `output`
+        self._since_upload = Deadline()  # since one began or ended
         self._closed = threading.Event()
         folder.mkdir(parents=True, exist_ok=True)
         self._snapshot_thread = self._repeat("take a snapshot of", self._snapshot_next)
@@ -58,8 +60,10 @@ class Uploader:
 
     @property
     def error(self) -> UploadError | None:
-        if late := [path for path, limit in self._under_way.copy().items() if limit.expired]:
-            url = self._output.store.url_of(late[0])
+        under_way = self._under_way.copy()  # they share the link
+        limit_s = self._output.transfer_limit_s(sum(under_way.values()))
+        if under_way and self._since_upload.elapsed_s > limit_s:
+            url = self._output.store.url_of(next(iter(under_way)))
             return UploadError(f"The upload of {url} does not end.", transient=True)
         return next(iter(self._errors.copy().values()), None)
 
@@ -90,7 +94,7 @@ class Uploader:
                     self._errors[verb] = UploadError(message, isinstance(error, TransientError))
                     failures += 1
                     if not self._closed.is_set():
-                        back_off(min(failures, 3))
+                        back_off(min(failures + 1, 4))
                 else:
                     failures = 0
                     self._errors.pop(verb, None)
@@ -126,19 +130,21 @@ class Uploader:
         for key, order in self._orders.items():
             if order.upload and self._status_of(key) is SnapshotStatus.NOTED:
                 note, done = self._notes[key], self._uploaded[key]
-                files = [(key, note.commit.id, path, done) for path in note.own if path not in done]
-                with ThreadPoolExecutor(min(_UPLOADS_AT_ONCE, self._output.store.readers)) as pool:
-                    list(pool.map(lambda file: self._upload(*file), files))
+                upload = functools.partial(self._upload, key, note.commit.id, done)
+                jobs = [functools.partial(upload, path) for path in note.own if path not in done]
+                run_all(self._output.store.concurrency, jobs)
                 if not self._closed.is_set():
                     self._snapshots[key] = Snapshot(SnapshotStatus.UPLOADED)
                 return
 
-    def _upload(self, key: str, commit_id: str, path: str, done: set[str]) -> None:
+    def _upload(self, key: str, commit_id: str, done: set[str], path: str) -> None:
         if not self._closed.is_set():
             local, remote = self._folder / key / path, checkpoint_path(commit_id, path)
-            self._under_way[remote] = Deadline(self._output.transfer_limit_s(local.stat().st_size))
+            self._under_way[remote] = local.stat().st_size
+            self._since_upload.restart()
             try:
-                retrying(lambda: self._output.store.put(remote, local))
+                transfers.upload(self._output.store, remote, local)
             finally:
+                self._since_upload.restart()
                 del self._under_way[remote]
             done.add(path)

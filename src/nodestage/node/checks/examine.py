@@ -19,13 +19,14 @@ from pathlib import Path
 from nodestage.errors import NodestageError, TransientError, explain
 from nodestage.node.checks.probe import check_gpus, check_programs, probe_disk
 from nodestage.node.context import Context
+from nodestage.node.staging.joined import open_dataset
 from nodestage.node.staging.selection import Selection
 from nodestage.output.folder import Output
 from nodestage.protocol.checks import Check
 from nodestage.protocol.job import Training
 from nodestage.protocol.steps import FindMarker, RemoveMarker, WriteMarker
-from nodestage.stores import open_store
-from nodestage.stores.base import retrying
+from nodestage.stores.base import Search
+from nodestage.stores.retries import retrying
 from nodestage.system.cgroups import usable_cpus
 from nodestage.system.parallel import in_parallel, within
 from nodestage.system.units import format_size
@@ -122,13 +123,14 @@ def _shared_memory() -> str:
 
 def _source(context: Context, name: str, sizes: dict[str, float]) -> str:
     """List and read a source, and note in `sizes` the least that this node will hold of it."""
-    dataset, store = context.job.datasets[name], open_store(context.secrets.sources[name])
-    limit_s = context.job.timing.doctor_listing_s
-    files = within(limit_s, lambda: retrying(store.scan), store.url).files
-    selection = Selection(dataset, store.basename)
-    files.keep(lambda path: not path or selection.allows(path, selection.unpacks(path)))
+    dataset, source = context.job.datasets[name], open_dataset(context, name)
+    limit_s, selection = context.job.timing.doctor_listing_s, Selection(dataset, source.basename)
+    search = Search(selection.wants)
+    listing = within(limit_s, lambda: retrying(lambda: source.scan(search)), source.url)
+    files, store = listing.files, source.store_for(listing.details)
+    files.keep(selection.wants)
     if not files:
-        raise NodestageError(selection.why_empty(store.url))
+        raise NodestageError(selection.why_empty(source.url))
     largest = max(files, key=lambda file: file.size or 0)
     if largest.size != 0:
         within(limit_s, lambda: retrying(lambda: b"".join(store.read(largest, 0, 1))), store.url)

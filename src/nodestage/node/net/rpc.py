@@ -13,7 +13,7 @@ import socket
 import socketserver
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 from nodestage.protocol.codec import decode, encode
 from nodestage.protocol.requests import Request
@@ -27,16 +27,28 @@ Q = TypeVar("Q", bound=Request[Any])
 _NONCE_BYTES = 32
 _LONGEST_LINE = 64 << 20
 _CHUNK_BYTES = 1 << 20
+_BUFFER_BYTES = 512 << 10  # it stays in a core's cache from the socket to the file
 
 
 def _proof(token: str, nonce: bytes) -> bytes:
     return hmac.digest(token.encode(), nonce, "sha256")
 
 
+class FileSpan(NamedTuple):
+    """Some of a file, which the kernel sends by itself. What the file lacks is sent as zeros."""
+
+    file: BinaryIO
+    offset: int
+    length: int
+
+
+Body = Iterable[bytes | FileSpan]
+
+
 class WithBody(Generic[R]):
     """A reply, and bytes to send after it. The reply must tell the caller how many to read."""
 
-    def __init__(self, reply: R, chunks: Iterable[bytes]) -> None:
+    def __init__(self, reply: R, chunks: Body) -> None:
         self.reply = reply
         self.chunks = chunks
 
@@ -58,7 +70,7 @@ class Services:
         """Return what the request's handler returns."""
         return self._handlers[request.name][1](request)
 
-    def answer(self, line: bytes) -> tuple[object, Iterable[bytes]]:
+    def answer(self, line: bytes) -> tuple[object, Body]:
         """Return the encoded reply and its body. A request that has no handler yet gets None."""
         name, fields = json.loads(line)
         if name not in self._handlers:
@@ -87,6 +99,9 @@ def listen(address: str, token: str, services: Services, timing: Timing) -> sock
                     reply, body = services.answer(line)
                     self.wfile.write(json.dumps(reply).encode() + b"\n")
                     for chunk in body:
+                        if isinstance(chunk, FileSpan):
+                            sent = self.connection.sendfile(*chunk)
+                            chunk = bytes(chunk.length - sent)
                         self.wfile.write(chunk)
 
     class ThreadedServer(socketserver.ThreadingTCPServer):
@@ -107,6 +122,7 @@ class Client:
         self._timeout_s = timeout_s
         self._token = token
         self._stream: Any = None
+        self._buffer = memoryview(b"")
         self._socket: socket.socket | None = None
 
     def ask(self, request: Request[R]) -> R | None:
@@ -143,6 +159,19 @@ class Client:
                 raise ConnectionError
             size_bytes -= len(data)
             yield data
+
+    def body_in_place(self, size_bytes: int) -> Iterator[memoryview]:
+        """The same, in one buffer that each step overwrites."""
+        self._buffer = self._buffer or memoryview(bytearray(_BUFFER_BYTES))
+        while size_bytes:
+            try:
+                count = self._stream.readinto(self._buffer[:size_bytes])
+            except (OSError, ValueError) as error:
+                raise ConnectionError from error
+            if not count:
+                raise ConnectionError
+            size_bytes -= count
+            yield self._buffer[:count]
 
     def interrupt(self) -> None:
         """End a read that is under way. Call it from another thread."""

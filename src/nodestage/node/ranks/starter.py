@@ -11,7 +11,7 @@ from pathlib import Path
 
 import nodestage
 from nodestage.node.context import Context
-from nodestage.node.ranks import mpi, remote_shell, stacks
+from nodestage.node.ranks import hub_cache, mpi, remote_shell, stacks
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.workspace import Workspace
 from nodestage.output.layout import Layout
@@ -145,5 +145,12 @@ class Starter:
         if context.training.hide_gpus and visible_gpus():
             env["CUDA_VISIBLE_DEVICES"] = ""
         env |= context.secrets.train_env
+        hub = hub_cache.prepare(workspace.root / "hub", self._datasets, env)
+        if hub_cache.OFFLINE in hub and context.index == 0:
+            context.journal.notice(
+                "the ranks use the Hub offline, as a model is staged. To download or push others, "
+                f"set `{hub_cache.OFFLINE}: 0` in `train.env`"
+            )
+        env |= hub
         env |= stacks.prepare(workspace, env)
         return env | {"PYTHONPATH": f"{env['PYTHONPATH']}:{BUNDLE}"}  # for `nodestage.trainer`

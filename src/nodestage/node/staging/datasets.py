@@ -6,11 +6,14 @@ import contextlib
 import threading
 from typing import get_args
 
-from nodestage.errors import NodestageError
+from nodestage.errors import NodestageError, Stopped
 from nodestage.node.context import Context
 from nodestage.node.staging.stager import Stager
 from nodestage.protocol.peers import StagingRequest
 from nodestage.protocol.replies import StagedDataset
+from nodestage.system.parallel import in_parallel
+
+_MOST_SIDE_BY_SIDE = 32
 
 
 class Datasets:
@@ -35,15 +38,45 @@ class Datasets:
         return next((name for name in names if self.stager(name).source_id == source_id), None)
 
     def stage(self, dataset: str, cached_only: bool) -> StagedDataset | None:
-        self._context.refuse_if_stopping()
         self._context.cache.scratch.remove_dead_runs()
-        self._context.staging = dataset
+        return self._stage(dataset, cached_only, threading.Event())
+
+    def stage_all(self, cached_only: bool) -> dict[str, StagedDataset]:
+        """Stage those that are not staged yet. The first failure stops the others."""
+        job, failed = self._context.job, threading.Event()
+        failures: list[Exception] = []
+
+        def stage(name: str) -> None:
+            try:
+                self._stage(name, cached_only, failed)
+            except Exception as error:
+                failures.append(error)
+                failed.set()
+
+        # Each dataset would have all of the job's limits, and fit its shares to the same room.
+        partitioned = any(dataset.partition for dataset in job.datasets.values())
+        in_turn = partitioned or job.origin_requests or job.origin_bytes_per_s
+        self._context.cache.scratch.remove_dead_runs()
+        lacking = [name for name in job.datasets if name not in self.staged]
+        in_parallel(stage, lacking, 1 if in_turn else _MOST_SIDE_BY_SIDE)
+        for error in failures:
+            raise error
+        return {name: self.staged[name] for name in job.datasets if name in self.staged}
+
+    def _stage(self, name: str, cached_only: bool, halt: threading.Event) -> StagedDataset | None:
+        def stop_if_asked() -> None:
+            self._context.refuse_if_stopping()
+            if halt.is_set():
+                raise Stopped("Stopped, as another dataset has failed.")
+
+        stop_if_asked()
+        self._context.staging.add(name)
         try:
-            staged = self.stager(dataset).stage(cached_only)
+            staged = self.stager(name).stage(cached_only, stop_if_asked)
         finally:
-            self._context.staging = None
+            self._context.staging.discard(name)
         if staged:
-            self.staged[dataset] = staged
+            self.staged[name] = staged
         return staged
 
     def release(self, *, drop: bool) -> None:

@@ -4,35 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import threading
 from array import array
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 
-from nodestage.errors import NodestageError, Stopped, TransientError
-from nodestage.node.cache.cache import Cache
+from nodestage.errors import NodestageError
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.eviction import NoSpace, Space
-from nodestage.node.cache.ledger import Part, Range
+from nodestage.node.cache.ledger import NO_UNIT, Part
 from nodestage.node.cache.reservation import Reservation
+from nodestage.node.context import Context
 from nodestage.node.staging import reuse
+from nodestage.node.staging.contents import ContentCheck
+from nodestage.node.staging.head_start import HeadStart
 from nodestage.node.staging.selection import Selection
+from nodestage.node.staging.unit_reader import UnitReader
 from nodestage.node.staging.unpack import Unpacker
-from nodestage.node.transfer import copier
-from nodestage.node.transfer.copy_pool import CopyPool
 from nodestage.node.transfer.flusher import flushing
-from nodestage.node.transfer.manifest import Manifest, Unit, UnitKind
+from nodestage.node.transfer.manifest import Manifest, UnitKind
 from nodestage.node.transfer.origin import OriginReader
 from nodestage.node.transfer.part_tracker import LACKING, PartTracker
 from nodestage.node.transfer.swarm import Swarm
-from nodestage.node.transfer.tree import TreeWriter, inside_path
-from nodestage.protocol.peers import ListedFile
+from nodestage.node.transfer.tree import TreeWriter
 from nodestage.stores import FileInfo
-from nodestage.system.cgroups import usable_cpus
 from nodestage.system.deadline import Deadline
 from nodestage.system.units import format_seconds, format_size
 
-_MOST_COPIERS = 8
-_FILES_WORTH_COPIERS = 2000
+_TICK_S = 0.1
 
 
 class Filler:
@@ -40,27 +37,27 @@ class Filler:
 
     def __init__(
         self,
-        cache: Cache,
+        context: Context,
         entry: Entry,
         manifest: Manifest,
         origin: OriginReader,
         selection: Selection,
     ) -> None:
-        self._cache = cache
+        self._cache = context.cache
         self._entry = entry
         self._manifest = manifest
         self._origin = origin
         self._selection = selection
-        self._basename = origin.store.basename
-        self._reservation = Reservation(cache, entry)
+        self._basename = manifest.details.file_name or origin.store.basename
+        self._reservation = Reservation(self._cache, entry, context.job.timing.room_s, context.stop)
+        self._check = ContentCheck(selection.dataset, manifest, origin, self._basename)
         self.tree = TreeWriter(entry.partial, self._reservation)
-        worthwhile = origin.store.is_local and manifest.files >= _FILES_WORTH_COPIERS
-        self._copiers = CopyPool(min(usable_cpus(), _MOST_COPIERS) if worthwhile else 0)
         self._sources: dict[str, str] | None = None
+        self._said_throttled = False
         self.tracker: PartTracker
 
-    def prepare(self, older: Entry | None) -> None:
-        """Keep what an earlier try finished, and what an older version has in common."""
+    def prepare(self, older: Entry | None, head_start: HeadStart | None) -> None:
+        """Keep what an earlier try, an older version or the listing has brought in."""
         entry, manifest = self._entry, self._manifest
         remnants = entry.ledger.keep_intact(entry.partial)
         sizes = entry.ledger.sizes()
@@ -76,11 +73,13 @@ class Filler:
         done_bytes = manifest.source_bytes - sum(left) if sizes else 0
         if older:
             done_bytes += reuse.take_over(
-                older, entry, manifest, self.tree, tracker, self._basename
+                older, entry, manifest, self.tree, tracker, self._origin.store.basename
             )
+        if head_start:
+            done_bytes += head_start.hand_over(manifest, self.tree, tracker)
         self._origin.meter.expect(done_bytes, manifest.source_bytes)
 
-    def fill(self, swarm: Swarm, stop: threading.Event, stall_s: float) -> None:
+    def fill(self, swarm: Swarm, stop_if_asked: Callable[[], None], stall_s: float) -> None:
         """Bring in what is missing, and publish the entry. Fails after `stall_s` with no progress.
 
         A read from a mount has no time-out of its own, and may be a recall from tape.
@@ -93,8 +92,12 @@ class Filler:
                 self._reservation.expect(Space(max(more.bytes, 0), max(more.inodes, 0)))
             manifest.store_at(entry.manifest)
             self._note_sources()
-            with flushing(entry.folder, lambda: self._reservation.used.bytes):
-                self._run(swarm, stop, Deadline(stall_s))
+            with flushing(self.tree):
+                self._run(swarm, stop_if_asked, Deadline(stall_s))
+            self._check.check(self.tree.root, stop_if_asked)
+            if manifest.details.file_name and not manifest.archives:  # scripts may use either name
+                link = self._origin.store.basename, self._basename
+                entry.ledger.append(Part(NO_UNIT, links=[link]))
             contents = entry.ledger.contents()
             if not contents.files and not contents.links:
                 raise NodestageError(self._selection.why_empty(self._origin.store.url))
@@ -117,7 +120,7 @@ class Filler:
 
     def _note_sources(self) -> None:
         """Note where each file comes from, since archives that become folders may collide."""
-        if not self._selection.nested or not self._manifest.archives:
+        if not (self._selection.nested or self._selection.always) or not self._manifest.archives:
             return
         names = {n: self._manifest.unit(n).files[0][0] for n in self._manifest.archives}
         self._sources = {file.path: "" for file in self._manifest.listed()}
@@ -125,114 +128,50 @@ class Filler:
             if names.get(part.unit):
                 self._sources |= {range_[0]: names[part.unit] for range_ in part.ranges}
 
-    def _run(self, swarm: Swarm, stop: threading.Event, standstill: Deadline) -> None:
+    def _unpacker(self, file: FileInfo) -> Unpacker:
+        checksum = self._check.checksum_for(file)
+        return Unpacker(self._origin, file, self.tree, self._selection, self._sources, checksum)
+
+    def _run(self, swarm: Swarm, stop_if_asked: Callable[[], None], standstill: Deadline) -> None:
         """Read the units that fall to this node, while the swarm brings in the others."""
-        pool = ThreadPoolExecutor(self._origin.requests, thread_name_prefix="read")
-        # Relayed archives pass by once, so all nodes take them one at a time, in order.
-        in_turn = ThreadPoolExecutor(1, thread_name_prefix="unpack")
-        relayed = set(self._manifest.archives if self._origin.relayed else ())
-        reading: dict[int, Future[None]] = {}
-        failures: list[BaseException] = []
-
-        def finished(number: int, work: Future[None]) -> None:
-            if not work.cancelled() and (error := work.exception()):
-                failures.append(error)
-            del reading[number]
-
+        manifest, origin, tracker = self._manifest, self._origin, self.tracker
+        reader = UnitReader(manifest, origin, self.tree, tracker, self._basename, self._unpacker)
         stuck = False
         try:
-            swarm.join(self.tracker, self.tree, self._manifest, self._basename)
-            while self.tracker.missing:
-                for number in self._in_order(swarm.units_to_read(), relayed):
-                    if number not in reading and not failures:
-                        lane = in_turn if number in relayed else pool
-                        reading[number] = work = lane.submit(self._read, number)
-                        work.add_done_callback(lambda done, n=number: finished(n, done))  # type: ignore[misc]
-                self.tracker.complete.wait(0.2)
-                if stop.is_set():
-                    raise Stopped("Stopped on request.")
-                for error in (*failures, *swarm.failures):
+            swarm.join(tracker, self.tree, manifest, self._basename)
+            while tracker.missing:
+                reader.read(swarm.units_to_read())
+                tracker.complete.wait(_TICK_S)
+                stop_if_asked()
+                for error in (*reader.failures, *swarm.failures):
                     raise error
-                if standstill.restart_on_progress(self._progress_marker()) or not reading:
+                self._note_pause()
+                if standstill.restart_on_progress(self._progress_marker()) or not reader.busy:
                     standstill.restart()
                 elif stuck := standstill.expired:
                     raise NodestageError(
-                        f"reading {self._origin.store.url} has got nowhere for "
+                        f"reading {origin.store.url} has got nowhere for "
                         f"{format_seconds(standstill.limit_s)}. Check that it and "
                         "`cluster.scratch` answer on this node. "
                         "What was copied is kept for the next run."
                     )
         finally:
-            if self.tracker.missing:  # or else the relay may still be serving others
-                self._origin.halt.set()
-            pool.shutdown(wait=not stuck, cancel_futures=True)
-            in_turn.shutdown(wait=not stuck, cancel_futures=True)
+            if tracker.missing:  # or else the relay may still be serving others
+                origin.halt.set()
+            reader.close(wait=not stuck)
             swarm.leave(wait=not stuck)
-            self._copiers.close()
+
+    def _note_pause(self) -> None:
+        """A server's rate limit is a wait that has a bound of its own, and no stall."""
+        meter, store = self._origin.meter, self._origin.store
+        if left_s := store.concurrency.pause.remaining_s:
+            meter.show_life()
+            if not self._said_throttled:
+                self._said_throttled = True
+                meter.warn(
+                    f"the server of {store.url} limits its requests. Waiting "
+                    f"{format_seconds(left_s)}, and then making fewer and longer ones"
+                )
 
     def _progress_marker(self) -> tuple[int, Space, int]:
         return self._origin.meter.progress_marker, self._reservation.used, len(self.tracker.missing)
-
-    def _in_order(self, units: list[int], relayed: set[int]) -> list[int]:
-        """Order the units so that threads work far apart: writes to one file or folder queue."""
-        free = [unit for unit in units if unit not in relayed]
-        stride = -(-len(free) // min(self._origin.requests, _MOST_COPIERS))
-        spread = [unit for start in range(stride) for unit in free[start::stride]]
-        return [unit for unit in units if unit in relayed] + spread
-
-    def _read(self, number: int) -> None:
-        if not self.tracker.take(number):
-            return
-        try:
-            unit = self._manifest.unit(number)
-            file = FileInfo(*unit.files[0])
-            if unit.kind is UnitKind.ARCHIVE:
-                unpacker = Unpacker(self._origin, file, self.tree, self._selection, self._sources)
-                unpacker.run(number, self.tracker.cursors[number], self.tracker.record)
-            elif unit.kind is UnitKind.FILES:
-                self.tracker.record(
-                    Part(number, self._read_files(unit, self.tracker.kept.get(number)))
-                )
-            else:
-                end = unit.offset + unit.size_bytes if unit.kind is UnitKind.RANGE else file.size
-                chunks, path = self._origin.read(file, unit.offset, end), self._path_of(file.path)
-                if unit.kind is UnitKind.RANGE:
-                    self.tracker.record(Part(number, self.tree.write_at(path, unit.offset, chunks)))
-                else:
-                    self.tracker.record(Part(number, self.tree.write(path, chunks)))
-        finally:
-            self.tracker.release(number)
-
-    def _path_of(self, listed: str) -> str:
-        return inside_path(listed or self._basename)
-
-    def _read_files(self, unit: Unit, kept: array[int] | None) -> list[Range]:
-        checksums = list(kept or [LACKING] * len(unit.files))
-        lacking = [index for index, crc32 in enumerate(checksums) if crc32 == LACKING]
-        found = self._copy_from_path([unit.files[index] for index in lacking])
-        for index, crc32 in zip(lacking, found, strict=False):
-            checksums[index] = crc32
-        for index in lacking[len(found) :]:
-            file = FileInfo(*unit.files[index])
-            chunks = self._origin.read(file, 0, file.size)
-            checksums[index] = self.tree.write(self._path_of(file.path), chunks)[0][3]
-        tidy = str if self._origin.store.is_local else inside_path
-        return [
-            (tidy(path or self._basename), 0, size or 0, crc32)
-            for (path, size, _), crc32 in zip(unit.files, checksums, strict=True)
-        ]
-
-    def _copy_from_path(self, files: list[ListedFile]) -> list[int]:
-        """Copy local files fast, and return the CRC-32s. After an error, the slow way retries."""
-        store = self._origin.store
-        if not store.is_local or len(files) < 2:
-            return []
-        self.tree.prepare_for((path, size or 0) for path, size, _ in files)
-        try:
-            with self._origin.request(sum(size or 0 for _, size, _ in files)):
-                found = self._copiers.copy(store.url, str(self.tree.root), files)
-        except (OSError, TransientError):
-            return []
-        if found[-1] == copier.CHANGED:
-            raise store.changed(files[len(found) - 1][0])
-        return found

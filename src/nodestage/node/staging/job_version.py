@@ -20,7 +20,7 @@ from nodestage.node.transfer.manifest import DAMAGED, Manifest
 from nodestage.output.folder import Output
 from nodestage.protocol.codec import decode, encode, require_version
 from nodestage.stores import FileInfo
-from nodestage.stores.base import retrying
+from nodestage.stores.retries import retrying
 from nodestage.system.parallel import within
 
 FORMAT = 1

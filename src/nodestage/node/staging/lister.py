@@ -11,6 +11,7 @@ from nodestage.errors import NodestageError, NotFound
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.entry import Entry
 from nodestage.node.context import Context
+from nodestage.node.staging.head_start import HeadStart
 from nodestage.node.staging.job_version import JobVersion, VersionRecord, changed_files
 from nodestage.node.staging.repartition import own_files, repartition
 from nodestage.node.staging.selection import Selection, weigh
@@ -18,9 +19,10 @@ from nodestage.node.transfer.manifest import Manifest, cut_units, fingerprint
 from nodestage.node.transfer.roles import choose_readers
 from nodestage.protocol.codec import digest
 from nodestage.protocol.job import ResolvedDataset
-from nodestage.protocol.peers import Holdings, ListedFile, StagingPlan
-from nodestage.stores import FileInfo, Listing, Store
-from nodestage.stores.base import retrying
+from nodestage.protocol.peers import Holdings, Sample, StagingPlan
+from nodestage.stores import FileInfo, Listing, Source
+from nodestage.stores.base import Files, Search
+from nodestage.stores.retries import retrying
 from nodestage.system.parallel import in_parallel
 from nodestage.system.units import format_size
 
@@ -29,7 +31,7 @@ _ASKED_AT_ONCE = 64
 _USABLE_FRACTION = 0.95
 _MOST_REPARTITIONED = 10_000_000  # files, whose owners must fit in one message
 
-AskHoldings = Callable[[int, str, ListedFile | None], Holdings | None]
+AskHoldings = Callable[[int, str, Sample | None], Holdings | None]
 FetchManifest = Callable[[int, str], Manifest | None]  # of a node's own copy
 
 
@@ -39,45 +41,48 @@ class _Version(NamedTuple):
     fingerprint: str
     listed_at: float
     make_manifest: Callable[[], Manifest]
-    sample: ListedFile | None  # as in `GetHoldings`
+    sample: Sample | None
 
 
 class Lister:
     def __init__(
-        self, context: Context, dataset: ResolvedDataset, store: Store, source_id: str
+        self, context: Context, dataset: ResolvedDataset, source: Source, source_id: str
     ) -> None:
         self.manifests: dict[str, Manifest] = {}  # by fingerprint; the newest only
         self.job_version: JobVersion | None = None  # to stage, whatever the source now holds
+        self.head_start: HeadStart | None = None  # for the next listing that a plan is made from
         self._context = context
         self._dataset = dataset
-        self._store = store
+        self._source = source
         self._source_id = source_id
-        self._selection = Selection(dataset, store.basename)
+        self._selection = Selection(dataset, source.basename)
 
     @property
     def _cache(self) -> Cache:
         return self._context.cache
 
-    def listing(self) -> Listing:
-        listing, selection = retrying(self._store.scan, self._context.stop), self._selection
+    def listing(self, head_start: HeadStart | None = None) -> Listing:
+        selection = self._selection
+        search = Search(selection.wants, head_start.add) if head_start else Search(selection.wants)
+        listing = retrying(lambda: self._source.scan(search), self._context.stop)
         if selection.narrows:
-            listing.files.keep(
-                lambda path: not path or selection.allows(path, selection.unpacks(path))
-            )
+            listing.files.keep(selection.wants)
             listing.empty_folders.clear()
         if not listing.files:
-            raise NodestageError(selection.why_empty(self._store.url))
+            raise NodestageError(selection.why_empty(self._source.url))
+        checksum = self._dataset.checksum or listing.details.checksums.get("")
+        if checksum and len(listing.files) == 1 and not listing.files.versioned:
+            listing.files = Files(file._replace(version=checksum) for file in listing.files)
         listing.files.sort()
         return listing
 
     def fingerprint(self) -> str:
-        listing = self.listing()
-        return fingerprint(listing, self._store.ranges)
+        return fingerprint(self.listing())
 
     def make_plan(self, nodes: list[int], ask: AskHoldings, fetch: FetchManifest) -> StagingPlan:
         """List the source, ask these nodes what they hold, and decide who reads what."""
         if not (record := self._kept_record()):
-            return self._plan(self._version(), nodes, ask, fetch)
+            return self._plan(self._version(self.head_start), nodes, ask, fetch)
         try:
             current = self._version()
         except NotFound:
@@ -90,7 +95,7 @@ class Lister:
             plan = self._plan(kept, nodes, ask, fetch)
             if self._can_be_had(plan, current):
                 self._context.journal.notice(
-                    f"{self._store.url} has moved on, or cannot show that it has not. The job "
+                    f"{self._source.url} has moved on, or cannot show that it has not. The job "
                     "keeps the version that its checkpoints were made with. To take the new one, "
                     "run with --accept-changes or --fresh.",
                     warning=True,
@@ -142,7 +147,7 @@ class Lister:
                     and (successor.size == file.size or before.archives)
                 ):
                     url, what = (
-                        self._store.url_of(file.path),
+                        self._source.url_of(file.path),
                         "has changed" if successor else "is gone",
                     )
                     raise self._cannot_be_had(f"the nodes lack it, and {url} {what}")
@@ -153,12 +158,12 @@ class Lister:
             yield manifest.listed()
             return
         for node in set(range(len(plan.weights))) - set(plan.seeds):
-            selection = Selection(self._dataset, self._store.basename, plan.weights, node)
+            selection = Selection(self._dataset, self._source.basename, plan.weights, node)
             yield own_files(manifest.listed(), plan.owners, selection, node)
 
     def _cannot_be_had(self, why: str) -> NodestageError:
         return NodestageError(
-            f"The job's checkpoints were made with an earlier version of {self._store.url}, which "
+            f"The job's checkpoints were made with an earlier version of {self._source.url}, which "
             f"cannot be had: {why}. Go on with the source as it is now with --accept-changes, or "
             "start over with --fresh, which keeps the checkpoints aside."
         )
@@ -181,6 +186,8 @@ class Lister:
         readers = choose_readers(able, manifest.count, self._context.job.origin_requests)
         weights = self._weights(manifest, holdings) if self._dataset.partition else []
         plan = StagingPlan(version, listed_at, seeds, readers, absent, weights)
+        if self.head_start and not seeds:
+            plan = replace(plan, read_early=self.head_start.units_read(manifest))
         return self._with_owners(plan, manifest, holdings, fetch) if weights else plan
 
     def _with_owners(
@@ -216,29 +223,34 @@ class Lister:
         self.manifests = {found.fingerprint: found.make_manifest()}
         return found.fingerprint == version
 
-    def _version(self) -> _Version:
+    def _version(self, head_start: HeadStart | None = None) -> _Version:
         """List the source, unless it is immutable and this node has a copy."""
-        trusted = self._dataset.immutable and not self._dataset.partition
+        trusted = self._dataset.is_trusted
         if lease := self._cache.lease_newest(self._source_id) if trusted else None:
             entry, facts = lease.entry, lease.entry.facts()
             stored = Manifest.stored_at(entry.manifest)
             lease.release()
             if stored:
                 return _Version(entry.fingerprint, facts.listed_at, lambda: stored, None)
-        listed_at, listing, ranges = time.time(), self.listing(), self._store.ranges
+        listed_at, listing = time.time(), self.listing(head_start)
         if not trusted and not listing.files.versioned:
             self._context.journal.notice(
-                f"{self._store.url} gives no version or date, so it is copied anew every time. "
+                f"{self._source.url} gives no version or date, so it is copied anew every time. "
                 "If it never changes, set `immutable: true`, which needs `placement: replicate`.",
                 warning=True,
             )
 
         def make_manifest() -> Manifest:
-            units = cut_units(listing.files, len(listing.files), ranges, self._selection.unpacks)
-            return Manifest.build(units, listing.empty_folders, self._cache.scratch.root)
+            files, folder = listing.files, self._cache.scratch.root
+            units = cut_units(
+                files, len(files), not listing.details.lacks_ranges, self._selection.unpacks
+            )
+            return Manifest.build(units, listing.empty_folders, listing.details, folder)
 
-        sample = next(iter(listing.files)) if self._store.is_local else None
-        return _Version(fingerprint(listing, ranges), listed_at, make_manifest, sample)
+        sample = (
+            Sample(next(iter(listing.files)), listing.details) if self._source.is_local else None
+        )
+        return _Version(fingerprint(listing), listed_at, make_manifest, sample)
 
     def _weights(self, manifest: Manifest, holdings: dict[int, Holdings]) -> list[float]:
         """Return each node's fraction of a partitioned dataset."""
@@ -253,7 +265,7 @@ class Lister:
         ]:
             raise NodestageError(
                 f"Each node reads its own share, and {', '.join(blind)} does not see "
-                f"{self._store.url} as the first node does. Use a shared path, or a URL."
+                f"{self._source.url} as the first node does. Use a shared path, or a URL."
             )
         ranks, answers = [node.ranks for node in nodes], list(holdings.values())
         # Free space drifts, and new shares would mean copying again.
@@ -269,6 +281,6 @@ class Lister:
             f"{n.name} {format_size(max(r, 0))}" for n, r in zip(nodes, capacities, strict=True)
         )
         raise NodestageError(
-            f"{self._store.url} needs at least {format_size(size_bytes)}, and the nodes have room "
+            f"{self._source.url} needs at least {format_size(size_bytes)}, and the nodes have room "
             f"for less ({free}). Add nodes, or narrow it with `include` or `exclude`."
         )

@@ -13,7 +13,9 @@ from nodestage.node.cache.cache import Lease
 from nodestage.node.cache.entry import Entry
 from nodestage.node.context import Context
 from nodestage.node.net.rpc import WithBody
+from nodestage.node.staging.head_start import HeadStart
 from nodestage.node.staging.lister import Lister
+from nodestage.node.staging.selection import Selection
 from nodestage.node.staging.slow_calls import SlowCalls, ask_until_done
 from nodestage.node.transfer.manifest import DAMAGED, Manifest
 from nodestage.node.transfer.meter import Meter
@@ -27,19 +29,21 @@ from nodestage.protocol.peers import (
     GetOffer,
     GetParts,
     GetPlan,
+    HasAnyCopy,
     Holdings,
-    ListedFile,
     ManifestHead,
     NotYet,
     PartOffer,
     PeerError,
     PeerRefusal,
+    Sample,
     StagingPlan,
     StagingRequest,
 )
 from nodestage.protocol.requests import Request
-from nodestage.stores import FileInfo, Store
+from nodestage.stores import FileInfo, Source, Store
 from nodestage.system.deadline import Deadline
+from nodestage.system.parallel import in_parallel
 
 T = TypeVar("T")
 
@@ -49,7 +53,7 @@ class PeerService:
         self,
         context: Context,
         name: str,
-        store: Store,
+        source: Source,
         source_id: str,
         lister: Lister,
         meter: Meter,
@@ -58,7 +62,7 @@ class PeerService:
         self._context = context
         self._timing = context.job.timing
         self._name = name
-        self._store = store
+        self._source = source
         self._source_id = source_id
         self._lister = lister
         self._meter = meter
@@ -94,6 +98,7 @@ class PeerService:
     def close(self, why: str) -> None:
         """Stop serving, and tell whoever asks why."""
         self._refusal, self._server, self.relay = PeerRefusal(why), None, None
+        self.end_head_start()
         if self._offered:
             self._offered.lock.close()
             self._offered = None
@@ -111,9 +116,36 @@ class PeerService:
             if plan := self._ask(0, GetPlan(self._name, outdated), Deadline()):
                 return plan
             self._meter.warn(f"{context.job.nodes[0].name} cannot be reached; staging alone")
+        self._offer_head_start([context.index])
         return self._lister.make_plan([context.index], self._ask_holdings, self._fetch_manifest)
 
-    def _ask_holdings(self, node: int, version: str, sample: ListedFile | None) -> Holdings | None:
+    def _offer_head_start(self, nodes: list[int]) -> None:
+        """Let the next listing begin to read, where every file will be wanted on this node."""
+
+        def has_any_copy(node: int) -> bool:
+            request = HasAnyCopy(self._name)
+            if node == context.index:
+                return context.network.ask_self(request)
+            with contextlib.closing(context.network.dial(node)) as client:
+                return client.ask(request) is not False
+
+        context, dataset = self._context, self._context.job.datasets[self._name]
+        self.end_head_start()
+        if context.index == 0 and isinstance(self._source, Store) and not dataset.partition:
+            self._lister.head_start = HeadStart(
+                context,
+                self._source,
+                Selection(dataset, self._source.basename),
+                self._meter,
+                is_cold=lambda: not any(in_parallel(has_any_copy, nodes, 64)),
+            )
+
+    def end_head_start(self) -> None:
+        head_start, self._lister.head_start = self._lister.head_start, None
+        if head_start:
+            head_start.close()
+
+    def _ask_holdings(self, node: int, version: str, sample: Sample | None) -> Holdings | None:
         """Ask a node what it has. One whose mount hangs while it counts its files is left out."""
         request = GetHoldings(self._name, version, sample)
         return self._ask(node, request, Deadline(self._timing.stuck_s))
@@ -145,7 +177,7 @@ class PeerService:
         else:
             raise Stopped("Stopped on request.")
         if version not in self._lister.manifests and not self._lister.remake(version):
-            raise self._store.changed("")
+            raise self._source.changed("")
         return self._lister.manifests[version]
 
     def _fetch_manifest(self, node: int, version: str) -> Manifest | None:
@@ -167,6 +199,8 @@ class PeerService:
                 return self._planning.answer(self._round, self._plan_for_all)
             case GetHoldings(fingerprint=version, sample=sample):
                 return self._counting.answer(version, lambda: self._holdings(version, sample))
+            case HasAnyCopy():
+                return any(e.source_id == self._source_id for e in self._context.cache.entries())
             case GetManifest():
                 return self._send_manifest(request.fingerprint)
             case GetOffer():
@@ -179,7 +213,7 @@ class PeerService:
                 return self._refusal or self._send_chunk(request)
 
     def _plan_for_all(self) -> StagingPlan:
-        def ask(node: int, version: str, sample: ListedFile | None) -> Holdings | None:
+        def ask(node: int, version: str, sample: Sample | None) -> Holdings | None:
             try:
                 return self._ask_holdings(node, version, sample)
             except Stopped:
@@ -188,6 +222,7 @@ class PeerService:
                 return None  # its own step will say what is wrong with it
 
         nodes = list(range(len(self._context.job.nodes)))
+        self._offer_head_start(nodes)
         plan = self._lister.make_plan(nodes, ask, self._fetch_manifest)
         self._listed_at = plan.listed_at
         return plan
@@ -208,7 +243,7 @@ class PeerService:
         else:
             self._server_made.wait(wait_s / 10 if server else wait_s)
             ids, complete = [], False
-        on_another_dataset = self._context.staging not in (None, self._name)
+        on_another_dataset = bool(self._context.staging) and self._name not in self._context.staging
         preparing = self._preparing or on_another_dataset
         return PartOffer(ids, complete, self._meter.progress_marker, preparing)
 
@@ -218,14 +253,17 @@ class PeerService:
         time.sleep(0.05)  # or the asker would spin
         return NotYet()
 
-    def _holdings(self, version: str, sample: ListedFile | None) -> Holdings:
+    def _holdings(self, version: str, sample: Sample | None) -> Holdings:
         """Say what this node has. A copy that it offers is leased, to stay until peers have it."""
-        cache, immutable = self._context.cache, self._context.job.datasets[self._name].immutable
+        cache, dataset = self._context.cache, self._context.job.datasets[self._name]
         has_version, share = False, None
         if newest := cache.lease_newest(self._source_id, version):
             facts = newest.entry.facts()
             share = facts.share
-            if has_version := immutable or newest.entry.count_files() == (facts.files, facts.bytes):
+            if has_version := dataset.is_trusted or newest.entry.count_files() == (
+                facts.files,
+                facts.bytes,
+            ):
                 self._offered = newest
                 self.open(newest.entry)
             else:
@@ -239,7 +277,7 @@ class PeerService:
             share=share,
             has_any_version=bool(copies),
             earlier_share=earlier.fingerprint if earlier else None,
-            sees_source=sample is None or self._sees(FileInfo(*sample)),
+            sees_source=sample is None or self._sees(sample),
             available_bytes=cache.available_bytes(),
         )
 
@@ -248,10 +286,10 @@ class PeerService:
         share, ranks = entry.facts().share, [node.ranks for node in self._context.job.nodes]
         return share is not None and (share.ranks, share.index) == (ranks, self._context.index)
 
-    def _sees(self, file: FileInfo) -> bool:
+    def _sees(self, sample: Sample) -> bool:
         """Whether this node can read the file. A path may be another folder, or none, here."""
         try:
-            b"".join(self._store.read(file, 0, 1))
+            b"".join(self._source.store_for(sample.details).read(FileInfo(*sample.file), 0, 1))
         except NodestageError:
             return False
         return True

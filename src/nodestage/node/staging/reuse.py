@@ -33,6 +33,8 @@ def take_over(
     if (before := Manifest.stored_at(older.manifest)) is None:
         return 0
     held = _held_files(older, before)
+    # Of a source that is one file, whose server may have renamed it.
+    names = before.details.file_name or basename, manifest.details.file_name or basename
     # An archive's members are partitioned by themselves, whatever became of the other files.
     old, new = (
         s and replace(s, owners_digest="") for s in (older.facts().share, entry.facts().share)
@@ -53,7 +55,7 @@ def take_over(
             and not tracker.cursors.get(number)
             and (same_share or unit.kind is not UnitKind.ARCHIVE)
         ):
-            saved_bytes += _link_unit(older, tree, tracker, number, unit, found, basename)
+            saved_bytes += _link_unit(older, tree, tracker, number, unit, found, names)
     return saved_bytes
 
 
@@ -79,10 +81,10 @@ def _link_unit(
     number: int,
     unit: Unit,
     found: list[list[Part] | int | None],
-    basename: str,
+    names: tuple[str, str],
 ) -> int:
     def link(path: str, size: int | None) -> bool:
-        source = f"{older.data}/{path}"
+        source, path = f"{older.data}/{path or names[0]}", path or names[1]
         try:
             if size not in (None, os.lstat(source).st_size):
                 return False
@@ -93,18 +95,20 @@ def _link_unit(
     if unit.kind is UnitKind.FILES:
         kept = tracker.kept[number] = array("q", [LACKING] * len(found))
         for index, ((path, size, _), crc32) in enumerate(zip(unit.files, found, strict=True)):
-            if isinstance(crc32, int) and link(path or basename, size):
+            if isinstance(crc32, int) and link(path, size):
                 kept[index] = crc32
         return sum(f[1] or 0 for f, crc32 in zip(unit.files, kept, strict=True) if crc32 != LACKING)
     if not isinstance(parts := found[0], list) or (parts[0].start is None) == (
         unit.kind is UnitKind.ARCHIVE
     ):
         return 0
-    size = None if unit.kind is UnitKind.ARCHIVE else unit.files[0][1]
-    if not all(
-        link(path, size) for path in {range_[0] for part in parts for range_ in part.ranges}
-    ):
-        return 0
-    for part in parts:
+    if unit.kind is UnitKind.ARCHIVE:
+        linked = all(link(path, None) for path in {r[0] for part in parts for r in part.ranges})
+    else:
+        path, size, _ = unit.files[0]
+        linked = link(path and parts[0].ranges[0][0], size)
+        if not path:
+            parts = [replace(p, ranges=[(names[1], *r[1:]) for r in p.ranges]) for p in parts]
+    for part in parts if linked else ():
         tracker.record(replace(part, unit=number))
-    return unit.size_bytes
+    return unit.size_bytes * linked

@@ -93,9 +93,10 @@ class Selection:
     ) -> None:
         """With `weights`, the node of this index keeps only its share."""
         self.nested = dataset.unpack == "nested"
+        self.always = dataset.unpack == "always"
         self.narrows = bool(dataset.include or dataset.exclude or weights)
         self.partitioner = Partitioner(weights) if weights else None
-        self._dataset = dataset
+        self.dataset = dataset
         self._basename = basename
         self._weights = weights
         self._index = index
@@ -104,9 +105,17 @@ class Selection:
         self._everywhere = _matcher(dataset.everywhere)
 
     def unpacks(self, listed: str) -> bool:
+        if self.always:
+            return True
         if listed:
             return self.nested and is_archive(listed)
-        return self._dataset.unpack != "never" and is_archive(self._basename)
+        return self.dataset.unpack != "never" and is_archive(self._basename)
+
+    def wants(self, listed: str) -> bool:
+        """Whether the patterns allow a listed file, or any in a folder whose path ends in `/`."""
+        if not (listed and self.narrows):
+            return True
+        return self.allows(listed.rstrip("/"), listed.endswith("/") or self.unpacks(listed))
 
     def allows(self, path: str, packed: bool = False) -> bool:
         """Whether the patterns allow a path. For an archive, `include` applies to what is in it."""
@@ -129,7 +138,7 @@ class Selection:
 
     def for_archive(self, salt: int) -> Selection:
         """Start anew for an archive. `salt` keeps many small ones from favouring one node."""
-        made = Selection(self._dataset, self._basename, self._weights, self._index)
+        made = Selection(self.dataset, self._basename, self._weights, self._index)
         if made.partitioner and salt:
             for number in range(salt % (4 * len(self._weights))):
                 made.partitioner.node_of(f"\0{number}", 0)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from nodestage.errors import NodestageError, SourceChanged, Stopped, TransientError
+from collections.abc import Callable
+
+from nodestage.errors import NodestageError, NotTheData, SourceChanged, Stopped, TransientError
 from nodestage.node.cache.cache import Lease
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.eviction import NoSpace
 from nodestage.node.context import Context
 from nodestage.node.staging.fill import Filler
 from nodestage.node.staging.job_version import JobVersion
+from nodestage.node.staging.joined import open_dataset
 from nodestage.node.staging.lister import Lister
 from nodestage.node.staging.peer_service import PeerService
 from nodestage.node.staging.repartition import own_files
@@ -22,12 +25,11 @@ from nodestage.node.transfer.swarm import Swarm
 from nodestage.output.folder import Output
 from nodestage.protocol.codec import digest
 from nodestage.protocol.peers import StagingPlan
-from nodestage.protocol.replies import StagedDataset
-from nodestage.stores import FileInfo, open_store
+from nodestage.protocol.replies import HubCopy, StagedDataset
+from nodestage.stores import FileInfo
+from nodestage.stores.hub_names import HubName
 from nodestage.system.deadline import Deadline
 from nodestage.system.files import Lock
-
-_MOST_REQUESTS = 256  # for all nodes together, unless the job says
 
 
 class Stager:
@@ -37,40 +39,47 @@ class Stager:
         self._context = context
         self._name = name
         self._dataset = dataset = context.job.datasets[name]
-        self._store = open_store(context.secrets.sources[name], context.job.timing)
+        self._source = open_dataset(context, name)
         self._cache = context.cache
         self._meter = Meter(name, context.journal)
         self._since_start: Deadline | None = None
         self._lease: Lease | None = None
         self._outdated: float | None = None  # when the listing was made that the source has left
         chosen = [dataset.include, dataset.exclude, dataset.partition and dataset.everywhere]
-        self.source_id = digest([self._store.identity, dataset.unpack, chosen])
-        self._lister = Lister(context, dataset, self._store, self.source_id)
+        chosen += [[dataset.checksum]] if dataset.checksum else []
+        self.source_id = digest([self._source.identity, dataset.unpack, chosen])
+        self._lister = Lister(context, dataset, self._source, self.source_id)
         self.peers = PeerService(
-            context, name, self._store, self.source_id, self._lister, self._meter
+            context, name, self._source, self.source_id, self._lister, self._meter
         )
 
-    def stage(self, cached_only: bool = False) -> StagedDataset | None:
+    def stage(
+        self, cached_only: bool = False, stop_if_asked: Callable[[], None] | None = None
+    ) -> StagedDataset | None:
         """Get and lease a copy. With `cached_only`, copy nothing: return None if there is none."""
         self._since_start = self._since_start or Deadline()
         self._release_lease(drop=False)
-        trusted = self._dataset.immutable and not self._dataset.partition
-        if cached_only or (trusted and not self._may_need_an_older_copy()):
+        if cached_only or (self._dataset.is_trusted and not self._may_need_an_older_copy()):
             self._lease = self._cache.lease_newest(self.source_id)
         if self._lease is None and not cached_only:
             try:
-                self._stage_current()
+                self._stage_current(stop_if_asked or self._context.refuse_if_stopping)
             except NoSpace as error:
                 self._abandon()
+                if error.may_pass:
+                    raise TransientError(f"dataset {self._name} {error}") from error
                 alone = " With more nodes," * (len(self._context.job.nodes) == 1)
                 hint = f"{alone} `placement: partition` would give each node only a share."
                 hint *= not self._dataset.partition
                 raise NodestageError(f"dataset {self._name} {error}{hint}") from error
             except (Stopped, TransientError):
                 raise
-            except NodestageError:
-                self._abandon(keep=bool(self._lease and any(self._lease.entry.ledger.lines())))
+            except NodestageError as error:
+                has_parts = bool(self._lease and any(self._lease.entry.ledger.lines()))
+                self._abandon(keep=has_parts and not isinstance(error, NotTheData))
                 raise
+            finally:
+                self.peers.end_head_start()
         return self._describe(self._lease.entry) if self._lease else None
 
     def _may_need_an_older_copy(self) -> bool:
@@ -126,7 +135,7 @@ class Stager:
         self.peers.close("its own staging has failed")
         self._release_lease(drop=not keep and not (self._lease and self._lease.entry.published))
 
-    def _stage_current(self) -> None:
+    def _stage_current(self, stop_if_asked: Callable[[], None]) -> None:
         with self.peers.preparing():
             plan = self.peers.get_plan(self._outdated)
             share = plan.share([n.ranks for n in self._context.job.nodes], self._context.index)
@@ -139,13 +148,13 @@ class Stager:
                 self._withdraw_if_tampered(lease)
             if not entry.published:
                 entry.update(
-                    source=self._store.url,
+                    source=self._source.url,
                     listed_at=plan.last_seen_at or plan.listed_at,
                     listing=plan.fingerprint,
                     share=share,
                 )
                 try:
-                    self._fill(entry, plan)
+                    self._fill(entry, plan, stop_if_asked)
                 except SourceChanged:
                     self._outdated = plan.listed_at
                     self.peers.close("the source has changed")
@@ -159,11 +168,13 @@ class Stager:
             self.keep_copy(entry.kept_for(self._job_key).exists())  # and no other version
         self._cache.evict_superseded()
 
-    def _fill(self, entry: Entry, plan: StagingPlan) -> None:
+    def _fill(self, entry: Entry, plan: StagingPlan, stop_if_asked: Callable[[], None]) -> None:
         context, node = self._context, self._context.index
         count = len(context.job.nodes)
-        selection = Selection(self._dataset, self._store.basename, plan.weights, node)
-        roles = Roles(count, [seed for seed in plan.seeds if seed != node], plan.readers)
+        selection = Selection(self._dataset, self._source.basename, plan.weights, node)
+        roles = Roles(
+            count, [seed for seed in plan.seeds if seed != node], plan.readers, plan.read_early
+        )
         excluded = set(plan.absent)
         if plan.weights:  # shares have nothing in common, so each is read by its own node
             roles, excluded = Roles(count, [], [node]), set(range(count))
@@ -172,18 +183,20 @@ class Stager:
             readers = len(plan.readers) or 1
             if plan.weights:  # one archive has one reader, at the top of the relay
                 readers = 1 if manifest.count == len(manifest.archives) else count
-            origin = self._origin(readers)
-            if plan.weights and manifest.archives and self._store.ranges:
+            store = self._source.store_for(manifest.details)
+            origin = OriginReader(store, self._meter, context.job, readers)
+            if plan.weights and manifest.archives and store.ranges:
                 self._relay(origin, manifest, plan)
-            filler = Filler(self._cache, entry, manifest, origin, selection)
+            filler = Filler(context, entry, manifest, origin, selection)
             older = self._cache.lease_newest(self.source_id)
             try:
-                filler.prepare(older.entry if older else None)
+                filler.prepare(older.entry if older else None, self._lister.head_start)
             finally:
+                self.peers.end_head_start()
                 if older:
                     older.lock.close()
         swarm = Swarm(context, self._name, entry.key, roles, excluded, self._meter)
-        filler.fill(swarm, context.stop, context.job.timing.stall_s)
+        filler.fill(swarm, stop_if_asked, context.job.timing.stall_s)
 
     def _relay(self, origin: OriginReader, manifest: Manifest, plan: StagingPlan) -> None:
         """Have the archives come down the relay, if other nodes need them too."""
@@ -200,16 +213,8 @@ class Stager:
             return whole
         files = own_files(whole.listed(), plan.owners, selection, self._context.index)
         count = round(whole.files * plan.weights[self._context.index])
-        units = cut_units(files, count, self._store.ranges, selection.unpacks)
-        return Manifest.build(units, [], self._cache.scratch.root)
-
-    def _origin(self, readers: int) -> OriginReader:
-        job = self._context.job
-        requests = max(1, (job.origin_requests or _MOST_REQUESTS) // readers)
-        if not job.origin_requests or self._store.readers == 1:  # or the job may ask for more
-            requests = min(requests, self._store.readers)
-        bytes_per_s = job.origin_bytes_per_s and job.origin_bytes_per_s / readers
-        return OriginReader(self._store, self._meter, requests, bytes_per_s, job.timing.heartbeat_s)
+        units = cut_units(files, count, not whole.details.lacks_ranges, selection.unpacks)
+        return Manifest.build(units, [], whole.details, self._cache.scratch.root)
 
     def _wait_for(self, filling: Lock, entry: Entry) -> None:
         """Take the lock. Another run that has it is waited for, as long as it makes progress."""
@@ -224,7 +229,7 @@ class Stager:
             standstill.restart_on_progress(entry.facts())
         self._context.refuse_if_stopping()
         raise NodestageError(
-            f"another run is staging {self._store.url} and has written nothing for "
+            f"another run is staging {self._source.url} and has written nothing for "
             f"{standstill.limit_s:.0f} s. End that run, and try again."
         )
 
@@ -259,4 +264,15 @@ class Stager:
             # Shares differ, so a partitioned dataset is known by its listing.
             digest=facts.listing if facts.share else facts.digest,
             share=facts.share.weight if facts.share else None,
+            hub=self._hub_copy(entry),
         )
+
+    def _hub_copy(self, entry: Entry) -> HubCopy | None:
+        """Say which folder of which commit the copy is, if it is from the Hub and not unpacked."""
+        is_from_hub = HubName.of(self._context.secrets.sources[self._name].url)
+        manifest = Manifest.stored_at(entry.manifest) if is_from_hub else None
+        if not manifest or not manifest.details.commit or manifest.archives:
+            return None
+        url = self._source.store_for(manifest.details).url
+        is_one_file = not next(manifest.listed()).path
+        return HubCopy(url.rpartition("/")[0] if is_one_file else url, manifest.details.commit)

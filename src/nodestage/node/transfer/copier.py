@@ -40,7 +40,7 @@ def copy_files(source: str, target: str, files: "list[tuple[str, int, str]]") ->
                 os.close(fd)
             if f"{len(data)}-{found.st_mtime_ns}-{found.st_ctime_ns}" != version:
                 return [*checksums, CHANGED]
-            write_file(name, data, folders[1])
+            write_file(name, data, folders[1], 0o555 if found.st_mode & 0o100 else 0o444)
             checksums.append(zlib.crc32(data))
     finally:
         while folders:
@@ -48,14 +48,16 @@ def copy_files(source: str, target: str, files: "list[tuple[str, int, str]]") ->
     return checksums
 
 
-def write_file(path: str, data: "bytes | memoryview", folder: "int | None" = None) -> bool:
+def write_file(
+    path: str, data: "bytes | memoryview", folder: "int | None" = None, mode: int = 0o444
+) -> bool:
     """Write a file, and say if it replaced one. That is unlinked: another copy may share it."""
     replaced = False
     try:
-        fd = os.open(path, _CREATE, 0o444, dir_fd=folder)
+        fd = os.open(path, _CREATE, mode, dir_fd=folder)
     except FileExistsError:
         os.unlink(path, dir_fd=folder)
-        fd, replaced = os.open(path, _CREATE, 0o444, dir_fd=folder), True
+        fd, replaced = os.open(path, _CREATE, mode, dir_fd=folder), True
     try:
         written = os.write(fd, data)
         while written < len(data):

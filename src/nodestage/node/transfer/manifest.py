@@ -15,7 +15,7 @@ import uuid
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -23,7 +23,7 @@ from nodestage.node.cache.eviction import Space
 from nodestage.node.cache.ledger import RANGE_BYTES
 from nodestage.node.transfer.tree import BLOCK_BYTES, inside_path
 from nodestage.protocol.codec import decode, encode
-from nodestage.protocol.peers import ListedFile
+from nodestage.protocol.peers import ListedFile, ListingDetails
 from nodestage.stores import FileInfo, Listing
 from nodestage.stores.base import CHUNK_BYTES
 
@@ -65,13 +65,17 @@ class _Totals:
     archives: list[int]  # the units' numbers
     space: tuple[int, int]  # bytes and inodes on a disk, with an archive taken at its own size
     empty_folders: list[str]
+    details: ListingDetails = field(default_factory=ListingDetails)  # left out if it has none
 
 
-def fingerprint(listing: Listing, ranges: bool) -> str:
+def fingerprint(listing: Listing) -> str:
     """Name this version. A source that cannot show a change gets a new name every time."""
     if not listing.files.versioned:
         return uuid.uuid4().hex[:16]
+    ranges = not listing.details.lacks_ranges
     state = hashlib.sha256(json.dumps([ranges, sorted(listing.empty_folders)]).encode())
+    if name := listing.details.commit or listing.details.file_name:
+        state.update(name.encode())
     listing.files.add_to(state)
     return state.hexdigest()[:16]
 
@@ -117,9 +121,12 @@ class Manifest:
         self.space = Space(*totals.space)
         self.archives = totals.archives
         self.empty_folders = totals.empty_folders
+        self.details = totals.details
 
     @classmethod
-    def build(cls, units: Iterable[Unit], empty_folders: list[str], folder: Path) -> Manifest:
+    def build(
+        cls, units: Iterable[Unit], empty_folders: list[str], details: ListingDetails, folder: Path
+    ) -> Manifest:
         totals = _Totals(0, 0, [], (0, 0), [])
         folders: set[str] = set()
         blocks = 0
@@ -137,7 +144,10 @@ class Manifest:
             folders.discard("")
             totals.space = (blocks + len(folders)) * BLOCK_BYTES, totals.files + len(folders)
             totals.empty_folders = list(map(inside_path, empty_folders))
-            yield json.dumps(encode(totals)).encode() + b"\n"
+            record = encode(totals) | {"details": details.to_stored()}
+            if not record["details"]:
+                del record["details"]
+            yield json.dumps(record).encode() + b"\n"
 
         return cls.from_chunks(lines(), folder)
 

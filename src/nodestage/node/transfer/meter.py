@@ -36,6 +36,10 @@ class Meter:
             self.peer_bytes += size_bytes
             self._advance(size_bytes)
 
+    def show_life(self) -> None:
+        """Keep peers from taking a pause, or work that brings in no bytes, for a stall."""
+        self.add_from_origin(0)
+
     def _advance(self, size_bytes: int) -> None:
         self._done += size_bytes
         self.progress_marker += 1

@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
 
 from nodestage.errors import Stopped
 from nodestage.node.archives.streams import Chunks
 from nodestage.node.transfer.meter import Meter
-from nodestage.stores import FileInfo, Store
-from nodestage.stores.base import read_span
+from nodestage.protocol.job import ResolvedJob
+from nodestage.stores import FileInfo, Store, transfers
 from nodestage.system.deadline import Deadline
 
-_LEAST_REQUEST_BYTES, _REQUEST_BYTES = 2 << 20, 8 << 20
-_REQUESTS_AHEAD = 8
+_MOST_REQUESTS = 1024  # for all nodes together, unless the job says
 
 
 class OriginReader:
-    def __init__(
-        self,
-        store: Store,
-        meter: Meter,
-        requests: int,
-        bytes_per_s: float | None,
-        heartbeat_s: float,
-    ) -> None:
+    def __init__(self, store: Store, meter: Meter, job: ResolvedJob, readers: int) -> None:
+        """`readers` is the number of nodes among which the job's limits are divided."""
         self.store = store
         self.meter = meter
-        self.requests = requests
+        self.requests = max(1, (job.origin_requests or _MOST_REQUESTS) // readers)
+        if job.origin_requests and store.concurrency.most > 1:
+            store.concurrency.allow(self.requests)
         self.halt = threading.Event()
         self.relayed: Callable[[FileInfo, int], Chunks] | None = None  # in place of `stream`
-        self._slots = threading.Semaphore(requests)
-        self._bytes_per_s = bytes_per_s
-        self._heartbeat_s = heartbeat_s
+        self._slots = threading.Semaphore(self.requests)
+        self._bytes_per_s = job.origin_bytes_per_s and job.origin_bytes_per_s / readers
+        self._heartbeat_s = job.timing.heartbeat_s
         self._free_at = time.monotonic()
         self._lock = threading.Lock()
 
@@ -58,37 +52,20 @@ class OriginReader:
             while (left_s := pause.remaining_s) and not self.halt.wait(
                 min(left_s, self._heartbeat_s)
             ):
-                self.meter.add_from_origin(0)  # peers must not take the pause for a stall
+                self.meter.show_life()
         if self.halt.is_set():
             raise Stopped("Stopped on request.")
 
     def read(self, file: FileInfo, start: int, end: int | None) -> Chunks:
         with self._slots:
-            for chunk in read_span(self.store, file, start, end, self.halt):
+            for chunk in transfers.read(self.store, file, start, end, self.halt):
                 self.meter.add_from_origin(len(chunk))
                 self._pace(len(chunk))
                 yield chunk
 
-    def stream(self, file: FileInfo, start: int) -> Chunks:
-        """Yield the rest of a file in order. A large one on a server is read in parallel."""
-        size, store = file.size or 0, self.store
+    def stream(self, file: FileInfo, start: int, *, may_jump: bool) -> Chunks:
+        """Yield the rest of a file of known size, in order."""
         if self.relayed:
-            yield from self.relayed(file, start)
-            return
-        if store.is_local or not store.ranges or size - start <= 4 * _REQUEST_BYTES:
-            yield from self.read(file, start, file.size)
-            return
-        # What is read ahead reaches the peers last of all, so it is kept to an eighth of the file.
-        step = min(max(size // (8 * _REQUESTS_AHEAD), _LEAST_REQUEST_BYTES), _REQUEST_BYTES)
-        ahead: collections.deque[Future[list[bytes]]] = collections.deque()
-        pool = ThreadPoolExecutor(min(_REQUESTS_AHEAD, self.requests), thread_name_prefix="range")
-        try:
-            for number, at in enumerate(range(start, size, step)):
-                ahead.append(pool.submit(list, self.read(file, at, min(at + step, size))))
-                # The window opens by degrees, since a zip's reader may soon jump elsewhere.
-                while len(ahead) > min(number // 2, _REQUESTS_AHEAD - 1):
-                    yield from ahead.popleft().result()
-            while ahead:
-                yield from ahead.popleft().result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            return self.relayed(file, start)
+        read = functools.partial(self.read, file)
+        return transfers.read_ahead(self.store, read, start, file.size or 0, eager=not may_jump)

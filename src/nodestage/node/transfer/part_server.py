@@ -6,18 +6,21 @@ A peer can name only a part, never a path.
 
 from __future__ import annotations
 
+import contextlib
 import os
+import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.ledger import Ledger, Part, PartHead, Range
-from nodestage.node.net.rpc import WithBody
-from nodestage.protocol.peers import PartId
+from nodestage.node.net.rpc import FileSpan, WithBody
+from nodestage.protocol.peers import PartId, PartsHead
 from nodestage.stores.base import CHUNK_BYTES
 from nodestage.system.deadline import Deadline
 
 _LOOK_EVERY_S = 0.5  # for parts that another run writes
+_LEAST_SPAN_BYTES = 64 << 10  # smaller files are gathered, and sent together
 
 
 class PartServer:
@@ -56,7 +59,7 @@ class PartServer:
             with Ledger.grown:
                 Ledger.grown.wait(min(_LOOK_EVERY_S, deadline.remaining_s))
 
-    def parts(self, wanted: list[tuple[PartId, list[int] | None]]) -> WithBody[list[str]] | None:
+    def parts(self, wanted: list[tuple[PartId, list[int] | None]]) -> WithBody[PartsHead] | None:
         """Answer `GetParts`, or return None if a part is unknown."""
         lines, ranges = [], []
         for id_, only in wanted:
@@ -66,28 +69,37 @@ class PartServer:
             lines.append(line.decode())
             found = Part.decode(line).ranges
             ranges += found if only is None else [found[index] for index in only]
-        return WithBody(lines, self._content(ranges))
+        with self._root() as root:
+            paths = dict.fromkeys(range_[0] for range_ in ranges)
+            executables = [p for p in paths if os.stat(p, dir_fd=root).st_mode & stat.S_IXUSR]
+        return WithBody(PartsHead(lines, executables), self._content(ranges))
 
-    def _content(self, ranges: list[Range]) -> Iterator[bytes]:
+    @contextlib.contextmanager
+    def _root(self) -> Generator[int]:
         try:  # the tree may be renamed meanwhile
             root = os.open(self.entry.partial, os.O_RDONLY)
         except FileNotFoundError:
             root = os.open(self.entry.data, os.O_RDONLY)
-        pending, pending_bytes = [], 0
         try:
+            yield root
+        finally:
+            os.close(root)
+
+    def _content(self, ranges: list[Range]) -> Iterator[bytes | FileSpan]:
+        """A file that has shrunk fails its checksum, and does not stall the peer."""
+        gathered = bytearray()
+        with self._root() as root:
             for path, offset, length, _ in ranges:
                 fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=root)
                 try:
-                    for at in range(offset, offset + length, CHUNK_BYTES):
-                        wanted = min(CHUNK_BYTES, offset + length - at)
-                        # A file that has shrunk fails its checksum, and does not stall the peer.
-                        pending.append(os.pread(fd, wanted, at).ljust(wanted, b"\0"))
-                        pending_bytes += wanted
-                        if pending_bytes >= CHUNK_BYTES:
-                            yield b"".join(pending)
-                            pending, pending_bytes = [], 0
+                    if is_small := length < _LEAST_SPAN_BYTES:
+                        gathered += os.pread(fd, length, offset).ljust(length, b"\0")
+                    if gathered and (not is_small or len(gathered) >= CHUNK_BYTES):
+                        yield bytes(gathered)
+                        gathered.clear()
+                    if not is_small:
+                        with open(fd, "rb", 0, closefd=False) as file:
+                            yield FileSpan(file, offset, length)
                 finally:
                     os.close(fd)
-            yield b"".join(pending)
-        finally:
-            os.close(root)
+        yield bytes(gathered)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import zlib
 from array import array
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from nodestage.node.cache.ledger import RANGE_BYTES, Part, Range
+from nodestage.node.cache.ledger import Part, Range
 from nodestage.node.net import rpc
 from nodestage.node.transfer.manifest import Unit, UnitKind
 from nodestage.node.transfer.meter import Meter
@@ -17,7 +16,12 @@ from nodestage.node.transfer.part_tracker import LACKING
 from nodestage.node.transfer.tree import TreeWriter, check_link, inside_path
 from nodestage.protocol.peers import GetParts, PartId
 from nodestage.protocol.timing import Timing
+from nodestage.system.checksums import crc32
 from nodestage.system.deadline import Deadline
+
+_SMALL_FILE_BYTES = 256 << 10
+
+Take = Callable[[int], Iterator[memoryview]]  # the next so many bytes, each step until the next
 
 
 class BadPeer(Exception):
@@ -48,21 +52,24 @@ class Receiver:
         self, client: rpc.Client, request: GetParts, batch: list[ExpectedPart]
     ) -> Iterator[Part]:
         """Make the request, and yield each part as soon as it is written and checked."""
-        if not (lines := client.ask(request)):
+        if not (head := client.ask(request)):
             raise BadPeer("it did not send a part that it offered")
         chunks = functools.partial(self._chunks, client, Deadline(self._timing.peer_grace_s))
-        for wanted, line in zip(batch, lines, strict=True):
+        executables = set(head.executables)
+        for wanted, line in zip(batch, head.lines, strict=True):
             part, only = Part.decode(line.encode()), wanted.only
             _check(part, wanted, self._basename)
             ranges = part.ranges if only is None else [part.ranges[index] for index in only]
             _write(ranges, wanted.unit, chunks, self._tree)
+            for path in executables.intersection(range_[0] for range_ in ranges):
+                self._tree.make_executable(path)
             yield part
 
-    def _chunks(self, client: rpc.Client, deadline: Deadline, length: int) -> Iterator[bytes]:
+    def _chunks(self, client: rpc.Client, deadline: Deadline, length: int) -> Iterator[memoryview]:
         """Yield the next bytes. A slow peer is given up: another, or the source, will do better."""
         deadline.limit_s += length / (1 << 20) * self._timing.peer_per_mib_s
         try:
-            for data in client.body(length):
+            for data in client.body_in_place(length):
                 if deadline.expired:
                     raise BadPeer("it is too slow")
                 self._meter.add_from_peer(len(data))
@@ -71,26 +78,25 @@ class Receiver:
             raise BadPeer("its connection broke") from None
 
 
-def _write(
-    ranges: list[Range], unit: Unit, chunks: Callable[[int], Iterator[bytes]], tree: TreeWriter
-) -> None:
-    for small, run in groupby(
-        _files(ranges), lambda file: len(file) == 1 and file[0][2] < RANGE_BYTES
+def _write(ranges: list[Range], unit: Unit, take: Take, tree: TreeWriter) -> None:
+    def is_whole(file: list[Range]) -> bool:
+        """Whether the part has the file from its start. An archive's may go on in the next."""
+        return unit.kind is not UnitKind.RANGE and not file[0][1]
+
+    for small, files in groupby(
+        _files(ranges), lambda f: is_whole(f) and f[0][2] < _SMALL_FILE_BYTES
     ):
-        files = list(run)
-        if small and unit.kind is not UnitKind.RANGE:
-            _write_small([file[0] for file in files], chunks, tree)
+        if small:
+            _write_small([file[0] for file in files], take, tree)
             continue
         for file in files:
-            path, offset, content = (
-                file[0][0],
-                file[0][1],
-                chunks(sum(range_[2] for range_ in file)),
+            (path, offset, _, _), content = file[0], take(sum(range_[2] for range_ in file))
+            found = (
+                tree.write(path, content)
+                if is_whole(file)
+                else tree.write_at(path, offset, content)
             )
-            whole = unit.kind is not UnitKind.RANGE
-            if (
-                tree.write(path, content) if whole else tree.write_at(path, offset, content)
-            ) != file:
+            if found != file:
                 raise BadPeer(f"its copy of {path} is damaged")
 
 
@@ -106,15 +112,13 @@ def _files(ranges: list[Range]) -> Iterator[list[Range]]:
         yield file
 
 
-def _write_small(
-    ranges: list[Range], chunks: Callable[[int], Iterator[bytes]], tree: TreeWriter
-) -> None:
-    content = memoryview(b"".join(chunks(sum(range_[2] for range_ in ranges))))
+def _write_small(ranges: list[Range], take: Take, tree: TreeWriter) -> None:
+    content = memoryview(b"".join(map(bytes, take(sum(range_[2] for range_ in ranges)))))
     files, at = [], 0
-    for path, _, length, crc32 in ranges:
+    for path, _, length, expected in ranges:
         files.append((path, data := content[at : at + length]))
         at += length
-        if zlib.crc32(data) != crc32:
+        if crc32(data) != expected:
             raise BadPeer(f"its copy of {path} is damaged")
     tree.write_small(files)
 
@@ -134,7 +138,7 @@ def _check(part: Part, wanted: ExpectedPart, basename: str) -> None:
     else:
         fits = set(paths) == {inside_path(unit.files[0][0] or basename)}
         fits &= unit.files[0][1] is None or sum(p[2] for p in part.ranges) == unit.size_bytes
-    if not fits or part.id != id_:
+    if not fits or part.id != id_ or (unit.kind is not UnitKind.ARCHIVE and part.links):
         raise BadPeer("it sent a part that is not the manifest's")
     if kept and any(c not in (LACKING, p[3]) for c, p in zip(kept, part.ranges, strict=True)):
         raise BadPeer("its checksums differ from this node's")

@@ -25,9 +25,12 @@ class Roles:
     count: int
     seeds: Sequence[int]  # they hold the whole dataset already
     readers: Sequence[int]
+    read_early: int = 0  # the first node has read so many units, from the first on
 
     def source_of(self, unit: int, excluded: Container[int]) -> int:
         """Return the node that is responsible for a unit, when some have been given up."""
+        if unit < self.read_early and 0 not in excluded:
+            return 0
         for group in (self.seeds, self.readers, range(self.count)):
             if group and group[unit % len(group)] not in excluded:
                 return group[unit % len(group)]

@@ -8,8 +8,10 @@ so the worst that peers can cost is time.
 from __future__ import annotations
 
 import contextlib
+import math
 import random
 import threading
+from collections.abc import Generator
 
 from nodestage.errors import Stopped
 from nodestage.node.context import Context
@@ -21,10 +23,14 @@ from nodestage.node.transfer.receive import BadPeer, ExpectedPart, Receiver
 from nodestage.node.transfer.roles import Roles, upstreams
 from nodestage.node.transfer.tree import TreeWriter
 from nodestage.protocol.peers import GetOffer, GetParts, PartId, PartOffer, PeerRefusal
+from nodestage.system.cgroups import usable_cpus
 from nodestage.system.deadline import Deadline, Interval
+from nodestage.system.parallel import in_parallel
 
 # Small parts travel together, since a request costs as much as some hundred kilobytes do.
 _BATCH_BYTES, _BATCH_PARTS = 2 << 20, 32
+_MOST_STREAMS = 16  # to all upstreams together. One carries what one core can checksum and write.
+_BYTES_WORTH_STREAMS = 8 << 20
 
 
 class Swarm:
@@ -49,7 +55,8 @@ class Swarm:
         self._excluded = excluded - {self._node}
         self._meter = meter
         self._followed: set[int] = set()
-        self._clients: list[rpc.Client] = []
+        self._clients: set[rpc.Client] = set()
+        self._streams = max(min(usable_cpus(), _MOST_STREAMS) // (len(self._upstreams) or 1), 1)
         # One more peer at a time, or a slow source would have every node polling every reader.
         self._follow_another = Interval(self._timing.starved_s / 2)
         self._planned_for: int | None = None  # the number of excluded nodes
@@ -83,7 +90,7 @@ class Swarm:
     def leave(self, wait: bool) -> None:
         """Stop taking parts. With `wait`, nothing more is written once it returns."""
         self._leaving.set()
-        for client in self._clients:
+        for client in self._clients.copy():
             client.interrupt()
         if wait:
             Deadline().wait_for(lambda: self._tracker.idle_s, longest_pause_s=0.005)
@@ -93,10 +100,18 @@ class Swarm:
             self._followed.add(peer)
             threading.Thread(target=self._pull_or_exclude, args=(peer, always), daemon=True).start()
 
+    @contextlib.contextmanager
+    def _dial(self, peer: int) -> Generator[rpc.Client]:
+        self._clients.add(client := self._context.network.dial(peer))
+        try:
+            yield client
+        finally:
+            self._clients.discard(client)
+            client.close()
+
     def _pull_or_exclude(self, peer: int, always: bool) -> None:
         try:
-            with contextlib.closing(self._context.network.dial(peer)) as client:
-                self._clients.append(client)
+            with self._dial(peer) as client:
                 self._pull(peer, client, always)
         except (BadPeer, ValueError, KeyError, TypeError) as error:
             if not self._leaving.is_set():
@@ -123,7 +138,7 @@ class Swarm:
             standstill.limit_s = timing.stall_s if offer.preparing else timing.peer_stall_s
             gives_no_more = offer.complete or standstill.expired
             eager = always or self._long_starved()
-            requests = self._take(client, plain, packed) if eager else 0
+            requests = self._take(peer, client, plain, packed) if eager else 0
             if eager and not requests and gives_no_more and self._depends_on(peer):
                 raise BadPeer("it has stopped sending")
             if requests < 2:
@@ -160,27 +175,52 @@ class Swarm:
             self._roles.source_of(unit, excluded) == peer for unit in self._tracker.untaken()
         )
 
-    def _take(self, client: rpc.Client, plain: list[int], packed: set[PartId]) -> int:
+    def _take(self, peer: int, client: rpc.Client, plain: list[int], packed: set[PartId]) -> int:
         """Fetch all that is on offer and wanted. Returns how many requests that took."""
-        tracker, requests, busy = self._tracker, 0, []
-        while plain:
-            batch: list[ExpectedPart] = []
-            size_bytes = 0
-            while plain and size_bytes < _BATCH_BYTES and len(batch) < _BATCH_PARTS:
-                if tracker.take(unit := plain.pop(), (unit, None)):
-                    batch.append(self._expected((unit, None)))
-                    size_bytes += batch[-1].unit.size_bytes
-                elif unit in tracker.missing:
-                    busy.append(unit)  # the thread that has it may yet fail
-            if batch:
-                self._fetch(client, batch)
+        tracker, busy = self._tracker, list[int]()
+        choosing = threading.Lock()
+
+        def fetch_batches(client: rpc.Client, most_bytes: float = math.inf) -> int:
+            requests = 0
+            while most_bytes > 0:
+                with choosing:
+                    batch = self._next_batch(plain, busy)
+                if not batch:
+                    break
+                try:
+                    self._fetch(client, batch)
+                except BaseException:
+                    with choosing:
+                        plain.clear()  # which stops the other streams
+                    raise
+                most_bytes -= sum(each.unit.size_bytes for each in batch)
                 requests += 1
+            return requests
+
+        def stream(number: int) -> int:
+            with self._dial(peer) if number else contextlib.nullcontext(client) as own:
+                return fetch_batches(own)
+
+        requests = fetch_batches(client, _BYTES_WORTH_STREAMS if self._streams > 1 else math.inf)
+        if plain:
+            requests += sum(in_parallel(stream, range(min(self._streams, len(plain)))))
         plain += busy
         for unit in tracker.waiting_archives():
             while (id_ := tracker.next_id(unit)) in packed and tracker.take(unit, id_):
                 self._fetch(client, [self._expected(id_)])
                 requests += 1
         return requests
+
+    def _next_batch(self, plain: list[int], busy: list[int]) -> list[ExpectedPart]:
+        batch: list[ExpectedPart] = []
+        size_bytes = 0
+        while plain and size_bytes < _BATCH_BYTES and len(batch) < _BATCH_PARTS:
+            if self._tracker.take(unit := plain.pop(), (unit, None)):
+                batch.append(self._expected((unit, None)))
+                size_bytes += batch[-1].unit.size_bytes
+            elif unit in self._tracker.missing:
+                busy.append(unit)  # the thread that has it may yet fail
+        return batch
 
     def _expected(self, id_: PartId) -> ExpectedPart:
         return ExpectedPart(id_, self._manifest.unit(id_[0]), self._tracker.kept.get(id_[0]))

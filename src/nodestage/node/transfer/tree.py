@@ -5,14 +5,15 @@ Links are made only when the tree is sealed, so no write can ever pass through o
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import posixpath
 import shutil
 import threading
-import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from nodestage.errors import NodestageError, TransientError
 from nodestage.node.archives.limits import LONGEST_PATH_BYTES, check_length
@@ -20,9 +21,19 @@ from nodestage.node.cache.eviction import Space
 from nodestage.node.cache.ledger import RANGE_BYTES, Contents, Range
 from nodestage.node.cache.reservation import Reservation
 from nodestage.node.transfer.copier import write_file
+from nodestage.system import checksums
 from nodestage.system.files import unlock_folders, walk
 
 BLOCK_BYTES = _FOLDER_BYTES = 4096
+_LARGE_WRITE_BYTES = 1 << 20
+
+Content = Iterable[bytes] | Iterable[memoryview]
+
+
+class Written(NamedTuple):
+    path: str
+    offset: int
+    length: int
 
 
 def inside_path(name: str) -> str:
@@ -54,6 +65,7 @@ class TreeWriter:
         self.root = root
         self.reservation = reservation
         self.replaced = 0  # how many writes took the place of a file
+        self.large_writes: collections.deque[Written] = collections.deque()  # for the flusher
         self._folders = {""}
         self._writable: set[str] = set()
         self._unsharing = threading.Lock()
@@ -139,14 +151,27 @@ class TreeWriter:
             self.reservation.used += Space(self.reservation.on_disk(os.lstat(source).st_size), 1)
         return os.path.samefile(source, f"{self.root}/{path}")
 
-    def write(self, path: str, chunks: Iterable[bytes]) -> list[Range]:
+    def move_in(self, source: str, path: str) -> None:
+        """Take a file from elsewhere on this disk."""
+        check_length(path)
+        self.make_folder(path.rpartition("/")[0])
+        if path in self._folders:
+            raise _both(path)
+        self.reservation.used += Space(self.reservation.on_disk(os.lstat(source).st_size), 1)
+        os.rename(source, f"{self.root}/{path}")
+
+    def make_executable(self, path: str) -> None:
+        with self._unsharing:
+            os.chmod(full := f"{self.root}/{path}", os.lstat(full).st_mode | 0o111)
+
+    def write(self, path: str, chunks: Content) -> list[Range]:
         """Write a whole file, in place of any earlier one."""
         self._clear(path)
         fd = os.open(f"{self.root}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444)
         return self._fill(fd, path, 0, chunks)
 
-    def write_at(self, path: str, offset: int, chunks: Iterable[bytes]) -> list[Range]:
-        """Write some of a file, from the start of one of its ranges."""
+    def write_at(self, path: str, offset: int, chunks: Content) -> list[Range]:
+        """Write some of a file: from the start of one of its ranges on, or within one."""
         check_length(path)
         self.make_folder(path.rpartition("/")[0])
         self._make_writable(path)
@@ -158,10 +183,10 @@ class TreeWriter:
         full, aside = f"{self.root}/{path}", f"{self.root}.copy"
         with self._unsharing, contextlib.suppress(FileNotFoundError):
             self._writable.add(path)
-            if os.lstat(full).st_nlink > 1:
+            if (found := os.lstat(full)).st_nlink > 1:
                 shutil.copyfile(full, aside)
                 os.rename(aside, full)
-            os.chmod(full, 0o644)
+            os.chmod(full, found.st_mode | 0o200)
 
     def hard_link(self, path: str, target: str) -> list[Range]:
         if not os.path.isfile(f"{self.root}/{target}"):
@@ -174,7 +199,7 @@ class TreeWriter:
         ranges: list[Range] = []
         with open(f"{self.root}/{path}", "rb") as file:
             while (data := file.read(RANGE_BYTES)) or not ranges:
-                ranges.append((path, len(ranges) * RANGE_BYTES, len(data), zlib.crc32(data)))
+                ranges.append((path, len(ranges) * RANGE_BYTES, len(data), checksums.crc32(data)))
         return ranges
 
     def _clear(self, path: str) -> None:
@@ -186,7 +211,7 @@ class TreeWriter:
             os.unlink(f"{self.root}/{path}")
             self.replaced += 1
 
-    def _fill(self, fd: int, path: str, offset: int, chunks: Iterable[bytes]) -> list[Range]:
+    def _fill(self, fd: int, path: str, offset: int, chunks: Content) -> list[Range]:
         ranges: list[Range] = []
         length = crc32 = reserved = total = 0
         inodes = int(offset == 0)
@@ -198,15 +223,18 @@ class TreeWriter:
                 rest = memoryview(chunk)
                 while rest:
                     count = os.pwrite(fd, rest[: RANGE_BYTES - length], offset + length)
-                    crc32 = zlib.crc32(rest[:count], crc32)
+                    crc32 = checksums.crc32(rest[:count], crc32)
                     length, rest = length + count, rest[count:]
                     if length == RANGE_BYTES:
                         ranges.append((path, offset, length, crc32))
+                        self.large_writes.append(Written(path, offset, length))
                         offset, length, crc32 = offset + length, 0, 0
         finally:
             os.close(fd)
         if inodes:
             self.reservation.spend(0, inodes)
+        if length >= _LARGE_WRITE_BYTES:
+            self.large_writes.append(Written(path, offset, length))
         if length or not ranges:
             ranges.append((path, offset, length, crc32))
         return ranges
@@ -225,7 +253,7 @@ class TreeWriter:
                 raise leads_out(path, target)
         for path in self._writable:
             with contextlib.suppress(FileNotFoundError):
-                os.chmod(f"{self.root}/{path}", 0o444)
+                os.chmod(full := f"{self.root}/{path}", os.lstat(full).st_mode & 0o111 | 0o444)
         names = 0
         for folder in self._folders:
             names += len(os.listdir(f"{self.root}/{folder}"))
