@@ -1,8 +1,11 @@
+import gc
 import os
 import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+gc.set_threshold(50_000)  # as the command does, since Prefect and torch are imported here too
 
 # Before Prefect is imported: the tests must not see the developer's servers or credentials.
 _THEIRS = (

@@ -18,7 +18,7 @@ def stage_task(api):
 
 
 def test_a_transient_error_is_retried_by_the_task(project, web, api):
-    web.files["f"], web.faults = b"content", [503] * 5
+    web.files["f"], web.faults = b"content", [503] * 6
     result = prestage.with_options(flow_run_name="mine")(str(project.dataset(f"{web.url}/f").file))
     assert api.get(f"/flow_runs/{api.latest_run()}")["name"] == "mine"
     assert read_tree(result["nodes"][0]["datasets"]["data"]["path"]) == {"f": b"content"}
@@ -28,7 +28,7 @@ def test_a_transient_error_is_retried_by_the_task(project, web, api):
 def test_a_permanent_error_is_not(project, web, api):
     with pytest.raises(NodestageError, match=r"^a: Cannot read .*/f: the server answered 404"):
         prestage(str(project.dataset(f"{web.url}/f").file))
-    assert (stage_task(api), len(web.requests)) == (("FAILED", 1), 1)
+    assert (stage_task(api), web.requests) == (("FAILED", 1), [("HEAD", "f"), ("GET", "f")])
     assert project.leftovers() == []
 
 

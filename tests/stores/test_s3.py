@@ -10,6 +10,7 @@ import pytest
 from nodestage.errors import NodestageError, SourceChanged, TransientError
 from nodestage.protocol.job import Location
 from nodestage.stores import open_store
+from nodestage.stores.retries import retrying
 from support import ROOT, read_tree, write_tree
 from support.data import FILES, archive_bytes, random_files
 from support.lab import call
@@ -83,8 +84,8 @@ def test_a_read_is_pinned_to_the_listed_version(s3):
 
 def test_of_many_rivals_one_creates(s3):
     store = open_store(Location("s3://bucket/race", s3.options))
-    with ThreadPoolExecutor(8) as pool:
-        won = list(pool.map(lambda n: store.create("claim", b"%d" % n), range(8)))
+    with ThreadPoolExecutor(8) as pool:  # MinIO hangs up on a loser, unknown to the next request
+        won = list(pool.map(lambda n: retrying(lambda: store.create("claim", b"%d" % n)), range(8)))
     assert (won.count(True), store.get("claim")) == (1, b"%d" % won.index(True))
 
 

@@ -41,8 +41,8 @@ class LapsingKeys:
         key, secret = secrets.token_hex(8), secrets.token_hex(16)
         self._account("add", "s3", self._s3.KEY, "--access-key", key, "--secret-key", secret)
         self.secrets.append(secret)
-        self._timers.append(threading.Timer(self._life_s, self._lapse, [key]))
-        self._timers[-1].start()
+        self._timers.append(timer := threading.Timer(self._life_s, self._lapse, [key]))
+        timer.start()
         until = datetime.datetime.fromtimestamp(time.time() + self._life_s, datetime.timezone.utc)
         fields = {"AccessKeyId": key, "SecretAccessKey": secret, "Expiration": until.isoformat()}
         return 200, {}, json.dumps({"Version": 1, **fields}).encode()
@@ -61,3 +61,4 @@ class LapsingKeys:
         self._web.close()
         for timer in self._timers:
             timer.cancel()
+            timer.join()

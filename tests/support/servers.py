@@ -9,15 +9,16 @@ import signal
 import sqlite3
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 from obstore.store import S3Store
 
 from support import HOST, free_ports, wait_for
 
-PREFECT = [str(Path(sys.executable).with_name("prefect"))]
-_UNUSED_SERVICES = ("LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS")
+# Prefect's own command, which starts sooner with fewer garbage collections.
+_PREFECT_MAIN = "import gc; gc.set_threshold(100_000); from prefect.cli import app; app()"
+PREFECT = [sys.executable, "-Pc", _PREFECT_MAIN]
+_UNUSED_SERVICES = ("LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "CLEANUP_RECONCILER")
 _HTTP = httpx.Client()  # making one loads the certificates, which is too dear for every poll
 
 

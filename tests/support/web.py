@@ -28,6 +28,7 @@ class Web:
         self.faults = []  # one per GET, in turn: a status, "close", "stall" or "short length"
         self.status = None  # answered to every request
         self.hold_after_bytes = None  # then sends nothing more until this is None again
+        self.held = lambda path, at: False  # the bytes from there on, for as long as it is true
         self.authorization = None
         self.headers = {}  # more of them, by path
         self.answer = lambda request: None  # or a status, headers and a body, in a file's place
@@ -38,8 +39,11 @@ class Web:
         self.url = f"http://{HOST}:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
 
+    def release(self):
+        self.hold_after_bytes, self.held = None, lambda path, at: False
+
     def close(self):
-        self.hold_after_bytes = None
+        self.release()
         self._server.shutdown()
         self._server.server_close()
 
@@ -73,7 +77,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         elif web.status or isinstance(fault, int):
             self.send_error(web.status or fault)
         elif path in web.files:
-            self._file(web, web.files[path], fault, web.headers.get(path, {}))
+            self._file(web, path, fault)
         else:
             self._folder(web, path)
 
@@ -96,7 +100,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
 
-    def _file(self, web, content, fault, more):
+    def _file(self, web, path, fault):
+        content, more = web.files[path], web.headers.get(path, {})
         start, end = 0, len(content)
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if asked and web.ranges:
@@ -121,7 +126,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if fault in ("close", "stall"):
             end = start + (end - start) * 6 // 10
         for at in range(start, end, 1 << 16):
-            while web.hold_after_bytes is not None and web.sent_bytes >= web.hold_after_bytes:
+            while web.held(path, at) or (
+                web.hold_after_bytes is not None and web.sent_bytes >= web.hold_after_bytes
+            ):
                 time.sleep(0.02)
             chunk = content[at : min(at + (1 << 16), end)]
             with web.lock:

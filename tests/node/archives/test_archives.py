@@ -210,7 +210,7 @@ def read_all(packed):
     found, expansion = {}, limits.Expansion(len(packed))
     stream, ignore = io.BufferedReader(io.BytesIO(packed)), lambda _: None
     for member in formats.members(stream, packed[:512], 0, expansion, ignore, ignore):
-        found |= {name: bytes(data) for name, data, _ in member.files}
+        found |= {name: bytes(data) for name, data, *_ in member.files}
         if member.chunks and member.size < 1 << 20:
             found[member.name] = b"".join(member.chunks)
     return found

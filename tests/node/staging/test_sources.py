@@ -176,7 +176,7 @@ def test_a_huge_member_reaches_peers_while_it_is_unpacked(project, web):
 
 
 def test_a_kill_within_a_huge_member_keeps_its_ranges(project, web):
-    with serve_huge(project, web).agents() as agents, ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, serve_huge(project, web).agents() as agents:
         staging = pool.submit(agents.ask, "a", Stage("data"))
         wait_for(lambda: holds_two_ranges(project, "a"))
         project.kill_agent("a")

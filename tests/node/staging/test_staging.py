@@ -241,7 +241,7 @@ def stage_until_held(web, pool, agents):
 def test_a_file_that_changes_during_the_copy_is_noticed(project, web):
     web.files = {f"set/{path}": data for path, data in random_files(200, 5000).items()}
     web.hold_after_bytes = 50_000
-    with project.dataset(f"{web.url}/set/").agents() as agents, ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, project.dataset(f"{web.url}/set/").agents() as agents:
         staging = stage_until_held(web, pool, agents)
         web.files[max(web.files)] = b"changed"
         web.hold_after_bytes = None
@@ -261,16 +261,18 @@ def test_after_a_kill_the_finished_parts_are_kept(project, web, source):
     else:
         web.files[source] = archive_bytes(files, source[1:])
     total = sum(map(len, files.values()))
-    web.hold_after_bytes = total * 9 // 10
-    with project.dataset(f"{web.url}/{source}").agents() as agents, ThreadPoolExecutor() as pool:
-        staging = stage_until_held(web, pool, agents)
+    last = max(web.files)
+    web.held = lambda path, at: path == last and 0.9 <= at / len(web.files[last]) < 0.95
+    with ThreadPoolExecutor() as pool, project.dataset(f"{web.url}/{source}").agents() as agents:
+        staging = pool.submit(agents.ask, "a", Stage("data"))
+        wait_for(lambda: web.sent_bytes >= total * 0.89)
         (entry,) = project.cache_entries()
         wait_for(lambda: (entry / "ledger").read_bytes().count(b"\n") >= 1)
         project.kill_agent("a")
         with pytest.raises(NodeLost):
             staging.result()
     assert not (entry / "data").exists()
-    web.hold_after_bytes = None
+    web.release()
     inodes = {p.name: (p.stat().st_ino, p.stat().st_mtime_ns) for p in entry.glob("partial/*/*")}
     staged = project.stage()
     assert read_tree(staged.path) == files
@@ -285,7 +287,7 @@ def test_two_runs_share_one_read(project, web):
     web.files["x.tar"] = tar_bytes(random_files(20, 100_000))
     web.hold_after_bytes = 500_000
     project.dataset(f"{web.url}/x.tar")
-    with project.agents() as first, project.agents() as second, ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, project.agents() as first, project.agents() as second:
         filling = stage_until_held(web, pool, first)
         waiting = threading.Event()
         following = pool.submit(second.ask, "a", Stage("data"), lambda _: waiting.set())
