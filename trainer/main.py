@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -35,6 +36,8 @@ def _train(recipe: Recipe, env: RankEnv) -> None:
     from nodestage.trainer.collective import GlooCollective
     from nodestage.trainer.group import RankGroup
     from nodestage.trainer.loop import Trainer
+
+    gc.freeze()  # or each full garbage collection, and the exit, would search all of torch
 
     def exit_if_asked_to_stop() -> None:
         if group.sum(env.save_flag.exists())[0]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -26,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return BAD_JOB
     args = parser.parse_args(argv)
+    # Importing Prefect makes a million objects that live to the end. Searching them for garbage,
+    # on the way and again at exit, would add a third to the time.
+    gc.set_threshold(50_000)
     from nodestage.cli import commands  # after parsing, so that --help is instant
     from nodestage.spec.blocks import reading_blocks
 
@@ -50,4 +54,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "error" in result:
         print(f"error: {result['error']}", file=sys.stderr)
     exit_now_if_the_server_is_lost(code)
+    gc.freeze()
     return code

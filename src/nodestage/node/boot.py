@@ -3,10 +3,19 @@
 It keeps to syntax that old Pythons can parse, so that they get a message and not a SyntaxError.
 """
 
+import gc
+import importlib
 import json
 import os
 import platform
 import sys
+
+# By name, so that the agent's imports provably stay clear of torch.
+_NEED_TORCH = {
+    "trainer": "nodestage.trainer.main",
+    "data": "nodestage.trainer.survey",
+    "all-reduce": "nodestage.node.checks.all_reduce_rank",
+}
 
 
 def main() -> None:
@@ -15,15 +24,9 @@ def main() -> None:
             sys.executable + " is Python " + platform.python_version() + ", and nodestage needs "
             "3.10 or later. Point `cluster.python` at one."
         )
-    if sys.argv[1] == "trainer":
-        # By name, so that the agent's imports provably stay clear of torch.
-        __import__("nodestage.trainer.main", fromlist=["main"]).main(sys.argv[2])
-        return
-    if sys.argv[1] == "data":
-        __import__("nodestage.trainer.survey", fromlist=["main"]).main(*sys.argv[2:])
-        return
-    if sys.argv[1] == "all-reduce":
-        __import__("nodestage.node.checks.all_reduce_rank", fromlist=["main"]).main(*sys.argv[2:])
+    gc.set_threshold(50_000)  # most objects here last: modules, and the lists of a dataset's files
+    if sys.argv[1] in _NEED_TORCH:
+        importlib.import_module(_NEED_TORCH[sys.argv[1]]).main(*sys.argv[2:])
         return
     if sys.argv[1] == "ssh":
         from nodestage.node.ranks.remote_shell import main as run_ssh
