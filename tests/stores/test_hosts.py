@@ -76,7 +76,8 @@ def test_a_rate_limit_is_waited_out_with_few_long_reads(project, web, headers):
     web.answer = limited
     assert stage_inline(project.dataset(f"{web.url}/x.tar")).files == 200
     assert not [at for at in times if times[2] + 0.5 < at < times[2] + 2]
-    assert len(times) <= 13, "in steps of 8 MiB it would take 27"
+    # Up to 16 were under way at the refusal. In steps of 8 MiB, 10 or more would follow them.
+    assert 1 <= len([at for at in times if at > times[2] + 2]) <= 3
     assert any("limits its requests. Waiting" in notice for notice in project.notices)
 
 

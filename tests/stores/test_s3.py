@@ -19,8 +19,14 @@ pytestmark = pytest.mark.services
 
 
 @pytest.fixture(params=["MinIO", "SeaweedFS"])
-def s3(request, s3, seaweed):
-    return s3 if request.param == "MinIO" else seaweed
+def server(request):
+    """Not on `s3` itself, where it would restart MinIO for each change of the parameter."""
+    return request.param
+
+
+@pytest.fixture
+def s3(server, s3, seaweed):
+    return s3 if server == "MinIO" else seaweed
 
 
 def test_a_folder_with_markers_is_one_tree_and_one_copy(project, s3):

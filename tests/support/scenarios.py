@@ -87,7 +87,7 @@ class Scenarios:
             """
             note(f"ready-{node}")
             number = 0
-            while not note("go"):
+            while number < 20 or not note("go"):
                 print(f"line {number}.")
                 number += 1
                 time.sleep(0.1)

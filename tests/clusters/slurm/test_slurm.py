@@ -213,7 +213,7 @@ def test_plan_prints_a_script_that_sbatch_accepts(job, lab):
 
 
 def test_after_a_node_dies_the_job_restarts_on_another(job, lab):
-    job.tidy = False
+    job.tidy = False  # the dead node's folders wait for the next run there
     running = job.set(cluster={"nodes": 2, **QUICK}).script(STEADY, restarts=1).begin()
     lab.control("crash", "n2")
     try:
@@ -222,7 +222,7 @@ def test_after_a_node_dies_the_job_restarts_on_another(job, lab):
         assert [node["name"] for node in running.result()["nodes"]] == ["n1", "n3"]
     finally:
         lab.control("boot", "n2")
-    wait_for(lambda: not lab.leftovers(), 120, lab.leftovers)  # once n2 is back, the old job ends
+    wait_for(lambda: not lab.user("squeue", "-h"), 120, "the old job to end, now that n2 is back")
 
 
 @pytest.mark.slow
