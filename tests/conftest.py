@@ -25,7 +25,7 @@ os.environ.update(
     PREFECT_HOME=_home.name,
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
-    PREFECT_LOGGING_TO_API_BATCH_INTERVAL="0.2",
+    PREFECT_LOGGING_TO_API_BATCH_INTERVAL="0.5",
     DO_NOT_TRACK="1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_CONFIG_FILE=os.devnull,
@@ -88,7 +88,8 @@ def web():
 def api(request, tmp_path_factory, state):
     """A real Prefect server, set as the one for this process and for its children.
 
-    Each parallel worker has its own, so that the latest run is the test's own.
+    Each parallel worker has its own, so that the latest run is the test's own. Only `slow` tests
+    have events stored and automations run.
     """
     from prefect.logging.handlers import APILogWorker
     from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -98,8 +99,10 @@ def api(request, tmp_path_factory, state):
 
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if hasattr(request.config, "workerinput") else own
+    automations = any(test.get_closest_marker("slow") for test in request.session.items)
+    home = tmp_path_factory.mktemp("prefect")
     with (
-        prefect_server(tmp_path_factory.mktemp("prefect"), shared / "prefect-seed") as url,
+        prefect_server(home, shared / "prefect-seed", automations) as url,
         temporary_settings({PREFECT_API_URL: url}),
     ):
         os.environ["PREFECT_API_URL"] = url

@@ -9,6 +9,7 @@ from support import read_tree, write_tree
 from support.project import NODESTAGE
 
 
+@pytest.mark.slow  # CI runs the demo from a wheel, and a script with no server behind a proxy
 def test_the_demo_learns_with_no_server_set_and_behind_a_proxy(project, web):
     theirs = ("PREFECT_API_URL", "NO_PROXY", "no_proxy")
     env = {name: value for name, value in os.environ.items() if name not in theirs}

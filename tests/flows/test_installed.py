@@ -3,6 +3,7 @@
 OLDEST_PYTHON names a Python 3.10, unless python3.10 is on PATH.
 """
 
+import json
 import os
 import re
 import subprocess
@@ -36,7 +37,11 @@ def test_from_a_wheel_the_demo_runs_as_a_deployment(project):
     with served([nodestage], project) as (api, _):
         assert api.wait(api.start("train"), 900)["type"] == "COMPLETED"
         assert not any(s["active"] for d in api.post("/deployments/filter") for s in d["schedules"])
-    assert "Top-1" in (project.folder / "state/demo/output/report.html").read_text()
+    output = project.folder / "state/demo/output"
+    training = json.loads((output / "records/0001.result.json").read_text())["training"]
+    assert training["val_samples"] == 500 and training["val_top1"] >= 0.7
+    report = (output / "report.html").read_text()
+    assert "Top-1" in report and report.count("<figcaption>") > 8
 
 
 @pytest.mark.slow

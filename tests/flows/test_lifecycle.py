@@ -75,8 +75,10 @@ def test_ctrl_c_that_lands_within_prefect_is_still_a_cancel(project, monkeypatch
     assert project.leftovers() == []
 
 
-def test_ctrl_c_spares_the_temporary_server_which_ends_with_the_command(project):
-    env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
+def test_ctrl_c_spares_the_temporary_server_which_ends_with_the_command(project, web):
+    theirs = ("PREFECT_API_URL", "NO_PROXY", "no_proxy")
+    env = {name: value for name, value in os.environ.items() if name not in theirs}
+    env["http_proxy"] = web.url  # which forwards nothing
     process = project.script(WAITS_FOR_GO, stop_grace=1).start("run", "job.yaml", env=env)
     project.wait_for_note("ready-a")
     children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()

@@ -6,6 +6,7 @@ The examples train in under a second, so a test could not otherwise pick its mom
 number is the optimizer's own count, which goes on from where it was only if it was restored.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -50,6 +51,7 @@ def after_step(optimizer, *_):
 
 
 gc.disable()  # imports are most of a rank's time here, and collecting slows them
+atexit.register(gc.freeze)
 from torch.optim.optimizer import register_optimizer_step_post_hook  # noqa: E402
 
 if "DS_ACCELERATOR" in os.environ:

@@ -15,12 +15,14 @@ _PORTS = range(21_000, 30_000)
 
 
 def wait_for(condition, timeout_s=60, what="the condition"):
-    deadline = time.monotonic() + timeout_s
+    """A condition that is dear to check, such as a call to a server, is checked less often."""
+    deadline = (began := time.monotonic()) + timeout_s
     while not (found := condition()):
         assert time.monotonic() < deadline, (
             f"waited {timeout_s} s: {what() if callable(what) else what}"
         )
-        time.sleep(0.05)
+        time.sleep(min(0.05 + 15 * (time.monotonic() - began), 0.5))
+        began = time.monotonic()
     return found
 
 

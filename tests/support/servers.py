@@ -19,6 +19,14 @@ from support import HOST, free_ports, wait_for
 _PREFECT_MAIN = "import gc; gc.set_threshold(100_000); from prefect.cli import app; app()"
 PREFECT = [sys.executable, "-Pc", _PREFECT_MAIN]
 _UNUSED_SERVICES = ("LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "CLEANUP_RECONCILER")
+_UNUSED_SERVICES += ("REPOSSESSOR", "DB_VACUUM")
+# Storing and matching each event alone is two thirds of what a flow costs a server.
+WITHOUT_AUTOMATIONS = {
+    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "50",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+}
 _HTTP = httpx.Client()  # making one loads the certificates, which is too dear for every poll
 
 
@@ -43,7 +51,7 @@ def answers(url):
 
 
 @contextlib.contextmanager
-def prefect_server(home, seed):
+def prefect_server(home, seed, automations=False):
     """Start a server. Those that share the folder `seed` set up a database only once."""
     (port,) = free_ports(1)
     url = f"http://{HOST}:{port}/api"
@@ -54,6 +62,7 @@ def prefect_server(home, seed):
         "PREFECT_SERVER_UI_ENABLED": "false",
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
         **{f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _UNUSED_SERVICES},
+        **({} if automations else WITHOUT_AUTOMATIONS),
     }
     command = [*PREFECT, "server", "start", "--host", HOST, "--port", str(port)]
     with open(f"{seed}.lock", "w") as lock:

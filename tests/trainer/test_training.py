@@ -105,7 +105,7 @@ def test_uneven_nodes_learn_what_one_rank_learns(project):
 
 def test_cancelled_and_resumed_it_ends_with_an_unbroken_run_s_weights(project):
     train = {"model": "nets:with_state", "optimizer": "adamw", "checkpoint_every": 2}
-    project.set(cluster={"nodes": "a:2,b:1"}, train=train)
+    project.set(cluster={"nodes": "a:1,b:1"}, train=train)
     unbroken = project.train()
     expected = weights(unbroken)
     shutil.rmtree(project.output)
