@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import itertools
 import random
+import re
 import time
 from pathlib import Path
 
@@ -67,17 +68,17 @@ def test_connections_are_kept(project, web):
 @pytest.mark.parametrize("headers", [{"Retry-After": 2}, {"RateLimit": '"api";r=0;t=2'}], ids=str)
 def test_a_rate_limit_is_waited_out_with_few_long_reads(project, web, headers):
     files = {f"f{n}": BIG[: 1 << 20] for n in range(200)}
-    web.files["x.tar"], web.etags, times = tar_bytes(files), False, []
+    web.files["x.tar"], web.etags, times, spans = tar_bytes(files), False, [], []
 
     def limited(request):
         times.append(time.monotonic())
+        spans.extend(re.findall(r"(\d+)-(\d+)", request.headers.get("Range", "")))
         return len(times) == 3 and (429, headers)
 
     web.answer = limited
     assert stage_inline(project.dataset(f"{web.url}/x.tar")).files == 200
     assert not [at for at in times if times[2] + 0.5 < at < times[2] + 2]
-    # Up to 16 were under way at the refusal. In steps of 8 MiB, 10 or more would follow them.
-    assert 1 <= len([at for at in times if at > times[2] + 2]) <= 3
+    assert sum(int(last) - int(first) > 64 << 20 for first, last in spans) == 1, "the rest at once"
     assert any("limits its requests. Waiting" in notice for notice in project.notices)
 
 

@@ -64,6 +64,12 @@ def test_a_redirect_names_the_region(project, gateway):
     assert staged(project, "s3://bucket/data", gateway.options) == FILES
 
 
+def test_a_refused_question_for_the_region_is_asked_again(project, gateway):
+    refusals = [refusal(503, "SlowDown")] * 2
+    gateway.answer = lambda r: "authorization" not in r.headers and refusals and refusals.pop()
+    assert staged(project, "s3://bucket/data", gateway.options) == FILES and not refusals
+
+
 def test_a_refused_request_is_repeated_alone(project, gateway, tmp_path):
     gateway.refuse_every = 4
     store = open_store(Location("s3://bucket/refusing", gateway.options | {"region": "eu-north-1"}))
@@ -100,7 +106,7 @@ def test_an_upload_may_take_longer_than_a_silence(gateway):
 
 
 def test_a_far_store_gets_many_connections_within_the_job_s_limit(project, minio, gateway):
-    gateway.delay_s = 0.1
+    gateway.delay_s = 0.4
     minio.upload("far", {"x.tar": tar_bytes({"big": BIG})})
     assert staged(project, "s3://bucket/far/x.tar", gateway.options) == {"big": BIG}
     assert gateway.most_at_once > 12

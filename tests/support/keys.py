@@ -25,7 +25,7 @@ class LapsingKeys:
         self.secrets, self.lapsed = [], []
         self.askers = set()  # the processes whose SDK has asked
         self._s3, self._folder, self._life_s = s3, folder, life_s
-        self._timers, self._web = [], Web()
+        self._timers, self._web, self._closed = [], Web(), threading.Event()
         self._web.answer = self._issue
         name, config = f"lapsing-{secrets.token_hex(4)}", folder / "aws-config"
         ask = f"sh -c 'curl -sf --noproxy \"*\" {self._web.url}/$PPID'"
@@ -48,8 +48,9 @@ class LapsingKeys:
         return 200, {}, json.dumps({"Version": 1, **fields}).encode()
 
     def _lapse(self, key):
-        self._account("rm", "s3", key)
-        self.lapsed.append(key)
+        if not self._closed.is_set():  # one may have been under way as the test ended
+            self._account("rm", "s3", key)
+            self.lapsed.append(key)
 
     def _account(self, *arguments):
         mc(self._s3, self._folder, "admin", "user", "svcacct", *arguments)
@@ -58,6 +59,7 @@ class LapsingKeys:
         return self
 
     def __exit__(self, *_):
+        self._closed.set()
         self._web.close()
         for timer in self._timers:
             timer.cancel()

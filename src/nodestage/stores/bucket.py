@@ -18,6 +18,7 @@ from nodestage.protocol.codec import Json
 from nodestage.stores.concurrency import concurrency_of
 from nodestage.stores.driver_errors import DriverError, DriverFault
 from nodestage.stores.driver_settings import DriverSettings
+from nodestage.stores.retries import retrying
 from nodestage.system.redaction import public_url
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class Bucket:
         with self._lock:
             if not self._has_asked_region:
                 with contextlib.suppress(Exception):  # the first error says more
-                    region, self._has_asked_region = self.requests().region(), True
+                    region, self._has_asked_region = retrying(self.requests().region), True
                     if region and region != self._config().get("region"):
                         self._learn(region=region)
 

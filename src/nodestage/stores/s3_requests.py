@@ -29,6 +29,8 @@ class S3Requests:
     def region(self) -> str | None:
         """Ask where the bucket is. S3 tells anyone, even as it refuses."""
         with request("HEAD", self._url, {}, self._silence_s, self._settings.verify) as answer:
+            if answer.status == 429 or answer.status >= 500:
+                answer.require_success(f"Cannot find the region of {self._url}")
             return answer.headers.get("x-amz-bucket-region")
 
     def objects(self, prefix: str) -> Iterator[FileInfo]:
