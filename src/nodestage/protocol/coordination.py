@@ -94,6 +94,9 @@ class NodeState(Request[Order], name="node_state"):
     interruption: str = ""  # why the scheduler wants the node back
     time_left: TimeLeft | None = None  # set with that
     awaits_sigterm: bool = False  # its ranks catch it, and show no sign of watching the save flag
+    # Its ranks have yet to have `stop_grace` with the save flag, or what they wrote in that time
+    # has yet to be heard. A busy node may be late with either.
+    in_grace: bool = False
     failures: list[Failure] = field(default_factory=list)
     killed: bool = False  # its ranks were ended by force, or never started
     cut_short: bool = False  # its ranks exited 0 or 143, but only after a signal

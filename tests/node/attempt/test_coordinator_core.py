@@ -180,6 +180,14 @@ def test_a_save_under_way_holds_up_a_cancel_but_not_for_ever():
     assert gang.notices == ["waiting for c to be complete"]
 
 
+def test_a_node_that_raises_the_save_flag_late_gets_its_whole_grace():
+    gang = Gang().start().set("b", in_grace=True).set("a", stop_request=StopKind.CANCEL)
+    for _ in range(25):
+        gang.tick()
+    assert gang.orders["a"].stop is StopStage.SAVE and gang.notices == []
+    assert gang.set("b", in_grace=False).orders["a"].stop is StopStage.TERM
+
+
 def test_a_cancel_after_a_crash_does_not_hide_it():
     gang = Gang().start().set("b", failures=[CRASH]).set("a", stop_request=StopKind.CANCEL)
     assert gang.close(killed=True).ending is Ending.FAILED

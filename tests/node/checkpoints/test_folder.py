@@ -191,7 +191,8 @@ def test_very_many_old_files_cost_neither_the_last_save_nor_a_printing_job_its_l
         agents.stop(StopKind.CANCEL)
 
     result = project.attempt(cancel)
-    assert (result.status, read_tree(result.checkpoint)) == ("cancelled", {"weights": b"9"})
+    assert result.status == "cancelled" and result.checkpoint, (result, project.notices)
+    assert read_tree(result.checkpoint) == {"weights": b"9"}
     left = [*project.scratch.glob("**/.logs-0001.files/**/*.png")]
     uploaded = [*project.output.glob("files/**/*.png")]
     assert len({path.name for path in left + uploaded}) == 20_000

@@ -232,7 +232,9 @@ class CoordinatorCore:
                 self._stopping.limit(left)
             awaits_sigterm = all(s.awaits_sigterm or s.phase.ranks_ended for s in states)
             saving = self.uploads.tracker.being_saved(self._stop_began_at)
-            if self._stopping.advance(bool(saving), awaits_sigterm) and not self._said_saving:
+            in_grace = self._stopping.stage is StopStage.SAVE and any(s.in_grace for s in states)
+            held = self._stopping.advance(bool(saving) or in_grace, awaits_sigterm)
+            if held and saving and not self._said_saving:
                 self._said_saving = True
                 actions.notices.append(Notice(f"waiting for {', '.join(saving)} to be complete"))
             self._stage = self._stopping.stage

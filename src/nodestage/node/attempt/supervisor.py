@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 import threading
 import time
@@ -82,6 +83,8 @@ class NodeSupervisor:
         self._runs_for_head = context.index > 0 and context.training.launcher.starts_from_head
         self._failures: list[Failure] = []
         self._killed = self._cut_short = self._sent_sigterm = self._awaits_sigterm = False
+        self._grace: Deadline | None = None  # from when the save flag is raised here
+        self._scan_after_grace = math.inf  # its number
         self._damaged_url: str | None = None
         self._stacks: list[StackRecord] | None = None
         self._last_writes: Deadline | None = None  # a child may still save after the ranks exit
@@ -136,8 +139,12 @@ class NodeSupervisor:
         with contextlib.closing(client):
             while not self._done.wait(_TICK_S):
                 state = self._state
+                # The wait for a child that outlives the ranks has its own limit, and is no hang.
+                waiting = self._last_writes is not None and not state.phase.ranks_ended
+                progress = self.progress_marker if waiting else self._monitor.progress_marker
                 state = replace(
                     state,
+                    progress_marker=str(progress),  # from here, as a scan may take long
                     folder=self._folder.with_snapshots(state.folder),
                     stop_request=self._stop.kind,
                     interruption=self._stop.interruption,
@@ -161,8 +168,7 @@ class NodeSupervisor:
 
     def _current_state(self) -> NodeState:
         monitor, ended = self._monitor, self.phase.ranks_ended
-        # The wait for a child that outlives the ranks has its own limit, and is no hang.
-        waiting = self._last_writes is not None and not ended
+        unheard = self._order.folder.heard_scan < self._scan_after_grace
         return NodeState(
             node=self._context.node.name,
             phase=self.phase,
@@ -172,7 +178,7 @@ class NodeSupervisor:
             killed=self._killed,
             cut_short=self._cut_short,
             awaits_sigterm=self._awaits_sigterm,
-            progress_marker=str(self.progress_marker) if waiting else monitor.progress_marker,
+            in_grace=self.phase is NodePhase.RUNNING and unheard and not self._awaits_sigterm,
             frozen=monitor.frozen and not ended,
             stacks=self._stacks,
             folder=self._folder.state(),
@@ -244,6 +250,10 @@ class NodeSupervisor:
             self._workspace.save_flag.touch()
             may_watch_flag = self._workspace.code_names_save_flag
             self._awaits_sigterm = not may_watch_flag and self._ranks.catch_sigterm()
+            self._grace = self._grace or Deadline(self._context.training.stop_grace_s)
+            if self._grace.expired and self._scan_after_grace == math.inf:
+                monitor.scan()
+                self._scan_after_grace = self._folder.last_scan
         elif order.stop is StopStage.TERM and not self._sent_sigterm:
             self._sent_sigterm = True
             monitor.scan()

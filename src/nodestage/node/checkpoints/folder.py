@@ -41,7 +41,6 @@ class CheckpointFolder:
 
     def __init__(self, context: Context, workspace: Workspace, attempt: int) -> None:
         self.path = workspace.checkpoints
-        self.changes = 0  # how many there have been, as a sign of progress
         self.largest_save_bytes = 0
         self._sizes: dict[str, dict[str, int]] = {}  # of the last few saves' files
         self._needs_room: Deadline | None = None
@@ -71,6 +70,14 @@ class CheckpointFolder:
     @property
     def is_being_written(self) -> bool:
         return bool(self._open - self._cut_off)
+
+    @property
+    def changes(self) -> int:
+        return self._scanner.change_count
+
+    @property
+    def last_scan(self) -> int:
+        return self._count
 
     def restore(self, restore: Restore, stop: threading.Event) -> str | None:
         """Fill the folder from `output`. Return the URL of a damaged file of the checkpoint."""
@@ -123,7 +130,6 @@ class CheckpointFolder:
             self._report(found, self._look, last=True)
 
     def _report(self, found: list[FileChange], look: int, *, last: bool) -> None:
-        self.changes += len(found)
         self._measure(found)
         changes = [each for change in found if (each := self._for_coordinator(change))]
         if changes or last or look != self._look:

@@ -62,6 +62,12 @@ class FolderScanner:
         self._open: Collection[str] = ()
         self._looked: set[str] = set()
         self._changes: list[FileChange] = []
+        self._earlier_changes = 0
+
+    @property
+    def change_count(self) -> int:
+        """How many changes have been found. Other threads see it rise during a long scan."""
+        return self._earlier_changes + len(self._changes)
 
     def stamp(self, path: str) -> Stamp | None:
         return file.stamp if (file := self._files.get(path)) else None
@@ -76,7 +82,8 @@ class FolderScanner:
 
     def scan(self, open_paths: Collection[str], *, everything: bool = False) -> list[FileChange]:
         """Return the changes: writes from the oldest on, and then deletions."""
-        self._open, self._looked, self._changes = open_paths, set(), []
+        self._open, self._looked = open_paths, set()
+        self._earlier_changes, self._changes = self.change_count, []
         if everything:
             paths = {*self._folders, *self._files}
         else:
