@@ -206,7 +206,13 @@ def test_cpu_through_three_nodes(project, figures):
         with socket.create_server(("127.0.0.1", 0)) as server:
             return socket.create_connection(server.getsockname()), server.accept()[0]
 
+    def touch_memory():
+        """A VM's host takes free memory back within seconds, and then its first use is dear."""
+        call("dd", "if=/dev/zero", f"of={folder}/touched", "bs=1M", "count=3500")
+        (folder / "touched").unlink()
+
     def bare():
+        touch_memory()
         ends = [*connected(), *connected()]
         fds = [str(end.fileno()) for end in ends]
         wiring = [(folder / "source/big", fds[0]), (fds[1], fds[2]), (fds[3], "")]
@@ -229,6 +235,7 @@ def test_cpu_through_three_nodes(project, figures):
     def ours():
         with project.agents() as agents:
             connect_nodes(agents)
+            touch_memory()
             before, copies = cpu_s(), agents.ask_all(lambda _: Stage("data"))
             assert {copy.bytes for copy in copies} == {1 << 30}
             figures.note("seconds", max(copy.seconds for copy in copies))
@@ -242,7 +249,6 @@ def test_cpu_through_three_nodes(project, figures):
         def clear():
             remove_tree(folder / "copies"), (folder / "copies").mkdir()
 
-        figures.race({"warm-up": bare}, clear, repeats=1)  # memory's first touch costs most
         figures.race({"nodestage": ours, "bare chain": bare}, clear)
         clear()
 

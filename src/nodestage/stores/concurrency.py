@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from nodestage.system.deadline import Clock, Deadline
 
 _FEWEST, _FEWEST_THROTTLED = 8, 2
+_FEWEST_SMALL = 32  # each small request is mostly waiting, even on a store next door
 _PER_SECOND_OF_LATENCY = 1000  # a store that is 100 ms away starts at 100
 _GAIN, _SHRINK = 2.0, 0.75
 _SHORTEST_ROUND_S = 0.05
@@ -32,6 +33,10 @@ class _Round:
     requests: int = 0
     size_bytes: int = 0
     busy_s: float = 0.0  # summed over the connections
+
+    @property
+    def is_of_small_requests(self) -> bool:
+        return self.size_bytes < self.requests * _SMALL_REQUEST_BYTES
 
 
 class Concurrency:
@@ -101,7 +106,8 @@ class Concurrency:
             round_.size_bytes += size_bytes
             round_.busy_s += busy_s
             if round_.events >= before and round_.since.elapsed_s >= _SHORTEST_ROUND_S:
-                self._wanted = max(self._needed(round_) * _GAIN, before * _SHRINK)
+                fewest = _FEWEST_SMALL if round_.is_of_small_requests else 0
+                self._wanted = max(self._needed(round_) * _GAIN, before * _SHRINK, fewest)
                 self._round = _Round(Deadline(clock=self._clock))
                 self._freed.notify(max(self.limit - before, 0))
 
@@ -110,7 +116,7 @@ class Concurrency:
         bytes_per_s = round_.size_bytes / round_.busy_s
         self._best_bytes_per_s = max(self._best_bytes_per_s, bytes_per_s)
         efficiency = bytes_per_s / (self._best_bytes_per_s or 1)
-        if round_.size_bytes < round_.requests * _SMALL_REQUEST_BYTES:
+        if round_.is_of_small_requests:
             requests_per_s = round_.requests / round_.busy_s
             self._best_requests_per_s = max(self._best_requests_per_s, requests_per_s)
             efficiency = max(efficiency, requests_per_s / self._best_requests_per_s)

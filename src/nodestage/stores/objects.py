@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
+import os
 import posixpath
 import re
 import time
+import weakref
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
@@ -18,6 +20,7 @@ import obstore.exceptions
 
 from nodestage.errors import NodestageError, NotFound, Refused, TransientError, explain
 from nodestage.protocol.job import Location
+from nodestage.stores import credentials
 from nodestage.stores.base import (
     CHUNK_BYTES,
     EVERYTHING,
@@ -44,6 +47,8 @@ _FEWEST_PARTS_AT_ONCE, _MOST_HELD_BYTES = 16, 512 << 20
 # An upload may be silent for as long as so many bytes take, on top of the usual limit.
 _BYTES_PER_SILENCE = 15_000_000
 _ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")
+
+_in_use: weakref.WeakValueDictionary[object, Bucket] = weakref.WeakValueDictionary()
 
 
 class ObjectStore(WritableStore):
@@ -289,11 +294,12 @@ class ObjectStore(WritableStore):
         return True
 
     def names(self, folder: str) -> list[str]:
-        prefix = self._full(folder)
+        prefix, began = self._full(folder), time.monotonic()
         with self._errors("list", folder):
             found = self._bucket.call(
                 lambda driver: driver.list_with_delimiter(prefix or None), self._bucket.silence_s
             )
+        self.concurrency.answered_after(time.monotonic() - began)
         paths = {*found["common_prefixes"], *(meta["path"] for meta in found["objects"])}
         return sorted(path.rpartition("/")[2] for path in paths - {prefix})
 
@@ -375,4 +381,9 @@ def open_objects(scheme: str, location: Location, silence_s: float) -> ObjectSto
         settings = azure_settings(location.options, host)
     else:
         settings = s3_settings(location.options)
-    return ObjectStore(location.url, Bucket(name, settings, silence_s)) if settings else None
+    if not settings:
+        return None
+    # Stores that are opened alike share their connections, and what the server has taught them.
+    login = repr(location.options), *os.environ.items(), *credentials.lent
+    key = name, settings.driver, repr(settings.config), silence_s, login
+    return ObjectStore(location.url, _in_use.setdefault(key, Bucket(name, settings, silence_s)))

@@ -45,6 +45,8 @@ class Workers:
 
     def grow(self) -> None:
         """Start a thread if one is wanted. Each that finds a job starts the next."""
+        if self._threads >= self._wanted():  # as after most jobs, and it spares them the lock
+            return
         with self._changed:
             if not (self._has_work() and self._threads < self._wanted()):
                 return

@@ -26,6 +26,7 @@ from nodestage.system.files import unlock_folders, walk
 
 BLOCK_BYTES = _FOLDER_BYTES = 4096
 _LARGE_WRITE_BYTES = 1 << 20
+_WRITE_LOCKS = 256
 
 Content = Iterable[bytes] | Iterable[memoryview]
 
@@ -69,6 +70,8 @@ class TreeWriter:
         self._folders = {""}
         self._writable: set[str] = set()
         self._unsharing = threading.Lock()
+        # The kernel takes writes to one file in turn, and a thread that waits there burns CPU.
+        self._turns = [threading.Lock() for _ in range(_WRITE_LOCKS)]
 
     def start(self, sizes: dict[str, int]) -> None:
         """Remove all that an earlier try left unfinished, and count what stays."""
@@ -214,7 +217,7 @@ class TreeWriter:
     def _fill(self, fd: int, path: str, offset: int, chunks: Content) -> list[Range]:
         ranges: list[Range] = []
         length = crc32 = reserved = total = 0
-        inodes = int(offset == 0)
+        inodes, turn = int(offset == 0), self._turns[hash(path) % _WRITE_LOCKS]
         try:
             for chunk in chunks:
                 total += len(chunk)
@@ -222,7 +225,8 @@ class TreeWriter:
                 reserved, inodes = self.reservation.on_disk(total), 0
                 rest = memoryview(chunk)
                 while rest:
-                    count = os.pwrite(fd, rest[: RANGE_BYTES - length], offset + length)
+                    with turn:
+                        count = os.pwrite(fd, rest[: RANGE_BYTES - length], offset + length)
                     crc32 = checksums.crc32(rest[:count], crc32)
                     length, rest = length + count, rest[count:]
                     if length == RANGE_BYTES:
