@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from chaos.orchestrators import Server
@@ -107,6 +108,15 @@ def test_with_the_server_dead_in_any_phase_the_job_finishes_and_says_so(tmp_path
 @pytest.fixture(scope="module")
 def deployed(api):
     deploy("")
+    for each in api.post("/deployments/filter"):  # so that no scheduled run shares the worker
+        for schedule in each["schedules"]:
+            api.send("DELETE", f"/deployments/{each['id']}/schedules/{schedule['id']}")
+
+
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
+    return False
 
 
 @pytest.mark.usefixtures("deployed")
@@ -115,8 +125,14 @@ def test_a_retry_on_a_new_worker_adopts_the_job_of_a_killed_one(project, api, nu
     run = api.start("train", job=str(project.file))
     with worker(project.folder) as first:
         wait_for((project.notes / "ready-a").exists, 240)
-        os.killpg(first.pid, number)
-        first.wait(120)
+        # As when its host goes down. The worker starts each flow in a process group of its own.
+        tasks = Path(f"/proc/{first.pid}/task").glob("*/children")
+        flows = [int(pid) for task in tasks for pid in task.read_text().split()]
+        for leader in (*flows, first.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(leader, number)
+        assert flows
+        wait_for(lambda: not any(map(is_running, flows)), 120, "the flow to end")
     api.retry(run)
     with worker(project.folder):
         wait_for(lambda: "already running" in api.log(run), 240)

@@ -135,6 +135,7 @@ def test_secrets_reach_the_ranks_and_nothing_that_is_kept(project, api, monkeypa
     assert read_tree(project.output / "logs")["0002/rank-0.log"] == b"keys: None ***\n"
 
 
+@pytest.mark.slow
 def test_the_example_of_a_plain_ddp_script(project):
     places = ["cluster.scratch=scratch", "cluster.allow_filesystems=any", "output=out"]
     job = ROOT / "examples/own-script/job.yaml"

@@ -94,7 +94,8 @@ def test_an_upload_that_fails_is_aborted(gateway):
     gateway.answer = lambda r: "partNumber=9" in r.target and refusal(403, "AccessDenied")
     with pytest.raises(NodestageError, match="403"):
         open_store(Location("s3://bucket/aborted", gateway.options)).put("big", BIG)
-    assert gateway.requests[-1].method == "DELETE" and "uploadId" in gateway.requests[-1].target
+    methods = [request.method for request in requests_with(gateway, "uploadId")]
+    assert methods.count("DELETE") == 1 and "POST" not in methods
 
 
 def test_an_upload_may_take_longer_than_a_silence(gateway):

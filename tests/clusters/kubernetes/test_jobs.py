@@ -54,6 +54,7 @@ def worker(lab, job):
     lab.kubectl("delete", *ours, check=False)
 
 
+@pytest.mark.slow
 def test_prestage_then_train_through_a_worker_in_the_cluster(job, lab, api, worker):
     has = (
         "import importlib.util as u; print(*filter(u.find_spec, 'torch nodestage obstore'.split()))"
