@@ -10,6 +10,8 @@ ROWS = {
     "8 nodes, capped S3, one tar": ("capped_origin[tar-8]", "s5cmd"),
     "3 nodes, capped S3, objects": ("capped_origin[objects-3]", "s5cmd"),
     "3 nodes, capped S3, one tar": ("capped_origin[tar-3]", "s5cmd"),
+    "1 node, far S3, one tar": ("far_store[tar]", "s5cmd 64"),
+    "1 node, far S3, small objects": ("far_store[small]", "s5cmd 256"),
     "1 node, 5 ms per open": ("five_ms_per_open", "cp -r"),
     "1 node, S3 objects": ("small_objects_from_s3", "s5cmd"),
     "1 node, small files": ("small_files", "cp -r"),
