@@ -17,7 +17,6 @@ import functools
 import json
 import re
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -32,7 +31,7 @@ from nodestage.protocol.timing import Timing
 from nodestage.stores import FileInfo, WritableStore, open_store
 from nodestage.stores.local import SCRAP
 from nodestage.stores.retries import retrying
-from nodestage.system.parallel import within
+from nodestage.system.parallel import in_parallel, within
 
 T = TypeVar("T")
 
@@ -229,8 +228,8 @@ class Output:
         return [name.removesuffix(".json") for name in names if name.endswith(".json")]
 
     def _read_commits(self, ids: list[str]) -> list[Commit]:
-        with ThreadPoolExecutor(min(self.store.concurrency.most, 32)) as pool:
-            return list(filter(None, pool.map(self.read_commit, ids)))
+        at_once = min(self.store.concurrency.most, 32)
+        return list(filter(None, in_parallel(self.read_commit, ids, at_once)))
 
     def read_commit(self, commit_id: str, prefix: str = "") -> Commit | None:
         """Return a commit record, or None if it is absent or damaged."""

@@ -14,7 +14,7 @@ from nodestage.spec.models import Job, Train
 from nodestage.spec.problems import Problem, nearest
 from nodestage.spec.recipe import RecipeKeys
 from nodestage.spec.recipe_rules import broken_recipe_rules
-from nodestage.stores import patterns, scheme_of
+from nodestage.stores import S3_SCHEMES, patterns, scheme_of
 from nodestage.stores.hub_names import HubName
 
 
@@ -65,7 +65,7 @@ def _place_of(url: str) -> object:
 
 def _store(url: str, at: KeyPath, options: Json, options_at: KeyPath) -> Iterator[Problem]:
     scheme = scheme_of(url)
-    if scheme in ("s3", "s3a"):
+    if scheme in S3_SCHEMES:
         from nodestage.stores.s3_options import ENCRYPTION_OPTIONS, S3_OPTIONS
 
         for key in options.keys() - set(S3_OPTIONS):

@@ -110,9 +110,8 @@ class HubStore(Store):
             with self._errors("list"), self._site.client.open("GET", url) as answer:
                 self._require_success(answer)
                 following = _NEXT_PAGE.search(answer.headers.get("Link", ""))
-                return json.loads(answer.body.read(decode_content=True)), following[
-                    1
-                ] if following else ""
+                page = json.loads(answer.body.read(decode_content=True))
+                return page, following[1] if following else ""
 
         while url:
             page, url = retrying(get)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from nodestage.errors import NodestageError, NotTheData
 from nodestage.node.archives import formats, sniffing
 from nodestage.node.archives.streams import chunks_of
-from nodestage.node.staging.joined import is_part
+from nodestage.node.staging.joined import is_first_part
 from nodestage.node.transfer.manifest import Manifest, UnitKind
 from nodestage.node.transfer.origin import OriginReader
 from nodestage.node.transfer.tree import inside_path
@@ -119,7 +119,7 @@ class ContentCheck:
             if (checksum := self.checksum_for(file)) and os.lstat(path).st_nlink == 1:
                 with path.open("rb", 0) as content:
                     for _ in checksum.passing(chunks_of(content), 0):
-                        self._origin.meter.show_life()
+                        self._origin.meter.note_progress()
                         stop_if_asked()
                 checksum.verify()
 
@@ -141,7 +141,7 @@ class ContentCheck:
         if self._dataset.unpack == "never":
             return
         names = [file.path or self._basename for file in files]
-        packed = [name for name in names if is_part(name) or _UNREADABLE_ARCHIVE.search(name)]
+        packed = [name for name in names if is_first_part(name) or _UNREADABLE_ARCHIVE.search(name)]
         is_one_file = not files[0].path
         for file, name in zip(files, names, strict=True):
             if not (is_one_file or (store.is_web and (details.members or details.is_pattern))):

@@ -162,10 +162,10 @@ class Filler:
             swarm.leave(wait=not stuck)
 
     def _note_pause(self) -> None:
-        """A server's rate limit is a wait that has a bound of its own, and no stall."""
+        """Warn once of a server's rate limit, and keep its wait from counting as a stall."""
         meter, store = self._origin.meter, self._origin.store
         if left_s := store.concurrency.pause.remaining_s:
-            meter.show_life()
+            meter.note_progress()
             if not self._said_throttled:
                 self._said_throttled = True
                 meter.warn(

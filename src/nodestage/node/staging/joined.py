@@ -29,7 +29,7 @@ def _split(path: str) -> tuple[str, str]:
     return whole, number
 
 
-def is_part(path: str) -> bool:
+def is_first_part(path: str) -> bool:
     """Whether it is named like the first part of an archive."""
     whole, number = _split(path)
     return bool(_FIRST.fullmatch(number) and re.search(rf"{_ARCHIVE}\Z", whole))

@@ -36,8 +36,8 @@ class Meter:
             self.peer_bytes += size_bytes
             self._advance(size_bytes)
 
-    def show_life(self) -> None:
-        """Keep peers from taking a pause, or work that brings in no bytes, for a stall."""
+    def note_progress(self) -> None:
+        """Raise the progress marker without counting bytes, so that a pause is no stall."""
         self.add_from_origin(0)
 
     def _advance(self, size_bytes: int) -> None:

@@ -52,7 +52,7 @@ class OriginReader:
             while (left_s := pause.remaining_s) and not self.halt.wait(
                 min(left_s, self._heartbeat_s)
             ):
-                self.meter.show_life()
+                self.meter.note_progress()
         if self.halt.is_set():
             raise Stopped("Stopped on request.")
 

@@ -86,7 +86,7 @@ class PartServer:
             os.close(root)
 
     def _content(self, ranges: list[Range]) -> Iterator[bytes | FileSpan]:
-        """A file that has shrunk fails its checksum, and does not stall the peer."""
+        """Yield the ranges' bytes. A shrunken file is padded, so the peer's checksum fails."""
         gathered = bytearray()
         with self._root() as root:
             for path, offset, length, _ in ranges:
