@@ -23,7 +23,6 @@ def mc(s3, folder, *arguments):
 class LapsingKeys:
     def __init__(self, s3, folder, life_s):
         self.secrets, self.lapsed = [], []
-        self.askers = set()  # the processes whose SDK has asked
         self._s3, self._folder, self._life_s = s3, folder, life_s
         self._timers, self._web, self._closed = [], Web(), threading.Event()
         self._web.answer = self._issue
@@ -37,7 +36,8 @@ class LapsingKeys:
         }
 
     def _issue(self, request):
-        self.askers.add(int(request.path[1:]))
+        if int(request.path[1:]) != os.getpid():  # only the flow's machine has the login
+            return 403, {}, b""
         key, secret = secrets.token_hex(8), secrets.token_hex(16)
         self._account("add", "s3", self._s3.KEY, "--access-key", key, "--secret-key", secret)
         self.secrets.append(secret)

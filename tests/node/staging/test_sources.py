@@ -1,5 +1,6 @@
 """Lists, globs and ranges; unpacking by content; and what a source holds beside its data."""
 
+import contextlib
 import os
 import random
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from nodestage.errors import JobError, NodeLost, NodestageError
+from nodestage.errors import JobError, NodeLost, NodestageError, TransientError
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.ledger import RANGE_BYTES
 from nodestage.node.cache.scratch import LEASE, Scratch
@@ -215,13 +216,20 @@ def test_datasets_are_staged_side_by_side_and_a_failure_stops_the_rest(project, 
     assert web.sent_bytes < 30 << 20
 
 
-def test_archives_that_share_a_small_cache_fit_or_wait(project, web):
+def test_archives_that_share_a_small_cache_fit_wait_or_start_again(project, web):
+    def stage(name):
+        """Half-filled copies can be in each other's way. The flow then retries the task."""
+        for _ in range(3):
+            with contextlib.suppress(TransientError):
+                return project.stage(name)
+        return project.stage(name)
+
     web.delay_s = 0.01
     for seed in range(4):
         web.files[f"{seed}.tgz"] = archive_bytes(random_files(8, 500_000, seed=seed), ".tgz")
         project.set(cluster={"cache_limit": "10MB"}).dataset(f"{web.url}/{seed}.tgz", f"d{seed}")
     with ThreadPoolExecutor(4) as pool:
-        assert [copy.files for copy in pool.map(project.stage, ["d0", "d1", "d2", "d3"])] == [8] * 4
+        assert [copy.files for copy in pool.map(stage, ["d0", "d1", "d2", "d3"])] == [8] * 4
 
 
 def test_a_lease_waits_for_one_who_is_only_looking(tmp_path):
