@@ -262,7 +262,8 @@ class ObjectStore(WritableStore):
 
     def _upload(self, key: str, content: Any, size_bytes: int) -> None:
         """Upload, a large file in parts. The driver aborts an upload that it cannot finish."""
-        part_bytes, at_once = _part_bytes(size_bytes), self.connections_for(size_bytes)
+        at_once = self.connections_for(size_bytes)
+        part_bytes = _evened_out(_part_bytes(size_bytes), size_bytes, at_once)
         # As many more as may share the link with it. Few limits are used, as each has a driver.
         sharing_bytes = min(min(size_bytes, part_bytes) * self.concurrency.most, _MOST_HELD_BYTES)
         limit_s = self._bucket.silence_s * 8 ** math.ceil(
@@ -354,6 +355,12 @@ def _quoted(etag: str) -> str:
 
 def _suffix(path: str) -> str:
     return posixpath.splitext(path)[1]
+
+
+def _evened_out(part_bytes: int, size_bytes: int, at_once: int) -> int:
+    """Make the parts up to an eighth larger, if that spares a last round of only a few."""
+    rounds = max(1, math.ceil(size_bytes / (part_bytes * at_once) - 1 / 8))
+    return max(part_bytes, math.ceil(size_bytes / (rounds * at_once)))
 
 
 def _part_bytes(size: int) -> int:

@@ -45,7 +45,7 @@ def test_a_body_follows_its_reply_on_a_connection_that_stays_usable(services, di
     services.add(Download, lambda request: rpc.WithBody(5, [b"ab", b"\ncd"]))
     client = dial()
     for _ in range(2):
-        assert b"".join(client.body(client.ask(Download()))) == b"ab\ncd"
+        assert b"".join(map(bytes, client.body(client.ask(Download())))) == b"ab\ncd"
 
 
 def test_a_caller_without_the_token_is_not_heard(services, dial):

@@ -26,7 +26,6 @@ Q = TypeVar("Q", bound=Request[Any])
 
 _NONCE_BYTES = 32
 _LONGEST_LINE = 64 << 20
-_CHUNK_BYTES = 1 << 20
 _BUFFER_BYTES = 512 << 10  # it stays in a core's cache from the socket to the file
 
 
@@ -148,20 +147,11 @@ class Client:
             return None
         return answer
 
-    def body(self, size_bytes: int) -> Iterator[bytes]:
-        """Yield the next bytes after a reply. Raises ConnectionError if they do not come."""
-        while size_bytes:
-            try:
-                data: bytes = self._stream.read1(min(size_bytes, _CHUNK_BYTES))
-            except (OSError, ValueError) as error:
-                raise ConnectionError from error
-            if not data:
-                raise ConnectionError
-            size_bytes -= len(data)
-            yield data
+    def body(self, size_bytes: int) -> Iterator[memoryview]:
+        """Yield the next bytes after a reply, in one buffer that each step overwrites.
 
-    def body_in_place(self, size_bytes: int) -> Iterator[memoryview]:
-        """The same, in one buffer that each step overwrites."""
+        Raises ConnectionError if they do not come.
+        """
         self._buffer = self._buffer or memoryview(bytearray(_BUFFER_BYTES))
         while size_bytes:
             try:

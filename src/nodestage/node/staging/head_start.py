@@ -75,7 +75,7 @@ class HeadStart:
         )
 
     def _copy(self, file: FileInfo, number: int) -> None:
-        content = b"".join(self._origin.read(file, 0, file.size))
+        content = self._origin.read_whole(file)
         write_file(f"{self._folder}/{number}", content)
         self._read[file] = number, crc32(content)
 
@@ -102,8 +102,8 @@ class HeadStart:
             if any(found) and number not in tracker.kept:
                 pairs = zip(unit.files, found, strict=True)
                 moves = [(inside_path(f[0]), f[1] or 0, held[0]) for f, held in pairs if held]
-                for path, _, name in moves:
-                    tree.move_in(f"{self._folder}/{name}", path)
+                for path, size, name in moves:
+                    tree.move_in(f"{self._folder}/{name}", path, size)
                 tracker.kept[number] = array("q", (held[1] if held else LACKING for held in found))
                 size_bytes += sum(size for _, size, _ in moves)
         return size_bytes

@@ -161,15 +161,16 @@ class UnitReader:
             self._record(Part(number, self._tree.write(self._path_of(file), chunks)))
 
     def _copy_span(self, file: FileInfo, start: int, end: int) -> int:
-        path, chunks = self._path_of(file), self._origin.read(file, start, end)
-        with contextlib.closing(chunks):
-            if end - start != file.size:
-                checksum = self._tree.write_at(path, start, chunks)[0][3]
-            elif end > CHUNK_BYTES:
-                checksum = self._tree.write(path, chunks)[0][3]
-            else:
-                self._tree.write_small([(path, content := b"".join(chunks))])
-                checksum = crc32(content)
+        path = self._path_of(file)
+        if end - start == file.size and end <= CHUNK_BYTES:
+            self._tree.write_small([(path, content := self._origin.read_whole(file))])
+            checksum = crc32(content)
+        else:
+            with contextlib.closing(self._origin.read(file, start, end)) as chunks:
+                if end - start == file.size:
+                    checksum = self._tree.write(path, chunks)[0][3]
+                else:
+                    checksum = self._tree.write_at(path, start, chunks)[0][3]
         if self._store.is_executable(file.path):
             self._tree.make_executable(path)
         return checksum

@@ -152,7 +152,7 @@ class Manifest:
         return cls.from_chunks(lines(), folder)
 
     @classmethod
-    def from_chunks(cls, chunks: Iterable[bytes], folder: Path) -> Manifest:
+    def from_chunks(cls, chunks: Iterable[bytes | memoryview], folder: Path) -> Manifest:
         """Keep it in a file with no name, which even a kill cannot leave behind."""
         file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         file.writelines(chunks)

@@ -63,6 +63,11 @@ class OriginReader:
                 self._pace(len(chunk))
                 yield chunk
 
+    def read_whole(self, file: FileInfo) -> bytes | memoryview:
+        """Return a small file. It mostly comes in one chunk, which is then not copied."""
+        chunks = list(self.read(file, 0, file.size))
+        return memoryview(chunks[0]) if len(chunks) == 1 else b"".join(chunks)
+
     def stream(self, file: FileInfo, start: int, *, may_jump: bool) -> Chunks:
         """Yield the rest of a file of known size, in order."""
         if self.relayed:

@@ -69,7 +69,7 @@ class Receiver:
         """Yield the next bytes. A slow peer is given up: another, or the source, will do better."""
         deadline.limit_s += length / (1 << 20) * self._timing.peer_per_mib_s
         try:
-            for data in client.body_in_place(length):
+            for data in client.body(length):
                 if deadline.expired:
                     raise BadPeer("it is too slow")
                 self._meter.add_from_peer(len(data))

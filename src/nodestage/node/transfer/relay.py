@@ -119,7 +119,7 @@ class Relay:
             if not isinstance(reply, ChunkHead):
                 return None
             try:
-                data = b"".join(client.body(size_bytes))
+                data = b"".join(map(bytes, client.body(size_bytes)))
             except ConnectionError:
                 return None
         return data if reply.crc32 == zlib.crc32(data) else None

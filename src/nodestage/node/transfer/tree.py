@@ -154,13 +154,13 @@ class TreeWriter:
             self.reservation.used += Space(self.reservation.on_disk(os.lstat(source).st_size), 1)
         return os.path.samefile(source, f"{self.root}/{path}")
 
-    def move_in(self, source: str, path: str) -> None:
+    def move_in(self, source: str, path: str, size_bytes: int) -> None:
         """Take a file from elsewhere on this disk."""
         check_length(path)
         self.make_folder(path.rpartition("/")[0])
         if path in self._folders:
             raise _both(path)
-        self.reservation.used += Space(self.reservation.on_disk(os.lstat(source).st_size), 1)
+        self.reservation.used += Space(self.reservation.on_disk(size_bytes), 1)
         os.rename(source, f"{self.root}/{path}")
 
     def make_executable(self, path: str) -> None:
