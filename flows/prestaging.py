@@ -5,25 +5,27 @@ from typing import Any
 from prefect import flow
 
 from nodestage.control.plan import plan_upkeep
+from nodestage.flows.form import Jobs
 from nodestage.spec import Job
 from nodestage.tasks.allocate import allocate, choose_nodes
 from nodestage.tasks.announce import announce_ready
 from nodestage.tasks.connect import connect
 from nodestage.tasks.gang import Gang, results_of
 from nodestage.tasks.hooks import FLOW_HOOKS
-from nodestage.tasks.jobs import for_each_job, run_name
+from nodestage.tasks.jobs import for_each_job
 from nodestage.tasks.leave import cleaned_up
+from nodestage.tasks.names import run_name
 from nodestage.tasks.probe import probe_node
 from nodestage.tasks.recording import recording
 from nodestage.tasks.stage import check_copies_agree, stage_node, warn_if_wiped
 
 
 @flow(name="nodestage-prestage", flow_run_name=run_name, **FLOW_HOOKS)
-def prestage(job: str | list[str], then_train: bool = False) -> dict[str, Any]:
+def prestage(job: Jobs, then_train: bool = False) -> dict[str, Any]:
     """Fill every node's cache with the job's datasets, without training.
 
     Args:
-        job: The URL of a job file, or its absolute path on the worker; or a list of them.
+        job: A job file's URL or absolute path on the worker, or a job's block; or a list of them.
         then_train: Have the train deployment run each job as soon as its data is ready.
     """
     return for_each_job(job, _prestage, lambda at, each: announce_ready(at, each, then_train))

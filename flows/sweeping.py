@@ -6,6 +6,7 @@ from prefect import flow
 
 from nodestage.control.plan import plan_cache_upkeep
 from nodestage.errors import NodestageError
+from nodestage.flows.form import Jobs
 from nodestage.protocol.cache import Swept
 from nodestage.protocol.codec import encode
 from nodestage.report.record import RunRecord
@@ -15,18 +16,19 @@ from nodestage.tasks.clean import release_dead_allocations, sweep_node
 from nodestage.tasks.deliver import deliver_what_was_left
 from nodestage.tasks.gang import Gang, results_of
 from nodestage.tasks.hooks import FLOW_HOOKS
-from nodestage.tasks.jobs import for_each_job, run_name
+from nodestage.tasks.jobs import for_each_job
 from nodestage.tasks.leave import cleaned_up
 from nodestage.tasks.log import say
+from nodestage.tasks.names import run_name
 from nodestage.tasks.probe import probe_node
 
 
 @flow(name="nodestage-sweep", flow_run_name=run_name, **FLOW_HOOKS)
-def sweep(job: str | list[str]) -> dict[str, Any]:
+def sweep(job: Jobs) -> dict[str, Any]:
     """Remove what dead runs left on the job's nodes, deliver their checkpoints, and trim caches.
 
     Args:
-        job: The URL of a job file, or its absolute path on the worker; or a list of them.
+        job: A job file's URL or absolute path on the worker, or a job's block; or a list of them.
     """
     return for_each_job(job, _sweep)
 

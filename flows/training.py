@@ -1,17 +1,27 @@
 """The train flow. Steps in brackets are one task for each node.
 
-allocate → [probe] → connect → inspect output → [stage] → claim output → [train] → [checkpoint]
-→ [clean] → report
+allocate → [probe] → connect → inspect output → install packages → [stage] → claim output
+→ [train] → [checkpoint] → [clean] → report
 """
 
-from typing import Any
+from typing import Any, cast
 
 from prefect import flow
 from prefect.runtime import flow_run
+from prefect.states import Completed
 
 from nodestage.control.plan import Plan, plan_staging_apart, plan_training
+from nodestage.control.setup import setup_of
 from nodestage.errors import JobError
-from nodestage.flows.form import MaybeCheckpoint, MaybeFloat, MaybeInt, MaybeText, overrides
+from nodestage.flows.form import (
+    MaybeCheckpoint,
+    MaybeFloat,
+    MaybeInt,
+    MaybeParams,
+    MaybeText,
+    OneJob,
+    overrides,
+)
 from nodestage.protocol.attempt import Rendezvous
 from nodestage.protocol.job import Continuation
 from nodestage.tasks.allocate import allocate, choose_nodes
@@ -20,11 +30,13 @@ from nodestage.tasks.connect import connect
 from nodestage.tasks.deliver import deliver_what_was_left
 from nodestage.tasks.gang import Gang, GangNode
 from nodestage.tasks.hooks import FLOW_HOOKS
-from nodestage.tasks.jobs import read_job, run_name
+from nodestage.tasks.jobs import read_job
 from nodestage.tasks.leave import cleaned_up
+from nodestage.tasks.names import run_name
+from nodestage.tasks.packages import install_packages
 from nodestage.tasks.policy import io_retries
 from nodestage.tasks.probe import probe_node
-from nodestage.tasks.recording import recording
+from nodestage.tasks.recording import recording, showing_refusal
 from nodestage.tasks.restarts import Attempts
 from nodestage.tasks.stage import check_copies_agree, stage_node
 from nodestage.tasks.train import claim_output, inspect_output, train_node
@@ -32,7 +44,7 @@ from nodestage.tasks.train import claim_output, inspect_output, train_node
 
 @flow(name="nodestage-train", flow_run_name=run_name, **FLOW_HOOKS)
 def train(
-    job: str,
+    job: OneJob,
     fresh: bool = False,
     epochs: MaybeInt = None,
     batch_size: MaybeInt = None,
@@ -41,13 +53,14 @@ def train(
     output: MaybeText = None,
     resume_from: MaybeCheckpoint = None,
     accept_changes: bool = False,
+    params: MaybeParams = None,
 ) -> dict[str, Any]:
     """Stage the job's datasets onto every node, train, checkpoint and clean up.
 
     Run again, it resumes from the job's output.
 
     Args:
-        job: The URL of a job file, or its absolute path on the worker.
+        job: A job file's URL or absolute path on the worker, or prefect.blocks.nodestage-job.NAME.
         fresh: Start over, and keep the earlier results aside.
         epochs: Passes over the data. More than before continue a finished job.
         batch_size: Samples in one step, over all ranks.
@@ -56,19 +69,27 @@ def train(
         output: The durable folder for the results. Another folder makes it another job.
         resume_from: The name or id of the checkpoint to go on from. Newer ones stay stored.
         accept_changes: Go on from the checkpoints although the command or a dataset has changed.
+        params: Values for the job's train.params, by name.
     """
-    if fresh and resume_from:
-        raise JobError("`fresh` starts over, and `resume_from` goes on. Leave one out.")
-    changes = overrides(epochs=epochs, batch_size=batch_size, lr=lr, nodes=nodes, output=output)
+    with showing_refusal(job):
+        if fresh and resume_from:
+            raise JobError("`fresh` starts over, and `resume_from` goes on. Leave one out.")
+        changes = overrides(
+            params, epochs=epochs, batch_size=batch_size, lr=lr, nodes=nodes, output=output
+        )
     spec = read_job(job, changes, training=True)
     # A retry keeps its flow run's id, and so resumes where a new run would start over again.
     token, continuation = str(flow_run.id), None
     if resume_from or accept_changes:
         continuation = Continuation(token, resume_from or None, accept_changes)
-    plan = plan_training(spec, token if fresh else None, continuation)
     with recording(spec) as run, io_retries(spec.io_retries):
+        plan = plan_training(spec, token if fresh else None, continuation)
+        run.setup = setup_of(plan)
         attempts = Attempts(plan, run)
-        return attempts.until_done(lambda: _attempt(choose_nodes(plan), attempts))
+        result = attempts.until_done(lambda: _attempt(choose_nodes(plan), attempts))
+    if run.earlier:  # the caller gets the state's data
+        return cast(dict[str, Any], Completed(message=run.earlier.message, data=result))
+    return result
 
 
 def _attempt(plan: Plan, attempts: Attempts) -> dict[str, Any]:
@@ -94,7 +115,11 @@ def _stage(gang: Gang, attempts: Attempts) -> list[GangNode]:
     deliver_what_was_left(probed, insist=True)
     connected = connect(probed)
     output = inspect_output(gang, wait_for=[connected])
-    staged = gang.all_or_none(stage_node.map(probed, output.finished, wait_for=[output]))
+    packages = None
+    if gang.plan.job.train and gang.plan.job.train.requirements and not output.finished:
+        packages = install_packages(gang, wait_for=[output])
+    staging = stage_node.map(probed, output.finished, packages, wait_for=[output, packages])
+    staged = gang.all_or_none(staging)
     if output.finished:
         return []
     check_copies_agree(gang)

@@ -40,4 +40,7 @@ def allocate(gang: Gang) -> list[GangNode]:
     gang.record.grant(allocation.adopted)
     if allocation.adopted:
         say("this job is already running; following it")
+    if allocation.has_other_code:
+        text = "the code has changed since it started. To use the new code, cancel it and run again"
+        say(text, warning=True)
     return list(gang.nodes)

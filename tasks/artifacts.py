@@ -15,21 +15,44 @@ from collections.abc import Callable
 from typing import Any
 from uuid import UUID
 
-from prefect import get_client, get_run_logger
+from prefect import get_client
+from prefect.artifacts import create_markdown_artifact
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
-from prefect.runtime import flow_run
 
-from nodestage.report import charts, figures, summary
+from nodestage.report import charts, curves, figures, summary
 from nodestage.report.record import RunRecord
 
 _EVERY_S = 2.0
 
 
+Sent = dict[str, tuple[UUID, str, Any]]  # by topic: the artifact's id, description and data
+
+
+def _key(name: str, topic: str) -> str:
+    """Make the key by which the UI lists an artifact with other runs' ones."""
+    return re.sub(r"[^a-z0-9]+", "-", f"{name[:80]}-{topic}".lower()).strip("-")
+
+
+def publish_refusal(name: str, error: str) -> None:
+    text = summary.failure(error.encode(errors="backslashreplace").decode())
+    with contextlib.suppress(Exception):
+        create_markdown_artifact(text, _key(name, "failure"), "Why the job was refused")
+
+
 class Publisher:
-    def __init__(self, record: RunRecord, run_name: str | None) -> None:
+    def __init__(
+        self,
+        record: RunRecord,
+        flow_run_id: UUID,
+        warn: Callable[[str], None],
+        run_name: str | None = None,
+        sent: Sent | None = None,
+    ) -> None:
+        self.sent = sent or {}
         self._record = record
-        self._run_name = run_name
-        self._sent: dict[str, tuple[UUID, str, Any]] = {}
+        self._flow_run_id = flow_run_id
+        self._warn = warn
+        self._run_name = run_name and record.scrub(run_name)
         self._error: str | None = None
         self._ended = threading.Event()
         self._thread = threading.Thread(
@@ -45,32 +68,34 @@ class Publisher:
     def _work(self) -> None:
         with contextlib.suppress(Exception), get_client(sync_client=True) as self._client:
             if name := self._run_name:
-                self._attempt(lambda: self._client.update_flow_run(flow_run.id, name=name))
+                self._attempt(lambda: self._client.update_flow_run(self._flow_run_id, name=name))
             while not self._ended.wait(_EVERY_S):
                 with contextlib.suppress(Exception):  # the next round makes up for it
                     self._progress()
                     self._staging()
-            for publish in (self._failure, self._results, self._curves, self._staging):
-                self._attempt(publish)
-            if any(topic.endswith(" progress") for topic in self._sent):
+                    self._curves()
+            for each in (self._failure, self._results, self._curves, self._staging, self._timeline):
+                self._attempt(each)
+            if any(topic.endswith(" progress") for topic in self.sent):
                 self._attempt(self._progress)
 
     def _attempt(self, publish: Callable[[], Any]) -> None:
         try:
             publish()
         except Exception as error:
-            get_run_logger().warning("an artifact is missing: %s", self._record.scrub(repr(error)))
+            self._warn(f"an artifact is missing: {self._record.scrub(repr(error))}")
 
     def _put(self, kind: str, topic: str, description: str, data: Any) -> None:
-        """Create or update an artifact. Its key lets the UI list it with other runs' ones."""
-        if topic not in self._sent:
-            name = self._record.scrub(self._record.job.name).lower()
-            key = re.sub(r"[^a-z0-9]+", "-", f"{name[:80]}-{topic.lower()}").strip("-")
+        """Create or update an artifact."""
+        if topic not in self.sent:
+            key = _key(self._record.scrub(self._record.job.name), topic)
             fields = {"type": kind, "key": key, "description": description, "data": data}
-            id_ = self._client.create_artifact(ArtifactCreate(flow_run_id=flow_run.id, **fields)).id
-        elif (id_ := self._sent[topic][0], description, data) != self._sent[topic]:
+            id_ = self._client.create_artifact(
+                ArtifactCreate(flow_run_id=self._flow_run_id, **fields)
+            ).id
+        elif (id_ := self.sent[topic][0], description, data) != self.sent[topic]:
             self._client.update_artifact(id_, ArtifactUpdate(data=data, description=description))
-        self._sent[topic] = id_, description, data
+        self.sent[topic] = id_, description, data
 
     def _of_attempt(self, description: str) -> str:
         """Add the attempt's number, since a run that is retried has each artifact again."""
@@ -83,18 +108,28 @@ class Publisher:
 
     def _failure(self) -> None:
         if self._error:
-            text = summary.failure(self._record, self._error)
+            scrub, earlier = self._record.scrub, self._record.allocations[:-1]
+            text = summary.failure(scrub(self._error), [scrub(a.error) for a in earlier if a.error])
             self._put("markdown", "failure", self._of_attempt("Why the run failed"), text)
 
     def _results(self) -> None:
         if self._record.attempt:
             text = summary.results(self._record)
-            self._put("markdown", "results", self._of_attempt("Results and checkpoints"), text)
+            what = "Nothing ran: the earlier results" if self._record.earlier else "The results"
+            self._put("markdown", "results", self._of_attempt(what), text)
 
     def _curves(self) -> None:
-        if svg := charts.curves(self._record):
-            url = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-            self._put("image", "curves", self._of_attempt("Metrics by epoch"), url)
+        if svg := curves.chart(self._record):
+            self._put_image("curves", "Curves", svg)
+
+    def _timeline(self) -> None:
+        if any(allocation.trained for allocation in self._record.allocations):
+            self._put_image("timeline", "Each node's phases", charts.timeline(self._record))
+
+    def _put_image(self, topic: str, description: str, svg: str) -> None:
+        encoded = base64.b64encode(svg.encode(errors="backslashreplace")).decode()
+        url = f"data:image/svg+xml;base64,{encoded}"
+        self._put("image", topic, self._of_attempt(description), url)
 
     def _staging(self) -> None:
         if rows := figures.staging_rows(self._record):

@@ -32,7 +32,9 @@ from nodestage.report.observer import observer
 from nodestage.report.record import AllocationRecord, RunRecord
 from nodestage.report.result import RunResult
 from nodestage.system.deadline import Interval
-from nodestage.tasks.log import say, show
+from nodestage.tasks.announce import announce_checkpoint
+from nodestage.tasks.log import log, say, show
+from nodestage.tasks.rank_output import RankOutputLog, round_s
 
 R = TypeVar("R")
 
@@ -96,6 +98,8 @@ class GangNode:
         self.gang = gang
         self.name = name
         self._progress_line = Interval(_LOG_PROGRESS_EVERY_S, at_once=False)
+        nodes = gang.allocation.nodes
+        self._rank_output = RankOutputLog(log, round_s(nodes.index(name), len(nodes)))
 
     def __str__(self) -> str:
         return self.name
@@ -108,17 +112,22 @@ class GangNode:
         except (TransientError, NodeLost) as error:
             show(str(error), warning=True)
             raise
+        finally:
+            self._rank_output.flush()
 
     def _on_event(self, event: Event) -> None:
         self.gang.record.add_event(self.name, event)
         match event:
             case RankOutput():
-                say("\n".join(f"[{self} rank {event.rank}] {line}" for line in event.lines))
+                lines = [f"[{self} rank {event.rank}] {line}" for line in event.lines]
+                self._rank_output.add(lines)
+                show("\n".join(lines))
             case Notice():
                 say(f"{self}: {event.text}", event.warning)
             case CheckpointCommitted():
                 self.gang.result.checkpoint = event.url
                 say(f"checkpoint committed: {event.url}")
+                announce_checkpoint(self.gang.run, event)
             case StagingProgress() | TrainingProgress():
                 with contextlib.suppress(Exception):  # as in `say`
                     self._show_progress(event)

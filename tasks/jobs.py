@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import posixpath
 from collections.abc import Callable, Generator, Iterable
 from contextvars import ContextVar
-
-from prefect.context import FlowRunContext
-from prefect.runtime import flow_run
 
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import Json
@@ -18,6 +14,7 @@ from nodestage.system.redaction import public_url
 from nodestage.tasks.blocks import read_block
 from nodestage.tasks.log import say
 from nodestage.tasks.policy import io_retries
+from nodestage.tasks.recording import showing_refusal
 
 _checked: ContextVar[Job | None] = ContextVar("checked_job", default=None)
 
@@ -32,53 +29,29 @@ def already_checked(job: Job) -> Generator[None]:
         _checked.reset(token)
 
 
-def read_job(location: str, overrides: Iterable[str] = (), *, training: bool) -> Job:
-    with reading_blocks(read_block):
-        return _checked.get() or load_job(location, overrides, training=training)
-
-
-def run_name() -> str:
-    """Name the flow run, as in `train tiny-resnet`. Until a job is read, its path names it."""
-    if job := _checked.get():
-        return _titled(job.name)
-    files = _listed(flow_run.parameters.get("job"))
-    names = [posixpath.splitext(public_url(file))[0].split("/")[-2:] for file in files]
-    return _titled(", ".join(n[0] if n[-1] == "job" else n[-1] for n in names))
-
-
-def name_from_job(job: Job) -> str | None:
-    """The run's name once its job is read; None if it has several jobs, or the caller named it."""
-    context = FlowRunContext.get()
-    ours = context and context.flow and context.flow.flow_run_name is run_name
-    return _titled(job.name) if ours and isinstance(flow_run.parameters.get("job"), str) else None
-
-
-def _titled(name: str) -> str:
-    return f"{str(flow_run.flow_name).removeprefix('nodestage-')} {name}".strip()
-
-
-def _listed(job: str | list[str] | None) -> list[str]:
-    return [each for each in ([job] if isinstance(job, str) else job or []) if each]
+def read_job(given: str | Json, overrides: Iterable[str] = (), *, training: bool) -> Job:
+    with showing_refusal(given), reading_blocks(read_block):
+        return _checked.get() or load_job(given, overrides, training=training)
 
 
 def for_each_job(
-    job: str | list[str],
+    job: str | Json | list[str],
     work: Callable[[Job], Json],
-    then: Callable[[str, Job], None] = lambda location, job: None,
+    then: Callable[[str | Json, Job], None] = lambda given, job: None,
 ) -> Json:
     """Do the work for each job. A list's results go under `jobs`; a bad job stops no other."""
 
-    def one(location: str) -> Json:
-        checked = read_job(location, training=False)
+    def one(given: str | Json) -> Json:
+        checked = read_job(given, training=False)
         with io_retries(checked.io_retries):
             result = work(checked)
-        then(location, checked)
+        then(given, checked)
         return result
 
-    if isinstance(job, str) and job:
+    if job and not isinstance(job, list):
         return one(job)
     results, failures = [], []
-    for location in _listed(job):
+    for location in filter(None, job):
         try:
             results.append(one(location))
         except NodestageError as error:

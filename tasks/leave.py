@@ -20,6 +20,7 @@ from nodestage.tasks.clean import clean_node
 from nodestage.tasks.gang import Gang, results_of
 from nodestage.tasks.log import say
 from nodestage.tasks.policy import interruptible
+from nodestage.tasks.recording import outlast_a_kill
 from nodestage.tasks.report import write_report
 
 
@@ -53,6 +54,8 @@ def cleaned_up(
             raise error from caught.__cause__
         if decision.action is Action.CANCEL:
             gang.allocation.stop(StopKind.CANCEL)
+            if isinstance(caught, TerminationSignal) and gang.record.attempt:
+                outlast_a_kill(gang.allocation)
         _clean_up(gang, drop, caught)
         raise
     _clean_up(gang, drop, None)

@@ -11,10 +11,15 @@ from nodestage.report.observer import observer
 
 
 def say(text: str, warning: bool = False) -> None:
-    """Log a line. A log or a display that fails is no reason to end a run."""
+    """Log a line, and show it."""
+    log(text, warning)
+    show(text, warning)
+
+
+def log(text: str, warning: bool = False) -> None:
+    """Send a record to Prefect. A log that fails is no reason to end a run."""
     with contextlib.suppress(Exception):
         get_run_logger().log(logging.WARNING if warning else logging.INFO, "%s", text)
-    show(text, warning)
 
 
 def show(text: str, warning: bool = False) -> None:

@@ -9,6 +9,7 @@ from nodestage.control.plan import Plan
 from nodestage.control.restarts import GiveUp, Restart, Restarts, decide_restart
 from nodestage.errors import AttemptFailed, NodestageError
 from nodestage.report.record import RunRecord
+from nodestage.tasks.announce import announce_failure
 from nodestage.tasks.gang import Gang, GangNode
 from nodestage.tasks.log import say
 
@@ -50,4 +51,5 @@ class Attempts:
                 if isinstance(decision, GiveUp):
                     raise decision.error from error.__cause__
                 self._restarts = decision.restarts
+                announce_failure(self._run, str(error), final=False)
                 say(f"{error}\n{decision.reason}", warning=True)

@@ -12,9 +12,12 @@ from nodestage.tasks.policy import io_task
 
 
 @io_task("stage {node.gang.dataset_names} on {node}")
-def stage_node(node: GangNode, cached_only: bool = False) -> GangNode:
+def stage_node(node: GangNode, cached_only: bool = False, packages: str | None = None) -> GangNode:
     """Stage each dataset. A retry skips those that are done, and keeps the parts of the rest."""
     gang = node.gang
+    if packages and (installed := node.ask(steps.Stage(packages))):
+        observer().staged(node.name, packages)
+        say(f"{node}: {describe_copy('train.requirements', installed)}")
     copies = gang.result.datasets[node.name]
     lacking = [name for name in gang.plan.job.datasets if name not in copies]
     together = None

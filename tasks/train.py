@@ -9,8 +9,9 @@ from nodestage.control.lifecycle import TrainingState, waits_for_connection
 from nodestage.errors import AttemptFailed, NodestageError, Unreachable
 from nodestage.protocol import steps
 from nodestage.protocol.attempt import AlreadyFinished, AttemptResult, Rendezvous
+from nodestage.report.earlier import EarlierResult
 from nodestage.tasks.gang import Gang, GangNode
-from nodestage.tasks.log import say
+from nodestage.tasks.log import log, say
 from nodestage.tasks.policy import io_task
 
 
@@ -30,7 +31,9 @@ def inspect_output(gang: Gang) -> OutputState:
 
 
 def _take_earlier_result(gang: Gang, result: AttemptResult) -> None:
-    say("this job is finished; nothing is trained again")
+    assert gang.run.setup
+    earlier = gang.result.earlier = EarlierResult(result, gang.run.setup)
+    log(earlier.message, warning=earlier.differences != [])
     gang.result.add_attempt(result)
     gang.record.attempt = result.attempt
 
@@ -46,7 +49,8 @@ def _refuse_unwritable_output(gang: Gang) -> None:
 def claim_output(nodes: list[GangNode]) -> Rendezvous | AlreadyFinished:
     """Begin an attempt, and return where the nodes meet and what they resume from."""
     first, gang = nodes[0], nodes[0].gang
-    reply = first.ask(steps.ClaimOutput(gang.allocation.place, gang.result.datasets[first.name]))
+    datasets = gang.result.datasets[first.name]
+    reply = first.ask(steps.ClaimOutput(gang.allocation.place, datasets, gang.run.setup))
     if isinstance(reply, AlreadyFinished):
         _take_earlier_result(gang, reply.finished)
     else:

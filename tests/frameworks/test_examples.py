@@ -4,11 +4,13 @@ The two nodes have a folder each. FRAMEWORKS_SEED chooses other moments and vict
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from frameworks.recipes import SAVE_EVERY, STEPS, Recipe, last_save_before
+from support import ROOT
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.usefixtures("api"), pytest.mark.timeout(1500)]
 
@@ -107,7 +109,19 @@ def test_deepspeed_finds_its_own_checkpoint(project):
     assert_same(load(last / model)["module"], load(unbroken / last.name / model)["module"])
 
 
-@pytest.mark.parametrize("without", ["--async-save", None], ids=["save", "async_save"])
+@pytest.mark.slow
+def test_lightning_takes_uneven_nodes_by_the_recipe(project):
+    shutil.copytree(ROOT / "examples/lightning", project.folder / "code")
+    cluster = json.dumps(project.job["cluster"] | {"nodes": "a:2,b:1"})
+    code, result = project.cli("run", "code/uneven.yaml", "--set", f"cluster={cluster}")
+    # Each rank has a third of the 160 samples, in batches of 8.
+    assert code == 0 and load(Path(result["checkpoint"]))["global_step"] == 6 * 7
+    assert result["metrics"]["loss"] > 0
+
+
+@pytest.mark.parametrize(
+    "without", [pytest.param("--async-save", marks=pytest.mark.slow), None], ids=["save", "async"]
+)
 def test_fsdp_gets_back_the_shards_of_both_nodes(project, without):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 

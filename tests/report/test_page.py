@@ -22,7 +22,7 @@ from nodestage.protocol.history import (
     StoredCheckpoint,
 )
 from nodestage.protocol.replies import StagedDataset
-from nodestage.report import charts, figures, page, summary
+from nodestage.report import charts, curves, figures, page, summary
 from nodestage.report.advice import advise
 from nodestage.report.record import AllocationRecord, Phase, PhaseSpan, RunRecord
 from nodestage.report.result import RunResult
@@ -123,7 +123,9 @@ def test_users_text_stays_text_and_secrets_stay_out(project):
     record.history.checkpoints.append(StoredCheckpoint(MARKUP, attempt=1, bytes=1, url=MARKUP))
     record.history.metrics[0] = EpochMetrics(1, loss=float("nan"))
     artifacts = (
-        summary.results(record) + "\n\n" + summary.failure(record, record.allocations[0].error)
+        summary.results(record)
+        + "\n\n"
+        + summary.failure(record.scrub(record.allocations[0].error))
     )
     for text in (page.render(record), MarkdownIt().render(artifacts)):
         parsed = Parsed(text.encode().decode())
@@ -131,7 +133,7 @@ def test_users_text_stays_text_and_secrets_stay_out(project):
         assert not parsed.tags & {"img", "a", "script", "link"}
         assert not parsed.attributes & {"src", "href", "onerror"}
     assert "source: https://127.0.0.1/x.tar" in page.render(record)
-    assert "nan" not in ElementTree.tostring(ElementTree.fromstring(charts.curves(record))).decode()
+    assert "nan" not in ElementTree.tostring(ElementTree.fromstring(curves.chart(record))).decode()
 
 
 def test_the_sheet_shows_each_label_as_text(project):

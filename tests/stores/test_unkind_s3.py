@@ -1,7 +1,6 @@
 """MinIO with a region, policies and keys that lapse, and behind a gateway that refuses things."""
 
 import json
-import os
 import random
 import sys
 import threading

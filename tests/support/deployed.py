@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import time
 import uuid
@@ -79,6 +80,15 @@ class Api:
         while page := self.post("/logs/filter", logs=where, offset=len(lines)):
             lines += [line["message"] for line in page]
         return "\n".join(lines)
+
+
+def cancel_and_kill(api, process):
+    """Do to a command's flow what a worker does when a cancel takes too long. Return its run."""
+    api.cancel(run := api.latest_run())
+    process.terminate()
+    wait_for(lambda: any(task["name"].startswith("clean") for task in api.tasks(run)))
+    os.killpg(process.pid, signal.SIGKILL)
+    return run
 
 
 def prefect(*arguments, **env):

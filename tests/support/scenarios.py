@@ -11,7 +11,9 @@ from nodestage.errors import NodestageError
 from nodestage.spec import load_job
 from support import wait_for
 from support.contract import SECRET, Contract
+from support.deployed import cancel_and_kill
 from support.lab import STEADY
+from support.wheels import from_folder, write_wheel
 
 ALL_REDUCE = """
     from mpi4py import MPI
@@ -40,9 +42,10 @@ class Scenarios:
     `lab` has `nodes`, `kill(node, text)`, `break_connections()` and `leftovers()`.
     """
 
-    def test_ranks_get_their_variables_their_data_and_the_code(self, job, lab):
+    def test_ranks_get_their_variables_their_data_their_packages_and_the_code(self, job, lab):
         job.data({"f": b"content"}).script(
             """
+            import lacking.heavy
             data = Path(sys.argv[1])
             report(world=env["WORLD_SIZE"], local=env["LOCAL_RANK"], data=(data / "f").read_text(),
                    code=Path("big.bin").stat().st_size, text=sys.argv[2], root=os.getuid() == 0,
@@ -52,7 +55,11 @@ class Scenarios:
             text := 'it\'s $HOME; `x` $(y) "é" #1',
         )
         (job.folder / "code/big.bin").write_bytes(random.Random(0).randbytes(30 << 20))
-        result = job.train()
+        heavy = {"lacking/heavy.py": "", "lacking/big": random.Random(1).randbytes(5 << 20)}
+        write_wheel(job.folder / "wheels", "lacking", files=heavy)
+        result = job.set(
+            train={"requirements": from_folder(job.folder / "wheels", "lacking")}
+        ).train()
         a, b, c = lab.nodes
         same = {"world": "4", "data": "content", "code": 30 << 20, "text": text, "root": False}
         same["interface"] = [lab.interface] * 2
@@ -116,6 +123,22 @@ class Scenarios:
         os.killpg(second.pid, signal.SIGINT)
         assert job.finish(second)[1]["status"] == "cancelled"
         assert [(c["id"], c["name"]) for c in job.commits()] == [("0001-000001", "saved")]
+
+    def test_a_cancel_outlasts_its_killed_flow_and_frees_the_nodes(self, job, lab, api):
+        script = """
+            note(f"ready-{node}")
+            while not note("go"):
+                time.sleep(0.3)
+            if rank == 0:
+                (checkpoints / "slow").write_text("saved")
+        """
+        process = job.script(script, stop_grace=200).start("run", "job.yaml")
+        job.wait_until_ready(process.poll)
+        run = cancel_and_kill(api, process)
+        job.go()
+        log = wait_for(lambda: "the nodes are released" in (log := api.log(run)) and log, 180)
+        assert "0001-000001/slow" in log and "report: " in log
+        assert "0001-000001/slow" in "".join(map(str, api.artifacts(run).values()))
 
     def test_a_killed_agent_is_named_and_sweep_removes_what_it_left(self, job, lab):
         from nodestage.flows import sweep

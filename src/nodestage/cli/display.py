@@ -83,7 +83,7 @@ class Display(Observer):
         if self._result:
             return self._result.to_json(status)
         empty: Json = {"nodes": [], "training": None, "checkpoint": None, "report": None}
-        return {"status": status.value, **empty}
+        return {"status": status.value, **empty, "metrics": {}, "earlier": None}
 
     def line(self, text: str, warning: bool = False) -> None:
         text = text.encode(errors="backslashreplace").decode()

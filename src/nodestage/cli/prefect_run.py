@@ -83,22 +83,25 @@ def _call_flow(
 ) -> Json:
     """Return the flow's own outcome, even if Prefect's server has died and cannot record it."""
     import httpx
+    from prefect import State
     from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
     no_retries = contextlib.ExitStack()
-    outcome: Future[Json] = Future()
+    outcome: Future[Any] = Future()
     work, flow = flow.fn, copy.copy(flow)
 
     @functools.wraps(work)
-    def keeping_outcome(*args: Any, **keywords: Any) -> Json:
+    def keeping_outcome(*args: Any, **keywords: Any) -> Any:
         try:
-            outcome.set_result(work(*args, **keywords))
+            returned = work(*args, **keywords)
+            outcome.set_result(returned.data if isinstance(returned, State) else returned)
         except BaseException as error:
             outcome.set_exception(error)
         if not _server_answers(timing):
             server_lost.set()
             no_retries.enter_context(temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}))
-        return outcome.result()
+        outcome.result()
+        return returned
 
     flow.fn = keeping_outcome
     try:
@@ -109,7 +112,8 @@ def _call_flow(
         if not outcome.done():
             raise NodestageError(f"{problem}. Start it, and run this again.") from None
         display.line(f"{problem}, so it does not know that this run has ended.", warning=True)
-    return outcome.result(0)
+    result: Json = outcome.result(0)
+    return result
 
 
 def _server_answers(timing: Timing) -> bool:

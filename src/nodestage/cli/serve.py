@@ -12,6 +12,7 @@ import urllib.request
 from argparse import Namespace
 from collections.abc import Generator
 from pathlib import Path
+from typing import NoReturn
 
 import yaml
 
@@ -22,17 +23,29 @@ from nodestage.demo import write_demo
 from nodestage.errors import JobError, NodestageError, explain
 from nodestage.protocol.timing import Timing
 from nodestage.spec import load_job, public_location
+from nodestage.spec.blocks import reading_blocks
 from nodestage.system.deadline import Deadline
 from nodestage.system.files import Lock
 from nodestage.system.processes import die_with_parent
 
 _DEPLOYMENTS = Path(__file__).parents[1] / "prefect.yaml"
+_PREFECT = ("prefect", "--no-prompt")
+_LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"  # they outlast a restart
 _TIMING = Timing()  # the server outlasts its jobs, so none of them scales these
 
 
+class _NoServerYet(Exception):
+    pass
+
+
+def _no_block(kind: str, name: str) -> NoReturn:
+    raise _NoServerYet
+
+
 def serve(args: Namespace) -> Outcome:
-    for job in args.jobs:  # their blocks can be made only once the server is up
-        load_job(job, training=False, only=("name", "cluster"))
+    for job in args.jobs:  # blocks can be made only once the server is up
+        with contextlib.suppress(_NoServerYet), reading_blocks(_no_block):
+            load_job(job, training=False, only=("name", "cluster"))
     jobs = [public_location(job) for job in args.jobs]
     folder = state_folder() / "prefect"
     try:
@@ -80,6 +93,7 @@ class LocalServer:
         self._env = {
             "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
             "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+            "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_ON_DISK,
             "PREFECT_WORKER_QUERY_SECONDS": "2",
             **{name: value for name, value in os.environ.items() if not name.startswith(theirs)},
             "PREFECT_HOME": str(folder),
@@ -96,14 +110,12 @@ class LocalServer:
                 raise JobError("`nodestage serve` is running already. Use that one, or stop it.")
             try:
                 tell("starting the Prefect server")
-                self._start(
-                    "server", "server", "start", "--host", LOOPBACK, "--port", str(self._port)
-                )
+                self._start("server", "nodestage.cli.prefect_server", LOOPBACK, str(self._port))
                 self._wait_for_server()
                 tell("creating the deployments")
                 (self._folder / "prefect.yaml").write_text(project, "utf-8")
                 self._run("work-pool", "create", "nodestage", "--type", "process", "--overwrite")
-                self._start("worker", "worker", "start", "--pool", "nodestage")
+                self._start("worker", *_PREFECT, "worker", "start", "--pool", "nodestage")
                 self._run("deploy", "--all")
                 yield
             finally:
@@ -126,7 +138,7 @@ class LocalServer:
     def _start(self, name: str, *arguments: str) -> None:
         with (self._folder / f"{name}.log").open("wb") as log:
             self._running[name] = subprocess.Popen(
-                [sys.executable, "-m", "prefect", "--no-prompt", *arguments],
+                [sys.executable, "-m", *arguments],
                 cwd=self._folder,
                 env=self._env,
                 stdin=subprocess.DEVNULL,
@@ -137,7 +149,7 @@ class LocalServer:
             )
 
     def _run(self, name: str, *arguments: str) -> None:
-        self._start(name, name, *arguments)
+        self._start(name, *_PREFECT, name, *arguments)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._running[name].wait(_TIMING.prefect_start_s)
         if self._running[name].returncode != 0:

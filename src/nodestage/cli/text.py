@@ -7,9 +7,12 @@ import sys
 from nodestage.protocol.checks import Check
 from nodestage.protocol.codec import Json
 from nodestage.protocol.events import Progress, TrainingProgress
+from nodestage.report.plain import by_importance
+from nodestage.report.plain import table as table
 from nodestage.report.result import describe_training
 from nodestage.system.units import format_duration, format_size
 
+_MOST_METRICS = 4
 Outcome = tuple[Json, str]  # a command's result, and the same as text
 
 
@@ -23,12 +26,6 @@ def completed_unless(problems: list[str], **fields: object) -> Json:
 def tell(line: str) -> None:
     """Print a line that is not part of the result, to stderr."""
     print(line, file=sys.stderr)
-
-
-def table(header: list[str], rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
-    return "\n".join(lines)
 
 
 def describe_progress(event: Progress, rate: float | None = None) -> str:
@@ -60,6 +57,8 @@ def run_summary(result: Json) -> str:
     ]
     header = ["NODE", "DATASET", "FILES", "SIZE", "FROM SOURCE", "FROM PEERS", "TIME", "PATH"]
     lines = [table(header, rows)] if rows else []
+    earlier = result["earlier"]
+    whose = f" of attempt {earlier['attempt']}" if earlier else ""
     if training := result["training"]:
         figures = [f"step {training['step']}"]
         if training["resumed_from"] is not None:
@@ -71,9 +70,12 @@ def run_summary(result: Json) -> str:
                 f"top-1 {training['val_top1']:.1%} and top-5 {training['val_top5']:.1%} "
                 f"on {training['val_samples']:,} images"
             )
-        lines.append(f"training: {', '.join(figures)}")
+        lines.append(f"training{whose}: {', '.join(figures)}")
+    elif metrics := result["metrics"]:
+        shown = (f"{name} {metrics[name]:.4g}" for name in by_importance(metrics)[:_MOST_METRICS])
+        lines.append(f"metrics{whose}: {', '.join(shown)}")
     lines += [f"{key}: {result[key]}" for key in ("checkpoint", "report") if result[key]]
-    return "\n".join([*lines, result["status"]])
+    return "\n".join([*lines, earlier["message"] if earlier else result["status"]])
 
 
 def sweep_summary(result: Json) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import fnmatch
 import functools
+import glob
+import hashlib
 import io
 import os
 import tarfile
@@ -52,12 +54,24 @@ class Code:
                 tar.addfile(member, io.BytesIO(content))
         return buffer.getvalue()
 
+    def contents(self) -> dict[str, str]:
+        """Return a digest of each file, as it is sent."""
+        with tarfile.open(fileobj=io.BytesIO(self.packed)) as tar:
+            files = ((member.name, tar.extractfile(member)) for member in tar)
+            return {name: hashlib.sha256(f.read()).hexdigest()[:12] for name, f in files if f}
 
-def choose_code(folder: str, patterns: list[str], leave_out: list[str]) -> Code:
+
+def choose_code(
+    folder: str, patterns: list[str], leave_out: list[str], trials: str | None = None
+) -> Code:
     """List the folder's files, without those that match `patterns` or lie under `leave_out`.
 
     `leave_out` is for paths that may be inside the folder and are not code, such as `output`.
+    `trials` is a glob for the outputs of the job's other trials.
     """
+    if trials:  # it may match the code's own folders too, but those hold no records
+        claims = glob.iglob(f"{trials}/records/*.claim.json")
+        leave_out = [*leave_out, *{str(Path(claim).parents[1]) for claim in claims}]
     store = open_store(Location(folder))
     patterns = [p.removeprefix("./").strip("/") for p in (*patterns, *_NEVER_SHIPPED)]
 

@@ -47,12 +47,13 @@ class Allocation:
         self.adopted = False
         # Training may be going on that this run has yet to follow, and so has no right to abort.
         self.adopted_training = False
+        self.has_other_code = False  # than this run's, which is then not used
         self.is_open = False
         self.lost: set[str] = set()
         self.unreachable: set[str] = set()
         self.lender = Lender(plan)
         self._caller = uuid.uuid4().hex
-        self._handle: Handle | None = None
+        self.handle: Handle | None = None
         self._agents: list[AgentClient] = []
         self._heartbeats_off = threading.Event()
 
@@ -75,7 +76,7 @@ class Allocation:
                     self.is_open = True
                     return
             except Unreachable:
-                self._handle = None if self.adopted else handle  # it may be training
+                self.handle = None if self.adopted else handle  # it may be training
                 raise
             except Stopped:
                 self.adopted_training = False
@@ -84,18 +85,33 @@ class Allocation:
                 if not self.adopted:
                     raise
             except _InUse:
-                self._handle, self.adopted_training = None, False  # not ours to stop
+                self.handle, self.adopted_training = None, False  # not ours to stop
                 raise
             self.adopted_training = False
             self.plan.cluster.release(handle)
-            self._handle = None
+            self.handle = None
         raise TransientError(f"Other runs keep taking the allocation {self.plan.request.name}.")
 
     def _submit(self) -> Handle:
         self.detach()
         cluster = self.plan.cluster
-        earlier, mine = cluster.list(), None if self.adopted else self._handle
-        self._handle = handle = cluster.submit(self.plan.request)
+        earlier, mine = cluster.list(), None if self.adopted else self.handle
+        self._connect(handle := cluster.submit(self.plan.request))
+        self.adopted = handle in earlier and handle != mine
+        self.adopted_training = self.adopted and self.plan.request.runs_ranks
+        return handle
+
+    def attach(self, handle: Handle, nodes: list[str]) -> None:
+        """Take over the agents that another process had open. Nothing is started."""
+        self._connect(handle)
+        self.nodes, self.is_open = nodes, True
+        self.lender.start(self._heartbeats_off)
+        for agent, name in zip(self._agents, nodes, strict=True):
+            agent.name = name
+            threading.Thread(target=self._keep_alive, args=(agent,), daemon=True).start()
+
+    def _connect(self, handle: Handle) -> None:
+        cluster, self.handle = self.plan.cluster, handle
         self._agents = [
             AgentClient(cluster, handle, slot, self._caller, self.timing) for slot in handle.nodes
         ]
@@ -103,9 +119,6 @@ class Allocation:
         for agent in self._agents:
             agent.witnesses = others if agent is first else [first]
         self._heartbeats_off = threading.Event()
-        self.adopted = handle in earlier and handle != mine
-        self.adopted_training = self.adopted and self.plan.request.runs_ranks
-        return handle
 
     def _wait_for_agents(self, handle: Handle, on_wait: Callable[[str], None]) -> Status:
         """Provision each node as it starts, and keep it alive while the others are on their way."""
@@ -169,6 +182,7 @@ class Allocation:
             raise _in_use(job)
         if decision is Adoption.USE:
             self.adopted_training = found.training
+            self.has_other_code = found.code_digest != job.code_digest
         return decision is Adoption.USE
 
     def _configure(self, handle: Handle, status: Status) -> bool:
@@ -237,20 +251,20 @@ class Allocation:
     def stop(self, how: StopKind) -> None:
         """Tell the agents to stop. Training that this run has yet to follow is not aborted."""
         may_stop = how is StopKind.CANCEL or self.lost or not self.adopted_training
-        if self._handle and self.is_open and may_stop:
+        if self.handle and self.is_open and may_stop:
             tell_all(map(self._agent, self.reachable), Stop(how, sorted(self.lost)))
 
     def evidence_on(self, error: NodestageError) -> FailureEvidence:
         """Ask the agents and the scheduler what they know of a failed attempt."""
-        if self._handle is None or not isinstance(error, AttemptFailed):
+        if self.handle is None or not isinstance(error, AttemptFailed):
             return FailureEvidence()
         if self._was_cancelled():
             return FailureEvidence(cancelled=True)
         try:
-            status = self.plan.cluster.status(self._handle, fresh=True)
+            status = self.plan.cluster.status(self.handle, fresh=True)
         except NodestageError:
             return FailureEvidence()
-        names = dict(zip(self._handle.nodes, self.nodes, strict=False))
+        names = dict(zip(self.handle.nodes, self.nodes, strict=False))
         gone = {names.get(slot, slot): why for slot, why in status.gone.items() if self.is_open}
         return FailureEvidence(
             scheduler_ending=status.ending, scheduler_reason=status.why, gone=gone
@@ -276,12 +290,12 @@ class Allocation:
             if self.is_open and self.reachable:
                 self._wait_until_unwatched(self.reachable[0])
             self.detach()
-            if self._handle:
-                lost = [self._handle.nodes[self.nodes.index(node)] for node in self.lost]
-                self.plan.cluster.mark_lost(self._handle, lost)
-                self.plan.cluster.release(self._handle)
+            if self.handle:
+                lost = [self.handle.nodes[self.nodes.index(node)] for node in self.lost]
+                self.plan.cluster.mark_lost(self.handle, lost)
+                self.plan.cluster.release(self.handle)
         finally:
-            self._handle, self.is_open = None, False
+            self.handle, self.is_open = None, False
             self.plan.cluster.close()
 
     def _wait_until_unwatched(self, node: str) -> None:

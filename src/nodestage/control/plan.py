@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import secrets
 import uuid
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ from nodestage.stores import scheme_of
 from nodestage.stores.chosen import describe_list
 from nodestage.stores.hub_names import HubName, saved_token
 from nodestage.stores.variables import is_store_variable
-from nodestage.system.redaction import public_url
+from nodestage.system.redaction import public_url, url_secrets
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ def _plan(
         sources={name: _location(d, forward) for name, d in job.datasets.items()},
         output=Location(output, job.output_options) if output else None,
         store_env={k: v for k, v in os.environ.items() if forward and is_store_variable(k)},
-        masked=block_values_in(job.model_dump(warnings=False)),
+        masked=block_values_in(job.model_dump(warnings=False)) + _logins(train),
         train_env=train.env if train else {},
     )
     wants_gpus = train is not None and (layout.gpus or train.device == "cuda")
@@ -150,6 +151,12 @@ def _plan(
         name, message, hidden, build_bundle(), code, bool(train), wants_gpus
     )
     return Plan(job, cluster, request)
+
+
+def _logins(train: Train | None) -> list[str]:
+    """Return the passwords and tokens in the URLs of `train.requirements`."""
+    urls = re.findall(r"\w+://\S+", " ".join(train.requirements if train else ()))
+    return [secret for url in urls for secret in url_secrets(url)]
 
 
 def _location(dataset: Dataset, forward: bool) -> Location:
@@ -170,6 +177,7 @@ def _dataset(dataset: Dataset, layout: ClusterLayout) -> ResolvedDataset:
         partition=dataset.placement == "partition",
         everywhere=dataset.everywhere,
         checksum=dataset.checksum,
+        writable=dataset.writable,
     )
 
 
@@ -177,7 +185,8 @@ def _code(job: Job, train: Train, layout: ClusterLayout) -> Code | None:
     if not train.code:
         return None
     not_code = [str(job.output), *(url for each in job.datasets.values() for url in each.urls)]
-    return choose_code(train.code, train.code_exclude, not_code + [n.scratch for n in layout.nodes])
+    not_code += [node.scratch for node in layout.nodes]
+    return choose_code(train.code, train.code_exclude, not_code, job.trial_outputs)
 
 
 def _training(job: Job, train: Train, layout: ClusterLayout) -> Training:
@@ -200,6 +209,8 @@ def _training(job: Job, train: Train, layout: ClusterLayout) -> Training:
         program=program,
         checkpoint_pattern=train.checkpoint_pattern,
         checkpoint_marker=train.checkpoint_marker,
+        params=train.params,
+        requirements=digest(train.requirements) if train.requirements else None,
     )
 
 

@@ -13,8 +13,17 @@ from nodestage.node.journal import Journal
 from nodestage.node.net.network import Network
 from nodestage.node.stop_request import StopRequest
 from nodestage.output.folder import Output
-from nodestage.protocol.job import Launcher, Node, ResolvedJob, Secrets, Training
+from nodestage.protocol.job import (
+    Launcher,
+    Location,
+    Node,
+    ResolvedDataset,
+    ResolvedJob,
+    Secrets,
+    Training,
+)
 from nodestage.protocol.mailbox import ECHO_VARIABLE, JOURNAL
+from nodestage.protocol.packages import is_packages
 from nodestage.system.files import Lock
 from nodestage.system.redaction import Scrubber, secrets_among
 
@@ -57,6 +66,28 @@ class Context:
     def training(self) -> Training:
         assert self.job.training, "this agent was not started to train"
         return self.job.training
+
+    def dataset(self, name: str) -> ResolvedDataset:
+        """Return how to stage one of the job's datasets, or an archive of packages."""
+        if not is_packages(name):
+            return self.job.datasets[name]
+        return ResolvedDataset(
+            source=name,
+            unpack="auto",
+            keep=self.job.scratch_lasts,
+            immutable=True,
+            include=[],
+            exclude=[],
+            partition=False,
+            everywhere=[],
+        )
+
+    def source(self, name: str) -> Location:
+        if not is_packages(name):
+            return self.secrets.sources[name]
+        output = self.secrets.output
+        assert output
+        return dataclasses.replace(output, url=f"{output.url.rstrip('/')}/{name}")
 
     def open_output(self) -> Output:
         assert self.secrets.output, "this agent was given no `output`"

@@ -20,6 +20,7 @@ from nodestage.node.checks.dataset_check import run_survey
 from nodestage.node.checks.examine import examine, quick_checks, use_marker
 from nodestage.node.checks.probe import probe
 from nodestage.node.context import Context
+from nodestage.node.packages import PackageUploader, describe_python
 from nodestage.node.staging.datasets import Datasets
 from nodestage.output.folder import Output
 from nodestage.protocol import steps
@@ -37,6 +38,7 @@ class Handlers:
         self._bench = BenchActions(
             context, lambda name: datasets.stager(name).stage(cached_only=True)
         )
+        self._packages = PackageUploader(context)
         self._dead_runs: list[str] = []  # those removed on the way to delivering
         self._cleaning = threading.Lock()
 
@@ -65,6 +67,14 @@ class Handlers:
                 return self._probe()
             case steps.Deliver():
                 return self._deliver()
+            case steps.DescribePython():
+                return describe_python(step.with_extras)
+            case steps.FindPackages():
+                return self._packages.find(step.key)
+            case steps.StorePackages():
+                self._packages.store(step)
+            case steps.CheckPackages():
+                datasets.stager(step.path).evict_if_purged()
             case steps.Stage():
                 return datasets.stage(step.dataset, step.cached_only)
             case steps.StageAll():
@@ -77,7 +87,7 @@ class Handlers:
             case steps.InspectOutput():
                 return attempt.inspect_output()
             case steps.ClaimOutput():
-                return attempt.claim_output(step.place, step.datasets)
+                return attempt.claim_output(step.place, step.datasets, step.setup)
             case steps.RunRanks():
                 return attempt.train(step.rendezvous)
             case steps.AwaitResult():
@@ -154,6 +164,7 @@ class Handlers:
         context = self._context
         with self._cleaning:
             self.attempt.close()
+            self._packages.close()
             if not self.cleaned and context.touched_scratch:
                 context.let_go_of_run_folder()
                 self._datasets.release(drop=drop)

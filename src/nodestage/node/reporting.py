@@ -7,15 +7,19 @@ import importlib.metadata
 import json
 import platform
 from dataclasses import replace
+from typing import TypeVar
 
 from nodestage.errors import NotFound
 from nodestage.node.checkpoints import claim
 from nodestage.output.folder import METRICS, Output, logs_path
 from nodestage.protocol.codec import decode
+from nodestage.protocol.curves import CURVES_FILE, CURVES_FORMAT, Curves
 from nodestage.protocol.data_summary import SHEET_FILE, SHEET_FORMAT, SampleSheet
 from nodestage.protocol.history import EpochMetrics, OutputHistory, PastAttempt, StoredCheckpoint
 from nodestage.protocol.timing import Timing
 from nodestage.system.parallel import within
+
+T = TypeVar("T")
 
 REPORT = "report.html"
 _MOST_ROWS = 50
@@ -46,26 +50,30 @@ def _read_history(output: Output, attempt: int) -> OutputHistory:
         ],
         more_checkpoints=more,
         attempts=[_past_attempt(output, number) for number in numbers],
-        sheet=_sheet(output, attempt),
+        sheet=_stored(output, attempt, SHEET_FILE, SHEET_FORMAT, SampleSheet),
+        curves=_stored(output, attempt, CURVES_FILE, CURVES_FORMAT, Curves) or Curves(),
         report=output.store.url_of(REPORT) if REPORT in _beside_logs(output, attempt) else None,
     )
 
 
 def _past_attempt(output: Output, number: int) -> PastAttempt:
-    if not (result := output.result(number)):
-        return PastAttempt(number, "not recorded", "")
-    return PastAttempt(number, result.status, result.error.message if result.error else "")
+    result = output.result(number)
+    record = result or output.claim(number)
+    code = record.setup.code.label if record and record.setup and record.setup.code else ""
+    if not result:
+        return PastAttempt(number, "not recorded", "", code)
+    return PastAttempt(number, result.status, result.error.message if result.error else "", code)
 
 
 def _beside_logs(output: Output, attempt: int) -> list[str]:
     return output.store.names(f"logs/{attempt:04d}")
 
 
-def _sheet(output: Output, attempt: int) -> SampleSheet | None:
+def _stored(output: Output, attempt: int, name: str, version: int, kind: type[T]) -> T | None:
     with contextlib.suppress(NotFound):
-        record = json.loads(output.store.get(f"{logs_path(attempt)}/{SHEET_FILE}"))
-        if record.get("version") == SHEET_FORMAT:
-            return decode(SampleSheet, record)
+        record = json.loads(output.store.get(f"{logs_path(attempt)}/{name}"))
+        if record.get("version") == version:
+            return decode(kind, record)
     return None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from nodestage.protocol.checkpoints import Identity, Priority
+from nodestage.protocol.setup import Setup
 
 # The longest pause between two heartbeats of a live attempt, at any time scale and in any release.
 RAREST_HEARTBEAT_S = 5.0
@@ -43,6 +44,7 @@ class Claim:
     started_at: float
     rewinds: list[Rewind] = field(default_factory=list)  # since the last fresh start, in order
     acceptance: Acceptance | None = None
+    setup: Setup | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from nodestage.protocol.checkpoints import Identity, Restore
 from nodestage.protocol.codec import Json
 from nodestage.protocol.endings import AttemptStatus, ErrorRecord
+from nodestage.protocol.setup import Setup
 
 
 class StopKind(str, enum.Enum):
@@ -31,6 +32,7 @@ class AttemptResult:
     identity: Identity = field(default_factory=dict)
     epochs: int | None = None
     sources: dict[str, tuple[str, str]] = field(default_factory=dict)  # id and fingerprint
+    setup: Setup | None = None
 
 
 @dataclass(frozen=True)

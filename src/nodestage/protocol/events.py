@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from nodestage.protocol.curves import Curves, GpuUse
 from nodestage.protocol.endings import ErrorRecord
 
 # Of the steps and replies. The agents that speak version 1 do not say so.
@@ -89,4 +90,14 @@ class TrainingProgress:
 
 
 Progress = StagingProgress | TrainingProgress
-Event = Heartbeat | Reply | Notice | RankOutput | CheckpointCommitted | PeerLost | Progress
+Event = (
+    Heartbeat
+    | Reply
+    | Notice
+    | RankOutput
+    | CheckpointCommitted
+    | PeerLost
+    | Progress
+    | Curves
+    | GpuUse
+)

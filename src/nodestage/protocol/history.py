@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nodestage.protocol.curves import Curves
 from nodestage.protocol.data_summary import SampleSheet
 from nodestage.protocol.endings import AttemptStatus
 
@@ -60,6 +61,7 @@ class PastAttempt:
     attempt: int
     status: AttemptStatus | Literal["not recorded"]
     error: str
+    code: str = ""  # its git commit, or else its digest
 
 
 @dataclass(frozen=True)
@@ -73,3 +75,4 @@ class OutputHistory:
     versions: dict[str, str] = field(default_factory=dict)  # of the node's packages
     sheet: SampleSheet | None = None  # of the last attempt, if the built-in trainer began to train
     report: str | None = None  # its URL, if the attempt has one already
+    curves: Curves = field(default_factory=Curves)  # of the last attempt

@@ -16,7 +16,8 @@ from nodestage.system.redaction import named_secrets
 
 JOB_FORMAT = 1
 # Unset, these are no part of a job's digest, which therefore stays what it was in that release.
-_TRAINING_KEYS_SINCE_0_1 = ("checkpoint_pattern", "checkpoint_marker")
+_TRAINING_KEYS_SINCE_0_1 = ("checkpoint_pattern", "checkpoint_marker", "params", "requirements")
+_DATASET_KEYS_SINCE_0_1 = ("checksum", "writable")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class ResolvedDataset:
     partition: bool
     everywhere: list[str]  # patterns for the files that every share has
     checksum: str | None = None  # of a source that is one file
+    writable: bool = False
 
     @property
     def is_trusted(self) -> bool:
@@ -117,6 +119,8 @@ class Training:
     program: Program = field(default_factory=Program)
     checkpoint_pattern: str | None = None  # a glob from `{checkpoints}`, with no empty part or `.`
     checkpoint_marker: str | None = None  # a glob for a file's name
+    params: dict[str, str] = field(default_factory=dict)
+    requirements: str | None = None  # their digest
 
 
 @dataclass(frozen=True)
@@ -166,13 +170,14 @@ class ResolvedJob:
         # How patient a live job is must not keep a run from adopting it.
         del record["scratch_lasts"], record["timing"]
         for dataset in record["datasets"].values():
-            if dataset["checksum"] is None:
-                del dataset["checksum"]
+            for key in _DATASET_KEYS_SINCE_0_1:
+                if not dataset[key]:
+                    del dataset[key]
         if self.training:
             del record["training"]["hang_timeout_s"]
             del record["training"]["program"]  # it follows from the rest
             for key in _TRAINING_KEYS_SINCE_0_1:
-                if record["training"][key] is None:
+                if not record["training"][key]:
                     del record["training"][key]
         return digest(record)
 

@@ -101,6 +101,7 @@ def command_of(job: ResolvedJob, node: Node, setting: Setting) -> list[str]:
         "cluster.ranks": str(sum(each.ranks for each in job.nodes)),
         "node.ranks": str(node.ranks),
         "node.index": str(_index_of(job, node)),
+        **{f"params.{name}": value for name, value in job.training.params.items()},
         **setting.datasets,
         "checkpoints": setting.checkpoints,
         "resume": setting.resume,

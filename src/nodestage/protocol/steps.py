@@ -21,6 +21,7 @@ from nodestage.protocol.data_summary import NodeFindings, NodeSummary
 from nodestage.protocol.history import OutputHistory
 from nodestage.protocol.job import Credential
 from nodestage.protocol.mailbox import Message
+from nodestage.protocol.packages import NodePython
 from nodestage.protocol.peers import ListingDetails
 from nodestage.protocol.replies import (
     AgentStatus,
@@ -30,6 +31,7 @@ from nodestage.protocol.replies import (
     Peer,
     StagedDataset,
 )
+from nodestage.protocol.setup import Setup
 from nodestage.protocol.stack_report import StackRecord
 
 R = TypeVar("R")
@@ -146,8 +148,37 @@ class InspectOutput(Step[AttemptResult | None], name="inspect_output", once=True
 
 
 @dataclass(frozen=True)
+class DescribePython(Step[NodePython], name="describe_python"):
+    with_extras: bool
+
+
+@dataclass(frozen=True)
+class FindPackages(Step[str | None], name="find_packages"):
+    """Reply with the path of the archive of packages that `output` has for this key, if any."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class StorePackages(Step[None], name="store_packages"):
+    """Take a piece of an archive of packages. With the last, store it in `output`."""
+
+    path: str
+    size_bytes: int
+    offset: int
+    base64: str
+
+
+@dataclass(frozen=True)
+class CheckPackages(Step[None], name="check_packages"):
+    """Evict the cached copy of an archive of packages, if a purge of the disk has damaged it."""
+
+    path: str
+
+
+@dataclass(frozen=True)
 class Stage(Step[StagedDataset | None], name="stage", once=True):
-    dataset: str
+    dataset: str  # or the path of an archive of packages
     cached_only: bool = False  # copy nothing; the reply is None if the cache lacks it
 
     @property
@@ -178,6 +209,7 @@ class ClaimOutput(Step[AlreadyFinished | Rendezvous], name="claim_output", once=
 
     place: str
     datasets: dict[str, StagedDataset]
+    setup: Setup | None = None
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,20 @@ from collections import defaultdict
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.events import Progress
 from nodestage.protocol.replies import StagedDataset
+from nodestage.report.plain import by_importance
 from nodestage.report.record import Phase, RunRecord
 from nodestage.report.result import describe_training, with_earlier_work
 from nodestage.system.units import format_duration, format_size
 
 Row = dict[str, str]
+
+_PHASE_NAMES = {
+    Phase.TRAIN: "Training",
+    Phase.STAGE: "Staging",
+    Phase.START: "Starting the trainer",
+    Phase.CHECKPOINT: "Uploading the last checkpoint",
+    Phase.IDLE: "Probing, waiting for other nodes, cleaning",
+}
 
 
 def copies(record: RunRecord) -> dict[tuple[str, str], StagedDataset]:
@@ -129,7 +138,11 @@ def headlines(record: RunRecord) -> dict[str, str]:
         "Nodes": str(len(nodes)),
         "Ranks": str(sum(node.ranks for node in nodes)),
     }
-    if Phase.TRAIN in spent:
+    if record.earlier:  # this run's own figures would pass for those of the training
+        asked = setup.nodes if (setup := record.earlier.result.setup) else {}
+        found = {"Attempt": str(record.attempt)}
+        found |= {"Nodes": str(len(asked)), "Ranks": str(sum(asked.values()))} if asked else {}
+    elif Phase.TRAIN in spent:
         idle = 1 - spent[Phase.TRAIN] / sum(spent.values())
         found[f"{time_title(record)} not training"] = f"{idle:.0%}"
     epoch = record.last_epoch
@@ -142,6 +155,49 @@ def headlines(record: RunRecord) -> dict[str, str]:
         if value is not None:
             found[label] = form.format(value)
     return found
+
+
+def metric_rows(record: RunRecord) -> list[Row]:
+    """List the last value of each of a script's curves. The trainer's are in the headlines."""
+    series = {} if record.history.metrics else record.curves.series
+    return [
+        {"Metric": name, "Last": f"{series[name][-1][1]:.6g}", "At": f"{series[name][-1][0]:,.10g}"}
+        for name in by_importance(series)
+    ]
+
+
+def attempt_rows(record: RunRecord) -> list[Row]:
+    """List this run's attempts as the flow saw them, and earlier ones as `output` has them."""
+    stored = {each.attempt: (each.status, each.error) for each in record.history.attempts}
+    code = {each.attempt: each.code for each in record.history.attempts}
+    ours = {
+        each.attempt: (each.status or "running", each.error)
+        for each in record.allocations
+        if each.attempt and each.trained
+    }
+    return [
+        {
+            "Attempt": str(number),
+            "Run": "this" if number in ours else "earlier",
+            "End": status.value if isinstance(status, AttemptStatus) else status,
+            "Code": code.get(number, ""),
+            "Cause": error,
+        }
+        for number, (status, error) in sorted((stored | ours).items())
+    ]
+
+
+def time_rows(record: RunRecord) -> dict[Phase, Row]:
+    spent = rank_seconds(record)
+    return {
+        phase: {
+            "Spent on": name,
+            "Time": format_duration(spent[phase]),
+            "Share": f"{spent[phase] / sum(spent.values()):.1%}",
+        }
+        for phase, name in _PHASE_NAMES.items()
+        if phase in spent
+    }
 
 
 def progress(record: RunRecord) -> dict[str, tuple[float, str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import importlib.metadata
 import platform
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -14,28 +15,39 @@ import yaml
 from markupsafe import Markup, escape
 
 import nodestage
-from nodestage.protocol.codec import Json
+from nodestage.control.allocation import Allocation
+from nodestage.errors import NodeLost
+from nodestage.protocol import steps
 from nodestage.protocol.data_summary import SheetSample
-from nodestage.report import charts, figures
+from nodestage.report import charts, curves, figures
 from nodestage.report.advice import advise
 from nodestage.report.record import Phase, RunRecord
 from nodestage.spec import Job
 from nodestage.spec.recipe import RecipeKeys
 from nodestage.system.redaction import MASK, public_url
-from nodestage.system.units import format_duration
 
-_PHASE_NAMES = {
-    Phase.TRAIN: "Training",
-    Phase.STAGE: "Staging",
-    Phase.START: "Starting the trainer",
-    Phase.CHECKPOINT: "Uploading the last checkpoint",
-    Phase.IDLE: "Probing, waiting for other nodes, cleaning",
-}
+_URL = re.compile(r"\w+://.*", re.DOTALL)  # it may follow an option, as in `train.requirements`
 # Anything may stand in these, so they are masked whatever it looks like.
 _FREE_FORM = (
     *("env", "storage_options", "output_options"),
     *("setup", "pod", "ssh_options", "sbatch_args", "container_args"),
 )
+
+
+def store_report(record: RunRecord, allocation: Allocation) -> str:
+    """Read the job's history into the record, and have a node store the page. Return its URL."""
+    if not (allocation.reachable and record.attempt):
+        raise NodeLost("no node is left to write it.")
+    node, last = allocation.reachable[0], record.allocations[-1]
+    record.history = allocation.ask(node, steps.ReadHistory(record.attempt))
+    if record.history.curves.series:
+        last.curves = record.history.curves
+    last.result.metrics = record.curves.last_values
+    url = record.history.report  # a finished job keeps the one that it has
+    if not url or any(each.trained for each in record.allocations):
+        url = allocation.ask(node, steps.WriteReport(record.attempt, render(record)))
+    last.result.report_url = record.report_url = url
+    return url
 
 
 def render(record: RunRecord) -> str:
@@ -47,11 +59,11 @@ def render(record: RunRecord) -> str:
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, finalize=shown)
     template = pages.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     first, last = record.allocations[0], record.allocations[-1]
-    curves, sheet = charts.curves(record), record.history.sheet
+    chart, sheet = curves.chart(record), record.history.sheet
     spans = [span for allocation in record.allocations for span in allocation.timeline()]
     phases = {span.phase for span in spans}
     return template.render(
-        name=record.job.name,
+        name=record.job.title,
         status=last.status or "running",
         error=last.error,
         began=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(first.asked_at)),
@@ -65,15 +77,18 @@ def render(record: RunRecord) -> str:
         staging=figures.staging_rows(record),
         sheet=sheet,
         pictures=[_picture(sample) for sample in sheet.samples] if sheet else [],
-        curves=curves and Markup(curves),
+        curves=chart and Markup(chart),
+        metrics=figures.metric_rows(record),
         ranks=figures.rank_rows(record),
         committed_colour=charts.COLOURS[Phase.CHECKPOINT],
         time_title=figures.time_title(record),
-        time_spent=_time_spent(record),
+        time_spent=[
+            row | {"colour": charts.COLOURS[p]} for p, row in figures.time_rows(record).items()
+        ],
         checkpoints=figures.checkpoint_rows(record),
         more_checkpoints=record.history.more_checkpoints,
-        attempts=_attempt_rows(record),
-        job=yaml.safe_dump(_resolved(record.job), sort_keys=False, allow_unicode=True),
+        attempts=figures.attempt_rows(record),
+        job=resolved_job(record.job),
         versions=_versions(record),
         advice=advise(record),
     )
@@ -84,59 +99,31 @@ def _picture(sample: SheetSample) -> Markup:
     return escape(f"data:image/png;base64,{sample.png_base64}")
 
 
-def _time_spent(record: RunRecord) -> list[figures.Row]:
-    spent = figures.rank_seconds(record)
-    return [
-        {
-            "name": name,
-            "colour": charts.COLOURS[phase],
-            "time": format_duration(spent[phase]),
-            "share": f"{spent[phase] / sum(spent.values()):.1%}",
-        }
-        for phase, name in _PHASE_NAMES.items()
-        if phase in spent
-    ]
-
-
-def _attempt_rows(record: RunRecord) -> list[figures.Row]:
-    """List this run's attempts as the flow saw them, and earlier ones as `output` has them."""
-    stored = {each.attempt: (each.status, each.error) for each in record.history.attempts}
-    ours = {
-        each.attempt: (each.status or "running", each.error)
-        for each in record.allocations
-        if each.attempt and each.trained
-    }
-    return [
-        {
-            "Attempt": str(number),
-            "Run": "this" if number in ours else "earlier",
-            "End": status,
-            "Cause": error,
-        }
-        for number, (status, error) in sorted((stored | ours).items())
-    ]
-
-
-def _resolved(job: Job) -> Json:
-    """Return the job with its defaults, and without the keys that do not apply to it."""
+def resolved_job(job: Job) -> str:
+    """Return the job as YAML, with its defaults, and without the keys that do not apply to it."""
     unused = {"cluster": job.cluster.unread_keys}
     if job.train and job.train.command:
         unused["train"] = set(RecipeKeys.model_fields)
-    resolved: Json = _masked(job.model_dump(mode="json", exclude=unused, warnings=False))
-    return resolved
+    resolved = _masked(job.model_dump(mode="json", exclude=unused, warnings=False))
+    return yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)
 
 
 def _masked(value: Any, key: str = "") -> Any:
     if key in _FREE_FORM:
         return dict.fromkeys(value, MASK) if isinstance(value, dict) else MASK
     if isinstance(value, dict):
-        named = key in ("datasets", "nodes", "claims")  # by the user, who may call one `env`
+        named = key in (
+            "datasets",
+            "nodes",
+            "claims",
+            "params",
+        )  # by the user, who may call one `env`
         kept = {k: v for k, v in value.items() if named or v not in (None, [], {})}
         inner = {k: _masked(v, "" if named else k) for k, v in kept.items()}
         return {k: v for k, v in inner.items() if v != {}}
     if isinstance(value, list):
         return [_masked(item) for item in value]
-    return public_url(value) if isinstance(value, str) else value
+    return _URL.sub(lambda url: public_url(url[0]), value) if isinstance(value, str) else value
 
 
 def _versions(record: RunRecord) -> list[figures.Row]:

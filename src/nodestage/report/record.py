@@ -13,12 +13,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nodestage.protocol import steps
+from nodestage.protocol.curves import Curves, GpuUse
 from nodestage.protocol.endings import AttemptStatus, Ending
 from nodestage.protocol.events import CheckpointCommitted, Event, StagingProgress, TrainingProgress
 from nodestage.protocol.history import EpochMetrics, OutputHistory
+from nodestage.protocol.setup import Setup
+from nodestage.report.earlier import EarlierResult
 from nodestage.report.result import RunResult
 from nodestage.spec import Job
 from nodestage.system.redaction import Scrubber
+
+_GPU_SAMPLES_S = 30  # every node looks at least this often
 
 
 class Phase(enum.Enum):
@@ -55,6 +60,24 @@ class PhaseSpan:
 
 
 @dataclass
+class GpuSamples:
+    """All nodes' looks at their GPUs within a few seconds."""
+
+    count: int = 0
+    total_utilisation: float = 0.0
+    least_utilisation: float = 1.0
+    most_memory: float | None = None
+
+    def add(self, use: GpuUse) -> None:
+        if use.utilisation is not None:
+            self.count += 1
+            self.total_utilisation += use.utilisation
+            self.least_utilisation = min(self.least_utilisation, use.utilisation)
+        if use.memory is not None:
+            self.most_memory = max(self.most_memory or 0, use.memory)
+
+
+@dataclass
 class AllocationRecord:
     """What happened in one allocation: an attempt, or the staging before one."""
 
@@ -73,21 +96,35 @@ class AllocationRecord:
     checkpoints: list[tuple[float, str]] = field(default_factory=list)  # when, and the URL
     staging: dict[tuple[str, str], StagingProgress] = field(default_factory=dict)  # node, dataset
     training: TrainingProgress | None = None
+    curves: Curves = field(default_factory=Curves)
+    gpus: dict[int, GpuSamples] = field(default_factory=dict)  # by the second at which they begin
+    under_way: dict[str, PhaseSpan] = field(default_factory=dict)  # by node, with no end yet
 
     @contextlib.contextmanager
     def timed(self, node: str, step: steps.Step[Any]) -> Generator[None]:
         """Record the block as a span, if the step is one that the timeline shows."""
-        began, failed = time.time(), True
+        if phase := _PHASE_OF_STEP.get(type(step)):
+            dataset = step.dataset if isinstance(step, steps.Stage) else ""
+            self.under_way[node] = PhaseSpan(node, phase, time.time(), 0, dataset)
+        failed = True
         try:
             yield
             failed = False
         finally:
-            if phase := _PHASE_OF_STEP.get(type(step)):
-                dataset = step.dataset if isinstance(step, steps.Stage) else ""
-                self.spans.append(PhaseSpan(node, phase, began, time.time(), dataset, failed))
+            if phase:
+                self._end_span(node, failed)
+
+    def _end_span(self, node: str, failed: bool) -> None:
+        if span := self.under_way.pop(node, None):
+            self.spans.append(replace(span, ended=time.time(), failed=failed))
 
     def add_event(self, node: str, event: Event) -> None:
         match event:
+            case Curves():
+                self.curves = event
+            case GpuUse():
+                second = int(time.time()) // _GPU_SAMPLES_S * _GPU_SAMPLES_S
+                self.gpus.setdefault(second, GpuSamples()).add(event)
             case CheckpointCommitted():
                 self.checkpoints.append((time.time(), event.url))
             case StagingProgress():
@@ -101,6 +138,8 @@ class AllocationRecord:
         self.granted_at, self.adopted = time.time(), adopted
 
     def end(self, error: BaseException | None) -> None:
+        for node in list(self.under_way):
+            self._end_span(node, failed=False)
         self.ended_at, self.status = time.time(), Ending.of(error).status
         if self.status in (AttemptStatus.FAILED, AttemptStatus.INTERRUPTED):
             self.error = str(error) or repr(error)
@@ -131,11 +170,22 @@ class RunRecord:
     secrets: list[str] = field(default_factory=list, repr=False)
     history: OutputHistory = field(default_factory=OutputHistory)  # as last read
     report_url: str | None = None
+    setup: Setup | None = None  # what it would train with
 
     @property
     def attempt(self) -> int | None:
         """The newest attempt that this run made or followed."""
         return max((each.attempt for each in self.allocations if each.attempt), default=None)
+
+    @property
+    def earlier(self) -> EarlierResult | None:
+        return self.allocations[-1].result.earlier if self.allocations else None
+
+    @property
+    def curves(self) -> Curves:
+        """The newest: from the ranks while they run, and else from `output`."""
+        found = (each.curves for each in reversed(self.allocations) if each.curves.series)
+        return next(found, self.history.curves)
 
     @property
     def last_epoch(self) -> EpochMetrics:

@@ -11,6 +11,7 @@ from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.events import TrainingProgress
 from nodestage.protocol.job import Node, ResolvedJob
 from nodestage.protocol.replies import StagedDataset
+from nodestage.report.earlier import EarlierResult
 from nodestage.system.units import format_size
 
 _DATASET_FIELDS = ("path", "files", "bytes", "origin_bytes", "peer_bytes", "seconds")
@@ -27,6 +28,8 @@ class RunResult:
         self.checkpoint: str | None = None
         self.training: Json | None = None  # the summary that the ranks left
         self.report_url: str | None = None
+        self.metrics: dict[str, float] = {}  # the last value of each curve
+        self.earlier: EarlierResult | None = None  # if nothing ran, as the job was finished
         self.staged_before: RunResult | None = None  # by an allocation that only staged
 
     def place_on(self, hosts: list[str]) -> None:
@@ -46,6 +49,8 @@ class RunResult:
             "training": self.training,
             "checkpoint": self.checkpoint,
             "report": self.report_url,
+            "metrics": self.metrics,
+            "earlier": self.earlier and self.earlier.to_json(),
         }
 
     def _node(self, node: Node) -> Json:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import re
+import textwrap
+from collections.abc import Sequence
 
 from nodestage.report import figures
 from nodestage.report.advice import advise
+from nodestage.report.page import resolved_job
+from nodestage.report.plain import table
 from nodestage.report.record import RunRecord
 
-_MOST_CHECKPOINTS = 20
+_MOST_ROWS = 50
 
 
 def code_block(text: str) -> str:
@@ -16,24 +20,39 @@ def code_block(text: str) -> str:
     return f"{fence}\n{text}\n{fence}"
 
 
-def failure(record: RunRecord, error: str) -> str:
-    earlier = [allocation.error for allocation in record.allocations[:-1] if allocation.error]
-    parts = ["## Why the run failed", code_block(record.scrub(error))]
-    if earlier:
-        parts += ["## Earlier attempts", *(code_block(record.scrub(each)) for each in earlier)]
+def failure(error: str, earlier: Sequence[str] = ()) -> str:
+    parts = ["## Why the run failed", code_block(error)]
+    if earlier := [each for each in dict.fromkeys(earlier) if each != error]:
+        parts += ["## Earlier attempts", *map(code_block, earlier)]
     return "\n\n".join(parts)
 
 
 def results(record: RunRecord) -> str:
+    """Give what the report says, for those who cannot reach `output`."""
     found = figures.headlines(record)
     rows = [list(found), ["---"] * len(found), list(found.values())]
     parts = ["\n".join(f"| {' | '.join(row)} |" for row in rows)]
-    if record.report_url:
-        parts += ["## The report", code_block(record.scrub(record.report_url))]
-    if checkpoints := figures.checkpoint_rows(record)[:_MOST_CHECKPOINTS]:
-        width = max(len(row["Name"]) for row in checkpoints)
-        lines = (f"{r['Name']:{width}}  {r['Size']:>9}  {r['Location']}" for r in checkpoints)
-        parts += ["## Checkpoints, newest first", code_block(record.scrub("\n".join(lines)))]
+    if record.earlier:
+        message = textwrap.fill(record.scrub(record.earlier.message), 90)
+        parts[:0] = ["## Nothing ran", code_block(message), "## The earlier result"]
+    attempts = figures.attempt_rows(record)
+    tables = {
+        "Metrics": figures.metric_rows(record),
+        "Checkpoints, newest first": figures.checkpoint_rows(record),
+        figures.time_title(record): [] if record.earlier else [*figures.time_rows(record).values()],
+        "Ranks, in the last epoch": figures.rank_rows(record),
+        "Attempts": [row | {"Cause": row["Cause"].partition("\n")[0]} for row in attempts],
+    }
+    for title, listed in tables.items():
+        if listed:
+            text = table(list(listed[0]), [list(row.values()) for row in listed[:_MOST_ROWS]])
+            parts += [f"## {title}", code_block(record.scrub(text))]
+    if sheet := record.history.sheet:
+        parts += ["## Data", code_block(record.scrub("\n".join(sheet.found)))]
     if advice := advise(record):  # the only names in it are nodes' and datasets', which are plain
         parts += ["## To go faster", "\n".join(f"1. {text}" for text in advice)]
+    if record.report_url:
+        parts += ["## The report", code_block(record.scrub(record.report_url))]
+    if not record.earlier:
+        parts += ["## The job", code_block(record.scrub(resolved_job(record.job)).strip())]
     return "\n\n".join(parts)

@@ -1,4 +1,4 @@
-"""`${prefect.blocks.TYPE.NAME[.FIELD]}` in a job file. The job's loader supplies the reader."""
+"""Prefect's blocks, as a job, as its cluster or as values in it. The caller supplies the reader."""
 
 from __future__ import annotations
 
@@ -27,15 +27,32 @@ def reading_blocks(reader: Reader) -> Generator[None]:
         _reader.reset(token)
 
 
+def _read(kind: str, name: str) -> dict[str, Any]:
+    if (read := _reader.get()) is None:
+        raise ValueError("Prefect's blocks can be read only by a flow or a command")
+    return read(kind, name)
+
+
+def is_block(location: str) -> bool:
+    """Whether a job or a cluster is given as one of our blocks, and not as a file."""
+    return location.startswith(f"{PREFIX}nodestage-")
+
+
+def block_text(reference: str, kind: str) -> tuple[str, str]:
+    """Return the YAML in a block of this kind, and its folder if it has one."""
+    if not reference.startswith(prefix := f"{PREFIX}{kind}."):
+        raise ValueError(f"this takes a block that is named like {prefix}NAME")
+    fields = _read(kind, reference.removeprefix(prefix))
+    return fields.get("text") or "", (fields.get("folder") or "").strip()
+
+
 def block_value(reference: str) -> str:
     """Read the field of a block that a reference names, as text."""
     parts = reference.removeprefix(PREFIX).split(".")
     if len(parts) < 2 or not all(parts):
         raise ValueError(f"write a block like ${{{PREFIX}secret.NAME}}, or TYPE.NAME.FIELD")
-    if (read := _reader.get()) is None:
-        raise ValueError("Prefect's blocks can be read only by a flow or a command")
     kind, name, *fields = parts
-    value: Any = read(kind, name)
+    value: Any = _read(kind, name)
     for field in fields or ["value"]:
         if not isinstance(value, dict) or value.get(field) is None:
             known = f"; it has {', '.join(value)}" if isinstance(value, dict) else ""

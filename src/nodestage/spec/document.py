@@ -193,12 +193,17 @@ class _Reader:
 
     def _item(self, node: yaml.Node, path: KeyPath) -> Any:
         self._origins[path] = self._origin(node.start_mark.line)
+        return self._placeholder(node) or self.read(node, path)
+
+    def _placeholder(self, node: yaml.Node, prefix: str = "") -> str | None:
+        """Return `{images}` as text. Without its quotes, YAML takes it for a block of one key."""
         if isinstance(node, yaml.MappingNode) and node.flow_style and len(node.value) == 1:
             key, value = node.value[0]
-            if value.value == "" and not value.style and isinstance(key.value, str):
-                self._count_in(key)  # `{images}` without its quotes
+            is_name = isinstance(key.value, str) and key.value.startswith(prefix)
+            if is_name and value.value == "" and not value.style:
+                self._count_in(key)
                 return f"{{{key.value}}}"
-        return self.read(node, path)
+        return None
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
         block: dict[str, Any] = {}
@@ -223,7 +228,7 @@ class _Reader:
                 raise self._refuse(key_node, problem)
             lines[key] = key_node.start_mark.line + 1
             self._origins[(*path, key)] = self._origin(key_node.start_mark.line)
-            value = self.read(value_node, (*path, key))
+            value = self._placeholder(value_node, "params.") or self.read(value_node, (*path, key))
             block.pop(key, None)
             if not (isinstance(value, Unquoted) and value in _NULLS):
                 block[key] = value

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import posixpath
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 
 from nodestage.errors import JobError, NodestageError, TransientError
 from nodestage.protocol.job import Location
+from nodestage.spec import blocks, params, requirements
 from nodestage.spec.cluster import Cluster
 from nodestage.spec.document import LARGEST_FILE_BYTES, Document, KeyPath, SourceLine, Unquoted
 from nodestage.spec.document import decode as decode_text
@@ -25,25 +27,26 @@ from nodestage.stores import FileInfo, open_store, scheme_of
 from nodestage.stores.retries import retrying
 from nodestage.system.redaction import public_url
 
+_NEEDS = {"job": "`datasets` or `train`", "cluster": "keys such as `kind` and `nodes`"}
+
 
 def load_job(
-    location: str,
+    location: str | Mapping[str, Any],
     overrides: Iterable[str] = (),
     *,
     training: bool,
     overrides_folder: str = "",
     only: Container[str] | None = None,
 ) -> Job:
-    """Read a job file, apply the overrides, and check the result. Raises JobError.
+    """Read a job from a file, a block or a mapping, apply the overrides, and check it.
 
     Overrides are `key.path=value`. Their relative paths start from `overrides_folder`, or else
     from the job file's. With `training`, the job must have all that it takes to be run.
-    With `only`, other top-level keys are passed over.
+    With `only`, other top-level keys are passed over. Raises JobError.
     """
-    document = _read(location)
+    document = _read(location, "job", os.getcwd()) if isinstance(location, str) else _of(location)
     folder = document.origins[()].folder
-    stem = posixpath.splitext(posixpath.basename(public_url(location)))[0]
-    document.value.setdefault("name", stem or "job")
+    document.value.setdefault("name", _default_name(location) or "job")
     _include_cluster(document)
     for override in overrides:
         _apply(document, override, overrides_folder or folder)
@@ -52,18 +55,33 @@ def load_job(
     _find_nodes(document)
     if only is not None:
         document.value = {key: value for key, value in document.value.items() if key in only}
+    trial, template = params.names_in_output(document), document.value.get("output")
+    params.fill_in_params(document)
+    _include_requirements(document)
     try:
         job = _with_absolute_paths(Job.model_validate(document.value), document)
     except ValidationError as error:
         raise refusal(document, from_validation(error)) from None
     if problems := list(broken_rules(job, folder, training=training)):
         raise refusal(document, problems)
-    return job
+    if not trial:
+        return job
+    outputs = _absolute(template, document.origin_of(("output",)).folder)
+    return job.as_trial(trial, params.as_glob(outputs))
+
+
+def _default_name(location: str | Mapping[str, Any]) -> str:
+    if not isinstance(location, str):
+        return ""
+    if blocks.is_block(location):
+        return location.rpartition(".")[2]
+    return posixpath.splitext(posixpath.basename(public_url(location)))[0]
 
 
 def public_location(location: str) -> str:
     """A job file's location as Prefect may store it: with no secret, and good from any folder."""
-    return public_url(location) if scheme_of(location) else os.path.abspath(location)
+    is_path = not (scheme_of(location) or blocks.is_block(location))
+    return os.path.abspath(location) if is_path else public_url(location)
 
 
 def _read_text(url: str, name: str) -> str:
@@ -86,24 +104,62 @@ def _read_text(url: str, name: str) -> str:
         raise JobError(str(error)) from None
 
 
-def _read(location: str, needs: str = "`datasets` or `train`") -> Document:
+def _read(location: str, what: str, folder: str) -> Document:
+    """Read a job or a cluster, from a file or a block. A relative path starts from `folder`."""
     name = public_url(location)
-    url = _absolute(location, os.getcwd())
-    document = parse_yaml(_read_text(url, name), name, posixpath.dirname(url.partition("?")[0]))
+    if blocks.is_block(location):
+        try:
+            text, own_folder = blocks.block_text(location, f"nodestage-{what}")
+        except ValueError as error:
+            raise JobError(f"{name}: {error}.") from None
+        if what == "job" and not (os.path.isabs(own_folder) or scheme_of(own_folder)):
+            raise JobError(f"{name}: its folder must be an absolute path or a URL. Correct it.")
+        document = parse_yaml(decode_text(text.encode()), name, own_folder or folder)
+    else:
+        url = _absolute(location, folder)
+        name = name if what == "job" else public_url(url)
+        text = _read_text(url, name)
+        document = parse_yaml(text, name, posixpath.dirname(url.partition("?")[0]))
     if not isinstance(document.value, dict):
         found = "is empty" if document.value is None else "holds no `key: value` lines"
-        raise JobError(f"{name}, line 1: the file {found}. It needs {needs}.")
+        raise JobError(f"{name}, line 1: the file {found}. It needs {_NEEDS[what]}.")
     return document
 
 
+def _of(mapping: Mapping[str, Any]) -> Document:
+    try:
+        text = json.dumps(dict(mapping), default=os.fspath, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise JobError(
+            f"A job holds only text, paths, numbers, lists and dicts: {error}."
+        ) from None
+    return parse_yaml(text, "the job", os.getcwd(), numbered=False)
+
+
+def _include_requirements(document: Document) -> None:
+    """If `train.requirements` is the path of a file, put that file's entries in its place."""
+    train, at = document.value.get("train"), ("train", "requirements")
+    if isinstance(train, dict) and isinstance(path := train.get("requirements"), str):
+        origin = document.origin_of(at)
+        try:
+            text = _read_text(_absolute(path, origin.folder), path)
+        except JobError as error:
+            problem = f"{error} To name packages here, write a list: [peft, timm]"
+            raise refusal(document, [(at, problem)]) from None
+        train["requirements"] = lines = requirements.lines_of(text)
+        for index, line in enumerate(lines):
+            where = f"{path}, at `{public_url(line)[:60]}`"
+            document.origins[(*at, index)] = SourceLine(where, origin.folder)
+
+
 def _include_cluster(document: Document) -> None:
-    """If `cluster` is the path of a file, put that file's block in its place."""
+    """If `cluster` names a file or a Prefect block, put the keys from there in its place."""
     path = document.value.get("cluster")
     if not isinstance(path, str):
         return
     origin = document.origins[("cluster",)]
     try:
-        block = _read(_absolute(path, origin.folder), "keys such as `kind` and `nodes`")
+        block = _read(path, "cluster", origin.folder)
     except JobError as error:
         raise JobError(f"{origin.where}: cluster: {error}") from None
     if list(block.value) == ["cluster"]:  # the file may repeat the heading
@@ -124,6 +180,8 @@ def _apply(document: Document, override: str, folder: str) -> None:
     if text[:1] in ("[", "{", "'", '"'):
         value = parse_yaml(text, where, folder, numbered=False)
     _expand_shorthand(document)
+    if len(path) == 2 and path[0] == "train" and params.stands_for(document, path[1]):
+        path = ("train", "params", path[1])
     document.graft(path, value)
     if path == ("cluster", "nodes") and value.value:  # the run form has no way to unset that
         document.value["cluster"].pop("hostfile", None)
@@ -192,13 +250,13 @@ def _with_absolute_paths(job: Job, document: Document) -> Job:
         urls = list(dict.fromkeys(_absolute(url, folder) for url in dataset.urls))
         return dataset.model_copy(update={"source": urls if urls[1:] else urls[0]})
 
-    blocks = {
+    parts = {
         "cluster": resolved(job.cluster, ("cluster",), *_cluster_paths(job.cluster)),
         "datasets": {n: dataset_resolved(n, d) for n, d in job.datasets.items()},
         "train": job.train and resolved(job.train, ("train",), "code"),
     }
-    if scheme_of(blocks["cluster"].scratch or ""):
+    if scheme_of(parts["cluster"].scratch or ""):
         problem = "this must be a folder on the node's own disk; give an absolute path"
         raise refusal(document, [(("cluster", "scratch"), problem)])
-    absolute: Job = resolved(job, (), "output").model_copy(update=blocks)
+    absolute: Job = resolved(job, (), "output").model_copy(update=parts)
     return absolute

@@ -6,8 +6,9 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, PrivateAttr
 
+from nodestage.spec import requirements
 from nodestage.spec.cluster import Cluster
 from nodestage.spec.recipe import Count, RecipeKeys
 from nodestage.spec.values import (
@@ -17,17 +18,20 @@ from nodestage.spec.values import (
     Checksum,
     Command,
     Expanded,
+    Line,
     Name,
     Options,
     Patterns,
     Positive,
     Rate,
     Seconds,
+    Text,
     Words,
 )
 from nodestage.stores.hub_names import HubName
 
 Url = Annotated[Expanded, Field(min_length=1)]
+RequirementLine = Annotated[Line, AfterValidator(requirements.checked)]
 
 
 class Dataset(Block):
@@ -56,6 +60,8 @@ class Dataset(Block):
     """`true` keeps the copy from being evicted for room, by any job; `false` lifts that."""
     immutable: bool = False
     """Trust a cached copy without listing the source again."""
+    writable: bool = False
+    """Let a script add files beside the data. They last for one attempt."""
 
     @property
     def urls(self) -> list[str]:
@@ -77,6 +83,10 @@ class Train(RecipeKeys):
     """A folder that is shipped to every node, and is the working directory there."""
     code_exclude: Words = []
     """Patterns for files and folders in `code` to leave behind."""
+    params: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Text] = {}
+    """Named values, for `{params.NAME}` in `output`, `name` and the other keys of `train`."""
+    requirements: list[RequirementLine] = []
+    """Python packages to add to what the nodes have: a list, or the path of a requirements file."""
     launcher: Literal["torchrun", "mpi", "none", "head"] = "torchrun"
     """Run `command` once per rank (`torchrun`, `mpi`), once per node (`none`) or once (`head`)."""
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Expanded] = {}
@@ -119,6 +129,27 @@ class Job(Block):
     """`storage_options` for `output`."""
     io_retries: Annotated[int, Field(ge=0, le=20)] = 4
     """How often a task is tried again after a transient error."""
+
+    _trial: str = PrivateAttr("")
+    _trial_outputs: str | None = PrivateAttr(None)
+
+    @property
+    def title(self) -> str:
+        """The name, and the parameters that tell this trial from the job's others."""
+        return f"{self.name} {self._trial}".rstrip()
+
+    @property
+    def trial_outputs(self) -> str | None:
+        """A glob for `output` with any parameters, if it holds one."""
+        return self._trial_outputs
+
+    def as_trial(self, names: list[str], outputs: str) -> Job:
+        """Return the job as one trial of several, whose outputs differ in these parameters."""
+        assert self.train
+        trial, params = self.model_copy(), self.train.params
+        trial._trial = " ".join(f"{name}={params[name]}" for name in dict.fromkeys(names))
+        trial._trial_outputs = outputs
+        return trial
 
     @property
     def training_data(self) -> list[str]:

@@ -89,7 +89,8 @@ def _store(url: str, at: KeyPath, options: Json, options_at: KeyPath) -> Iterato
 
 def _script(job: Job, train: Train, folder: str) -> Iterator[Problem]:
     assert train.command
-    yield from _groups(train.command, [*job.datasets, *RESERVED_NAMES, *COUNT_NAMES])
+    params = (f"params.{name}" for name in train.params)
+    yield from _groups(train.command, [*job.datasets, *RESERVED_NAMES, *COUNT_NAMES, *params])
     for key in sorted(train.model_fields_set & RecipeKeys.model_fields.keys() - {"dataset"}):
         yield ("train", key), "only the built-in trainer reads this; pass it in `command` instead"
     if not train.code:
@@ -119,3 +120,6 @@ def _trainer(job: Job, train: Train) -> Iterator[Problem]:
     for key in ("launcher", "checkpoint_pattern", "checkpoint_marker"):
         if getattr(train, key) != Train.model_fields[key].default:
             yield ("train", key), "this is for your own `command`; remove it"
+    for name, dataset in job.datasets.items():
+        if dataset.writable:
+            yield ("datasets", name, "writable"), "the built-in trainer only reads; remove this"

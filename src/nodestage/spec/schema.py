@@ -34,7 +34,9 @@ def job_schema() -> dict[str, Any]:
     train = schema["$defs"]["Train"]["properties"]
     argument = {"anyOf": [scalar, {"type": "array", "items": scalar, "minItems": 1}]}
     train["command"]["anyOf"].append({"type": "array", "items": argument})
-    train["env"]["patternProperties"] = dict.fromkeys(train["env"]["patternProperties"], scalar)
+    for block in (train["env"], train["params"]):
+        block["patternProperties"] = dict.fromkeys(block["patternProperties"], scalar)
+    train["requirements"] = {"anyOf": [train["requirements"], _TEXT]}
     return {"$schema": _AsWritten.schema_dialect, **schema, "title": "A nodestage job"}
 
 

@@ -27,6 +27,7 @@ from nodestage.protocol.checkpoints import Trust
 from nodestage.protocol.coordination import NodePhase
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.replies import AgentState, CoordinatorStatus, StagedDataset
+from nodestage.protocol.setup import Setup, differences
 from nodestage.protocol.stack_report import StackRecord
 from nodestage.system.files import Lock
 from nodestage.system.parallel import in_background
@@ -101,7 +102,7 @@ class Attempt:
         return result if unchanged else None
 
     def claim_output(
-        self, place: str, datasets: dict[str, StagedDataset]
+        self, place: str, datasets: dict[str, StagedDataset], setup: Setup | None
     ) -> AlreadyFinished | Rendezvous:
         """Claim `output` and start the coordinator, unless the job turns out to be finished."""
         self.stop.raise_if_made()
@@ -116,13 +117,16 @@ class Attempt:
                 name: (self._datasets.stager(name).source_id, each.fingerprint)
                 for name, each in datasets.items()
             },
+            setup=setup,
         )
         if result := claim.check_history(output, history, basis):
             return AlreadyFinished(result)
         if check := training.program.pre_check:
             run_pre_check(check, self._datasets.staged[check.dataset].path, job.timing)
         self._record_versions(output, datasets)
-        claimed = claim.claim_attempt(output, history, basis.identity, place, context.run, journal)
+        claimed = claim.claim_attempt(
+            output, history, basis.identity, place, context.run, journal, setup
+        )
         committer = Committer(output, claimed, training.keep_checkpoints, journal)
         coordinator = self._coordinator = Coordinator(
             context, committer, claimed, basis, self.stop, self.lost_nodes
@@ -132,6 +136,9 @@ class Attempt:
         if resume:
             doubt = "" if resume.commit.trust is Trust.WHOLE else ", which is not known to be whole"
             journal.notice(f"resuming from {url}{doubt}")
+            before = history.last_claim and history.last_claim.setup
+            if before and setup and (changes := differences(before, setup)):
+                journal.notice(f"changed since the last attempt: {'; '.join(changes)}")
         elif rejected := [each.name for each in claimed.commits if each.trust is Trust.REJECTED]:
             text = f"starting from the beginning, as the script failed on {rejected[-1]}"
             journal.notice(text, warning=True)
@@ -155,7 +162,7 @@ class Attempt:
         self._leases = [run_lease, job_lease]
         workspace = Workspace(folder, job_key, rendezvous.attempt, job_folder)
         supervisor = self._supervisor = NodeSupervisor(
-            context, rendezvous, workspace, self._datasets.staged, self.stop, self.lost_nodes
+            context, rendezvous, workspace, self._datasets, self.stop, self.lost_nodes
         )
         self._result = in_background(lambda: self._supervise(supervisor), "supervisor")
         return supervisor.await_ranks()

@@ -163,6 +163,7 @@ class Coordinator:
             identity=self._basis.identity,
             epochs=self._basis.epochs,
             sources=self._basis.sources,
+            setup=self._basis.setup,
         )
 
 

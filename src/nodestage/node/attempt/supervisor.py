@@ -7,7 +7,6 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
@@ -20,17 +19,18 @@ from nodestage.node.attempt.stray_files import StrayFiles
 from nodestage.node.attempt.verdict import AttemptFacts, judge
 from nodestage.node.checkpoints.folder import CheckpointFolder
 from nodestage.node.context import Context
+from nodestage.node.metrics.reporter import MetricsReporter
 from nodestage.node.net import rpc
 from nodestage.node.ranks.failures import blank_details
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.starter import Starter
 from nodestage.node.ranks.workspace import Workspace
+from nodestage.node.staging.datasets import Datasets
 from nodestage.node.stop_request import StopRequest
 from nodestage.protocol.attempt import AttemptResult, NodeResult, RanksEnded, Rendezvous, StopKind
 from nodestage.protocol.coordination import Failure, NodePhase, NodeState, Order, StopStage
 from nodestage.protocol.endings import AttemptStatus, ErrorRecord
 from nodestage.protocol.mailbox import CODE_FILE
-from nodestage.protocol.replies import StagedDataset
 from nodestage.protocol.stack_report import StackRecord
 from nodestage.system.deadline import Deadline
 from nodestage.system.files import remove_tree
@@ -48,7 +48,7 @@ class NodeSupervisor:
         context: Context,
         rendezvous: Rendezvous,
         workspace: Workspace,
-        datasets: Mapping[str, StagedDataset],
+        datasets: Datasets,
         stop: StopRequest,
         lost_nodes: set[str],
     ) -> None:
@@ -75,7 +75,8 @@ class NodeSupervisor:
         self._logs = LogUploader(
             workspace, self._ranks.logs, self._output, rendezvous.attempt, context.journal
         )
-        self._starter = Starter(context, workspace, self._ranks, datasets)
+        self._starter = Starter(context, workspace, self._ranks, datasets.staged, datasets.packages)
+        self._metrics = MetricsReporter(context, workspace, folder)
         self._monitor = RankMonitor(
             context.training, workspace, self._folder, self._ranks, context.journal
         )
@@ -220,6 +221,7 @@ class NodeSupervisor:
                 self.phase = NodePhase.RUNNING
                 rendezvous = replace(self._rendezvous, resume=self._resume)
                 self._starter.start(rendezvous, order.master_port)
+                in_background(lambda: self._metrics.watch(until=self._ranks_ended), "metrics")
             elif not self._damaged_url:
                 self.phase = NodePhase.READY
 
@@ -228,6 +230,7 @@ class NodeSupervisor:
         self._room.make()
         if code.exists():
             self._workspace.unpack_code(code)
+        self._starter.link_writable_datasets()
         with contextlib.suppress(NodestageError):
             if output.store.is_local and not output.claim(self._rendezvous.attempt):
                 self._context.journal.notice(
@@ -288,10 +291,13 @@ class NodeSupervisor:
         self._failures = self._room.explain(self._failures)
         self._end_ranks()
         ran, self.phase = self.phase is NodePhase.RUNNING, NodePhase.ENDED
-        if ran:
-            self._background.submit(self._stray_files.warn_at_end)
-        self._background_work = self._background.submit(self._logs.upload, last=True)
-        self._folder.end(ran=ran)
+        try:
+            self._folder.end(ran=ran)
+        finally:
+            if ran:
+                self._background.submit(self._stray_files.warn_at_end)
+                self._background.submit(self._metrics.report_curves)
+            self._background_work = self._background.submit(self._logs.upload, last=True)
         self._monitor.scan()
 
     def _close(self, order: Order) -> None:

@@ -17,6 +17,7 @@ from nodestage.protocol.attempt import AttemptResult
 from nodestage.protocol.checkpoints import Commit, Identity
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.job import Continuation, Training
+from nodestage.protocol.setup import Setup
 from nodestage.system.deadline import Deadline
 
 # A heartbeat that is older than this, by another host's clock, needs no watching.
@@ -80,6 +81,7 @@ class JobBasis:
     identity: Identity
     epochs: int | None
     sources: dict[str, tuple[str, str]] = field(default_factory=dict)  # id and fingerprint
+    setup: Setup | None = None
 
 
 def read_history(
@@ -193,12 +195,19 @@ def _accept(history: History, identity: Identity, journal: Journal) -> Acceptanc
 
 
 def claim_attempt(
-    output: Output, history: History, identity: Identity, place: str, run: str, journal: Journal
+    output: Output,
+    history: History,
+    identity: Identity,
+    place: str,
+    run: str,
+    journal: Journal,
+    setup: Setup | None = None,
 ) -> Claimed:
     """Take the next attempt's number, and tidy up after the earlier ones. One rival succeeds."""
     attempt, first = history.next_attempt, history.first_attempt
     claim = Claim(place, run, socket.gethostname(), first, history.fresh_token, time.time())
-    claim = replace(claim, rewinds=history.rewinds, acceptance=_accept(history, identity, journal))
+    acceptance = _accept(history, identity, journal)
+    claim = replace(claim, rewinds=history.rewinds, acceptance=acceptance, setup=setup)
     if not output.create_claim(attempt, claim):
         raise _taken(output, "that has just started")
     if not output.store.exclusive:

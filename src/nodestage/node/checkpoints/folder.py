@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -78,6 +78,11 @@ class CheckpointFolder:
     @property
     def last_scan(self) -> int:
         return self._count
+
+    def logs(self, wanted: Callable[[str], object]) -> list[str]:
+        """Return the full paths of the logs that are wanted. Any thread may call it."""
+        named = filter(wanted, self._scanner.paths())
+        return [f"{self.path}/{p}" for p in named if self._layout.place(p).kind.is_mirrored]
 
     def restore(self, restore: Restore, stop: threading.Event) -> str | None:
         """Fill the folder from `output`. Return the URL of a damaged file of the checkpoint."""

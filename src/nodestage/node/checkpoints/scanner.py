@@ -69,6 +69,10 @@ class FolderScanner:
         """How many changes have been found. Other threads see it rise during a long scan."""
         return self._earlier_changes + len(self._changes)
 
+    def paths(self) -> list[str]:
+        """List the files. Any thread may call it."""
+        return list(self._files)
+
     def stamp(self, path: str) -> Stamp | None:
         return file.stamp if (file := self._files.get(path)) else None
 

@@ -91,7 +91,7 @@ def _is_per_job(path: str) -> bool:
 
 def check_programs(training: Training) -> None:
     """Raise if a package or a program that the ranks need is missing."""
-    if needs := training.program.requirements:
+    if (needs := training.program.requirements) and not training.requirements:
         missing = [name for module, name in needs.modules.items() if not _importable(module)]
         if missing:
             raise NodestageError(

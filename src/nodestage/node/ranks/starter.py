@@ -20,6 +20,7 @@ from nodestage.protocol.attempt import Rendezvous
 from nodestage.protocol.codec import encode
 from nodestage.protocol.command import misspelt_counts
 from nodestage.protocol.job import Launcher
+from nodestage.protocol.packages import PYTHON_VARIABLE
 from nodestage.protocol.remote_shell import RunCommand
 from nodestage.protocol.replies import StagedDataset
 from nodestage.system.cgroups import usable_cpus
@@ -52,11 +53,19 @@ class Starter:
         workspace: Workspace,
         ranks: Ranks,
         datasets: Mapping[str, StagedDataset],
+        packages: str | None = None,
     ) -> None:
         self._context = context
         self._workspace = workspace
         self._ranks = ranks
-        self._datasets = datasets
+        self._datasets = dict(datasets)
+        self._packages = packages
+
+    def link_writable_datasets(self) -> None:
+        for name, staged in self._datasets.items():
+            if self._context.job.datasets[name].writable:
+                path = self._workspace.link_dataset(name, staged.path)
+                self._datasets[name] = dataclasses.replace(staged, path=path)
 
     def start(self, rendezvous: Rendezvous, master_port: int) -> None:
         context, launcher = self._context, self._context.training.launcher
@@ -152,5 +161,9 @@ class Starter:
                 f"set `{hub_cache.OFFLINE}: 0` in `train.env`"
             )
         env |= hub
+        if self._packages:
+            for name, first in ("PYTHONPATH", self._packages), ("PATH", f"{self._packages}/bin"):
+                env[name] = os.pathsep.join(filter(None, (first, env.get(name))))
+            env[PYTHON_VARIABLE] = sys.executable
         env |= stacks.prepare(workspace, env)
         return env | {"PYTHONPATH": f"{env['PYTHONPATH']}:{BUNDLE}"}  # for `nodestage.trainer`

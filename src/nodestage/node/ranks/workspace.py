@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from nodestage.node.cache.scratch import OUTBOX
 from nodestage.node.transfer.tree import inside_path
 from nodestage.protocol.codec import Json
 from nodestage.protocol.launch import SAVE_FLAG_VARIABLE
-from nodestage.system.files import remove_tree
+from nodestage.system.files import remove_tree, unlock_folders
 
 _LARGEST_SOURCE_BYTES = 1 << 20
 _PROSE = (".md", ".rst", ".txt")
@@ -26,9 +28,8 @@ class Workspace:
         self.temporary = run / "tmp"
         self.code = run / "code"
         self.checkpoints = (job_folder or run) / "checkpoints"
-        self.reports = (
-            run / "reports"
-        )  # the ranks' progress, metrics and summary, if they write any
+        self.data = (job_folder or run) / "data"  # the writable datasets
+        self.reports = run / "reports"  # the ranks' progress, metrics and summary, if any
         self.outbox = run / OUTBOX / job_key
         self.logs = self.outbox / f".logs-{attempt:04d}"  # there, they outlive a killed agent
         self.stacks = run / "python" / "stacks"
@@ -55,6 +56,13 @@ class Workspace:
                         self.code_names_save_flag |= (
                             SAVE_FLAG_VARIABLE.encode() in target.read_bytes()
                         )
+
+    def link_dataset(self, name: str, cached: str) -> str:
+        """Give a dataset folders of its own, with hard links to the cached files. Return them."""
+        remove_tree(own := self.data / name)  # a killed attempt's
+        shutil.copytree(cached, own, symlinks=True, copy_function=os.link)
+        unlock_folders(own)
+        return str(own)
 
     def read_json(self, name: str) -> Json | None:
         """Return what the ranks have written under this name in `reports`, if anything."""

@@ -9,6 +9,7 @@ from typing import get_args
 from nodestage.errors import NodestageError, Stopped
 from nodestage.node.context import Context
 from nodestage.node.staging.stager import Stager
+from nodestage.protocol.packages import is_packages
 from nodestage.protocol.peers import StagingRequest
 from nodestage.protocol.replies import StagedDataset
 from nodestage.system.parallel import in_parallel
@@ -19,6 +20,7 @@ _MOST_SIDE_BY_SIDE = 32
 class Datasets:
     def __init__(self, context: Context) -> None:
         self.staged: dict[str, StagedDataset] = {}
+        self.packages: str | None = None  # their folder, once they are staged
         self._context = context
         self._stagers: dict[str, Stager] = {}
         self._making_stager = threading.Lock()
@@ -75,7 +77,9 @@ class Datasets:
             staged = self.stager(name).stage(cached_only, stop_if_asked)
         finally:
             self._context.staging.discard(name)
-        if staged:
+        if staged and is_packages(name):
+            self.packages = staged.path
+        elif staged:
             self.staged[name] = staged
         return staged
 
@@ -83,4 +87,4 @@ class Datasets:
         """Give up the leases. With `drop`, also evict the datasets that are not to be kept."""
         for name, stager in self._stagers.items():
             with contextlib.suppress(NodestageError):
-                stager.release(drop=drop and not self._context.job.datasets[name].keep)
+                stager.release(drop=drop and not self._context.dataset(name).keep)

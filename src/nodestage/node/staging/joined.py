@@ -42,8 +42,8 @@ def _value(number: str) -> int:
 
 
 def open_dataset(context: Context, name: str) -> Source:
-    source = open_source(context.secrets.sources[name], context.job.timing)
-    return _Joining(source) if context.job.datasets[name].unpack == "always" else source
+    source = open_source(context.source(name), context.job.timing)
+    return _Joining(source) if context.dataset(name).unpack == "always" else source
 
 
 class _Joining(Source):

@@ -129,7 +129,7 @@ class PeerService:
             with contextlib.closing(context.network.dial(node)) as client:
                 return client.ask(request) is not False
 
-        context, dataset = self._context, self._context.job.datasets[self._name]
+        context, dataset = self._context, self._context.dataset(self._name)
         self.end_head_start()
         if context.index == 0 and isinstance(self._source, Store) and not dataset.partition:
             self._lister.head_start = HeadStart(
@@ -255,7 +255,7 @@ class PeerService:
 
     def _holdings(self, version: str, sample: Sample | None) -> Holdings:
         """Say what this node has. A copy that it offers is leased, to stay until peers have it."""
-        cache, dataset = self._context.cache, self._context.job.datasets[self._name]
+        cache, dataset = self._context.cache, self._context.dataset(self._name)
         has_version, share = False, None
         if newest := cache.lease_newest(self._source_id, version):
             facts = newest.entry.facts()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 from nodestage.errors import NodestageError, NotTheData, SourceChanged, Stopped, TransientError
@@ -24,6 +25,7 @@ from nodestage.node.transfer.roles import Roles
 from nodestage.node.transfer.swarm import Swarm
 from nodestage.output.folder import Output
 from nodestage.protocol.codec import digest
+from nodestage.protocol.packages import is_packages
 from nodestage.protocol.peers import StagingPlan
 from nodestage.protocol.replies import HubCopy, StagedDataset
 from nodestage.stores import FileInfo
@@ -38,7 +40,7 @@ class Stager:
     def __init__(self, context: Context, name: str) -> None:
         self._context = context
         self._name = name
-        self._dataset = dataset = context.job.datasets[name]
+        self._dataset = dataset = context.dataset(name)
         self._source = open_dataset(context, name)
         self._cache = context.cache
         self._meter = Meter(name, context.journal)
@@ -47,7 +49,9 @@ class Stager:
         self._outdated: float | None = None  # when the listing was made that the source has left
         chosen = [dataset.include, dataset.exclude, dataset.partition and dataset.everywhere]
         chosen += [[dataset.checksum]] if dataset.checksum else []
-        self.source_id = digest([self._source.identity, dataset.unpack, chosen])
+        # Packages are named for their contents, so jobs share them whatever their `output`.
+        identity = name if is_packages(name) else self._source.identity
+        self.source_id = digest([identity, dataset.unpack, chosen])
         self._lister = Lister(context, dataset, self._source, self.source_id)
         self.peers = PeerService(
             context, name, self._source, self.source_id, self._lister, self._meter
@@ -86,6 +90,13 @@ class Stager:
         """Whether another job has staged a version beside the one that this job began on."""
         copies = [entry for entry in self._cache.entries() if entry.source_id == self.source_id]
         return len(copies) > 1 and any(entry.kept_for(self._job_key).exists() for entry in copies)
+
+    def evict_if_purged(self) -> None:
+        """Evict an idle copy that has lost files. Staging would trust it, if it is immutable."""
+        ours = [e for e in self._cache.entries() if e.source_id == self.source_id and e.published]
+        with contextlib.suppress(FileNotFoundError):  # another run has just done so
+            purged = {e.key for e in ours if e.count_files()[0] < e.facts().files}
+            self._cache.evict(lambda entry: entry.key in purged)
 
     def still_is(self, known_fingerprint: str) -> bool:
         """Whether the source has not changed since it had that fingerprint."""
@@ -269,7 +280,7 @@ class Stager:
 
     def _hub_copy(self, entry: Entry) -> HubCopy | None:
         """Say which folder of which commit the copy is, if it is from the Hub and not unpacked."""
-        is_from_hub = HubName.of(self._context.secrets.sources[self._name].url)
+        is_from_hub = HubName.of(self._context.source(self._name).url)
         manifest = Manifest.stored_at(entry.manifest) if is_from_hub else None
         if not manifest or not manifest.details.commit or manifest.archives:
             return None

@@ -1,0 +1,92 @@
+"""`train.params`: named values, for `{params.NAME}` in `name`, `output` and `train`."""
+
+from __future__ import annotations
+
+import glob
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from nodestage.spec.document import Document, KeyPath
+from nodestage.spec.problems import Problem, nearest, refusal
+
+_PLACEHOLDER = re.compile(r"\{params\.([^{}]*)\}")
+_AT = ("train", "params")
+_WITH_VARIABLES = (("output",), ("train", "env"))  # where `${VAR}` would be filled in next
+
+
+def params_of(document: Document) -> dict[str, Any] | None:
+    train = document.value.get("train")
+    params = train.get("params") if isinstance(train, dict) else None
+    return params if isinstance(params, dict) else None
+
+
+def stands_for(document: Document, key: str) -> bool:
+    """Whether the job has a parameter in the place of the key `train.KEY`, such as `lr`."""
+    placeholder = f"{{params.{key}}}"
+    is_param = key in (params_of(document) or ())
+    return is_param and document.value["train"].get(key, placeholder) == placeholder
+
+
+def names_in_output(document: Document) -> list[str]:
+    """Return the parameters that tell one trial's `output` from another's."""
+    return _PLACEHOLDER.findall(str(document.value.get("output"))) if params_of(document) else []
+
+
+def as_glob(text: str) -> str:
+    """Return a glob for what the text may be with any parameters."""
+    return "*".join(map(glob.escape, _PLACEHOLDER.split(text)[::2]))
+
+
+def fill_in_params(document: Document) -> None:
+    """Put the values in. The nodes fill in `command`, in one pass with its other placeholders.
+
+    In a job without `params`, such braces are plain text.
+    """
+    if (params := params_of(document)) is None:
+        return
+    if problems := list(_problems(document, params)):
+        raise refusal(document, problems)
+    for path, holder, text in _texts(document):
+        if path[:2] != ("train", "command") and _PLACEHOLDER.search(text):
+            dollar = "$${" if path[:2] in _WITH_VARIABLES else "${"
+            parts = _PLACEHOLDER.split(text)
+            parts[1::2] = [params[name].replace("${", dollar) for name in parts[1::2]]
+            holder[path[-1]] = "".join(parts)
+
+
+def _texts(document: Document) -> Iterator[tuple[KeyPath, Any, str]]:
+    """Yield each text that may name a parameter, with its path and the list or block it is in."""
+
+    def below(path: KeyPath, holder: Any) -> Iterator[tuple[KeyPath, Any, str]]:
+        value = holder[path[-1]]
+        if isinstance(value, str):
+            yield path, holder, value
+        elif isinstance(value, dict | list) and path != _AT:
+            for key in list(value) if isinstance(value, dict) else range(len(value)):
+                yield from below((*path, key), value)
+
+    for key in ("name", "output", "train"):
+        yield from below((key,), document.value) if key in document.value else ()
+
+
+def _problems(document: Document, params: dict[str, Any]) -> Iterator[Problem]:
+    used = set()
+    for path, _, text in _texts(document):
+        for name in _PLACEHOLDER.findall(text):
+            used.add(name)
+            if name not in params:
+                guess = nearest(name, params)
+                hint = f". Did you mean {guess}?" if guess else '; add it, with "" for no value'
+                yield path, f"`train.params` has no {name}{hint}"
+            elif path == ("output",) and {"", ".", ".."} & set(str(params[name]).split("/")):
+                yield (*_AT, name), "`output` holds this, so it must be fit for a folder's name"
+    for name, value in params.items():
+        if not isinstance(value, str):
+            yield (*_AT, name), "a parameter is one number or text; put quotes around it"
+        elif name not in used:
+            guess = nearest(name, used)
+            hint = (
+                f". Did you mean {guess}?" if guess else f"; write {{params.{name}}} where it goes"
+            )
+            yield (*_AT, name), f"nothing in the job uses this{hint}"
