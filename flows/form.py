@@ -18,7 +18,8 @@ MaybeInt = Annotated[int | None, _optional("integer")]
 MaybeFloat = Annotated[float | None, _optional("number")]
 MaybeText = Annotated[str | None, _optional("string")]
 MaybeCheckpoint = Annotated[str | None, _optional("string", "The newest", "Choose")]
-MaybeParams = Annotated[dict[str, Any] | None, _optional("object")]
+# As one of two choices, the form would show no editor for it.
+Params = Annotated[dict[str, Any] | None, WithJsonSchema({"type": "object"})]
 
 # From Python a job may also be a mapping. The form has no use for that.
 _TEXT = {"type": "string"}

@@ -17,9 +17,9 @@ from nodestage.flows.form import (
     MaybeCheckpoint,
     MaybeFloat,
     MaybeInt,
-    MaybeParams,
     MaybeText,
     OneJob,
+    Params,
     overrides,
 )
 from nodestage.protocol.attempt import Rendezvous
@@ -53,7 +53,7 @@ def train(
     output: MaybeText = None,
     resume_from: MaybeCheckpoint = None,
     accept_changes: bool = False,
-    params: MaybeParams = None,
+    params: Params = {},  # noqa: B006  # it is only read, and the form shows it
 ) -> dict[str, Any]:
     """Stage the job's datasets onto every node, train, checkpoint and clean up.
 
@@ -64,12 +64,12 @@ def train(
         fresh: Start over, and keep the earlier results aside.
         epochs: Passes over the data. More than before continue a finished job.
         batch_size: Samples in one step, over all ranks.
-        lr: The peak learning rate.
+        lr: The peak learning rate. For a script, its parameter of that name.
         nodes: Names with their ranks, such as a:2,b:1, or a count.
         output: The durable folder for the results. Another folder makes it another job.
         resume_from: The name or id of the checkpoint to go on from. Newer ones stay stored.
         accept_changes: Go on from the checkpoints although the command or a dataset has changed.
-        params: Values for the job's train.params, by name.
+        params: Values for the job's train.params, such as {"lr": 0.1, "model": "small"}.
     """
     with showing_refusal(job):
         if fresh and resume_from:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,10 +15,14 @@ from nodestage.spec import Job
 from nodestage.spec.blocks import is_block
 from nodestage.system.redaction import public_url
 
+_OFFERED = "[A-Z][a-z]+-[A-Z][a-z]+"  # by the run form; but someone may have typed such a name
+
 
 def run_name() -> str:
     """Name the run as it begins, when only its job's location is known."""
     given = flow_run.name
+    if given and re.fullmatch(_OFFERED, given):
+        return f"{_first_name()} ({given})"
     return given if given and not _is_made_up(given) else _first_name()
 
 
@@ -26,7 +31,8 @@ def name_from_job(job: Job) -> str | None:
     context = FlowRunContext.get()
     ours = context and context.flow and context.flow.flow_run_name is run_name
     has_one_job = not isinstance(flow_run.parameters.get("job"), list)
-    return _titled(job.title) if ours and has_one_job and flow_run.name == _first_name() else None
+    found = re.fullmatch(rf"{re.escape(_first_name())}( \({_OFFERED}\)|)", flow_run.name or "")
+    return _titled(job.title) + found[1] if ours and has_one_job and found else None
 
 
 def name_from_location(job: object) -> str:
