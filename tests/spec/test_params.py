@@ -1,10 +1,12 @@
 """`train.params`, `train.requirements`, and jobs that are no files."""
 
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 
 from nodestage import JobError
+from nodestage.cli.monitoring import locate_job
 from nodestage.control.dry_run import describe
 from nodestage.control.plan import plan_training
 from nodestage.report.page import resolved_job
@@ -41,6 +43,15 @@ def test_values_reach_the_command_and_the_output_as_typed(load, tmp_path):
     job = load(SCRIPT, "train.lr=${HOME}", f"train.params.note={text}")
     assert arguments(job) == ["--lr", "${HOME}", "--note", text]
     assert (job.output, job.title) == (f"{tmp_path}/runs/${{HOME}}", "job lr=${HOME}")
+
+
+def test_commands_that_only_find_the_job_find_the_trial(tmp_path):
+    write_tree(tmp_path, {"job.yaml": SCRIPT.replace("code: .", "requirements: gone.txt")})
+    args = Namespace(job=str(tmp_path / "job.yaml"), set=["train.params.lr=0.5"])
+    assert locate_job(args).output == f"{tmp_path}/runs/0.5"
+    args.set = ["train.params.lrr=0.5"]  # or this would cancel the wrong trial
+    with pytest.raises(JobError, match="Did you mean lr"):
+        locate_job(args)
 
 
 def test_the_trainer_s_keys_take_them_too(load):

@@ -72,7 +72,8 @@ def _by_step(record: RunRecord) -> Iterator[Panel]:
             metric = name
         metrics.setdefault(metric, {})[name] = series[name]
     # A single value, such as a run's total time, is no curve.
-    for metric in sorted(metrics, key=lambda m: all(len(p) == 1 for p in metrics[m].values())):
+    curves = [m for m in metrics if any(len(points) > 1 for points in metrics[m].values())]
+    for metric in curves or metrics:
         yield Panel(metric, "step", metrics[metric])
 
 

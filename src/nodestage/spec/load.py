@@ -53,10 +53,10 @@ def load_job(
         _include_cluster(document)
     _expand_shorthand(document)
     _find_nodes(document)
-    if only is not None:
-        document.value = {key: value for key, value in document.value.items() if key in only}
     trial, template = params.names_in_output(document), document.value.get("output")
     params.fill_in_params(document)
+    if only is not None:
+        document.value = {key: value for key, value in document.value.items() if key in only}
     _include_requirements(document)
     try:
         job = _with_absolute_paths(Job.model_validate(document.value), document)
@@ -64,7 +64,7 @@ def load_job(
         raise refusal(document, from_validation(error)) from None
     if problems := list(broken_rules(job, folder, training=training)):
         raise refusal(document, problems)
-    if not trial:
+    if not (trial and job.train):
         return job
     outputs = _absolute(template, document.origin_of(("output",)).folder)
     return job.as_trial(trial, params.as_glob(outputs))
