@@ -44,7 +44,10 @@ class CancelledRun:
 
     def finish(self) -> None:
         """Wait for the last save, and do what the flow would have done after it."""
-        allocation = Allocation(plan_training(self.record.job))
+        job = self.record.job
+        assert job.train
+        without_code = job.train.model_copy(update={"code": None})  # which may have moved since
+        allocation = Allocation(plan_training(job.model_copy(update={"train": without_code})))
         try:
             allocation.attach(self.handle, self.nodes)
             allocation.stop(StopKind.CANCEL)

@@ -9,6 +9,7 @@ from nodestage import JobError
 from nodestage.cli.monitoring import locate_job
 from nodestage.control.dry_run import describe
 from nodestage.control.plan import plan_training
+from nodestage.control.setup import setup_of
 from nodestage.report.page import resolved_job
 from nodestage.spec import load_job
 from nodestage.spec.blocks import reading_blocks
@@ -38,7 +39,8 @@ def arguments(job):
 
 def test_values_reach_the_command_and_the_output_as_typed(load, tmp_path):
     job = load(SCRIPT)
-    assert (arguments(job), job.output) == (["--lr", "2e-5"], f"{tmp_path}/runs/2e-5")
+    assert (arguments(job), job.output) == (["--lr", "2e-5"], f"{tmp_path}/runs/2e-05")
+    assert load(SCRIPT, "train.lr=1e-4").output == load(SCRIPT, "train.lr=0.0001").output
     text = "${HOME} {params.lr} {node.index}"
     job = load(SCRIPT, "train.lr=${HOME}", f"train.params.note={text}")
     assert arguments(job) == ["--lr", "${HOME}", "--note", text]
@@ -46,7 +48,8 @@ def test_values_reach_the_command_and_the_output_as_typed(load, tmp_path):
 
 
 def test_commands_that_only_find_the_job_find_the_trial(tmp_path):
-    write_tree(tmp_path, {"job.yaml": SCRIPT.replace("code: .", "requirements: gone.txt")})
+    edited = SCRIPT.replace("code: .", "requirements: gone.txt").replace("s.note", "s.half")
+    write_tree(tmp_path, {"job.yaml": edited})
     args = Namespace(job=str(tmp_path / "job.yaml"), set=["train.params.lr=0.5"])
     assert locate_job(args).output == f"{tmp_path}/runs/0.5"
     args.set = ["train.params.lrr=0.5"]  # or this would cancel the wrong trial
@@ -67,6 +70,11 @@ def test_the_trainer_s_keys_take_them_too(load):
         ("train.params.lr=", "line 5: output: `train.params` has no lr; add it"),
         ("train.params.lr=..", "fit for a folder's name"),
         ("train.params.lr=[1, 2]", "one number or text"),
+        ("output=o${params.lr}", r"remove the \$"),
+        ("datasets.a=x{params.lr}", "work only in `name`, `output` and `train`"),
+        ("train.command=", "the trainer would not get this; add `lr: {params.lr}`"),
+        ("train.requirements=[a @ ./a]", "must be absolute"),
+        ("train.requirements=[-f wheels]", "must be absolute"),
         ("train.requirements=peft", "To name packages here, write a list"),
         ("train.requirements=[-e .]", r"requirements\[0\]: this is no package"),
     ],
@@ -80,10 +88,12 @@ def test_without_params_the_braces_are_text(load):
     assert arguments(load('train: {command: [a, b, "{params.x}"]}\noutput: o')) == ["{params.x}"]
 
 
-def test_other_trials_outputs_are_no_code(load, tmp_path):
-    write_tree(tmp_path, {"0.1/records/0001.claim.json": "", "0.1/big": "", "nets/a.py": ""})
-    code = plan_training(load(SCRIPT.replace("runs/{params.lr}", "{params.lr}"))).request.code
-    assert list(code.contents()) == ["job.yaml", "nets/a.py"]
+def test_other_trials_outputs_are_no_code(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNS", str(tmp_path))
+    others = ["a/b/records/0001.claim.json", "a/b/big", "a/c/packages/key-sum.tar.gz"]
+    write_tree(tmp_path, dict.fromkeys([*others, "nets/x/a.py"], ""))
+    job = load(SCRIPT.replace("runs/", "${RUNS}/"), "train.lr=org/name")
+    assert list(plan_training(job).request.code.contents()) == ["job.yaml", "nets/x/a.py"]
 
 
 def test_a_requirements_file_reads_as_pip_reads_it_and_its_login_stays_secret(load, tmp_path):
@@ -96,6 +106,11 @@ def test_a_requirements_file_reads_as_pip_reads_it_and_its_login_stays_secret(lo
     assert job.train.requirements == [f"-i {url}", "peft==1 --hash=sha256:00", f"a @ {url}#x"]
     assert "hidden-login" in plan_training(job).request.secrets.values()
     assert "hidden-login" not in resolved_job(job) + str(describe(plan_training(job)))
+    assert "hidden-login" not in str(setup_of(plan_training(job)))
+    (tmp_path / "r.txt").write_text("a\ngit+https://hidden-token@127.0.0.1/a.git")
+    with pytest.raises(JobError, match=r"r.txt, entry 2") as refused:
+        load(SCRIPT, "train.requirements=r.txt")
+    assert "hidden" not in str(refused.value)
 
 
 def test_a_mapping_is_a_job(tmp_path, monkeypatch):

@@ -70,8 +70,9 @@ def choose_code(
     `trials` is a glob for the outputs of the job's other trials.
     """
     if trials:  # it may match the code's own folders too, but those hold no records
-        claims = glob.iglob(f"{trials}/records/*.claim.json")
-        leave_out = [*leave_out, *{str(Path(claim).parents[1]) for claim in claims}]
+        marks = (f"{trials}/{mark}" for mark in ("records/*.claim.json", "packages/*-*.tar.gz"))
+        found = (str(Path(path).parents[1]) for mark in marks for path in glob.iglob(mark))
+        leave_out = [*leave_out, *set(found)]
     store = open_store(Location(folder))
     patterns = [p.removeprefix("./").strip("/") for p in (*patterns, *_NEVER_SHIPPED)]
 

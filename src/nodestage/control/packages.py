@@ -35,7 +35,9 @@ _FORMAT = 1  # of the archive; it is part of the key
 LARGEST_BYTES = 2 << 30
 _KEPT_S = 30 * 24 * 3600
 # These are built for each other and for the nodes' driver, so they are never replaced.
-_GPU_STACK = re.compile(r"torch(vision|audio)?|(pytorch-)?triton|nvidia-.+-cu(da)?\d+")
+_GPU_STACK = re.compile(
+    r"torch(vision|audio)?|(pytorch-)?triton|nvidia-(.+-cu(da)?\d+|(cu|nv|nccl).*)"
+)
 _GLIBC_MINORS = (17, 28, *range(31, 41))  # that uv has a platform for
 _STAND_IN = "nodestage-stand-in"
 _SHEBANG = re.compile(rb"\A#!(?:/bin/sh\n'''exec'.*\n' '''|.*python.*)\n")
@@ -137,6 +139,7 @@ def _install(requirements: list[str], python: NodePython, work: Path, limit_s: f
             remove_tree(record)
         else:
             added.append(record.stem.replace("-", " "))
+            (record / "direct_url.json").unlink(missing_ok=True)  # it may hold a token
     if again := [each for each in added if _is_fixed(each.partition(" ")[0], python)]:
         raise NodestageError(
             f"`train.requirements` would bring {again[0]}, beside the nodes' own. Leave it out."

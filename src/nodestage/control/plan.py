@@ -88,7 +88,8 @@ def plan_doctor(job: Job) -> Plan:
 def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
     """Plan the same nodes with no GPUs, if training's allocation would find their data again."""
     request, job = plan.request, plan.request.job
-    if not (plan.cluster.layout.stage_apart and request.wants_gpus and job.datasets):
+    has_work = job.datasets or (job.training and job.training.requirements)
+    if not (plan.cluster.layout.stage_apart and request.wants_gpus and has_work):
         return None
     if not dry and plan.is_allocated():
         return None
@@ -154,8 +155,9 @@ def _plan(
 
 
 def _logins(train: Train | None) -> list[str]:
-    """Return the passwords and tokens in the URLs of `train.requirements`."""
-    urls = re.findall(r"\w+://\S+", " ".join(train.requirements if train else ()))
+    """Return the passwords and tokens in the URLs of `train.requirements` and `train.params`."""
+    texts = [*train.requirements, *train.params.values()] if train else []
+    urls = re.findall(r"\w+://\S+", " ".join(texts))
     return [secret for url in urls for secret in url_secrets(url)]
 
 

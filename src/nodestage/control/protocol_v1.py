@@ -16,7 +16,6 @@ _NAMES: dict[type[steps.Step[Any]], str] = {
     steps.Configure: "hello",
     steps.SetPeers: "settle",
     steps.InspectOutput: "inspect",
-    steps.ClaimOutput: "begin",
     steps.ReadHistory: "gather",
     steps.WriteReport: "publish",
 }
@@ -30,6 +29,9 @@ def translate_message(step: steps.Step[Any], message: Message) -> Message:
             return replace(message, step="hello" if step.following else "goodbye", args={})
         case steps.KeepAlive():
             return replace(message, step="ping" if step.following else "stay", args={})
+        case steps.ClaimOutput():
+            args = {key: message.args[key] for key in ("place", "datasets")}
+            return replace(message, step="begin", args=args)
         case steps.Deliver() | steps.GetStacks():
             return replace(message, args={"request": message.id})
     return replace(message, step=_NAMES.get(type(step), step.name))

@@ -20,7 +20,12 @@ def setup_of(plan: Plan) -> Setup:
     train, request = plan.job.train, plan.request
     assert train
     scrub = Scrubber(request.secrets.values()).text
-    plain = {k: v for k, v in train.env.items() if not is_secret_name(k) and scrub(v) == v}
+    # A number is no secret, even under a name such as MAX_TOKENS.
+    plain = {
+        name: value
+        for name, value in train.env.items()
+        if scrub(value) == value and (value.isdigit() or not is_secret_name(name))
+    }
     settings = set() if train.command else set(RecipeKeys.model_fields)
     return Setup(
         nodes={node.name: node.ranks for node in request.job.nodes},

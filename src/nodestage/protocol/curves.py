@@ -15,11 +15,13 @@ class Curves:
     """All that the ranks have logged so far, thinned. It replaces the one before."""
 
     series: dict[str, Points] = field(default_factory=dict)  # by name, as (step, value)
+    diverged: list[str] = field(default_factory=list)  # those that end in NaN or infinity
     kind: Literal["curves"] = "curves"
 
     @property
-    def last_values(self) -> dict[str, float]:
-        return {name: points[-1][1] for name, points in self.series.items()}
+    def last_values(self) -> dict[str, float | None]:
+        last: dict[str, float | None] = {name: p[-1][1] for name, p in self.series.items()}
+        return last | dict.fromkeys(self.diverged)
 
 
 @dataclass(frozen=True)

@@ -161,7 +161,11 @@ def metric_rows(record: RunRecord) -> list[Row]:
     """List the last value of each of a script's curves. The trainer's are in the headlines."""
     series = {} if record.history.metrics else record.curves.series
     return [
-        {"Metric": name, "Last": f"{series[name][-1][1]:.6g}", "At": f"{series[name][-1][0]:,.10g}"}
+        {
+            "Metric": name,
+            "Last": f"{series[name][-1][1]:.6g}" + ", then NaN" * (name in record.curves.diverged),
+            "At": f"{series[name][-1][0]:,.10g}",
+        }
         for name in by_importance(series)
     ]
 

@@ -28,7 +28,7 @@ class RunResult:
         self.checkpoint: str | None = None
         self.training: Json | None = None  # the summary that the ranks left
         self.report_url: str | None = None
-        self.metrics: dict[str, float] = {}  # the last value of each curve
+        self.metrics: dict[str, float | None] = {}  # the last value of each curve
         self.earlier: EarlierResult | None = None  # if nothing ran, as the job was finished
         self.staged_before: RunResult | None = None  # by an allocation that only staged
 

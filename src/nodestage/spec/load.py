@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import posixpath
@@ -54,7 +55,7 @@ def load_job(
     _expand_shorthand(document)
     _find_nodes(document)
     trial, template = params.names_in_output(document), document.value.get("output")
-    params.fill_in_params(document)
+    params.fill_in_params(document, only_to_find=only is not None)
     if only is not None:
         document.value = {key: value for key, value in document.value.items() if key in only}
     _include_requirements(document)
@@ -66,8 +67,8 @@ def load_job(
         raise refusal(document, problems)
     if not (trial and job.train):
         return job
-    outputs = _absolute(template, document.origin_of(("output",)).folder)
-    return job.as_trial(trial, params.as_glob(outputs))
+    folder = glob.escape(document.origin_of(("output",)).folder)
+    return job.as_trial(trial, _absolute(params.as_glob(template, job.train.params), folder))
 
 
 def _default_name(location: str | Mapping[str, Any]) -> str:
@@ -142,13 +143,13 @@ def _include_requirements(document: Document) -> None:
     if isinstance(train, dict) and isinstance(path := train.get("requirements"), str):
         origin = document.origin_of(at)
         try:
-            text = _read_text(_absolute(path, origin.folder), path)
+            text = _read_text(_absolute(path, origin.folder), public_url(path))
         except JobError as error:
             problem = f"{error} To name packages here, write a list: [peft, timm]"
             raise refusal(document, [(at, problem)]) from None
         train["requirements"] = lines = requirements.lines_of(text)
-        for index, line in enumerate(lines):
-            where = f"{path}, at `{public_url(line)[:60]}`"
+        for index in range(len(lines)):  # and not their text, which may hold a token
+            where = f"{public_url(path)}, entry {index + 1}"
             document.origins[(*at, index)] = SourceLine(where, origin.folder)
 
 

@@ -7,9 +7,12 @@ from collections.abc import Iterable
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from nodestage.system.redaction import public_url
+
 _OPTION = re.compile(
     r"(-[if]|--(extra-)?index-url|--find-links|--(no|only)-binary)[ =].+|--no-index"
 )
+_RELATIVE = re.compile(r"^([^@:]*@|-f|--find-links)[ =]*(?![ =/]|[\w+]+:)")
 _HASHES = re.compile(r"\s+--hash[= ]\S+")
 
 
@@ -21,6 +24,8 @@ def lines_of(text: str) -> list[str]:
 
 
 def checked(line: str) -> str:
+    if _RELATIVE.search(line):
+        raise ValueError("a path here must be absolute. Put a package of your own in `train.code`")
     if not _OPTION.fullmatch(line):
         try:
             Requirement(_HASHES.sub("", line))
@@ -33,6 +38,11 @@ def checked(line: str) -> str:
 
 
 def packages_in(lines: Iterable[str]) -> list[str]:
-    """Return the packages with their versions, and no URL, which may hold a login."""
+    """Return the packages with their extras and versions, and their URLs without a login."""
     found = (Requirement(_HASHES.sub("", line)) for line in lines if not _OPTION.fullmatch(line))
-    return [f"{each.name}{each.specifier}" for each in found]
+    return [
+        each.name
+        + f"[{','.join(sorted(each.extras))}]" * bool(each.extras)
+        + (f" @ {public_url(each.url.removeprefix('git+'))}" if each.url else str(each.specifier))
+        for each in found
+    ]

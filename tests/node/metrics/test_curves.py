@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 
 import numpy as np
@@ -119,3 +120,14 @@ def test_only_the_ranks_own_gpus_count():
     assert parse_gpu_use(said, None, 1) == GpuUse(0.1, 0.1)
     assert parse_gpu_use("0, GPU-aa, [N/A], 5, 10", None, 1) == GpuUse(None, 0.5)
     assert parse_gpu_use("NVIDIA-SMI has failed, because", None, 1) is None
+
+
+def test_a_loss_that_ends_in_nan_has_no_last_value(tmp_path):
+    rows = (
+        {"step": n, "loss": x, "lr": y}
+        for n, (x, y) in enumerate([(1, 1), (2, math.nan), (math.nan, 3)])
+    )
+    (log := tmp_path / "m.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    reader = CurveReader()
+    reader.read([str(log)], Deadline())
+    assert reader.curves().last_values == {"loss": None, "lr": 3}

@@ -138,7 +138,8 @@ class Attempt:
             journal.notice(f"resuming from {url}{doubt}")
             before = history.last_claim and history.last_claim.setup
             if before and setup and (changes := differences(before, setup)):
-                journal.notice(f"changed since the last attempt: {'; '.join(changes)}")
+                text = f"changed since the last attempt: {'; '.join(changes)}"
+                journal.notice(text, warning=before.params != setup.params)
         elif rejected := [each.name for each in claimed.commits if each.trust is Trust.REJECTED]:
             text = f"starting from the beginning, as the script failed on {rejected[-1]}"
             journal.notice(text, warning=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -16,6 +17,7 @@ _MOST_SERIES, _MOST_FILES, _LONGEST_NAME = 32, 256, 60
 _MOST_RECORDS_WITH_NOTHING = 1000  # after so many at its start, a file holds no metrics
 _TAIL_BYTES = 256
 _LARGEST = 1e38
+_EVENTS_TIME = re.compile(r"tfevents\.(\d{10})\.[^/]*$")
 _SPLIT_FOLDERS = ("train", "validation", "val", "eval", "test")  # Keras has a file in each
 
 
@@ -49,6 +51,7 @@ class _File:
     tail: bytes = b""  # what was read last; if that changes, the file has been written anew
     empty_records: int = 0
     series: dict[str, _Series] = field(default_factory=dict)
+    diverged: dict[str, bool] = field(default_factory=dict)  # by the last value of each series
 
     @property
     def is_something_else(self) -> bool:
@@ -61,11 +64,11 @@ class CurveReader:
 
     def read(self, paths: Iterable[str], limit: Deadline) -> None:
         """Read what is new in the files, until the limit."""
-        new: list[tuple[int, str]] = []
+        new: list[tuple[float, str]] = []
         for path in paths:
             if path not in self._files:
                 with contextlib.suppress(OSError):
-                    new.append((os.stat(path).st_mtime_ns, path))
+                    new.append((_begun_at(path), path))
         for _, path in sorted(new)[: _MOST_FILES - len(self._files)]:
             self._files[path] = _File()
         for path in reversed(self._files):
@@ -88,6 +91,8 @@ class CurveReader:
                     has_room = name in known.series or len(known.series) < _room_for(name)
                     if has_room and abs(step) < _LARGEST and abs(value) < _LARGEST:  # and no NaN
                         known.series.setdefault(name, _Series()).add(step, value)
+                    if name in known.series:
+                        known.diverged[name] = not abs(value) < _LARGEST
                 if limit.expired or known.is_something_else:
                     break
             known.offset, known.tail = file.tell(), _tail(file.fileno(), file.tell())
@@ -104,7 +109,13 @@ class CurveReader:
         for name in joined:
             while len(joined[name]) > MOST_POINTS + 1:
                 joined[name] = _every_other(joined[name])
-        return Curves(joined)
+        ends = {n[-_LONGEST_NAME:]: d for f in self._files.values() for n, d in f.diverged.items()}
+        return Curves(joined, [name for name in joined if ends[name]])
+
+
+def _begun_at(path: str) -> float:
+    """An event file has that in its name, which a restore keeps."""
+    return float(found[1]) if (found := _EVENTS_TIME.search(path)) else os.stat(path).st_mtime
 
 
 def _tail(fd: int, end: int) -> bytes:

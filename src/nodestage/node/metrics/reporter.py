@@ -49,10 +49,12 @@ class MetricsReporter:
         with self._reading, contextlib.suppress(OSError):
             own = map(str, logs.glob("*tfevents*"))  # the built-in trainer's
             self._reader.read([*self._folder.logs(reader_for), *own], Deadline(limit_s))
-            curves = Curves({scrub(name): p for name, p in self._reader.curves().series.items()})
+            found = self._reader.curves()
+            series = {scrub(name): points for name, points in found.series.items()}
+            curves = Curves(series, list(map(scrub, found.diverged)))
             if curves != self._reported:
                 self._reported = curves
                 self._context.journal.emit(curves)
                 aside = self._workspace.root / CURVES_FILE  # the logs are uploaded at any moment
-                write_json(aside, {"version": CURVES_FORMAT, "series": encode(curves.series)})
+                write_json(aside, {"version": CURVES_FORMAT, **encode(curves)})
                 aside.replace(logs / CURVES_FILE)
