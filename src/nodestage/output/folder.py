@@ -162,7 +162,7 @@ class Output:
     def create_claim(self, attempt: int, claim: Claim) -> bool:
         """Store the claim unless the attempt has another, and return whether it is this one."""
         record = encode(claim)
-        for key in ("rewinds", "acceptance"):
+        for key in ("rewinds", "acceptance", "setup"):
             if not record[key]:
                 del record[key]
         path, content = _record_path(attempt, "claim"), _dump(record)
@@ -178,8 +178,9 @@ class Output:
 
     def write_result(self, attempt: int, result: AttemptResult) -> None:
         record = encode(result)
-        if not result.signature:
-            del record["signature"]
+        for key in ("signature", "setup"):
+            if not record[key]:
+                del record[key]
         if result.error:
             del record["error"]["signature"]  # `signature` has it, if a later run needs it
         self._write(_record_path(attempt, "result"), record)
