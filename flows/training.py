@@ -12,7 +12,7 @@ from prefect.states import Completed
 
 from nodestage.control.plan import Plan, plan_staging_apart, plan_training
 from nodestage.control.setup import setup_of
-from nodestage.errors import JobError
+from nodestage.errors import AttemptFailed, JobError
 from nodestage.flows.form import (
     MaybeCheckpoint,
     MaybeFloat,
@@ -86,14 +86,14 @@ def train(
         plan = plan_training(spec, token if fresh else None, continuation)
         run.setup = setup_of(plan)
         attempts = Attempts(plan, run)
-        result = attempts.until_done(lambda: _attempt(choose_nodes(plan), attempts))
+        result = attempts.until_done(lambda: _allocation(plan, attempts))
     if run.earlier:  # the caller gets the state's data
         return cast(dict[str, Any], Completed(message=run.earlier.message, data=result))
     return result
 
 
-def _attempt(plan: Plan, attempts: Attempts) -> dict[str, Any]:
-    staged_before = None
+def _allocation(plan: Plan, attempts: Attempts) -> dict[str, Any]:
+    plan, staged_before = attempts.preferring_sound_nodes(choose_nodes(plan)), None
     if staging := plan_staging_apart(plan):  # in an allocation of its own, so that no GPU waits
         with cleaned_up(attempts.new_gang(staging), attempts.restart_follows) as gang:
             staged = _stage(gang, attempts)
@@ -104,7 +104,7 @@ def _attempt(plan: Plan, attempts: Attempts) -> dict[str, Any]:
     with cleaned_up(attempts.new_gang(plan), attempts.restart_follows) as gang:
         gang.result.staged_before = staged_before
         if staged := _stage(gang, attempts):
-            _train(gang, staged)
+            _train(gang, staged, attempts)
     return gang.result.to_json()
 
 
@@ -126,8 +126,13 @@ def _stage(gang: Gang, attempts: Attempts) -> list[GangNode]:
     return staged
 
 
-def _train(gang: Gang, staged: list[GangNode]) -> None:
-    rendezvous = claim_output(staged)
-    if isinstance(rendezvous, Rendezvous):
-        trained = train_node.map(staged, rendezvous)
-        checkpoint_nodes(gang, trained)
+def _train(gang: Gang, staged: list[GangNode], attempts: Attempts) -> None:
+    """Follow the first attempt, and each that the nodes begin in place after a failure."""
+    rendezvous = claim_output(staged, attempts.restarts)
+    while isinstance(rendezvous, Rendezvous):
+        try:
+            return checkpoint_nodes(gang, train_node.map(staged, rendezvous))
+        except AttemptFailed as error:
+            if not (following := attempts.follow_in_place(gang, error)):
+                raise
+            rendezvous = following

@@ -17,7 +17,8 @@ from nodestage.tasks.policy import io_task
 
 @io_task("checkpoint {node}")
 def checkpoint_node(node: GangNode) -> GangNode:
-    node.gang.node_results[node.name] = result = node.ask(AwaitResult())
+    node.gang.node_results[node.name] = result = node.ask(AwaitResult(node.gang.record.attempt))
+    node.gang.record.save_s = result.save_s
     node.gang.result.add_attempt(result)
     for path in result.undelivered:
         say(f"{node}: a checkpoint that did not reach `output` is kept in {path}", warning=True)

@@ -17,8 +17,8 @@ from nodestage.control import lifecycle
 from nodestage.control.allocation import Allocation
 from nodestage.control.lifecycle import TrainingState
 from nodestage.control.plan import Plan
-from nodestage.errors import NodeLost, TransientError
-from nodestage.protocol.attempt import NodeResult, StopKind
+from nodestage.errors import NodeLost, NodestageError, TransientError
+from nodestage.protocol.attempt import NodeResult, Rendezvous, StopKind
 from nodestage.protocol.events import (
     CheckpointCommitted,
     Event,
@@ -57,6 +57,22 @@ class Gang:
         self.followed = TrainingState.NOT_STARTED  # by this gang's own tasks
         run.secrets += plan.request.secrets.values()
         run.allocations.append(self.record)
+
+    def follow(self, rendezvous: Rendezvous) -> None:
+        """Take note of the attempt that the nodes have begun."""
+        resume = rendezvous.resume
+        self.record.attempt = rendezvous.attempt
+        self.record.saved_at = resume.commit.written_ns / 1e9 if resume else 0.0
+        self.followed, self.allocation.adopted_training = TrainingState.RUNNING, False
+
+    def follow_restart(self, error: NodestageError, rendezvous: Rendezvous) -> None:
+        """End a failed attempt's record, and begin that of the next on the same nodes."""
+        self.record.end(error)
+        self.record = AllocationRecord(self.result, True, self.record.holds_gpus, in_place=True)
+        self.record.grant(adopted=False)
+        self.run.allocations.append(self.record)
+        self.node_results = {}
+        self.follow(rendezvous)
 
     @property
     def training(self) -> TrainingState:

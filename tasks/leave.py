@@ -17,6 +17,7 @@ from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.steps import WriteReport
 from nodestage.report.observer import observer
 from nodestage.tasks.clean import clean_node
+from nodestage.tasks.deliver import deliver
 from nodestage.tasks.gang import Gang, results_of
 from nodestage.tasks.log import say
 from nodestage.tasks.policy import interruptible
@@ -98,6 +99,8 @@ def _clean_up(gang: Gang, drop: bool, ending: BaseException | None) -> None:
         if allocation.is_open:
             with _or_else_sweep("clean-up is incomplete"):
                 results_of(clean_node.map(gang.reachable, drop))
+                if _may_stand_in_for_lost_nodes(gang):  # now: these nodes may not be had again
+                    deliver(gang.reachable, insist=False)
         gang.record.end(ending)
         # Only a run that has had `output` for its own may write there.
         had_output = gang.record.attempt or (ending and gang.run.attempt)
@@ -108,6 +111,12 @@ def _clean_up(gang: Gang, drop: bool, ending: BaseException | None) -> None:
         raise
     with _or_else_sweep("the allocation is not wholly released"):
         allocation.release()
+
+
+def _may_stand_in_for_lost_nodes(gang: Gang) -> bool:
+    training = gang.plan.request.job.training
+    has_replicas = bool(training and training.extra_copies and gang.record.attempt)
+    return has_replicas and 0 < len(gang.reachable) < len(gang.nodes)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,9 @@ from nodestage.control.lifecycle import TrainingState, waits_for_connection
 from nodestage.errors import AttemptFailed, NodestageError, Unreachable
 from nodestage.protocol import steps
 from nodestage.protocol.attempt import AlreadyFinished, AttemptResult, Rendezvous
+from nodestage.protocol.restarts import Restarts
 from nodestage.report.earlier import EarlierResult
+from nodestage.report.result import describe_restore
 from nodestage.tasks.gang import Gang, GangNode
 from nodestage.tasks.log import log, say
 from nodestage.tasks.policy import io_task
@@ -46,16 +48,16 @@ def _refuse_unwritable_output(gang: Gang) -> None:
 
 
 @io_task("claim output")
-def claim_output(nodes: list[GangNode]) -> Rendezvous | AlreadyFinished:
+def claim_output(nodes: list[GangNode], restarts: Restarts) -> Rendezvous | AlreadyFinished:
     """Begin an attempt, and return where the nodes meet and what they resume from."""
     first, gang = nodes[0], nodes[0].gang
     datasets = gang.result.datasets[first.name]
-    reply = first.ask(steps.ClaimOutput(gang.allocation.place, datasets, gang.run.setup))
+    reply = first.ask(steps.ClaimOutput(gang.allocation.place, datasets, gang.run.setup, restarts))
     if isinstance(reply, AlreadyFinished):
         _take_earlier_result(gang, reply.finished)
     else:
-        gang.record.attempt, gang.result.checkpoint = reply.attempt, reply.checkpoint
-        gang.followed, gang.allocation.adopted_training = TrainingState.RUNNING, False
+        gang.result.checkpoint = reply.checkpoint
+        gang.follow(reply)
     return reply
 
 
@@ -73,6 +75,11 @@ def train_node(node: GangNode, rendezvous: Rendezvous) -> GangNode:
                 raise
             say(f"{error}\nTraining may be going on; trying again.", warning=True)
     gang.followed = TrainingState.RANKS_ENDED
+    gang.result.restores[node.name] = ended.restore
+    if ended.ran_s is not None:
+        gang.record.ran_s[node.name] = ended.ran_s
+    if ended.restore:
+        log(f"{node}: {describe_restore(ended.restore)}")
     if ended.failures:
         raise AttemptFailed(f"{node}: {ended.failures[0]}", ended.signature)
     return node

@@ -5,17 +5,24 @@ import os
 import re
 import signal
 import threading
+import time
 
 from chaos.orchestrators import signal_group
+from chaos.scenarios import OF_TIERS
 from chaos.sites import marked_processes
+from nodestage.system.files import remove_tree
 from nodestage.system.processes import send_signal, started_at
 
 
 def victims(trial):
     """The processes that the fault is aimed at, or None if it is aimed at something else."""
-    target, index = trial.scenario.fault.split()[-1], trial.scenario.victim
+    target = "rank" if trial.scenario.fault in OF_TIERS else trial.scenario.fault.split()[-1]
     if target not in ("rank", "agent", "node"):
         return None
+    return _processes(trial, target, trial.scenario.victim)
+
+
+def _processes(trial, target, index):
     on_node = {
         pid: (argv, env)
         for pid, (argv, env) in marked_processes(trial).items()
@@ -30,6 +37,8 @@ def victims(trial):
 def inject(trial, pids):
     action, target = trial.scenario.fault.split()
     site, node = trial.site, trial.victim
+    if trial.scenario.fault in OF_TIERS:
+        return _between(lambda: _strike_tiers(trial, target, pids))
     if trial.scenario.needs_the_lab_alone:
         do, undo = (site.crash, site.boot) if action == "kill" else (site.cut, site.heal)
         return _between(lambda: do(node), lambda: undo(node))
@@ -46,10 +55,34 @@ def inject(trial, pids):
     return _between(lambda: setattr(gate, "state", state), lambda: setattr(gate, "state", "open"))
 
 
+def _strike_tiers(trial, target, rank):
+    scenario, site = trial.scenario, trial.site
+    if target == "partners":
+        send_signal([*_processes(trial, "node", 0), *_processes(trial, "node", 1)], signal.SIGKILL)
+        for node in trial.nodes[:2]:
+            for pattern in ("*/runs/*/outbox", "*/kept"):
+                for folder in site.seen(trial, node).glob(pattern):
+                    with contextlib.suppress(OSError):
+                        remove_tree(folder)
+        return
+    first = sum(scenario.ranks[: scenario.victim])
+    own = {f"rank-{first + n}" for n in range(scenario.ranks[scenario.victim])}
+    for pattern in ("*/runs/*/outbox/*/*/step-*/*", "*/kept/*/files/*/step-*/*"):
+        for copy in site.seen(trial, trial.victim).glob(pattern) if target == "replica" else ():
+            with contextlib.suppress(OSError):
+                if copy.name not in own and not scenario.trainer:
+                    copy.write_bytes(bytes(copy.stat().st_size))
+    agent = _processes(trial, "agent", scenario.seed % len(scenario.ranks))
+    send_signal(rank, signal.SIGKILL)
+    if target == "restart":
+        time.sleep(scenario.moment)
+        send_signal(agent, signal.SIGKILL)
+
+
 def is_instant(scenario):
     """Whether there is nothing to mend."""
     lasting = scenario.needs_the_lab_alone or scenario.fault == "kill server"
-    return scenario.fault.startswith(("kill", "preempt")) and not lasting
+    return scenario.fault.startswith(("kill", "preempt", "corrupt")) and not lasting
 
 
 def cause(trial):
@@ -74,6 +107,8 @@ def cause(trial):
 
 
 def must_be_survived(scenario):
+    if scenario.fault in OF_TIERS:
+        return True
     if scenario.fault.startswith(("cut", "freeze")) and scenario.lasts_s < 10:
         return not scenario.needs_the_lab_alone or scenario.phase == "training"
     lost = scenario.fault.endswith(("rank", "agent", "node")) and not scenario.needs_the_lab_alone

@@ -12,12 +12,14 @@ from support import HOST
 
 
 class Gate:
-    def __init__(self, url, bytes_per_s=None):
+    def __init__(self, url, bytes_per_s=None, both_ways=False):
         parts = urlsplit(url)
         self.state = "open"  # or "frozen", which answers nothing; or "down", which resets
-        self.sent_bytes = 0
+        self.sent_bytes = self.received_bytes = 0
         self._target = parts.hostname, parts.port
-        self._bytes_per_s = bytes_per_s
+        self.bytes_per_s = bytes_per_s
+        self._both_ways = both_ways
+        self._free_at = {True: 0.0, False: 0.0}  # for each direction
         self._pace = threading.Lock()
         self._listener = socket.create_server((HOST, 0), backlog=128)
         self.address = f"{HOST}:{self._listener.getsockname()[1]}"
@@ -49,12 +51,16 @@ class Gate:
 
     def _pass_on(self, source, target, counted):
         data = source.recv(1 << 15)
-        if counted and self._bytes_per_s:
+        if (counted or self._both_ways) and (bytes_per_s := self.bytes_per_s):
             with self._pace:
-                time.sleep(len(data) / self._bytes_per_s)
+                began = max(self._free_at[counted], time.monotonic() - 0.01)
+                until = self._free_at[counted] = began + len(data) / bytes_per_s
+            time.sleep(max(until - time.monotonic(), 0))
         while self.state == "frozen":
             time.sleep(0.2)
         if self.state == "open":
             target.sendall(data)
-            self.sent_bytes += len(data) * counted
+            with self._pace:
+                self.sent_bytes += len(data) * counted
+                self.received_bytes += len(data) * (not counted)
         return bool(data)

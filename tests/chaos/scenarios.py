@@ -28,7 +28,11 @@ FAULTS = {
     "freeze output": (4, _ANY),
     "fill output": (3, _ANY),
     "fill scratch": (8, _ANY),
+    "corrupt replica": (6, _RANKS),  # and then a rank is killed
+    "kill partners": (6, _RANKS),  # two nodes that hold each other's replicas, with their disks
+    "kill restart": (6, _RANKS),  # a rank, and then an agent while the job restarts in place
 }
+OF_TIERS = ("corrupt replica", "kill partners", "kill restart")
 _LOCAL_ONLY, _LABS_ONLY = ("fill output",), ("cut node",)
 SOURCES = ("http folder", "s3 folder", "x.tar", "x.tgz", "x.zip")
 
@@ -50,6 +54,8 @@ class Scenario:
     keep: int | None
     adopt: bool  # whether a lost flow is run again at once, or only after the job has ended alone
     trainer: bool
+    replicas: int
+    upload_every_s: float
 
     @property
     def needs_the_lab_alone(self):
@@ -80,8 +86,10 @@ def draw(kind, seed, fault=None, trainer=False):
         source=rng.choice(SOURCES),
         partition=rng.random() < 0.2 and not trainer,
         output="path" if on_path or fault == "fill output" else "s3",
-        restarts=rng.choice((0, 2, 2)),
+        restarts=max(rng.choice((0, 2, 2)), 2 * (fault in OF_TIERS)),
         keep=rng.choice((None, None, 1)),
         adopt=rng.random() < 0.6,
         trainer=trainer,
+        replicas=max(rng.choice((1, 2)), 2 * (fault in OF_TIERS)),
+        upload_every_s=rng.choice((2, 3600) if fault in OF_TIERS else (0, 0, 2, 3600)),
     )

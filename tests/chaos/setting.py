@@ -113,6 +113,7 @@ class Setting(contextlib.ExitStack):
         nodes = dict(zip(self.nodes, scenario.ranks, strict=True))
         cluster = {"nodes": nodes, "gpus": False, "allow_filesystems": "any"}
         train = {"restarts": scenario.restarts, "keep_checkpoints": scenario.keep, "device": "cpu"}
+        train |= {"checkpoint_replicas": scenario.replicas, "upload_every": scenario.upload_every_s}
         train["env"] = {"API_TOKEN": "${MY_TOKEN}", "CHAOS_NOTES": self._listen()}
         script = {"code": "code", "checkpoint_settle": 0.4, "stop_grace": 1}
         script["command"] = ["python", "ranks.py", "{data}", "{checkpoints}", "{resume}"]

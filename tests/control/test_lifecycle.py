@@ -9,7 +9,6 @@ import pytest
 from nodestage.control import lifecycle
 from nodestage.control.adoption import Adoption, decide_adoption
 from nodestage.control.lifecycle import Action, FailureEvidence, TrainingState, Trigger, decide_exit
-from nodestage.control.restarts import GiveUp, Restarts, decide_restart
 from nodestage.errors import (
     AttemptFailed,
     Interrupted,
@@ -23,6 +22,7 @@ from nodestage.protocol.attempt import NodeResult
 from nodestage.protocol.endings import AttemptStatus, Ending, ErrorRecord
 from nodestage.protocol.job import Continuation
 from nodestage.protocol.replies import AgentStatus
+from nodestage.protocol.restarts import GiveUp, Restarts, decide_restart
 from nodestage.protocol.timing import Timing
 
 # For training that is: not started, adopted, running, ended.

@@ -12,6 +12,7 @@ import pytest
 from nodestage.errors import NodestageError, TransientError
 from nodestage.node.cache.scratch import Scratch
 from nodestage.node.checkpoints import claim, committer, undelivered
+from nodestage.node.checkpoints.local_copies import LocalCopies
 from nodestage.node.checkpoints.scanner import stamp_of
 from nodestage.node.checkpoints.snapshots import Snapshotter
 from nodestage.node.checkpoints.uploader import Uploader
@@ -21,6 +22,7 @@ from nodestage.protocol.attempt import AttemptResult
 from nodestage.protocol.checkpoints import (
     CheckpointOrder,
     CommitFile,
+    FolderOrder,
     SnapshotPlan,
     UndeliveredNote,
 )
@@ -119,9 +121,10 @@ def test_a_snapshot_with_no_room_takes_none_and_follows_once_the_ranks_end(
     monkeypatch.setattr(shutil, "disk_usage", lambda _: Fake(free=2))
     folder = write_tree(tmp_path / "checkpoints", {"c": "abc"})
     snapshotter = Snapshotter(folder, tmp_path / "aside", move=False)
-    uploader = Uploader(tmp_path / "outbox/job", snapshotter, output, journal)
+    uploader = Uploader(tmp_path / "outbox/job", output, journal, LocalCopies(tmp_path / "kept"))
+    uploader.snapshotter = snapshotter
     plan = SnapshotPlan({"c": ("c", stamp_of((folder / "c").stat()))})
-    uploader.follow([CheckpointOrder("1", plan)])
+    uploader.follow(FolderOrder(checkpoints=[CheckpointOrder("1", plan)]))
     assert "it needs 3 B, and 2 B is free" in wait_for(lambda: journal.said)[0]
     assert list(read_tree(tmp_path)) == ["checkpoints/c"]
     snapshotter.writers_ended = True

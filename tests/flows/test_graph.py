@@ -40,11 +40,19 @@ def test_each_node_s_tasks_form_a_chain_and_the_edges_are_linear_in_the_nodes(pr
     assert dict(edges_of(api, 20)) == expected
 
 
-def test_a_failure_is_followed_by_its_clean_up_and_that_by_the_restart(project, api):
+def test_a_lost_node_restarts_after_the_clean_up_and_a_crash_in_place(project, api):
+    script = """
+        if env["NODESTAGE_ATTEMPT"] == "1" and rank:
+            os.kill(os.getppid(), 9)
+        time.sleep(600) if env["NODESTAGE_ATTEMPT"] == "1" else sys.exit(3)
+    """
     with pytest.raises(NodestageError, match="exited with code 3"):
-        project.script("sys.exit(3)", restarts=1).train()
-    edges = edges_of(api, 20)
-    assert [parents for name, parents in edges if name == "allocate"] == [set(), {"clean a"}]
+        project.set(cluster={"nodes": "a:1,b:1"}).script(script, restarts=2).train()
+    edges = edges_of(api, 34)
+    trains = [parents for name, parents in edges if name == "train a"]
+    assert ["checkpoint a" in parents for parents in trains] == [False, False, True]
+    first, second = (parents for name, parents in edges if name == "allocate")
+    assert not first and "clean a" in second
     assert all("train a" in parents for name, parents in edges if name == "checkpoint a")
     assert all(parents == {"checkpoint a"} for name, parents in edges if name == "clean a")
 

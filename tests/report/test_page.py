@@ -80,7 +80,7 @@ def test_every_second_of_every_rank_is_accounted_for(project):
         Phase.TRAIN: 273,
         Phase.IDLE: 6,
     }
-    assert figures.headlines(record)["GPU time not training"] == "9%"
+    assert [figures.headlines(record)[key] for key in ("Goodput", "Queue")] == ["91%", "10.0 s"]
     assert advise(record) == []
 
 
@@ -107,9 +107,15 @@ def test_no_cache_is_promised_where_scratch_does_not_last(project):
 
 def test_work_after_the_last_checkpoint_counts_as_lost(project):
     record, broken = record_of(project), record_of(project).allocations[0]
-    broken.checkpoints.append((68, "url"))
+    broken.error, broken.save_s = "it crashed", 2.0
+    resumed = record.allocations[0]
+    resumed.saved_at, resumed.ran_s = 68, dict.fromkeys("ab", 93)
     record.allocations.insert(0, broken)
-    assert advise(record)[0].startswith("Restarts threw away 40.0 s of training")
+    spent = figures.rank_seconds(record)
+    assert (spent[Phase.LOST], spent[Phase.RESTORE], sum(spent.values())) == (120, 9, 600)
+    assert figures.headlines(record)["Goodput"] == "71%"
+    (advice,) = advise(record)
+    assert advice.startswith("Failures threw away 40.0 s") and "save about every 27.0 s" in advice
 
 
 def test_users_text_stays_text_and_secrets_stay_out(project):

@@ -135,6 +135,8 @@ class KubernetesLab:
         return " ".join([objects, *folders]).split()
 
     def wipe(self):
-        self.kubectl("delete", "jobs,pods", "-A", "-l", "nodestage/run", "--force")
+        ours = ("-l", "nodestage/run")
+        for namespace in {o["metadata"]["namespace"] for o in self.get("jobs,pods", "-A", *ours)}:
+            self.kubectl("delete", "-n", namespace, "jobs,pods", *ours, "--force")
         for node in self.nodes:
             self.on(node, "sh", "-c", "rm -rf /var/lib/nvme/*/nodestage-*")

@@ -17,6 +17,7 @@ from nodestage.control.network import connect_nodes
 from nodestage.control.plan import plan_training, plan_upkeep
 from nodestage.errors import NodestageError
 from nodestage.protocol.events import Notice
+from nodestage.protocol.restarts import Restarts
 from nodestage.protocol.steps import AwaitResult, ClaimOutput, Probe, RunRanks, Stage, StageAll
 from nodestage.spec import load_job
 from support import processes_under, wait_for
@@ -115,23 +116,26 @@ class Project:
         return copies
 
     def attempt(self, meanwhile=None, continuation=None):
-        """Run one attempt of the job, without Prefect. Return its result.
+        """Run the job in one allocation, without Prefect. Return its last attempt's result.
 
-        `meanwhile` is called with the agents. What they say is in `notices`.
+        `meanwhile` is called with the agents. What they say is in `notices`, and the figures of
+        their first restore in `restores`.
         """
 
         def follow(node):
-            agents.ask(node, RunRanks(rendezvous), heard.append)
+            restores[node] = agents.ask(node, RunRanks(rendezvous), heard.append).restore
             return agents.ask(node, AwaitResult(), heard.append)
 
         job = load_job(str(self.file), training=True)
-        heard, agents = [], Allocation(plan_training(job, continuation=continuation))
-        with ThreadPoolExecutor(8) as pool:
+        heard, restores, agents = [], {}, Allocation(plan_training(job, continuation=continuation))
+        with ThreadPoolExecutor(64) as pool:
             try:
                 agents.open()
                 connect_nodes(agents)
                 self.staged = agents.ask_all(lambda _: StageAll())
-                claim = ClaimOutput(agents.place, self.staged[0])
+                claim = ClaimOutput(
+                    agents.place, self.staged[0], None, Restarts(job.train.restarts, True)
+                )
                 rendezvous = agents.ask(agents.nodes[0], claim, heard.append)
                 results = pool.map(follow, agents.nodes)
                 if meanwhile:
@@ -140,6 +144,7 @@ class Project:
             finally:
                 agents.release()
         self.notices = [event.text for event in heard if isinstance(event, Notice)]
+        self.restores = [restores[node] for node in agents.nodes]
         return result
 
     def train(self, **parameters):

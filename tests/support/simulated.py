@@ -1,5 +1,6 @@
 """A job whose nodes, clock and store are simulated, around the real code that decides on saves."""
 
+import contextlib
 import itertools
 import zlib
 from dataclasses import dataclass, replace
@@ -117,7 +118,10 @@ class SimulatedNode:
                 self.snapshots[each.key] = self.snapshot(each.key, each.plan)
             elif each.note:
                 self.notes[each.key] = each.note
-                self.snapshots[each.key] = Snapshot(SnapshotStatus.NOTED)
+                self.job.noted[each.key] = each.note
+                self.snapshots[each.key] = Snapshot(
+                    SnapshotStatus.NOTED, lacks_replicas=not self.job.copies_replicas
+                )
             elif each.upload and self.job.now >= self.job.output_down_until:
                 self.upload(each.key)
 
@@ -145,16 +149,19 @@ class SimulatedNode:
 class SimulatedJob:
     """`nodes` is like "a:2,b:1". A file's content is text, and its size is given apart."""
 
-    def __init__(self, nodes="a:1", keep=None, pattern=None, marker=None):
+    def __init__(self, nodes="a:1", keep=None, pattern=None, marker=None, **tiers):
         self.output, self.layout = MemoryOutput(), Layout(pattern, marker)
         self.now, self.attempt, self.output_down_until = 0.0, 0, 0.0
         self.warnings, self.after_commit = [], lambda: None
         self.training = Training(["x"], None, Launcher.TORCHRUN, Device.CPU, True, keep, 2.0, 5.0)
         self.training = replace(self.training, checkpoint_pattern=pattern, checkpoint_marker=marker)
+        self.training = replace(self.training, **tiers)
+        self.copies_replicas = True
+        self.noted = {}  # in this attempt, by key
         self._stamps = itertools.count(1)
         self.start(nodes)
 
-    def start(self, nodes=None):
+    def start(self, nodes=None, carried=()):
         """Begin an attempt, and return the folder that it is given."""
         if nodes:
             pairs = [each.split(":") for each in nodes.split(",")]
@@ -162,25 +169,51 @@ class SimulatedJob:
         network = NetworkChoice([], None, None)
         job = ResolvedJob("j", self.gang, {}, 0, 0, network, [], 0, None, None, None, self.training)
         self.attempt, self.signalled, self.ranks = self.attempt + 1, False, RanksState.RUNNING
+        self.noted = {}
         claimed = Claimed(self.attempt, commits=self.output.commits(1))
         self.commits = Commits(self.output, claimed, self.training.keep_checkpoints)
         self.states = NodeStates([node.name for node in self.gang])
-        self.uploads = Uploads(job, (self.attempt, 0), {}, self.states, lambda: self.now)
+        self.uploads = Uploads(job, (self.attempt, 0), {}, self.states, lambda: self.now, carried)
         self.commits.is_deleted = self.uploads.tracker.table.is_deleted
-        self.restore, self.committed = catalog.plan_restore(claimed.commits), None
+        known = {c.id: c for c in (*claimed.commits, *(each.as_commit() for each in carried))}
+        self.restore, self.committed = catalog.plan_restore(known.values()), None
+        before, self._carried = self.nodes if carried else {}, carried
         folder = self.folder_of(self.restore)
         if self.restore:
             self.uploads.tracker.add_restored(self.restore)
         files = {path: File(text, (1, 0, next(self._stamps))) for path, text in folder.items()}
         self.nodes = {node.name: SimulatedNode(self, node.name, files) for node in self.gang}
+        for name, old in before.items():
+            new = self.nodes[name]
+            new.snapshots, new.copies, new.notes = old.snapshots, old.copies, old.notes
         return folder
+
+    def files_of(self, commit):
+        held = {}
+        for each in (each for each in self._carried if each.draft.id == commit.id):
+            for node, files in each.owners.items():
+                held |= {file.path: self.nodes[node].copies[each.key][file.path] for file in files}
+        stored = [file for file in commit.files if file.path not in held]
+        found = held | self.output.files_of(replace(commit, files=stored))
+        return {file.path: found[file.path] for file in commit.files}
 
     def folder_of(self, restore):
         folder = {}
         for commit in [*restore.beside, restore.commit] if restore else []:
-            folder |= self.output.files_of(commit)
+            folder |= self.files_of(commit)
         pointers = restore.commit.pointers if restore else {}
         return folder | {path: pointer.text for path, pointer in pointers.items()}
+
+    @property
+    def whole_on_nodes(self):
+        """The files of each checkpoint whose snapshots all nodes have had in this attempt."""
+        for key, note in self.noted.items():
+            keys = (key, *(e.key for e in self._carried if e.draft.id == note.commit.id))
+            copies = (node.copies.get(k, {}) for k in keys[::-1] for node in self.nodes.values())
+            held = {path: text for copy in copies for path, text in copy.items()}
+            stored = [file for file in note.commit.files if file.path not in held]
+            with contextlib.suppress(KeyError):  # it is pruned
+                yield held | self.output.files_of(replace(note.commit, files=stored))
 
     @property
     def resume(self):
@@ -228,17 +261,20 @@ class SimulatedJob:
             self.after_commit()
         self.warnings += self.uploads.advance(self.ranks, stopping=self.signalled)
 
-    def end(self, ranks, lost=()):
+    def end(self, ranks, lost=(), in_place=False):
+        """With `in_place`, return what is left to upload as soon as the nodes have it whole."""
         self.ranks = ranks
         self.states.lost.update(lost)
         for node in self.nodes.values():
             node.files = {path: replace(file, is_open=False) for path, file in node.files.items()}
         for _ in range(1000):
             self.tick()
+            if in_place and self.uploads.is_whole_on_nodes:
+                return self.uploads.hand_over(self.committed)[0]
             if self.uploads.is_done:
                 self.tick()
                 self.warnings += self.uploads.not_kept()
-                return
+                return []
         raise AssertionError("the attempt does not end")
 
     def crash(self, lost=()):

@@ -85,7 +85,8 @@ def _list(allocation: Allocation) -> list[_NodeOutput]:
         _NodeOutput(
             node,
             encode(listing),
-            [(_state(entry, entry.pinned), entry) for entry in listing.entries],
+            [(_state(entry, entry.pinned), entry) for entry in listing.entries]
+            + [(_state(entry), entry) for entry in listing.kept],
             notes=[f"undelivered checkpoint in {path}" for path in listing.undelivered],
         )
         for node, listing in zip(allocation.nodes, listings, strict=True)

@@ -26,7 +26,7 @@ _WHOLE = {Trust.WHOLE: "yes", Trust.PROVISIONAL: "not known", Trust.REJECTED: "r
 
 @dataclass(frozen=True)
 class ListedCheckpoint:
-    """One row of the list. Only the name is known of a checkpoint that is not yet in `output`."""
+    """One row of the list. Less is known of a checkpoint that is not yet in `output`."""
 
     name: str
     id: str | None = None
@@ -38,6 +38,7 @@ class ListedCheckpoint:
     resumes: bool = False
     abandoned: bool = False
     note: str = ""
+    copies: int | None = None  # how many nodes hold each file, until it is in `output`
 
     def cells(self) -> list[str]:
         at, size = self.written_at, self.bytes
@@ -108,11 +109,24 @@ def _on_the_nodes(job: Job, warnings: list[str]) -> list[ListedCheckpoint]:
     if not coordinator:
         warnings.append(f"{unknown}: the last attempt has no result, and does not answer")
         return []
-    notes = [(name, "not yet in `output`") for name in coordinator.not_uploaded]
+    whole = [
+        ListedCheckpoint(
+            each.name,
+            written_at=each.written_at,
+            bytes=each.bytes,
+            note=f"not yet in `output`; survives {each.survives}",
+            copies=each.copies,
+        )
+        for each in coordinator.on_nodes
+    ]
+    names = {each.name for each in whole}
+    notes = [
+        (name, "not yet in `output`") for name in coordinator.not_uploaded if name not in names
+    ]
     for held in coordinator.not_whole:
         name, _, why = held.partition(": ")
         notes.append((name, f"held back, as {why}"))
-    return [ListedCheckpoint(name, note=note) for name, note in notes]
+    return whole + [ListedCheckpoint(name, note=note) for name, note in notes]
 
 
 def fetch(args: Namespace) -> Outcome:

@@ -105,6 +105,7 @@ class LiveJob:
                 "quiet_s": coordinator.quiet_s,
                 "trouble": coordinator.upload_error,
                 "not_whole": coordinator.not_whole,
+                "on_nodes": encode(coordinator.on_nodes),
                 **_age_json(coordinator.checkpoint_at),
             }
         return found if self.stacks is None else {**found, "stacks": self.stacks}
@@ -119,13 +120,16 @@ class LiveJob:
             lines += [f"held back: {each}" for each in coordinator.not_whole]
             if waiting := coordinator.not_uploaded:
                 lines += [f"not yet in output: {', '.join(waiting)}", coordinator.upload_error]
+            for each in coordinator.on_nodes[-1:]:
+                saved = f"{each.name} (saved {format_duration(_age_s(each.written_at))} ago)"
+                lines.append(f"on the nodes: {saved}, which survives {each.survives}")
             quiet_s = coordinator.quiet_s
             if state is AgentState.TRAINING and quiet_s > _QUIET_WORTH_SAYING_S:
                 lines.append(f"No rank has printed or saved anything for {quiet_s:.0f} s.")
         if self.running and state is not Absence.WAITING and not self.followed:
-            lines.append(
-                "No flow follows it, so it would not be restarted. `nodestage run` adopts it."
-            )
+            in_place = coordinator and coordinator.restarts_left
+            lack = "a lost node would not be replaced" if in_place else "it would not be restarted"
+            lines.append(f"No flow follows it, so {lack}. `nodestage run` adopts it.")
         return [*lines, self.stacks]
 
 
@@ -161,7 +165,7 @@ def status(args: Namespace) -> Outcome:
     with live_job(job) as live:
         found = _from_agents(live, args.stacks) if live else _from_output(args, job.cluster.timing)
     usual: Json = {"running": False, "attempt": None, "checkpoint": None, "nodes": []}
-    usual |= {"checkpoint_at": None, "checkpoint_age_s": None, "not_whole": []}
+    usual |= {"checkpoint_at": None, "checkpoint_age_s": None, "not_whole": [], "on_nodes": []}
     result = {"status": "completed", "name": job.name, **usual, **found.to_json()}
     return result, "\n".join(filter(None, found.lines(job.name)))
 

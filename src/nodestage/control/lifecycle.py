@@ -81,12 +81,12 @@ def decide_exit(trigger: Trigger, training: TrainingState, nodes_lost: bool) -> 
 def stops_other_nodes(error: BaseException, training: TrainingState) -> bool:
     """Whether one node's failed task should abort the rest.
 
-    Once training has begun, neither a broken connection nor a fault of the flow's own does: the
-    nodes know best whether one of them is lost.
+    Once training has begun, a broken connection does not, nor a fault of the flow's own, nor a
+    rank's failure: the nodes know best whether one of them is lost, and may restart in place.
     """
     began = training in (TrainingState.RUNNING, TrainingState.RANKS_ENDED)
     of_the_job = isinstance(error, NodestageError) and not isinstance(error, Unreachable)
-    return of_the_job or not began
+    return (of_the_job and type(error) is not AttemptFailed) or not began
 
 
 def waits_for_connection(training: TrainingState, out_of_reach_s: float, timing: Timing) -> bool:

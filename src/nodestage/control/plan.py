@@ -213,6 +213,9 @@ def _training(job: Job, train: Train, layout: ClusterLayout) -> Training:
         checkpoint_marker=train.checkpoint_marker,
         params=train.params,
         requirements=digest(train.requirements) if train.requirements else None,
+        extra_copies=train.checkpoint_replicas - 1,
+        upload_every_s=train.upload_every,
+        restores_own=train.checkpoint_restore == "own",
     )
 
 

@@ -32,6 +32,8 @@ def translate_message(step: steps.Step[Any], message: Message) -> Message:
         case steps.ClaimOutput():
             args = {key: message.args[key] for key in ("place", "datasets")}
             return replace(message, step="begin", args=args)
+        case steps.AwaitResult():
+            return replace(message, args={})
         case steps.Deliver() | steps.GetStacks():
             return replace(message, args={"request": message.id})
     return replace(message, step=_NAMES.get(type(step), step.name))

@@ -99,7 +99,7 @@ class Agent:
         return not self._is_busy() and self._no_flow.elapsed_s > limit_s
 
     def _is_busy(self) -> bool:
-        return self._handlers.attempt.running or bool(self._steps_under_way())
+        return self._handlers.attempts.running or bool(self._steps_under_way())
 
     def _steps_under_way(self) -> frozenset[type[Step[Any]]]:
         return frozenset(kind for (kind, _), work in self._work.copy().items() if not work.done())
@@ -120,12 +120,12 @@ class Agent:
         self._interrupt("the node was taken back, as in a preemption or an eviction", left)
 
     def _interrupt(self, why: str, left: TimeLeft) -> None:
-        self._handlers.attempt.stop.limit(left)
-        self._handlers.request_stop(StopKind.INTERRUPT, why)
+        self._context.stop_request.limit(left)
+        self._context.stop_request.make(StopKind.INTERRUPT, why)
 
     def _leave(self) -> None:
         self._leaving = True
-        self._handlers.request_stop(StopKind.CANCEL)
+        self._context.stop_request.make(StopKind.CANCEL)
 
     def _watch(self) -> None:
         watchdog = Watchdog(self._timing)
@@ -136,8 +136,8 @@ class Agent:
         _exit(self._context, 1)
 
     def _workload(self) -> Workload:
-        if self._handlers.attempt.running:
-            marker = self._handlers.attempt.progress_marker
+        if self._handlers.attempts.running:
+            marker = self._handlers.attempts.progress_marker
             return Workload(progress_marker=marker, supervising=marker is not None)
         return Workload(
             frozenset([Clean]) if self._exiting else self._steps_under_way(),
@@ -175,8 +175,8 @@ class Agent:
                     self._configure(step)
                 self._reply(Reply(message.id, encode(self._status(message.from_))))
             case Stop():
-                self._handlers.attempt.lost_nodes.update(step.lost)
-                self._handlers.request_stop(step.how)
+                self._handlers.attempts.lost_nodes.update(step.lost)
+                self._context.stop_request.make(step.how)
                 self._cancelled |= step.how is StopKind.CANCEL
             case Renew():
                 self._renew(step)
@@ -226,7 +226,7 @@ class Agent:
             code_digest=job.code_digest,
             fresh_token=job.fresh_token,
             continuation=job.continuation,
-            training=self._handlers.attempt.running,
+            training=self._handlers.attempts.running,
             finished=self._handlers.finished,
             watched=self._is_followed(apart_from=asker),
             cancelled=self._cancelled,
@@ -235,7 +235,7 @@ class Agent:
 
     def _activity(self) -> Activity:
         attempt, progress, steps = (
-            self._handlers.attempt,
+            self._handlers.attempts,
             self._journal.progress,
             self._steps_under_way(),
         )
@@ -256,7 +256,7 @@ class Agent:
             return earlier
         before = []
         if isinstance(step, Clean):
-            self._handlers.request_stop(StopKind.ABORT)
+            self._context.stop_request.make(StopKind.ABORT)
             before = list(self._work.values())
 
         def perform() -> Any:

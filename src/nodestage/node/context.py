@@ -43,7 +43,7 @@ class Context:
         echo = bool(os.environ.pop(ECHO_VARIABLE, ""))
         scrubber = Scrubber([*secrets.values(), *secrets_among(os.environ)])  # ranks inherit those
         self.journal = Journal(mailbox / JOURNAL, scrubber, echo)
-        self.stop_request = StopRequest()  # for all but an attempt, which has its own
+        self.stop_request = StopRequest()
         self.stop = self.stop_request.event
         self.staging: set[str] = set()  # the datasets that are being staged
         self._cache: Cache | None = None

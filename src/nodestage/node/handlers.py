@@ -10,11 +10,13 @@ from typing import Any
 
 from nodestage.errors import NodestageError
 from nodestage.node import reporting
-from nodestage.node.attempt.attempt import Attempt
+from nodestage.node.attempt.attempts import Attempts
+from nodestage.node.attempt.claiming import inspect_output
 from nodestage.node.attempt.coordinator import free_port
 from nodestage.node.bench.actions import BenchActions
 from nodestage.node.cache import upkeep
 from nodestage.node.checkpoints import undelivered
+from nodestage.node.checkpoints.local_copies import LocalCopies, lease_copies
 from nodestage.node.checks.all_reduce_check import run_all_reduce
 from nodestage.node.checks.dataset_check import run_survey
 from nodestage.node.checks.examine import examine, quick_checks, use_marker
@@ -24,7 +26,6 @@ from nodestage.node.packages import PackageUploader, describe_python
 from nodestage.node.staging.datasets import Datasets
 from nodestage.output.folder import Output
 from nodestage.protocol import steps
-from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.checks import NodeProbe
 from nodestage.protocol.replies import Delivery
 
@@ -33,7 +34,7 @@ class Handlers:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._datasets = datasets = Datasets(context)
-        self.attempt = Attempt(context, datasets)
+        self.attempts = Attempts(context, datasets)
         self.cleaned = False
         self._bench = BenchActions(
             context, lambda name: datasets.stager(name).stage(cached_only=True)
@@ -45,16 +46,11 @@ class Handlers:
     @property
     def finished(self) -> bool:
         """Whether this agent's work is over or ending, so that a new run needs a new agent."""
-        return self.attempt.over or self._context.stop.is_set()
-
-    def request_stop(self, kind: StopKind, interruption: str = "") -> None:
-        """Ask all that this agent is doing to stop: its attempt, and any other step."""
-        self._context.stop_request.make(kind, interruption)
-        self.attempt.stop.make(kind, interruption)
+        return self.attempts.over or self._context.stop.is_set()
 
     def perform(self, step: steps.Step[Any]) -> object:
         """Do the step, in the calling thread, and return its reply."""
-        context, datasets, attempt = self._context, self._datasets, self.attempt
+        context, datasets, attempts = self._context, self._datasets, self.attempts
         match step:
             case steps.Listen():
                 return context.network.listen()
@@ -66,7 +62,7 @@ class Handlers:
             case steps.Probe():
                 return self._probe()
             case steps.Deliver():
-                return self._deliver()
+                return self._deliver(step.replicas)
             case steps.DescribePython():
                 return describe_python(step.with_extras)
             case steps.FindPackages():
@@ -85,15 +81,15 @@ class Handlers:
                 self.clean(step.drop)
 
             case steps.InspectOutput():
-                return attempt.inspect_output()
+                return inspect_output(context, datasets)
             case steps.ClaimOutput():
-                return attempt.claim_output(step.place, step.datasets, step.setup)
+                return attempts.claim_output(step)
             case steps.RunRanks():
-                return attempt.train(step.rendezvous)
+                return attempts.train(step.rendezvous)
             case steps.AwaitResult():
-                return attempt.await_result()
+                return attempts.await_result(step.attempt)
             case steps.GetStacks():
-                return attempt.stacks()
+                return attempts.stacks()
 
             case _:
                 return self._perform_for_command(step)
@@ -154,16 +150,23 @@ class Handlers:
         folder = self._undelivered_folder(self._context.open_output())
         return any(folder.glob("*")) or self._context.cache.scratch.has_dead_outbox(folder.name)
 
-    def _deliver(self) -> Delivery:
-        self._dead_runs += self._context.cache.scratch.remove_dead_runs()
-        output, scrubber = self._context.open_output(), self._context.journal.scrubber
-        return undelivered.deliver(self._undelivered_folder(output), output, scrubber)
+    def _deliver(self, replicas: bool) -> Delivery:
+        scratch, scrubber = self._context.cache.scratch, self._context.journal.scrubber
+        self._dead_runs += scratch.remove_dead_runs()
+        output = self._context.open_output()
+        folder = self._undelivered_folder(output)
+        kept = lease_copies(scratch, folder.name, output)
+        try:
+            copies = LocalCopies(kept.path)
+            return undelivered.deliver(folder, output, scrubber, copies, replicas=replicas)
+        finally:
+            kept.release()
 
     def clean(self, drop: bool) -> None:
         """Remove this run's files and leases. With `drop`, also data that is not to be kept."""
         context = self._context
         with self._cleaning:
-            self.attempt.close()
+            self.attempts.close()
             self._packages.close()
             if not self.cleaned and context.touched_scratch:
                 context.let_go_of_run_folder()

@@ -45,6 +45,7 @@ def _read_history(output: Output, attempt: int) -> OutputHistory:
                 commit.attempt,
                 commit.size_bytes,
                 output.url_of(commit),
+                commit.written_ns / 1e9,
             )
             for commit in commits
         ],

@@ -1,4 +1,4 @@
-"""A request to stop, which an agent has for itself and each attempt has of its own."""
+"""A request that an agent stop all that it is doing."""
 
 from __future__ import annotations
 

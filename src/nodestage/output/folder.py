@@ -178,7 +178,7 @@ class Output:
 
     def write_result(self, attempt: int, result: AttemptResult) -> None:
         record = encode(result)
-        for key in ("signature", "setup"):
+        for key in ("signature", "setup", "save_s"):
             if not record[key]:
                 del record[key]
         if result.error:
@@ -283,12 +283,13 @@ class Output:
             if (path := f"{folder}/{name}") not in spared:
                 self.ask(functools.partial(self.store.remove, path))
 
-    def remove_uncommitted(self) -> None:
+    def remove_uncommitted(self, spared: Collection[str] = ()) -> None:
         """Remove the uploads that ended attempts never finished."""
         found = self._checkpoints()
         names, claimed = {name for _, name in found}, set(self.attempts())
         for attempt, name in found:
-            if attempt in claimed and not name.endswith(".json") and f"{name}.json" not in names:
+            is_unfinished = not name.endswith(".json") and f"{name}.json" not in names
+            if attempt in claimed and is_unfinished and name not in spared:
                 self.remove_checkpoint(name)
 
     def set_aside(self, before_attempt: int) -> None:
@@ -307,4 +308,8 @@ class Output:
 
 def _dump(record: object) -> bytes:
     version = COMMIT_FORMAT if isinstance(record, Commit) else FORMAT
-    return json.dumps({"version": version, **encode(record)}, indent=1).encode()
+    fields = encode(record)
+    if isinstance(record, Commit):
+        files = [{k: v for k, v in file.items() if v is not None} for file in fields["files"]]
+        fields = fields | {"files": files}
+    return json.dumps({"version": version, **fields}, indent=1).encode()

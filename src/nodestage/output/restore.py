@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,10 +40,12 @@ class Restorer:
         self._store = output.store
         self._folder = folder
         self._stop = stop
+        self._present: Container[tuple[str, str]] = ()
+        self.downloaded_bytes = 0  # of checkpoints
 
-    def checkpoints(self, restore: Restore) -> Restored:
-        """Download a checkpoint, its pointers and the checkpoints beside it."""
-        commit = restore.commit
+    def checkpoints(self, restore: Restore, present: Container[tuple[str, str]] = ()) -> Restored:
+        """Download a checkpoint and those beside it, without what is `present`, by id and path."""
+        commit, self._present = restore.commit, present
         if url := self._download_commit(commit, commit.files):
             return Restored(url)
         result, taken = Restored(), {file.path for file in commit.files}
@@ -127,7 +129,7 @@ class Restorer:
 
     def _download_commit(self, commit: Commit, files: list[CommitFile]) -> str | None:
         """Return the URL of a file that is missing or damaged, if there is one."""
-
+        files = [file for file in files if (commit.id, file.path) not in self._present]
         # Twice, as the damage may have been done on the way.
         unsound = self._download_files(commit, self._download_files(commit, files))
         return self._store.url_of(checkpoint_path(commit.id, unsound[0].path)) if unsound else None
@@ -158,6 +160,7 @@ class Restorer:
             return transfers.span_jobs(0, file.size, step, copy, done)
 
         self._run((job for file in files for job in jobs_for(file)), sizes)
+        self.downloaded_bytes += sum(file.size for file in files if file.path not in lacking)
         return [f for f in files if f.path in lacking or checksums[f.path] != f.crc32]
 
     def _run(self, jobs: Iterator[Job], sizes: list[int]) -> None:

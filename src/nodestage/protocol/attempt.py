@@ -5,9 +5,10 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from nodestage.protocol.checkpoints import Identity, Restore
+from nodestage.protocol.checkpoints import Identity, Restore, RestoreFigures
 from nodestage.protocol.codec import Json
 from nodestage.protocol.endings import AttemptStatus, ErrorRecord
+from nodestage.protocol.restarts import Restarts
 from nodestage.protocol.setup import Setup
 
 
@@ -33,13 +34,7 @@ class AttemptResult:
     epochs: int | None = None
     sources: dict[str, tuple[str, str]] = field(default_factory=dict)  # id and fingerprint
     setup: Setup | None = None
-
-
-@dataclass(frozen=True)
-class NodeResult(AttemptResult):
-    """The result as one node heard it, with the checkpoints that it could not upload."""
-
-    undelivered: list[str] = field(default_factory=list)
+    save_s: float | None = None  # how long the ranks took to write a checkpoint, on average
 
 
 @dataclass(frozen=True)
@@ -51,6 +46,23 @@ class Rendezvous:
     port: int
     resume: Restore | None = None
     checkpoint: str | None = None  # its URL
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """The attempt that follows a failed one on the same nodes."""
+
+    reason: str
+    rendezvous: Rendezvous
+
+
+@dataclass(frozen=True)
+class NodeResult(AttemptResult):
+    """The result as one node heard it, with what is not recorded in `output`."""
+
+    undelivered: list[str] = field(default_factory=list)  # checkpoints that it could not upload
+    restart: InPlace | None = None
+    restarts: Restarts | None = None  # what the run may still do
 
 
 @dataclass(frozen=True)
@@ -66,3 +78,5 @@ class RanksEnded:
 
     failures: list[str]
     signature: str = ""  # of the first, as in `AttemptFailed`
+    ran_s: float | None = None  # since they started
+    restore: RestoreFigures | None = None

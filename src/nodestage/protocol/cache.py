@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nodestage.protocol.codec import Json
 
@@ -52,6 +52,7 @@ class ListedEntry(CacheEntry):
 class CacheListing:
     entries: list[ListedEntry]
     undelivered: list[str]  # as in `Swept`
+    kept: list[CacheEntry] = field(default_factory=list)  # checkpoints' copies, and `{node.cache}`
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
+from nodestage.protocol.codec import EncodedOnce
+
 # What must stay the same for a checkpoint to be resumed from. The job's program chooses the keys,
 # which are the words that an error uses for them, such as "model" or "training split".
 Identity = dict[str, Any]
@@ -48,14 +50,24 @@ class Pointer:
 
 
 @dataclass(frozen=True)
+class Writer:
+    """The ranks of the one node that wrote a file, and how many the job had."""
+
+    first_rank: int
+    end_rank: int
+    world: int
+
+
+@dataclass(frozen=True)
 class CommitFile:
     path: str  # within `{checkpoints}`
     size: int
     crc32: int
+    writer: Writer | None = None  # of a shard, under `checkpoint_restore: own`
 
 
 @dataclass(frozen=True)
-class Commit:
+class Commit(EncodedOnce):
     """The record that makes uploaded files a checkpoint. It is stored in `output`.
 
     Format 1 ends with `identity`.
@@ -104,6 +116,21 @@ class Restore:
     commit: Commit  # the one to resume from
     beside: list[Commit] = field(default_factory=list)  # each cut down to the names that are wanted
 
+    @property
+    def ids(self) -> list[str]:
+        return [commit.id for commit in (self.commit, *self.beside)]
+
+
+@dataclass(frozen=True)
+class RestoreFigures:
+    """Where the bytes of one node's restored checkpoints came from."""
+
+    bytes: int
+    local_bytes: int
+    peer_bytes: int
+    origin_bytes: int
+    seconds: float
+
 
 @dataclass(frozen=True)
 class FileChange:
@@ -143,6 +170,7 @@ class Snapshot:
     # These are listed only while it is TAKEN.
     files: list[CommitFile] = field(default_factory=list)
     mentions: list[str] = field(default_factory=list)  # words in them that may name checkpoints
+    lacks_replicas: bool = False  # of other nodes' files, which it is to hold
 
     @property
     def is_noted(self) -> bool:
@@ -177,6 +205,8 @@ class CheckpointOrder:
     plan: SnapshotPlan | None = None  # sent until the node has taken the snapshot
     note: UndeliveredNote | None = None  # then this, until the node has written it
     upload: bool = False
+    replicas: dict[str, list[CommitFile]] = field(default_factory=dict)  # by node; with the note
+    verify: bool = False  # it has lain on the disk for long, so check it before the upload
 
 
 class FileAction(str, enum.Enum):
@@ -203,6 +233,7 @@ class FolderOrder:
     more_files: bool = False  # there are too many for one message
     no_more_files: bool = False  # the ranks have ended, and no file order follows these
     completed: bool = False  # they have also finished the job
+    kept: list[str] | None = None  # the ids of the commits that a restart would restore
 
 
 @dataclass(frozen=True)

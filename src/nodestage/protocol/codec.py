@@ -46,8 +46,20 @@ def encode(value: Any) -> Any:
         return [encode(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(map(encode, value))
+    return value.encoded if isinstance(value, EncodedOnce) else _encode_fields(value)
+
+
+def _encode_fields(value: Any) -> Json:
     fields = dataclasses.fields(value)
     return {field.name.rstrip("_"): encode(getattr(value, field.name)) for field in fields}
+
+
+class EncodedOnce:
+    """A large message that goes to every node. Neither it nor its encoding may be changed."""
+
+    @functools.cached_property
+    def encoded(self) -> Json:
+        return _encode_fields(self)
 
 
 @overload

@@ -11,6 +11,7 @@ Command = list[str | list[str]]
 RESERVED_NAMES = ("checkpoints", "resume", "hosts")
 # A dataset may have one of these names, and then the placeholder means the dataset.
 COUNT_NAMES = ("cluster.nodes", "cluster.ranks", "node.ranks", "node.index")
+CACHE_NAME = "node.cache"
 
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _LIKE_A_COUNT = re.compile(r"(cluster|node)\.\w+")
@@ -47,7 +48,7 @@ def misspelt_counts(command: Command, datasets: Collection[str]) -> str:
 
     It is no error, because they may belong to the program, as in `python -c`.
     """
-    names = set(names_in(words_of(command))) - {*COUNT_NAMES, *datasets}
+    names = set(names_in(words_of(command))) - {*COUNT_NAMES, CACHE_NAME, *datasets}
     if not (misspelt := sorted(filter(_LIKE_A_COUNT.fullmatch, names))):
         return ""
     return (

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from nodestage.protocol.attempt import AttemptResult, StopKind
+from nodestage.protocol.attempt import NodeResult, StopKind
 from nodestage.protocol.checkpoints import FolderOrder, FolderState, Restore
 from nodestage.protocol.codec import Json
 from nodestage.protocol.requests import Request
@@ -79,7 +79,7 @@ class Order:
     hung: bool = False  # the node is to collect its ranks' stacks
     head_done: bool = False  # the first node's ranks have ended
     folder: FolderOrder = field(default_factory=FolderOrder)
-    result: AttemptResult | None = None
+    result: NodeResult | None = None
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class StoredCheckpoint:
     attempt: int
     bytes: int
     url: str
+    written_at: float | None = None
 
 
 @dataclass(frozen=True)

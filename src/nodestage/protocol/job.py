@@ -16,7 +16,10 @@ from nodestage.system.redaction import named_secrets
 
 JOB_FORMAT = 1
 # Unset, these are no part of a job's digest, which therefore stays what it was in that release.
-_TRAINING_KEYS_SINCE_0_1 = ("checkpoint_pattern", "checkpoint_marker", "params", "requirements")
+_TRAINING_KEYS_SINCE_0_1 = (
+    *("checkpoint_pattern", "checkpoint_marker", "params", "requirements"),
+    *("extra_copies", "upload_every_s", "restores_own"),
+)
 _DATASET_KEYS_SINCE_0_1 = ("checksum", "writable")
 
 
@@ -121,6 +124,9 @@ class Training:
     checkpoint_marker: str | None = None  # a glob for a file's name
     params: dict[str, str] = field(default_factory=dict)
     requirements: str | None = None  # their digest
+    extra_copies: int = 0  # of each of a checkpoint's files, on other nodes
+    upload_every_s: float = 0.0
+    restores_own: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from nodestage.protocol.command import fill_in
+from nodestage.protocol.command import CACHE_NAME, fill_in
 from nodestage.protocol.job import Launcher, Node, ResolvedJob
 
 SAVE_FLAG_VARIABLE = "NODESTAGE_SAVE_FLAG"
@@ -27,6 +27,7 @@ class Setting:
     attempt: int
     cpus: int
     interface: str = ""
+    cache: str = "{node.cache}"
     shares: dict[str, float] = field(default_factory=dict)  # of each partitioned dataset
 
 
@@ -79,6 +80,8 @@ def default_env(node: Node, setting: Setting) -> dict[str, str]:
     """Return the variables that the node's own environment and the job's `env` may override."""
     threads = max(1, setting.cpus // node.machine_ranks)
     env = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
+    env["TRITON_CACHE_DIR"] = f"{setting.cache}/triton"
+    env["TORCHINDUCTOR_CACHE_DIR"] = f"{setting.cache}/inductor"
     # Gloo otherwise takes the host name's address, which may be 127.0.1.1 or none at all.
     return env | dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), setting.interface)
 
@@ -101,6 +104,7 @@ def command_of(job: ResolvedJob, node: Node, setting: Setting) -> list[str]:
         "cluster.ranks": str(sum(each.ranks for each in job.nodes)),
         "node.ranks": str(node.ranks),
         "node.index": str(_index_of(job, node)),
+        CACHE_NAME: setting.cache,
         **{f"params.{name}": value for name, value in job.training.params.items()},
         **setting.datasets,
         "checkpoints": setting.checkpoints,
@@ -122,6 +126,7 @@ def shared_env(job: ResolvedJob, node: Node, setting: Setting) -> dict[str, str]
         "NODESTAGE_ATTEMPT": str(setting.attempt),
         "NODESTAGE_DEVICE": job.training.device.value,
         "NODESTAGE_CHECKPOINTS": setting.checkpoints,
+        "NODESTAGE_CACHE": setting.cache,
         "NODESTAGE_RESUME": setting.resume,
         SAVE_FLAG_VARIABLE: setting.save_flag,
         **{data_variable(name): path for name, path in setting.datasets.items()},

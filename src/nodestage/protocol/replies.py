@@ -20,6 +20,21 @@ class AgentState(str, enum.Enum):
 
 
 @dataclass(frozen=True)
+class LocalCheckpoint:
+    """One that is whole on the nodes' disks, and not yet in `output`."""
+
+    name: str
+    written_at: float
+    bytes: int
+    copies: int  # how many nodes hold each of its files
+
+    @property
+    def survives(self) -> str:
+        nodes = "any one node" if self.copies == 2 else f"any {self.copies - 1} nodes"
+        return f"the loss of {nodes}" if self.copies > 1 else "a crash, but no loss of a node"
+
+
+@dataclass(frozen=True)
 class CoordinatorStatus:
     attempt: int
     checkpoint: str | None  # the newest that is committed
@@ -29,6 +44,8 @@ class CoordinatorStatus:
     result: AttemptStatus | None
     checkpoint_at: float | None = None  # when the script began to write it
     not_whole: list[str] = field(default_factory=list)  # saves that are long held back, with why
+    on_nodes: list[LocalCheckpoint] = field(default_factory=list)  # oldest first
+    restarts_left: int | None = None  # for failures; None if the nodes make none
 
 
 @dataclass(frozen=True)

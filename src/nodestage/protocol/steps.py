@@ -31,6 +31,7 @@ from nodestage.protocol.replies import (
     Peer,
     StagedDataset,
 )
+from nodestage.protocol.restarts import Restarts
 from nodestage.protocol.setup import Setup
 from nodestage.protocol.stack_report import StackRecord
 
@@ -141,6 +142,8 @@ class Probe(Step[NodeProbe], name="probe", once=True):
 class Deliver(Step[Delivery], name="deliver"):
     """Upload the checkpoints and logs that earlier attempts had to leave on this node."""
 
+    replicas: bool = False  # also its copies of other nodes' files, which those have not delivered
+
 
 @dataclass(frozen=True)
 class InspectOutput(Step[AttemptResult | None], name="inspect_output", once=True):
@@ -204,12 +207,13 @@ class Pin(Step[None], name="pin"):
 
 
 @dataclass(frozen=True)
-class ClaimOutput(Step[AlreadyFinished | Rendezvous], name="claim_output", once=True):
-    """On the first node: take `output` for a new attempt, and start its coordinator."""
+class ClaimOutput(Step[AlreadyFinished | Rendezvous], name="claim_output"):
+    """On the first node: take `output` for a first attempt. The reply is of the present one."""
 
     place: str
     datasets: dict[str, StagedDataset]
     setup: Setup | None = None
+    restarts: Restarts | None = None  # without it, none is made in place
 
 
 @dataclass(frozen=True)
@@ -218,10 +222,20 @@ class RunRanks(Step[RanksEnded], name="train", once=True):
 
     rendezvous: Rendezvous
 
+    @property
+    def subject(self) -> object:
+        return self.rendezvous.attempt
+
 
 @dataclass(frozen=True)
 class AwaitResult(Step[NodeResult], name="checkpoint", once=True):
-    """Reply once the last checkpoints are uploaded and the attempt's result is recorded."""
+    """Reply once the attempt's result is recorded. The last one's uploads come before that."""
+
+    attempt: int | None = None  # by default, the last of the allocation
+
+    @property
+    def subject(self) -> object:
+        return self.attempt
 
 
 @dataclass(frozen=True)

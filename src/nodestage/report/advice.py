@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from nodestage.system.units import format_duration, format_size
 
 _NOTABLE_FRACTION = 0.1
 _NOTABLE_S = 10.0
+_SHORTEST_SAVE_S = 1.0
 _SMALL_FILE_BYTES = 32 << 10
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|tzst)\b", re.IGNORECASE)
 
@@ -52,6 +54,10 @@ def _on_phases(record: RunRecord) -> Advice:
     ranks = sum(node.ranks for node in record.allocations[-1].result.job.nodes)
     remedies = {
         Phase.STAGE: _about_staging(record),
+        Phase.RESTORE: (
+            "Restoring",
+            "If each rank reads only its own shard, set `train.checkpoint_restore: own`.",
+        ),
         Phase.START: (
             "Starting the trainer",
             "Longer runs spread that cost, and so does a `cluster.python` on the node's own disk.",
@@ -110,19 +116,28 @@ def _on_copies(record: RunRecord) -> Advice:
 
 
 def _on_restarts(record: RunRecord) -> Advice:
-    """Advise saving more often if failed attempts lost much work after their last checkpoint."""
-    lost_s = 0.0
-    for allocation in record.allocations[:-1]:
-        if trained := [span for span in allocation.timeline() if span.phase is Phase.TRAIN]:
-            saved_at = max([trained[0].began, *(at for at, _ in allocation.checkpoints)])
-            lost_s += max(trained[-1].ended - saved_at, 0)
-    whole_s = (record.allocations[-1].ended_at or 0) - record.allocations[0].asked_at
-    if lost_s > _NOTABLE_S and lost_s > whole_s * _NOTABLE_FRACTION / 2:
-        how = "in your script" if record.job.train and record.job.train.command else ""
+    """Say how often to save, if failed attempts lost much work after their last checkpoint.
+
+    The interval is Young's: the root of twice a save's time, times the time between failures.
+    """
+    spent, train = figures.rank_seconds(record), record.job.train
+    ranks = sum(node.ranks for node in record.allocations[-1].result.job.nodes)
+    lost_s, failures = (
+        spent.get(Phase.LOST, 0) / ranks,
+        sum(bool(e.error) for e in record.allocations),
+    )
+    if not (train and failures and lost_s > _NOTABLE_S):
+        return
+    if (fraction := spent[Phase.LOST] / sum(spent.values())) > _NOTABLE_FRACTION / 2:
+        between_s = (lost_s + spent.get(Phase.TRAIN, 0) / ranks) / failures
+        save_s = max(_SHORTEST_SAVE_S, *(each.save_s or 0 for each in record.allocations))
+        how = "in your script" if train.command else "with `train.checkpoint_every`"
         yield (
-            lost_s / whole_s,
-            f"Restarts threw away {format_duration(lost_s)} of training. Save more often, "
-            f"{how or 'with `train.checkpoint_every`'}.",
+            fraction,
+            f"Failures threw away {format_duration(lost_s)} of training, and came every "
+            f"{format_duration(between_s)}. If a save takes {format_duration(save_s)}, save about "
+            f"every {format_duration(math.sqrt(2 * save_s * between_s))}, {how}. "
+            "`train.upload_every` keeps frequent saves off `output`.",
         )
 
 

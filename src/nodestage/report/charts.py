@@ -12,6 +12,8 @@ COLOURS = {
     Phase.ALLOCATE: "#b8bec7",
     Phase.PROBE: "#8d6fc4",
     Phase.STAGE: "#e69f00",
+    Phase.RESTORE: "#f0d242",
+    Phase.LOST: "#d33f2f",
     Phase.START: "#8fcbec",
     Phase.TRAIN: "#0072b2",
     Phase.CHECKPOINT: "#009e73",

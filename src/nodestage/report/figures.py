@@ -17,8 +17,10 @@ from nodestage.system.units import format_duration, format_size
 Row = dict[str, str]
 
 _PHASE_NAMES = {
-    Phase.TRAIN: "Training",
+    Phase.TRAIN: "Training that was kept",
+    Phase.LOST: "Training that was lost or redone",
     Phase.STAGE: "Staging",
+    Phase.RESTORE: "Restoring",
     Phase.START: "Starting the trainer",
     Phase.CHECKPOINT: "Uploading the last checkpoint",
     Phase.IDLE: "Probing, waiting for other nodes, cleaning",
@@ -28,7 +30,7 @@ _PHASE_NAMES = {
 def copies(record: RunRecord) -> dict[tuple[str, str], StagedDataset]:
     """Return each copy by node and dataset, with its work summed over the run's allocations."""
     found: dict[tuple[str, str], StagedDataset] = {}
-    for allocation in record.allocations:
+    for allocation in (each for each in record.allocations if not each.in_place):
         for node, datasets in allocation.result.datasets.items():
             for name, copy in datasets.items():
                 earlier = found.get((node, name))
@@ -102,13 +104,13 @@ def rank_seconds(record: RunRecord) -> dict[Phase, float]:
             continue
         ranks = {node.name: node.ranks for node in allocation.result.job.nodes}
         spent[Phase.IDLE] += sum(ranks.values()) * (allocation.ended_at - allocation.granted_at)
-        for span in allocation.timeline():
-            if span.phase in (Phase.STAGE, Phase.START, Phase.TRAIN, Phase.CHECKPOINT):
-                seconds = (
-                    max(min(span.ended, allocation.ended_at) - span.began, 0) * ranks[span.node]
-                )
-                spent[span.phase] += seconds
-                spent[Phase.IDLE] -= seconds
+        kept_until = record.kept_until(allocation)
+        for span in (span for span in allocation.timeline() if span.phase in _PHASE_NAMES):
+            ended = max(min(span.ended, allocation.ended_at), span.began)
+            lost_s = max(ended - max(kept_until, span.began), 0) if span.phase is Phase.TRAIN else 0
+            spent[span.phase] += (ended - span.began - lost_s) * ranks[span.node]
+            spent[Phase.LOST] += lost_s * ranks[span.node]
+            spent[Phase.IDLE] -= (ended - span.began) * ranks[span.node]
     return {phase: seconds for phase, seconds in spent.items() if seconds > 0}
 
 
@@ -142,9 +144,12 @@ def headlines(record: RunRecord) -> dict[str, str]:
         asked = setup.nodes if (setup := record.earlier.result.setup) else {}
         found = {"Attempt": str(record.attempt)}
         found |= {"Nodes": str(len(asked)), "Ranks": str(sum(asked.values()))} if asked else {}
-    elif Phase.TRAIN in spent:
-        idle = 1 - spent[Phase.TRAIN] / sum(spent.values())
-        found[f"{time_title(record)} not training"] = f"{idle:.0%}"
+    elif any(each.trained for each in record.allocations) and spent:
+        waits = (
+            (e.granted_at or e.ended_at or e.asked_at) - e.asked_at for e in record.allocations
+        )
+        found["Queue"] = format_duration(sum(waits))
+        found["Goodput"] = f"{spent.get(Phase.TRAIN, 0) / sum(spent.values()):.0%}"
     epoch = record.last_epoch
     for label, value, form in (
         ("Loss", epoch.loss, "{:.4g}"),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import math
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
@@ -30,10 +31,12 @@ class Phase(enum.Enum):
     ALLOCATE = "allocate"
     PROBE = "probe"
     STAGE = "stage"
+    RESTORE = "restore"  # from the claim to the ranks' launch
     START = "start"  # from the ranks' launch to the built-in trainer's first step
     TRAIN = "train"
     CHECKPOINT = "checkpoint"
     CLEAN = "clean"
+    LOST = "lost"  # only in sums: training after the checkpoint that the job went on from
     IDLE = "idle"  # only in sums: whatever is not counted under another phase
 
 
@@ -79,7 +82,7 @@ class GpuSamples:
 
 @dataclass
 class AllocationRecord:
-    """What happened in one allocation: an attempt, or the staging before one."""
+    """What happened in one attempt, or in an allocation that only stages."""
 
     result: RunResult
     runs_ranks: bool
@@ -89,6 +92,10 @@ class AllocationRecord:
     first_step_at: float | None = None  # known only of the built-in trainer
     ended_at: float | None = None
     adopted: bool = False
+    in_place: bool = False  # it follows another attempt in the same allocation
+    saved_at: float | None = None  # when the checkpoint that it resumes from was; 0 for none
+    ran_s: dict[str, float] = field(default_factory=dict)  # how long each node's ranks did
+    save_s: float | None = None
     attempt: int | None = None  # its number in `output`, once that is claimed
     status: AttemptStatus | None = None  # None while it runs
     error: str = ""
@@ -149,17 +156,18 @@ class AllocationRecord:
         return any(span.phase is Phase.TRAIN for span in self.spans)
 
     def timeline(self) -> list[PhaseSpan]:
-        """Return the spans, with the wait for the nodes added and the trainer's start split off."""
+        """Return the spans, with the wait for the nodes, the restore and the trainer's start."""
         granted_at = self.granted_at or self.ended_at or time.time()
-        nodes = self.result.job.nodes
+        nodes = [] if self.in_place else self.result.job.nodes
         found = [PhaseSpan(node.name, Phase.ALLOCATE, self.asked_at, granted_at) for node in nodes]
-        first = None if self.adopted else self.first_step_at
         for span in self.spans:
-            if span.phase is Phase.TRAIN and first and span.began < first < span.ended:
-                found.append(PhaseSpan(span.node, Phase.START, span.began, first))
-                found.append(replace(span, began=first))
-            else:
-                found.append(span)
+            launch = span.ended - self.ran_s.get(span.node, math.inf) if self.saved_at else 0
+            first = 0 if self.adopted else self.first_step_at or 0
+            for phase, at in ((Phase.RESTORE, launch), (Phase.START, first)):
+                if span.phase is Phase.TRAIN and span.began < at < span.ended:
+                    found.append(PhaseSpan(span.node, phase, span.began, at))
+                    span = replace(span, began=at)
+            found.append(span)
         return found
 
 
@@ -186,6 +194,16 @@ class RunRecord:
         """The newest: from the ranks while they run, and else from `output`."""
         found = (each.curves for each in reversed(self.allocations) if each.curves.series)
         return next(found, self.history.curves)
+
+    def kept_until(self, attempt: AllocationRecord) -> float:
+        """Return the time up to which an attempt's training counts for the job, by its nodes."""
+        index = next(n for n, each in enumerate(self.allocations) if each is attempt)
+        later = [e.saved_at for e in self.allocations[index + 1 :] if e.saved_at is not None]
+        if self.allocations[-1].status is not AttemptStatus.COMPLETED and self.history.attempts:
+            later.append(
+                max((e.written_at or math.inf for e in self.history.checkpoints), default=0)
+            )
+        return min(later, default=math.inf)
 
     @property
     def last_epoch(self) -> EpochMetrics:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nodestage.protocol.attempt import AttemptResult
+from nodestage.protocol.checkpoints import RestoreFigures
 from nodestage.protocol.checks import NodeProbe, ScratchDisk
-from nodestage.protocol.codec import Json
+from nodestage.protocol.codec import Json, encode
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.events import TrainingProgress
 from nodestage.protocol.job import Node, ResolvedJob
@@ -25,6 +26,7 @@ class RunResult:
         self.job = job
         self.probes: dict[str, NodeProbe] = {}
         self.datasets: dict[str, dict[str, StagedDataset]] = {node.name: {} for node in job.nodes}
+        self.restores: dict[str, RestoreFigures | None] = {}  # in the last attempt
         self.checkpoint: str | None = None
         self.training: Json | None = None  # the summary that the ranks left
         self.report_url: str | None = None
@@ -60,6 +62,7 @@ class RunResult:
             "ranks": node.ranks,
             "probe": probe and {key: getattr(probe, key) for key in _PROBE_FIELDS},
             "datasets": {name: self._copy(node.name, name) for name in self.datasets[node.name]},
+            "restore": encode(self.restores.get(node.name)),
         }
 
     def _copy(self, node: str, name: str) -> Json:
@@ -94,6 +97,16 @@ def describe_copy(name: str, staged: StagedDataset) -> str:
     files = "1 file" if staged.files == 1 else f"{staged.files:,} files"
     name += f", at commit {staged.hub.commit[:12]}," if staged.hub else ""
     return f"{name} is ready: {files}, {format_size(staged.bytes)}; {how}, {staged.seconds:.1f} s"
+
+
+def describe_restore(restore: RestoreFigures) -> str:
+    places = {
+        "its own disk": restore.local_bytes,
+        "peers": restore.peer_bytes,
+        "`output`": restore.origin_bytes,
+    }
+    read = ", ".join(f"{format_size(n)} from {place}" for place, n in places.items() if n)
+    return f"this attempt's restore took {restore.seconds:.1f} s: {read or 'nothing to read'}"
 
 
 def describe_training(progress: TrainingProgress) -> str:

@@ -103,6 +103,13 @@ class Train(RecipeKeys):
     checkpoint_marker: CheckpointMarker | None = None
     """The name, or a glob, of the file that a script writes last. It alone then decides that a
     checkpoint is whole."""
+    checkpoint_replicas: Annotated[int, Field(ge=1, le=8)] = 1
+    """How many nodes hold each file of a checkpoint on their own disks."""
+    upload_every: Seconds = 0.0
+    """The least time between uploads. The saves between them stay on the nodes, and an attempt's
+    last is always uploaded."""
+    checkpoint_restore: Literal["all", "own"] = "all"
+    """Restore every file on every node, or only what its ranks wrote and the small files."""
     checkpoint_settle: Annotated[Seconds, Field(gt=0)] = 2.0
     """How long a script's checkpoint must stand closed and unchanged to count as complete."""
     stop_grace: Seconds | None = None

@@ -6,7 +6,14 @@ import os
 from collections.abc import Iterator
 
 from nodestage.protocol.codec import Json
-from nodestage.protocol.command import COUNT_NAMES, RESERVED_NAMES, Command, names_in, words_of
+from nodestage.protocol.command import (
+    CACHE_NAME,
+    COUNT_NAMES,
+    RESERVED_NAMES,
+    Command,
+    names_in,
+    words_of,
+)
 from nodestage.protocol.launch import data_variable
 from nodestage.spec.cluster_rules import broken_cluster_rules
 from nodestage.spec.document import KeyPath
@@ -25,6 +32,10 @@ def broken_rules(job: Job, folder: str, *, training: bool) -> Iterator[Problem]:
         yield from (
             _script(job, job.train, folder) if job.train.command else _trainer(job, job.train)
         )
+        # Within the user's own Slurm allocation, the nodes may be known only later.
+        is_known = job.cluster.kind != "slurm" or "nodes" in job.cluster.model_fields_set
+        if is_known and job.train.checkpoint_replicas > (n := len(job.cluster.ranks_by_node())):
+            yield ("train", "checkpoint_replicas"), f"the job has only {n} node(s); lower this"
     if job.output:
         yield from _store(job.output, ("output",), job.output_options, ("output_options",))
     if not training:
@@ -90,7 +101,9 @@ def _store(url: str, at: KeyPath, options: Json, options_at: KeyPath) -> Iterato
 def _script(job: Job, train: Train, folder: str) -> Iterator[Problem]:
     assert train.command
     params = (f"params.{name}" for name in train.params)
-    yield from _groups(train.command, [*job.datasets, *RESERVED_NAMES, *COUNT_NAMES, *params])
+    yield from _groups(
+        train.command, [*job.datasets, *RESERVED_NAMES, *COUNT_NAMES, CACHE_NAME, *params]
+    )
     for key in sorted(train.model_fields_set & RecipeKeys.model_fields.keys() - {"dataset"}):
         yield ("train", key), "only the built-in trainer reads this; pass it in `command` instead"
     if not train.code:
@@ -117,7 +130,7 @@ def _trainer(job: Job, train: Train) -> Iterator[Problem]:
     ranks = sum(job.cluster.ranks_by_node().values())
     cuda = train.device == "cuda" or (train.device == "auto" and job.cluster.gpus is not False)
     yield from broken_recipe_rules(train, job.training_data, ranks, cuda)
-    for key in ("launcher", "checkpoint_pattern", "checkpoint_marker"):
+    for key in ("launcher", "checkpoint_pattern", "checkpoint_marker", "checkpoint_restore"):
         if getattr(train, key) != Train.model_fields[key].default:
             yield ("train", key), "this is for your own `command`; remove it"
     for name, dataset in job.datasets.items():

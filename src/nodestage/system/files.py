@@ -19,6 +19,8 @@ from typing import Any, ClassVar
 
 from nodestage.system.deadline import Deadline
 
+_FICLONE = 0x40049409
+
 
 def write_json(path: Path, value: Any) -> None:
     """Replace the file in one step: a reader sees the old content or the new."""
@@ -47,6 +49,19 @@ def sync_filesystem(path: Path) -> None:
             raise OSError(code, os.strerror(code), str(path))
     finally:
         os.close(fd)
+
+
+def clone_file(source: Path, target: Path) -> bool:
+    """Make a copy that shares its blocks, as XFS and btrfs can. Return whether this disk could."""
+    with source.open("rb") as old, target.open("wb") as new, contextlib.suppress(OSError):
+        fcntl.ioctl(new, _FICLONE, old.fileno())
+        return True
+    return False
+
+
+def copy_file(source: Path, target: Path) -> None:
+    if not clone_file(source, target):
+        shutil.copyfile(source, target)
 
 
 def remove_tree(path: str | Path) -> None:

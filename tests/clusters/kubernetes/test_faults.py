@@ -5,7 +5,7 @@ import pytest
 from nodestage.control.plan import plan_upkeep
 from nodestage.errors import NodestageError
 from nodestage.spec import load_job
-from support import wait_for
+from support import sharded, wait_for
 from support.kubernetes_lab import IMAGE, NAMESPACE, OPEN_NAMESPACE
 from support.lab import QUICK, STEADY
 from support.losses import Losses
@@ -81,16 +81,15 @@ def test_sweep_removes_a_dead_flow_s_pods_that_will_never_start(job, lab):
     assert sweep(str(job.file))["released"] == [handle.run]
 
 
-def test_after_a_node_dies_the_job_restarts_on_another(job, lab, api):
-    job.tidy = False
-    job.set(cluster={"nodes": 2, "gpus": False, **QUICK}).script(STEADY, restarts=1)
-    running = job.begin()
-    lab.control("exec", "ip", "link", "set", "v2", "down")
-    lab.control("kill", "2")
+def test_a_sharded_job_survives_a_lost_node_and_then_a_crash_with_no_flow(job, lab, api):
+    def lose_a_node():
+        lab.control("exec", "ip", "link", "set", "v2", "down")
+        lab.control("kill", "2")
+
     try:
-        wait_for(lambda: ("GET", "ready-node3") in job.web.requests or running.done(), 300)
-        job.go()
-        assert [node["name"] for node in running.result()["nodes"]] == ["node1", "node3"]
-        assert "node2: the node" in api.log(api.latest_run()) and not lab.pods()
+        hosts, log = sharded.survive_a_lost_node_and_then_a_crash_with_no_flow(
+            job, lab, lose_a_node, {"gpus": False, **QUICK}
+        )
+        assert hosts == ["node1", "node3"] and "node2: the node" in log
     finally:
         lab.control("start", "2")

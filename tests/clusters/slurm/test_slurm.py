@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from nodestage.errors import NodestageError, Stopped
-from support import wait_for, write_tree
+from support import sharded, wait_for, write_tree
 from support.lab import QUICK, STEADY, call
 from support.losses import Losses
 from support.scenarios import RemoteContract, Scenarios
@@ -212,14 +212,12 @@ def test_plan_prints_a_script_that_sbatch_accepts(job, lab):
     assert b"to start at" in subprocess.run(test, input=text, capture_output=True).stderr
 
 
-def test_after_a_node_dies_the_job_restarts_on_another(job, lab):
-    job.tidy = False  # the dead node's folders wait for the next run there
-    running = job.set(cluster={"nodes": 2, **QUICK}).script(STEADY, restarts=1).begin()
-    lab.control("crash", "n2")
+def test_a_sharded_job_survives_a_lost_node_and_then_a_crash_with_no_flow(job, lab):
     try:
-        wait_for(lambda: ("GET", "ready-n3") in job.web.requests or running.done(), 240)
-        job.go()
-        assert [node["name"] for node in running.result()["nodes"]] == ["n1", "n3"]
+        hosts, _ = sharded.survive_a_lost_node_and_then_a_crash_with_no_flow(
+            job, lab, lambda: lab.control("crash", "n2"), QUICK
+        )
+        assert hosts == ["n1", "n3"]
     finally:
         lab.control("boot", "n2")
     wait_for(lambda: not lab.user("squeue", "-h"), 120, "the old job to end, now that n2 is back")

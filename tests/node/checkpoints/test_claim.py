@@ -14,6 +14,7 @@ from nodestage.protocol.attempt import AttemptResult
 from nodestage.protocol.checkpoints import Trust
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.job import Continuation, Location
+from nodestage.system.files import remove_tree
 from support.records import store_commit, training
 
 OLD = {"command": ["old"], "dataset": {"data": "1", "labels": "1"}}
@@ -131,4 +132,5 @@ def test_the_job_does_not_fall_back_from_a_chosen_checkpoint(project):
     assert (project.notes / "resume").read_text() == "step-1" and "no good" in result.error.message
     assert result.checkpoint.endswith("step-1") and project.commits() == before
     (project.output / "checkpoints/0001-000001/step-1").write_text("y")
+    remove_tree(project.scratch)
     assert "damaged, and --resume-from chose" in project.attempt().error.message

@@ -24,14 +24,17 @@ PAUSES_S = [0] * 8 + [0.25, 0.5, 1, 2.5, 4, 7]
 
 
 class Schedule:
-    def __init__(self, seed):
+    def __init__(self, seed, in_place=False):
+        self.in_place, tiers = in_place, {}
         self.random = rng = random.Random(seed)
         self.nodes = rng.choice(["a:1", "a:2", "a:1,b:1", "a:2,b:1", "a:1,b:1,c:1"])
-        self.job = job = SimulatedJob(self.nodes, keep=rng.choice([1, 1, 2, None]))
+        if in_place:
+            tiers = {"upload_every_s": rng.choice([0, 6, 1000]), "extra_copies": rng.randrange(2)}
+        self.job = job = SimulatedJob(self.nodes, keep=rng.choice([1, 1, 2, None]), **tiers)
         self.files = LAYOUTS[rng.choice(list(LAYOUTS))]
         self.hosts = [node.name for node in job.gang for _ in range(node.ranks)]
         self.script_keeps = rng.choice([None, 1, 2]) if "step-" in self.files[0] else None
-        self.best_durable = self.step = 0
+        self.best_durable = self.best_on_nodes = self.step = 0
         job.after_commit = self.check
 
     def step_of(self, folder):
@@ -87,14 +90,17 @@ class Schedule:
     def restart(self):
         job, rng = self.job, self.random
         others = [node for node in job.nodes if node != "a"]
-        job.end(RanksState.CRASHED, rng.sample(others, 1) if others and rng.random() < 0.3 else ())
-        folder = job.start()
+        lost = rng.sample(others, 1) if others and rng.random() < 0.3 else ()
+        carried = job.end(RanksState.CRASHED, lost, in_place=self.in_place and not lost)
+        whole = (self.step_of(held) or 0 for held in job.whole_on_nodes)
+        self.best_on_nodes = 0 if lost else max([self.best_on_nodes, *whole])
+        folder = job.start(carried=carried)
         while folder and not self.step_of(folder):
             assert not self.best_durable, "it resumes from a torn checkpoint"
             assert job.restore.commit.trust is Trust.PROVISIONAL
             folder = job.raise_at_once(f"failure {job.attempt}")
         self.step = self.step_of(folder) or 0
-        assert self.step == self.best_durable
+        assert self.step == max(self.best_durable, self.best_on_nodes)
 
     def play(self):
         job, rng = self.job, self.random
@@ -114,12 +120,20 @@ class Schedule:
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(200), pytest.param(range(200, 2000), marks=pytest.mark.services)], ids=str
+    "seeds", [range(200), pytest.param(range(200, 2000), marks=pytest.mark.slow)], ids=str
 )
 def test_the_last_whole_checkpoint_is_never_gone_and_no_torn_one_is_preferred(seeds):
     for seed in seeds:
         try:
             Schedule(seed).play()
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {error}") from error
+
+
+def test_the_same_holds_through_restarts_in_place_and_rare_uploads():
+    for seed in range(200):
+        try:
+            Schedule(seed, in_place=True).play()
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {error}") from error
 

@@ -529,3 +529,31 @@ def test_when_output_is_behind_the_newest_goes_first_and_the_rest_follow():
     assert len(job.uploads.queue.pending) == 3 and said(job, "`output` is behind")
     job.run(30)
     assert job.output.uploads[:2] == ["c-1", "c-7"] and len(job.output.uploads) == 6
+
+
+def test_no_record_is_revised_of_a_carried_checkpoint_that_a_lost_node_strands():
+    job = SimulatedJob("a:1,b:1")
+    job.output_down_until = 1000
+    job.write("ab", "step-1/shard-{node}")
+    job.run()
+    job.start(carried=job.end(RanksState.CRASHED, in_place=True))
+    job.write("ab", "step-2/shard-{node}", is_open=True)
+    job.run()
+    assert [each.draft.revision for each in job.uploads.queue.pending] == [0, 1]
+    job.end(RanksState.CRASHED, lost="b")
+    assert job.stored == []
+
+
+def test_the_newest_replicated_checkpoint_stays_while_newer_ones_are_copied():
+    job = SimulatedJob("a:1,b:1", extra_copies=1, upload_every_s=1000)
+    for step in range(1, 7):
+        job.copies_replicas = step < 3
+        job.write("ab", f"step-{step}/shard-{{node}}")
+        job.run()
+    on_nodes = job.uploads.queue.on_nodes(job.states.snapshots)
+    assert [(each.name, each.copies) for each in on_nodes] == [
+        ("step-2", 2),
+        ("step-3", 1),
+        ("step-6", 1),
+    ]
+    assert job.finish().name == "step-6" and job.stored == [("step-6", "whole")]

@@ -23,7 +23,7 @@ CRASHES = """
         (output.parent / "source/0-new.bin").write_text("new")
     if not (notes / "finish").exists() and "finish" + env["NODESTAGE_ATTEMPT"] not in sys.argv:
         until(lambda: (notes / "a").exists() and (notes / "b").exists())
-        sys.exit(1)
+        os.kill(os.getppid(), 9) if sys.argv[1:] else sys.exit(1)  # a lost node is staged again
 """
 
 

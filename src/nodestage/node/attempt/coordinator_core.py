@@ -6,7 +6,7 @@ It takes node states and a clock, and gives orders. `coordinator.py` does all th
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from nodestage.errors import NodestageError
@@ -14,23 +14,27 @@ from nodestage.node.attempt.hangs import HangWatch
 from nodestage.node.attempt.node_states import NodeStates
 from nodestage.node.attempt.stopping import Stopping
 from nodestage.node.attempt.uploads import Uploads
-from nodestage.node.attempt.verdict import AttemptFacts
+from nodestage.node.attempt.verdict import AttemptFacts, judge
 from nodestage.node.checkpoints.claim import Claimed
 from nodestage.node.checkpoints.evidence import RanksState
 from nodestage.node.checkpoints.fallback import Blame, blame_for
+from nodestage.node.checkpoints.queue import PendingCheckpoint
 from nodestage.output import catalog
 from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.checkpoints import (
     Commit,
     FolderOrder,
     Identity,
+    Priority,
     Restore,
     Trust,
     UploadError,
 )
 from nodestage.protocol.coordination import NodePhase, NodeState, Order, StopStage
+from nodestage.protocol.endings import Ending
 from nodestage.protocol.events import Notice
 from nodestage.protocol.job import ResolvedJob
+from nodestage.protocol.restarts import GiveUp, Restart, Restarts, decide_restart
 from nodestage.system.deadline import Clock, Deadline
 
 
@@ -43,6 +47,7 @@ class Observed:
     committed: tuple[str, Commit] | None = None  # the last, with its key
     commit_error: UploadError | None = None
     superseded: NodestageError | None = None
+    to_restore: list[str] | None = None  # the ids of the commits that a restart would need
 
 
 @dataclass
@@ -66,15 +71,22 @@ class CoordinatorCore:
         claimed: Claimed,
         identity: Identity,
         clock: Clock = time.monotonic,
+        restarts: Restarts | None = None,
+        carried: Sequence[PendingCheckpoint] = (),
     ) -> None:
+        """`carried` is what the attempt before, on these nodes, has left to upload."""
         assert job.training
         self.nodes = NodeStates([node.name for node in job.nodes])
         self.hangs = HangWatch(job.training, job.timing, clock)
         self.uploads = Uploads(
-            job, (claimed.attempt, claimed.started_at), identity, self.nodes, clock
+            job, (claimed.attempt, claimed.started_at), identity, self.nodes, clock, carried
         )
+        self._restarts = restarts
+        self._committed: dict[Priority, Commit] = {}  # the last of each
         self._training, self._timing, self._clock = job.training, job.timing, clock
-        self._commits = list(claimed.commits)
+        known = [*claimed.commits, *(each.as_commit() for each in carried)]
+        self._commits = list({commit.id: commit for commit in known}.values())
+        self._carried = {each.draft.id for each in carried if each.plans}
         self._last_signature = claimed.last_signature
         self._chosen_id = claimed.rewinds[-1].commit_id if claimed.rewinds else None
         self.resume = self._plan_restore()
@@ -90,7 +102,7 @@ class CoordinatorCore:
         self._upload_error = ""
         self._since_start = Deadline(job.timing.resume_s, clock)
         self._stop_began_at = 0.0
-        self._failed_at_once = False
+        self._failed_at_once = self._ends_early = False
 
     def _plan_restore(self) -> Restore | None:
         restore = catalog.plan_restore(self._commits)
@@ -104,13 +116,18 @@ class CoordinatorCore:
             self.nodes.latest[node] = state
             self._silence[node] = Deadline(self._timing.peer_silence_s, self._clock)
         head = self.nodes.latest.get(self.nodes.names[0])
+        if lost:  # if it lives, it may yet deliver its snapshots
+            held = self.uploads.queue.orders_for(node, state.folder.snapshots)
+            folder = FolderOrder(checkpoints=held)
+        else:
+            folder = self.uploads.hear(node, state.folder)
         return Order(
             resume=resume if resume and resume.commit.id != state.resume_id else None,
             master_port=self._master_port,
             stop=StopStage.KILL if lost else self._stage,
             hung=self.hangs.hung,
             head_done=head is not None and head.phase.ranks_ended,
-            folder=FolderOrder() if lost else self.uploads.hear(node, state.folder),
+            folder=folder,
         )
 
     def start(self, master_port: int) -> None:
@@ -149,6 +166,24 @@ class CoordinatorCore:
             upload_error=self._upload_error,
             blame=self._blame(),
         )
+
+    def decide_restart(self) -> Restart | GiveUp | None:
+        """Decide whether the ranks start again on these nodes. None leaves that to the flow."""
+        facts, states = self.facts, self.nodes.joined
+        is_stopping = facts.stop_request or any(state.stop_request for state in states)
+        if not self._restarts or self.nodes.lost or is_stopping or facts.upload_error:
+            return None
+        verdict = judge(facts)
+        if verdict.ending is not Ending.FAILED or not verdict.error:
+            return None
+        pending = (each.draft for each in self.uploads.queue.pending)
+        newest = catalog.resume_point([*self._commits, *self._committed.values(), *pending])
+        return decide_restart(self._restarts, verdict.error, newest.id if newest else None)
+
+    def forgo_restart(self) -> bool:
+        """Make no restart in place after all. Return whether uploads were left for one."""
+        self._restarts = None
+        return self._ends_early
 
     def _blame(self) -> Blame:
         """Return what a failure says of the checkpoints. A kill or a lost node says nothing."""
@@ -201,12 +236,11 @@ class CoordinatorCore:
             text = f"{url} is missing or damaged; resuming from {self.resume.commit.name} instead"
             actions.notices.append(Notice(text, warning=True))
             return
-        self.fail(
-            NodestageError(
-                f"{url} is missing or damaged, and there is no sound checkpoint before it. Mend "
-                f"it, or start over: remove checkpoints/{damaged.id}.json, or use --fresh."
-            )
-        )
+        remedy = f"Mend it, or start over: remove checkpoints/{damaged.id}.json, or use --fresh."
+        if damaged.id in self._carried:
+            remedy = "It was only on the nodes, so running the job again starts over."
+        problem = f"{url} is missing or damaged, and there is no sound checkpoint before it."
+        self.fail(NodestageError(f"{problem} {remedy}"))
 
     def _watch_for_hang(self, actions: Actions) -> None:
         if self._master_port is None or self._stage or self.nodes.ranks_ended:
@@ -253,7 +287,9 @@ class CoordinatorCore:
 
     def _decide_uploads(self, actions: Actions) -> None:
         uploads = self.uploads
-        uploads.commit_error = self._observed.commit_error
+        uploads.commit_error, uploads.kept = self._observed.commit_error, self._observed.to_restore
+        if committed := self._observed.committed:
+            self._committed[committed[1].priority] = committed[1]
         actions.commit = uploads.to_commit(self._observed.committed)
         warnings = uploads.advance(self._ranks_state(), stopping=self._stopping is not None)
         actions.notices += [Notice(text, warning=True) for text in warnings]
@@ -277,6 +313,13 @@ class CoordinatorCore:
 
     def _decide_end(self, actions: Actions) -> None:
         self._upload_error = self.uploads.hopeless_error(stopping=self._stopping is not None)
-        if self._upload_error or self.uploads.is_done:
+        self._ends_early = not self.uploads.is_done and self._may_hand_over()
+        if self._upload_error or self.uploads.is_done or self._ends_early:
             actions.notices += [Notice(text, warning=True) for text in self.uploads.not_kept()]
             actions.over, self._stage = True, StopStage.KILL
+
+    def _may_hand_over(self) -> bool:
+        """Return whether a restart in place follows, which then need not wait for the uploads."""
+        # A record is revised only once its files are stored.
+        is_ready = self.uploads.is_whole_on_nodes and not self._blame().revised
+        return is_ready and not self.uploads.error and isinstance(self.decide_restart(), Restart)

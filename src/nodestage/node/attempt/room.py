@@ -35,9 +35,10 @@ _REMEDY = (
 class Room:
     """Watches the free space, and frees what is ours before a save can fail.
 
-    Idle cache entries go as soon as the disk is short. Each of `freers` is called in turn, with the
-    bytes that are lacking, only while a save like the largest so far would still not fit. They are
-    called from the threads that call `make` and `watch`, one at a time.
+    Idle cache entries go as soon as the disk is short, and then the job's copies of uploaded
+    checkpoints. Each of `freers` is called in turn, with the bytes that are lacking, only while a
+    save like the largest so far would still not fit. They are called from the threads that call
+    `make` and `watch`, one at a time.
     """
 
     def __init__(
@@ -47,7 +48,9 @@ class Room:
         journal: Journal,
         largest_save_bytes: Callable[[], int],
         freers: Sequence[Callable[[int], object]] = (),
+        free_copies: Callable[[], None] = lambda: None,
     ) -> None:
+        self._free_copies = free_copies
         self._cache = cache
         self._workspace = workspace
         self._journal = journal
@@ -77,6 +80,8 @@ class Room:
             for entry in self._cache.evict_while(lambda: self.is_short(beyond_bytes)):
                 size = format_size(entry.disk_bytes)
                 self._journal.notice(f"evicted {entry.source} ({size}) to leave room for saves")
+            if self.is_short(beyond_bytes):
+                self._free_copies()
         for free in self._freers:
             if (lacking_bytes := self._needed_bytes + beyond_bytes - self._free_bytes) > 0:
                 with self._freeing, contextlib.suppress(OSError, NodestageError):

@@ -7,12 +7,14 @@ import math
 import signal
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from nodestage.errors import NodestageError, Stopped, TransientError, explain
 from nodestage.node.attempt.log_uploader import LogUploader
 from nodestage.node.attempt.node_states import NodeStates
+from nodestage.node.attempt.node_storage import NodeStorage
 from nodestage.node.attempt.rank_monitor import RankMonitor
 from nodestage.node.attempt.room import Room
 from nodestage.node.attempt.stray_files import StrayFiles
@@ -24,19 +26,19 @@ from nodestage.node.net import rpc
 from nodestage.node.ranks.failures import blank_details
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.starter import Starter
-from nodestage.node.ranks.workspace import Workspace
 from nodestage.node.staging.datasets import Datasets
-from nodestage.node.stop_request import StopRequest
-from nodestage.protocol.attempt import AttemptResult, NodeResult, RanksEnded, Rendezvous, StopKind
+from nodestage.protocol.attempt import NodeResult, RanksEnded, Rendezvous, StopKind
 from nodestage.protocol.coordination import Failure, NodePhase, NodeState, Order, StopStage
-from nodestage.protocol.endings import AttemptStatus, ErrorRecord
+from nodestage.protocol.copies import nodes_to_have
+from nodestage.protocol.endings import ErrorRecord
 from nodestage.protocol.mailbox import CODE_FILE
+from nodestage.protocol.pace import exchange_pause_s
 from nodestage.protocol.stack_report import StackRecord
 from nodestage.system.deadline import Deadline
-from nodestage.system.files import remove_tree
 from nodestage.system.parallel import in_background
 
 _TICK_S = 0.1
+_HURRY_S = 1.0
 _EXIT_ON_SIGTERM = 128 + signal.SIGTERM  # with which a script that has saved may end
 
 
@@ -47,29 +49,32 @@ class NodeSupervisor:
         self,
         context: Context,
         rendezvous: Rendezvous,
-        workspace: Workspace,
+        storage: NodeStorage,
         datasets: Datasets,
-        stop: StopRequest,
         lost_nodes: set[str],
     ) -> None:
         self.phase = NodePhase.PREPARING
         self.progress_marker: int | None = 0  # rises with each look at the ranks, until the last
+        self.ranks_ended: Future[RanksEnded] = Future()
         self._context = context
         self._program = context.training.program
         self._timing = context.job.timing
         self._rendezvous = rendezvous
         self._resume = rendezvous.resume  # the coordinator names another if this one is damaged
-        self._workspace = workspace
-        self._stop = stop
+        self._workspace = workspace = storage.new_workspace(rendezvous.attempt)
+        self._stop = context.stop_request
         self._lost_nodes = lost_nodes
-        self._output = context.open_output()
-        folder = self._folder = CheckpointFolder(context, workspace, rendezvous.attempt)
+        self._output = storage.output
+        folder = self._folder = CheckpointFolder(
+            context, workspace, rendezvous.attempt, storage.checkpoints
+        )
         self._room = Room(
             context.cache,
             workspace,
             context.journal,
             lambda: folder.largest_save_bytes,
             [lambda _: folder.ask_for_room()],
+            folder.free_copies,
         )
         self._ranks = Ranks(context, workspace, self._room.is_short)
         self._logs = LogUploader(
@@ -89,9 +94,13 @@ class NodeSupervisor:
         self._damaged_url: str | None = None
         self._stacks: list[StackRecord] | None = None
         self._last_writes: Deadline | None = None  # a child may still save after the ranks exit
-        self._ranks_ended = threading.Event()
+        self._ranks_ended = threading.Event()  # or will never start, which ends a restore
+        self._running: Deadline | None = None
+        self._news = threading.Event()  # for this thread
+        self._new_state = threading.Event()  # for the one that sends it
+        self._hurry = Deadline(_HURRY_S)
         self._background = ThreadPoolExecutor(1, thread_name_prefix="supervisor")
-        self._background_work: Future[None] = self._background.submit(self._prepare)
+        self._background_work = self._in_background(self._prepare)
         self._mirror_work: Future[None] | None = None
         self._order = Order()
         self._state = self._current_state()
@@ -105,30 +114,31 @@ class NodeSupervisor:
             threading.Thread(target=self._exchange, daemon=True, name="node state").start()
             in_background(lambda: self._room.watch(until=self._done), "room")
             while not (result := self._order.result or self._result_if_cut_off()):
+                self._news.clear()
                 self._advance(self._order)
-                self._state = self._current_state()
-                self.progress_marker = (self.progress_marker or 0) + 1
-                time.sleep(_TICK_S)
+                before, state = self._state, self._current_state()
+                self._state, self.progress_marker = state, (self.progress_marker or 0) + 1
+                if (before.phase, before.failures) != (state.phase, state.failures):
+                    self._hurry.restart()
+                    self._new_state.set()
+                self._news.wait(_TICK_S)
         finally:
             self.progress_marker = None
             self._done.set()
             self._end_ranks()
-            kept = self._folder.close()
         if not self.phase.ranks_ended:
             self._folder.end(ran=self.phase is NodePhase.RUNNING)
             self._logs.upload(last=True)
         if self._mirror_work is None:
             self._finish_mirror(completed=False)
-        undelivered = self._context.cache.scratch.undelivered / self._workspace.outbox.name
-        if result.status is AttemptStatus.COMPLETED:
-            remove_tree(undelivered)  # an earlier attempt's, and this one has gone past it
-        return NodeResult(**vars(result), undelivered=[str(undelivered / p.name) for p in kept])
+        self._folder.close()
+        self._background.shutdown(wait=False)
+        return result
 
-    def await_ranks(self) -> RanksEnded:
-        self._ranks_ended.wait()
-        failures = self._failures
-        signature = failures[0].signature if failures else ""
-        return RanksEnded([failure.message for failure in failures], signature)
+    def _in_background(self, work: Callable[..., None], **options: bool) -> Future[None]:
+        future = self._background.submit(work, **options)
+        future.add_done_callback(lambda _: self._news.set())
+        return future
 
     def stacks(self) -> list[StackRecord]:
         return self._monitor.stacks(self._context.node.name, ending=False)
@@ -138,7 +148,8 @@ class NodeSupervisor:
         at, token = self._rendezvous, self._context.secrets.token
         client = rpc.Client(at.address, at.port, token, self._timing.quick_call_s)
         with contextlib.closing(client):
-            while not self._done.wait(_TICK_S):
+            while not self._done.is_set():
+                self._new_state.clear()
                 state = self._state
                 # The wait for a child that outlives the ranks has its own limit, and is no hang.
                 waiting = self._last_writes is not None and not state.phase.ranks_ended
@@ -151,12 +162,19 @@ class NodeSupervisor:
                     interruption=self._stop.interruption,
                     time_left=self._stop.time_left,
                 )
-                if order := client.ask(state):
-                    self._folder.follow(order.folder)
-                    self._order = order
+                if (order := client.ask(state)) and not self._done.is_set():
                     self._silence.restart()
+                    if order != self._order:
+                        self._folder.follow(order.folder)
+                        self._order = order
+                        self._news.set()
+                is_calm = state.phase is NodePhase.RUNNING and not state.failures
+                hurried = not (is_calm or self._hurry.expired)
+                self._new_state.wait(
+                    exchange_pause_s(len(self._context.job.nodes), hurried=hurried)
+                )
 
-    def _result_if_cut_off(self) -> AttemptResult | None:
+    def _result_if_cut_off(self) -> NodeResult | None:
         """Return a result of this node's own making, if the coordinator's node is lost."""
         first = self._context.job.nodes[0].name
         if first not in self._lost_nodes:
@@ -165,7 +183,7 @@ class NodeSupervisor:
             self._context.journal.lost(first, self._silence.limit_s)
         verdict = judge(AttemptFacts(NodeStates([first], lost={first})))
         assert verdict.error
-        return AttemptResult(verdict.ending.status, ErrorRecord.of(verdict.error))
+        return NodeResult(verdict.ending.status, ErrorRecord.of(verdict.error))
 
     def _current_state(self) -> NodeState:
         monitor, ended = self._monitor, self.phase.ranks_ended
@@ -216,9 +234,10 @@ class NodeSupervisor:
             if order.resume and order.resume != self._resume:
                 self._resume, self._damaged_url = order.resume, None
                 self.phase = NodePhase.PREPARING
-                self._background_work = self._background.submit(self._restore)
+                self._background_work = self._in_background(self._restore)
             elif self.phase is NodePhase.READY and order.master_port is not None:
-                self.phase = NodePhase.RUNNING
+                self.phase, self._running = NodePhase.RUNNING, Deadline()
+                self._folder.hand_to_ranks()
                 rendezvous = replace(self._rendezvous, resume=self._resume)
                 self._starter.start(rendezvous, order.master_port)
                 in_background(lambda: self._metrics.watch(until=self._ranks_ended), "metrics")
@@ -242,10 +261,18 @@ class NodeSupervisor:
 
     def _restore(self) -> None:
         if resume := self._resume:
-            self._room.make(sum(each.size_bytes for each in (resume.commit, *resume.beside)))
-            self._damaged_url = self._folder.restore(resume, self._stop.event)
+            context = self._context
+            nodes, own_only = context.job.nodes, context.training.restores_own
+            files = (file for each in (resume.commit, *resume.beside) for file in each.files)
+            here = (
+                f
+                for f in files
+                if not f.writer or context.index in nodes_to_have(f, nodes, own_only)
+            )
+            self._room.make(sum(file.size for file in here))
+            self._damaged_url = self._folder.restore(resume, self._ranks_ended)
         elif self._rendezvous.attempt > 1:
-            self._folder.restore_results(self._stop.event)
+            self._folder.restore_results(self._ranks_ended)
 
     def _supervise(self, order: Order) -> None:
         monitor = self._monitor
@@ -280,9 +307,9 @@ class NodeSupervisor:
         elif order.stop is StopStage.KILL or (failures and self._sent_sigterm):
             self._finish(killed=True)
         elif self._background_work.done() and self._logs.is_due:
-            self._background_work = self._background.submit(self._logs.upload)
+            self._background_work = self._in_background(self._logs.upload)
         elif self._background_work.done() and self._stray_files.is_due:
-            self._background_work = self._background.submit(self._stray_files.warn_early)
+            self._background_work = self._in_background(self._stray_files.warn_early)
 
     def _finish(self, *, killed: bool) -> None:
         self._killed |= killed
@@ -297,13 +324,13 @@ class NodeSupervisor:
             if ran:
                 self._background.submit(self._stray_files.warn_at_end)
                 self._background.submit(self._metrics.report_curves)
-            self._background_work = self._background.submit(self._logs.upload, last=True)
+            self._background_work = self._in_background(self._logs.upload, last=True)
         self._monitor.scan()
 
     def _close(self, order: Order) -> None:
         if self._mirror_work is None:
             completed = order.folder.completed
-            self._mirror_work = self._background.submit(self._finish_mirror, completed=completed)
+            self._mirror_work = self._in_background(self._finish_mirror, completed=completed)
         elif self._mirror_work.done():
             self.phase = NodePhase.CLOSED
 
@@ -315,5 +342,11 @@ class NodeSupervisor:
     def _end_ranks(self) -> None:
         if not self._ranks_ended.is_set():
             signalled = self._sent_sigterm or self._stacks is not None
+            ran_s = self._running.elapsed_s if self._running else 0.0
             self._ranks.end(gently=self._program.takes_sigterm and not signalled)
             self._ranks_ended.set()
+            messages = [failure.message for failure in self._failures]
+            signature = self._failures[0].signature if messages else ""
+            self.ranks_ended.set_result(
+                RanksEnded(messages, signature, ran_s, self._folder.figures)
+            )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nodestage.node.attempt.node_states import NodeStates
 from nodestage.node.checkpoints.evidence import RanksState
-from nodestage.node.checkpoints.queue import CheckpointQueue
+from nodestage.node.checkpoints.queue import CheckpointQueue, PendingCheckpoint
+from nodestage.node.checkpoints.tiers import Tiers
 from nodestage.node.checkpoints.tracker import SaveTracker
 from nodestage.protocol.checkpoints import Commit, FolderOrder, FolderState, Identity, UploadError
 from nodestage.protocol.job import ResolvedJob
@@ -26,10 +28,14 @@ class Uploads:
         identity: Identity,
         nodes: NodeStates,
         clock: Clock,
+        carried: Sequence[PendingCheckpoint] = (),
     ) -> None:
         assert job.training
         self.tracker = SaveTracker(job, claim[0], identity, clock)
-        self.queue = CheckpointQueue(claim, job.training.keep_checkpoints, clock)
+        self.queue = CheckpointQueue(
+            claim, job.training.keep_checkpoints, Tiers(job), carried, clock
+        )
+        self.kept: list[str] | None = None  # the commits of which the nodes keep their copies
         self.commit_error: UploadError | None = None
         self._job = job
         self._nodes = nodes
@@ -51,6 +57,12 @@ class Uploads:
     def is_done(self) -> bool:
         return self.queue.is_empty and self.tracker.is_done(self._nodes.lost)
 
+    @property
+    def is_whole_on_nodes(self) -> bool:
+        """Whether all that is left to upload has its snapshots, and needs the folder no more."""
+        waits = self.queue.deferred or self.queue.awaits_snapshots(self._nodes.snapshots)
+        return not waits and self.tracker.is_done(self._nodes.lost)
+
     def hear(self, node: str, state: FolderState) -> FolderOrder:
         heard = self.tracker.hear(node, state.scans)
         files, is_all = self.tracker.side_files.orders_for(node, state.heard_file_order)
@@ -62,6 +74,7 @@ class Uploads:
             more_files=not is_all,
             no_more_files=is_all and self._judged_all,
             completed=self._completed,
+            kept=self.kept,
         )
 
     def advance(self, ranks: RanksState, *, stopping: bool) -> list[str]:
@@ -76,8 +89,10 @@ class Uploads:
             )
         if stopping or ranks is RanksState.CRASHED:
             warnings += _outdated(queue.drop_deferred())
-        queue.give_up_on(nodes.lost, nodes.snapshots)
-        tracker.hear_queue(queue.advance(nodes.snapshots, behind=behind))
+        snapshots, ending = nodes.snapshots, tracker.is_done(nodes.lost)
+        queue.give_up_on(nodes.lost, snapshots)
+        crashed = ranks is RanksState.CRASHED
+        tracker.hear_queue(queue.advance(snapshots, behind=behind, ending=ending, crashed=crashed))
         if any(state.folder.needs_room for state in nodes.joined) and self._free_room.due():
             tracker.tidier.free_uploaded()
         if not self._judged_all and tracker.is_done(nodes.lost):
@@ -93,10 +108,22 @@ class Uploads:
         checkpoint = self.queue.uploaded(self._nodes.snapshots)
         if checkpoint and committed and committed[0] == checkpoint.key:
             self.queue.done(checkpoint)
-            self.tracker.committed(checkpoint, committed[1])
+            if not checkpoint.is_carried:
+                self.tracker.committed(checkpoint, committed[1])
         elif checkpoint:
             return checkpoint.key, checkpoint.as_commit()
         return None
+
+    def hand_over(
+        self, committed: tuple[str, Commit] | None
+    ) -> tuple[list[PendingCheckpoint], list[str]]:
+        """Return what the next attempt is to upload, and warnings of what is left out."""
+        self.to_commit(committed)
+        carried, training = self.queue.hand_over(self._nodes.snapshots), self._job.training
+        assert training
+        dropped = set(self.queue.not_uploaded) - {each.save.label for each in carried}
+        is_asked_for = training.upload_every_s or training.keep_checkpoints
+        return carried, [] if is_asked_for else _outdated(sorted(dropped))
 
     def hopeless_error(self, *, stopping: bool) -> str:
         """Return why to wait no longer for `output`, once all the nodes are closed, or nothing."""

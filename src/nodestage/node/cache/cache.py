@@ -12,6 +12,7 @@ from pathlib import Path
 from nodestage.node.cache import eviction
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.eviction import NOTHING, EntryUsage, NoSpace, Space
+from nodestage.node.cache.kept import idle_usages, kept_folders
 from nodestage.node.cache.scratch import LEASE, Scratch
 from nodestage.protocol.cache import CacheEntry
 from nodestage.system.files import Lock, private_folder, sync_path
@@ -79,7 +80,7 @@ class Cache:
                     beside and beside.source_id == entry.source_id
                 )
                 usages.append(dataclasses.replace(usage, in_use=True) if held else usage)
-        return usages
+        return usages + idle_usages(self.scratch)
 
     def lease(self, source_id: str, fingerprint: str) -> Lease:
         with self.scratch.locked():
@@ -125,7 +126,10 @@ class Cache:
                 needed, self.free() + held, self._limit_bytes, usages, self.scratch.reserved_bytes()
             )
             for key in victims:
-                self.scratch.discard(self.scratch.datasets / key)
+                is_kept = (self.scratch.kept / key).exists()
+                self.scratch.discard(
+                    (self.scratch.kept if is_kept else self.scratch.datasets) / key
+                )
             spare = most - needed
             granted = Space(
                 min(wished.bytes, needed.bytes + spare.bytes * _GRANTED_FRACTION),
@@ -185,16 +189,26 @@ class Cache:
         self.scratch.empty_trash()
         return described
 
+    def evict_kept(self, wanted: Callable[[CacheEntry], bool]) -> list[CacheEntry]:
+        """Remove the idle kept folders that are empty or `wanted`, and describe the latter."""
+        with self.scratch.locked():
+            idle = [each for each in kept_folders(self.scratch) if not each.in_use]
+            victims = [each for each in idle if not each.disk_bytes or wanted(each)]
+            for each in victims:
+                self.scratch.discard(self.scratch.kept / each.key)
+        self.scratch.empty_trash()
+        return [each for each in victims if each.disk_bytes]
+
     def evict_while(self, is_short: Callable[[], bool]) -> Iterator[CacheEntry]:
         """Evict idle entries one by one, least recently used first, for as long as it takes."""
         with self.scratch.locked():
             idle = [usage for usage in self._usages() if not usage.in_use] if is_short() else []
         for usage in sorted(idle, key=lambda usage: usage.last_used):
             if is_short():
-                yield from self._evict_key(usage.key)
+                yield from self._evict_keys([usage.key])
 
-    def _evict_key(self, key: str) -> list[CacheEntry]:
-        return self.evict(lambda entry: entry.key == key)
+    def _evict_keys(self, keys: list[str]) -> list[CacheEntry]:
+        return self.evict(lambda e: e.key in keys) + self.evict_kept(lambda e: e.key in keys)
 
     def held_bytes(self) -> int:
         """Return the space of the entries that cannot be evicted."""
@@ -204,7 +218,7 @@ class Cache:
         """Evict the least recently used entries until the cache is within its limit."""
         with self.scratch.locked():
             keys = eviction.over_limit(self._limit_bytes, self._usages())
-        return self.evict(lambda entry: entry.key in keys)
+        return self._evict_keys(keys)
 
     def evict_superseded(self) -> list[CacheEntry]:
         """Evict each version that a newer one has replaced, unless an unfinished job needs it."""

@@ -1,6 +1,7 @@
 """Our own folder on a node's disk. Nothing outside it is written or removed.
 
 nodestage-UID/datasets/     the cache
+              kept/         what only speeds up a later start
               runs/RUN/     one run's code, logs and checkpoints; locked while it lives
               undelivered/  checkpoints and logs that could not be uploaded
               trash/        what is being removed
@@ -61,6 +62,7 @@ class Scratch:
                 base.chmod(0o1777)  # as /tmp: other users keep their own folders beside ours
             self.root = _own_folder(base, allow_filesystems)
             self.datasets = private_folder(self.root / "datasets")
+            self.kept = self.root / "kept"
             self.runs = private_folder(self.root / "runs")
             self.undelivered = private_folder(self.root / "undelivered")
             self.trash = private_folder(self.root / "trash")

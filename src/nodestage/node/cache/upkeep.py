@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from nodestage.node.cache.cache import Cache
 from nodestage.node.cache.entry import Entry
+from nodestage.node.cache.kept import kept_folders
 from nodestage.protocol.cache import (
     CacheListing,
     Eviction,
@@ -21,6 +22,7 @@ from nodestage.system.files import walk
 
 # A half-filled entry is kept this long, for the next try to finish.
 PARTIAL_KEPT_S = 24 * 3600
+KEPT_S = 30 * 24 * 3600  # an unused copy of a checkpoint, or `{node.cache}`
 _LEDGER_NAME = "(its checksums)"  # how the user is told of a damaged ledger
 
 
@@ -30,7 +32,8 @@ def list_entries(cache: Cache) -> CacheListing:
             ListedEntry(**vars(entry.describe()), pinned=cache.is_pinned(entry))
             for entry in cache.entries()
         ]
-    return CacheListing(entries, cache.scratch.list_undelivered())
+        kept = [each for each in kept_folders(cache.scratch) if each.disk_bytes]
+    return CacheListing(entries, cache.scratch.list_undelivered(), kept)
 
 
 def verify(cache: Cache, dataset_of: Callable[[str], str | None]) -> Verification:
@@ -81,6 +84,7 @@ def evict(cache: Cache, source_ids: Collection[str] | None) -> Eviction:
     evicted = cache.evict(lambda entry: source_ids is None or entry.source_id in source_ids)
     for entry in evicted:
         cache.pin(entry.source_id, False)
+    evicted += cache.evict_kept(lambda _: source_ids is None)
     left = [e for e in cache.entries() if source_ids is None or e.source_id in source_ids]
     return Eviction(evicted, [entry.describe() for entry in left])
 
@@ -90,5 +94,6 @@ def sweep(cache: Cache, removed_earlier: list[str]) -> Swept:
     dead_runs = removed_earlier + cache.scratch.remove_dead_runs()
     stale_before = time.time() - PARTIAL_KEPT_S
     evicted = cache.evict(lambda entry: not entry.published and entry.last_used < stale_before)
+    evicted += cache.evict_kept(lambda each: each.last_used < time.time() - KEPT_S)
     evicted += cache.evict_superseded() + cache.trim()
     return Swept(dead_runs, evicted, cache.scratch.list_undelivered())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from nodestage.errors import NodestageError, Stopped
@@ -202,6 +202,7 @@ def claim_attempt(
     run: str,
     journal: Journal,
     setup: Setup | None = None,
+    uploading: Collection[str] = (),
 ) -> Claimed:
     """Take the next attempt's number, and tidy up after the earlier ones. One rival succeeds."""
     attempt, first = history.next_attempt, history.first_attempt
@@ -216,7 +217,7 @@ def claim_attempt(
             "moment could both write to it.",
             warning=True,
         )
-    output.remove_uncommitted()
+    output.remove_uncommitted(spared=uploading)
     for folder in ("records", "checkpoints", logs_path(attempt - 1)):
         output.remove_scraps(folder)
     output.set_aside(first)

@@ -24,6 +24,7 @@ class Commits:
         self._rewinds = claimed.rewinds
         self._keep = keep
         self._commits = {commit.id: commit for commit in claimed.commits}
+        self._found = set(self._commits)
         self._has_all = False
         self._by_name = {name: commit for commit in claimed.commits for name in commit.names}
         self._revisions: dict[str, float] = {}  # the last that was written; infinite once pruned
@@ -41,7 +42,7 @@ class Commits:
         if commit.revision <= self._revisions.get(commit.id, -1):
             return False
         self.raise_if_superseded()
-        is_new = commit.id not in self._revisions and commit.attempt == self._attempt
+        is_new = commit.id not in self._revisions and commit.id not in self._found
         self._write(commit)
         newest = catalog.resume_point(self.known)
         return is_new and bool(newest and commit.priority >= min(newest.priority, Priority.EXTRA))

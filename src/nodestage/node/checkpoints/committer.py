@@ -12,6 +12,7 @@ from nodestage.errors import NodestageError, TransientError, explain
 from nodestage.node.checkpoints.claim import Claimed
 from nodestage.node.checkpoints.commits import Commits
 from nodestage.node.journal import Journal
+from nodestage.output import catalog
 from nodestage.output.folder import Output
 from nodestage.output.records import RAREST_HEARTBEAT_S, HeartbeatRecord
 from nodestage.protocol.attempt import AttemptResult
@@ -38,6 +39,7 @@ class Committer:
         self.attempt = claimed.attempt
         self.committed: tuple[str, Commit] | None = None  # the last, with its snapshots' key
         self.commits = Commits(output, claimed, keep)
+        self.to_restore = self._ids_to_restore()
         self._output = output
         self._journal = journal
         self._requested: tuple[str, Commit] | None = None
@@ -97,4 +99,8 @@ class Committer:
     def _commit(self, key: str, commit: Commit) -> None:
         if self.commits.commit(commit):
             self._journal.emit(CheckpointCommitted(commit.label, self._output.url_of(commit)))
+        self.to_restore = self._ids_to_restore()
         self.committed = key, commit
+
+    def _ids_to_restore(self) -> list[str]:
+        return restore.ids if (restore := catalog.plan_restore(self.commits.known)) else []

@@ -52,12 +52,17 @@ class Drafts:
         self._side_files = side_files
         self._clock = clock
         self._count = 0
+        self.restored_on: dict[str, str] = {}  # by path, a node that has what not all have
 
     def add_restored(self, save: Save) -> None:
         if commit := save.commit:
             stamps: dict[str, dict[str, Stamp | None]]
             stamps = {path: {RESTORED: None} for path, _, _ in save.copies()}
             self.of[save] = Draft(commit.id, save.version, commit.revision, stamps)
+
+    def holder_of(self, path: str) -> str:
+        """Return a node that has this restored file."""
+        return self.restored_on.get(path, self._nodes[0])
 
     def is_current(self, save: Save) -> bool:
         """Return whether all of the save's files are committed or queued."""
@@ -139,7 +144,7 @@ class Drafts:
         plans: dict[str, SnapshotPlan] = defaultdict(lambda: SnapshotPlan({}, [], series))
         for path, held in copies.items():
             for node in draft.stamps[path] if path not in stored else ():
-                plans[node or self._nodes[0]].files[path] = held[node].local, held[node].stamp
+                plans[node or self.holder_of(path)].files[path] = held[node].local, held[node].stamp
         # An earlier revision that is still on its way may hold other versions of these.
         if plans and (stored or not draft.pending):
             for name in [*save.names, ""] if save.group.place.group == "" else save.names:

@@ -6,11 +6,13 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Collection
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from nodestage.errors import NodestageError, Stopped
+from nodestage.node.checkpoints.local_copies import LocalCopies
 from nodestage.node.checkpoints.mirror import Mirror
+from nodestage.node.checkpoints.nearest import NearestCopies
+from nodestage.node.checkpoints.peer_copies import CopyServer
 from nodestage.node.checkpoints.scanner import FolderScanner
 from nodestage.node.checkpoints.snapshots import Snapshotter
 from nodestage.node.checkpoints.tracker import layout_of
@@ -18,6 +20,7 @@ from nodestage.node.checkpoints.undelivered import FILES_SUFFIX
 from nodestage.node.checkpoints.uploader import Uploader
 from nodestage.node.context import Context
 from nodestage.node.ranks.workspace import Workspace
+from nodestage.output.folder import Output
 from nodestage.output.layout import Kind
 from nodestage.output.restore import Restorer
 from nodestage.protocol.checkpoints import (
@@ -26,6 +29,7 @@ from nodestage.protocol.checkpoints import (
     FolderOrder,
     FolderState,
     Restore,
+    RestoreFigures,
     Scan,
 )
 from nodestage.system.deadline import Deadline
@@ -36,21 +40,37 @@ _SAVES_MEASURED = 8
 _ASK_FOR_ROOM_S = 2.0
 
 
+@dataclass(frozen=True)
+class NodeCheckpoints:
+    """What a node has for checkpoints that outlasts an attempt."""
+
+    output: Output
+    copies: LocalCopies
+    server: CopyServer
+    uploader: Uploader
+
+
 class CheckpointFolder:
     """It only reports what it sees and does as it is told. The coordinator decides."""
 
-    def __init__(self, context: Context, workspace: Workspace, attempt: int) -> None:
+    def __init__(
+        self, context: Context, workspace: Workspace, attempt: int, node: NodeCheckpoints
+    ) -> None:
         self.path = workspace.checkpoints
         self.largest_save_bytes = 0
+        self.figures: RestoreFigures | None = None
+        self._context, self._attempt, self._node = context, attempt, node
+        self._restored: Restore | None = None
         self._sizes: dict[str, dict[str, int]] = {}  # of the last few saves' files
         self._needs_room: Deadline | None = None
         self._layout = layout_of(context.job)
         self._workspace = workspace
-        self._output, self._journal = context.open_output(), context.journal
+        self._output, self._journal = node.output, context.journal
         self._scanner = FolderScanner(self.path, self._layout)
         move = context.training.program.checkpoints_may_move
         self.snapshotter = Snapshotter(self.path, workspace.root / "snapshot", move=move)
-        self._uploader = Uploader(workspace.outbox, self.snapshotter, self._output, self._journal)
+        self._uploader = node.uploader
+        self._uploader.snapshotter = self.snapshotter
         self._mirror = Mirror(self.path, self._output, attempt, context.node.name, self._journal)
         self._order = FolderOrder()
         self._scans: list[Scan] = []  # those that the coordinator has not heard
@@ -85,11 +105,15 @@ class CheckpointFolder:
         return [f"{self.path}/{p}" for p in named if self._layout.place(p).kind.is_mirrored]
 
     def restore(self, restore: Restore, stop: threading.Event) -> str | None:
-        """Fill the folder from `output`. Return the URL of a damaged file of the checkpoint."""
+        """Fill the folder. Return the URL of a file of which there is no sound copy."""
+        node, began = self._node, Deadline()
+        node.server.withdraw()
         remove_tree(self.path)
         self.path.mkdir()
+        nearest = NearestCopies(self._context, self._output, node.copies, node.server, stop)
+        present = nearest.bring(self._attempt, restore, self.path)
         restorer = Restorer(self._output, self.path, stop)
-        restored = restorer.checkpoints(restore)
+        restored = restorer.checkpoints(restore, present)
         if restored.damaged_url:
             return restored.damaged_url
         try:
@@ -103,8 +127,26 @@ class CheckpointFolder:
         for warning in restored.warnings:
             self._journal.notice(warning, warning=True)
         self._scanner = FolderScanner(self.path, self._layout)
-        self.snapshotter.restored = self._scanner.note_restored()
+        self.snapshotter.restored = stamps = self._scanner.note_restored()
+        paths = {file.path for each in (restore.commit, *restore.beside) for file in each.files}
+        self._restored, self.figures = (
+            restore,
+            RestoreFigures(
+                bytes=sum(stamps[path][0] for path in paths & stamps.keys()),
+                local_bytes=nearest.local_bytes,
+                peer_bytes=nearest.peer_bytes,
+                origin_bytes=nearest.origin_bytes + restorer.downloaded_bytes,
+                seconds=round(began.elapsed_s, 3),
+            ),
+        )
         return None
+
+    def hand_to_ranks(self) -> None:
+        self._node.server.withdraw()
+
+    def free_copies(self) -> None:
+        """Delete this disk's copies of the checkpoints that `output` has."""
+        self._node.copies.keep_only(())
 
     def restore_results(self, stop: threading.Event) -> None:
         """With no checkpoint, bring back the results and configs, by which a script may go on.
@@ -196,7 +238,7 @@ class CheckpointFolder:
 
     def follow(self, order: FolderOrder) -> None:
         """Take an order. It is called from another thread than the rest, and never waits."""
-        self._uploader.follow(order.checkpoints)
+        self._uploader.follow(order)
         self._order = order
 
     def do_file_orders(self) -> bool:
@@ -224,9 +266,14 @@ class CheckpointFolder:
         logs = self._workspace.logs
         self._mirror.finish(limit, logs.with_name(logs.name + FILES_SUFFIX))
 
-    def close(self) -> list[Path]:
-        """Stop, and return the snapshots that are not committed."""
-        return self._uploader.close()
+    def close(self) -> None:
+        """Keep what was restored and is unchanged, if the next start would restore it again."""
+        self._node.server.withdraw()
+        restore = self._restored
+        for commit in (restore.commit, *restore.beside) if restore else ():
+            if commit.id in (self._order.kept or ()):
+                paths = filter(self.snapshotter.is_as_restored, (f.path for f in commit.files))
+                self._node.copies.keep(commit.id, self.path, list(paths))
 
 
 def _is_link(change: FileChange) -> bool:

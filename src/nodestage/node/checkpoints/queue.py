@@ -5,16 +5,21 @@ node; the nodes upload; and the coordinator commits.
 
 While `output` is behind, only the newest few are held, which bounds the room that snapshots take.
 A script's other checkpoints are *deferred*, and are uploaded later if it still has them.
+
+With `upload_every`, a checkpoint waits on the nodes until an upload is due, and is dropped once a
+newer one is as safe there. After a restart in place, those that are not yet uploaded are *carried*
+into the next attempt's queue.
 """
 
 from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nodestage.node.checkpoints.saves import Save
+from nodestage.node.checkpoints.tiers import Tiers
 from nodestage.output.catalog import surplus
 from nodestage.output.folder import snapshot_key
 from nodestage.protocol.checkpoints import (
@@ -26,7 +31,8 @@ from nodestage.protocol.checkpoints import (
     SnapshotStatus,
     UndeliveredNote,
 )
-from nodestage.system.deadline import Clock
+from nodestage.protocol.replies import LocalCheckpoint
+from nodestage.system.deadline import Clock, Deadline
 
 Snapshots = Mapping[str, Mapping[str, Snapshot]]  # by node, then by key
 
@@ -45,6 +51,10 @@ class PendingCheckpoint:
     owners: dict[str, list[CommitFile]] | None = None  # by node, the files that it uploads
     is_needed: bool = False  # a newer checkpoint names it
     deferrals: int = 0
+    replicas: Mapping[str, dict[str, list[CommitFile]]] = field(default_factory=dict)  # by holder
+    is_due: bool = True  # for its upload
+    is_carried: bool = False  # from an earlier attempt, whose `save` says nothing any more
+    _made: tuple[Commit, Commit] | None = None  # the last `as_commit`, after its draft
 
     @property
     def key(self) -> str:
@@ -52,8 +62,13 @@ class PendingCheckpoint:
 
     def as_commit(self) -> Commit:
         assert self.owners is not None
-        files = [file for owned in self.owners.values() for file in owned]
-        return replace(self.draft, files=sorted([*self.draft.files, *files], key=lambda f: f.path))
+        if not self._made or self._made[0] is not self.draft:
+            files = [*self.draft.files, *(f for owned in self.owners.values() for f in owned)]
+            self._made = self.draft, replace(self.draft, files=sorted(files, key=lambda f: f.path))
+        return self._made[1]
+
+    def assign(self, owners: dict[str, list[CommitFile]]) -> None:
+        self.owners, self._made = owners, None
 
     def snapshots_in(self, snapshots: Snapshots) -> dict[str, Snapshot | None]:
         """Return the snapshot of each node that is to take one, or None while it has not."""
@@ -61,6 +76,14 @@ class PendingCheckpoint:
 
     def statuses_in(self, snapshots: Snapshots) -> set[SnapshotStatus | None]:
         return {each.status if each else None for each in self.snapshots_in(snapshots).values()}
+
+    def is_noted(self, snapshots: Snapshots) -> bool:
+        """Return whether it is whole on the nodes' disks, so that a later run could deliver it."""
+        return all(each and each.is_noted for each in self.snapshots_in(snapshots).values())
+
+    def is_replicated(self, snapshots: Snapshots) -> bool:
+        found = self.snapshots_in(snapshots).values()
+        return all(each and each.is_noted and not each.lacks_replicas for each in found)
 
 
 @dataclass
@@ -75,11 +98,20 @@ class QueueNews:
 
 class CheckpointQueue:
     def __init__(
-        self, claim: tuple[int, float], keep: int | None, clock: Clock = time.monotonic
+        self,
+        claim: tuple[int, float],
+        keep: int | None,
+        tiers: Tiers,
+        carried: Sequence[PendingCheckpoint] = (),
+        clock: Clock = time.monotonic,
     ) -> None:
-        self.pending: list[PendingCheckpoint] = []  # oldest first
+        self.pending = list(carried)  # oldest first
         self.deferred: list[PendingCheckpoint] = []
-        self._uploading: PendingCheckpoint | None = None
+        self._uploading = carried[0] if carried else None
+        self._tiers = tiers
+        self._newest_replicated: list[PendingCheckpoint] = []
+        self._next_upload = Deadline(tiers.upload_every_s, clock)
+        self._given_up: set[str] = set()  # the ids of carried ones, whose records are not revised
         # A lost node has some of each of these. The other nodes keep their snapshots.
         self._stranded: list[PendingCheckpoint] = []
         self._claim = claim
@@ -99,31 +131,94 @@ class CheckpointQueue:
     def lag_s(self) -> float:
         """For how long the oldest pending checkpoint has waited."""
         now = self._clock()
-        return now - min((checkpoint.queued_at for checkpoint in self.pending), default=now)
+        return now - min((each.queued_at for each in self.pending if each.is_due), default=now)
+
+    def on_nodes(self, snapshots: Snapshots) -> list[LocalCheckpoint]:
+        whole = {e.draft.id: e for e in self.pending if e.plans and e.is_noted(snapshots)}
+        return [
+            LocalCheckpoint(
+                each.draft.label,
+                each.draft.written_ns / 1e9,
+                each.as_commit().size_bytes,
+                self._tiers.copies if each.is_replicated(snapshots) else 1,
+            )
+            for each in whole.values()
+        ]
 
     def add(self, checkpoints: list[PendingCheckpoint]) -> None:
         """Queue these, and skip whatever would then be pruned on arrival."""
-        if not checkpoints:
+        if not (checkpoints := [e for e in checkpoints if e.draft.id not in self._given_up]):
             return
+        for each in (each for each in checkpoints if each.plans):
+            each.is_due = not self._tiers.upload_every_s
+            empty = dict.fromkeys(self._tiers.partners(each.plans), SnapshotPlan({}))
+            each.plans |= {node: plan for node, plan in empty.items() if node not in each.plans}
         self.pending += checkpoints
-        waiting = [each for each in (*self.deferred, *self._waiting()) if not each.draft.files]
-        outdated = {commit.id for commit in surplus([each.draft for each in waiting], self._keep)}
-        skipped = {each for each in waiting if each.draft.id in outdated and not each.is_needed}
-        self._news.skipped += skipped
-        self.pending = [each for each in self.pending if each not in skipped]
-        self.deferred = [each for each in self.deferred if each not in skipped]
+        if not self._is_tiered:
+            waiting = [each for each in (*self.deferred, *self._waiting()) if not each.draft.files]
+            self._skip({each for each in _outdated(waiting, self._keep) if not each.is_needed})
         if len(self.pending) > _MOST_PENDING:
             new = sorted(set(checkpoints) & set(self._waiting()), key=_importance)
             self._defer(new[: min(len(self.pending) - _MOST_PENDING, len(new) - _HELD_OF_A_SERIES)])
 
+    @property
+    def _is_tiered(self) -> bool:
+        return bool(self._tiers.upload_every_s) or self._tiers.copies > 1
+
     def _waiting(self) -> list[PendingCheckpoint]:
-        return [each for each in self.pending if each is not self._uploading and each.plans]
+        waiting = (each for each in self.pending if each is not self._uploading)
+        return [each for each in waiting if each.plans and not each.is_carried]
+
+    def _skip(self, skipped: set[PendingCheckpoint]) -> None:
+        self._news.skipped += skipped
+        self.pending = [each for each in self.pending if each not in skipped]
+        self.deferred = [each for each in self.deferred if each not in skipped]
+
+    def _thin_out(self, snapshots: Snapshots, is_last: bool) -> None:
+        """Skip what newer checkpoints outdate, once those would survive as much as it would."""
+        every_s = self._tiers.upload_every_s
+        waiting = [e for e in self._waiting() if not (e.draft.files or (every_s and e.is_due))]
+        noted = [each for each in waiting if each.is_noted(snapshots)]
+        replicated = [each for each in noted if is_last or each.is_replicated(snapshots)]
+        self._newest_replicated = replicated[-1:]
+        # Or no copying would ever end, if saves came faster than that.
+        being_copied = noted[noted.index(replicated[-1]) + 1 if replicated else 0 :][:1]
+        keep = 1 if every_s else self._keep
+        outdated = _outdated(noted, keep) - {*replicated, *being_copied}
+        outdated |= _outdated(replicated, keep)
+        needed = {name for e in self.pending if e not in outdated for name in e.draft.needs}
+        self._skip({each for each in outdated if not needed & set(each.draft.names)})
+
+    def _make_due(self, snapshots: Snapshots, ending: bool) -> None:
+        """Let the waiting checkpoints go to `output`, if it is time."""
+        waiting = [each for each in self.pending if not each.is_due]
+        if ending:  # as long as one lacks its snapshot, it is not known what that outdates
+            due = waiting if all(each.is_noted(snapshots) for each in waiting) else []
+        elif self._next_upload.expired and not any(e.is_due and e.plans for e in self.pending):
+            due = [each for each in waiting if each.is_noted(snapshots)]
+        else:
+            return
+        for each in due:
+            each.is_due, each.queued_at = True, self._clock()
+            self._next_upload.restart()
+
+    def hand_over(self, snapshots: Snapshots) -> list[PendingCheckpoint]:
+        """Return what the next attempt is to upload first. Call it once all is noted."""
+        only_newest = self._tiers.upload_every_s or len(self.pending) > _HELD_IN_ALL
+        replicated = [each for each in self.pending if each.is_replicated(snapshots)]
+        older = _outdated(replicated, 1 if only_newest else self._keep)
+        outdated = {each.draft.id for each in older if each.is_carried}
+        outdated -= {self._uploading and self._uploading.draft.id}
+        kept = [each for each in self.pending if each.draft.id not in outdated]
+        kept.sort(key=lambda each: each is not self._uploading)
+        return [replace(each, is_carried=True, is_due=True) for each in kept]
 
     def hold_only_the_newest(self) -> bool:
         """Defer all but the newest few, and return whether there were any to defer."""
         held: Counter[str] = Counter()
         extra = []
-        for each in sorted(self._waiting(), key=_importance, reverse=True):
+        due = (e for e in self._waiting() if e.is_due and e not in self._newest_replicated)
+        for each in sorted(due, key=_importance, reverse=True):
             series = min(each.save.series)
             if held[series] < _HELD_OF_A_SERIES and held.total() < _HELD_IN_ALL:
                 held[series] += 1
@@ -156,7 +251,11 @@ class CheckpointQueue:
                 own = [file.path for file in each.owners.get(node, [])]
                 note = UndeliveredNote(each.as_commit(), own, self._keep, self._claim)
             plan = None if snapshot else each.plans[node]
-            orders.append(CheckpointOrder(each.key, plan, note, each is self._uploading))
+            replicas = each.replicas.get(node, {}) if note else {}
+            verify = each.is_carried or bool(self._tiers.upload_every_s)
+            orders.append(
+                CheckpointOrder(each.key, plan, note, each is self._uploading, replicas, verify)
+            )
         return orders
 
     def give_up_on(self, lost: set[str], snapshots: Snapshots) -> None:
@@ -164,8 +263,12 @@ class CheckpointQueue:
         if not lost:
             return
         for checkpoint in [each for each in self.pending if lost & set(each.plans)]:
-            if checkpoint is not self.uploaded(snapshots):
+            plans = (checkpoint.plans[node] for node in lost & set(checkpoint.plans))
+            if not any(plan.files or plan.extras for plan in plans):  # it had only replicas
+                checkpoint.plans = {n: p for n, p in checkpoint.plans.items() if n not in lost}
+            elif checkpoint is not self.uploaded(snapshots):
                 self.done(checkpoint)
+                self._given_up.update([checkpoint.draft.id] * checkpoint.is_carried)
                 self._stranded += [checkpoint] if checkpoint.owners is not None else []
         self.deferred = [each for each in self.deferred if not lost & set(each.plans)]
 
@@ -173,28 +276,49 @@ class CheckpointQueue:
         self.pending.remove(checkpoint)
         self._uploading = None if checkpoint is self._uploading else self._uploading
 
-    def advance(self, snapshots: Snapshots, *, behind: bool = False) -> QueueNews:
+    def advance(
+        self,
+        snapshots: Snapshots,
+        *,
+        behind: bool = False,
+        ending: bool = False,
+        crashed: bool = False,
+    ) -> QueueNews:
         """Drop what changed under its snapshot, assign the files, and choose the next upload."""
+        if self._is_tiered:
+            self._thin_out(snapshots, is_last=ending and not crashed)
+            self._make_due(snapshots, ending)
         news, self._news = self._news, QueueNews()
         for checkpoint in list(self.pending):
             statuses = checkpoint.statuses_in(snapshots)
-            if SnapshotStatus.STALE in statuses:
+            if SnapshotStatus.STALE in statuses and checkpoint.is_carried:
+                self._given_up.add(checkpoint.draft.id)
+            elif SnapshotStatus.STALE in statuses:
                 self.done(checkpoint)
                 news.stale.append(checkpoint)
             elif checkpoint.owners is None and statuses == {SnapshotStatus.TAKEN}:
-                taken = {n: s for n, s in checkpoint.snapshots_in(snapshots).items() if s}
-                checkpoint.owners, clashes = assign_files({n: s.files for n, s in taken.items()})
-                news.mentions.append((checkpoint, [w for s in taken.values() for w in s.mentions]))
-                for path, node in clashes:
-                    news.warnings.append(f"several nodes wrote different {path}; {node}'s is kept")
+                self._assign(checkpoint, snapshots, news)
+            if checkpoint.draft.id in self._given_up and checkpoint in self.pending:
+                self.done(checkpoint)
         while self.deferred and len(self.pending) < (1 if behind else _HELD_OF_A_SERIES):
             if not (checkpoint := self.deferred.pop()).save.is_gone:
                 self.pending.append(checkpoint)
-        ready = [each for each in self.pending if each.owners is not None]
+        ready = [each for each in self.pending if each.owners is not None and each.is_due]
         if self._uploading is None and ready:
-            urgent = behind or self.deferred
+            # A later record may revise a carried one, or name it.
+            urgent = (behind or self.deferred) and not ready[0].is_carried
             self._uploading = max(ready, key=_importance) if urgent else ready[0]
         return news
+
+    def _assign(self, checkpoint: PendingCheckpoint, snapshots: Snapshots, news: QueueNews) -> None:
+        taken = {n: s for n, s in checkpoint.snapshots_in(snapshots).items() if s}
+        held = {node: snapshot.files for node, snapshot in taken.items()}
+        owners, clashes = assign_files(held)
+        checkpoint.assign(owners := self._tiers.with_writers(owners, held))
+        checkpoint.replicas = self._tiers.replicas(owners, held)
+        news.mentions.append((checkpoint, [w for s in taken.values() for w in s.mentions]))
+        for path, node in clashes:
+            news.warnings.append(f"several nodes wrote different {path}; {node}'s is kept")
 
     def uploaded(self, snapshots: Snapshots) -> PendingCheckpoint | None:
         """Return the checkpoint that is being uploaded, once every node's files are durable."""
@@ -203,8 +327,13 @@ class CheckpointQueue:
 
     def awaits_snapshots(self, snapshots: Snapshots) -> bool:
         """Return whether some pending checkpoint could not yet be delivered by a later run."""
-        found = (each for one in self.pending for each in one.snapshots_in(snapshots).values())
-        return not all(each and each.is_noted for each in found)
+        return not all(each.is_noted(snapshots) for each in self.pending)
+
+
+def _outdated(checkpoints: list[PendingCheckpoint], keep: int | None) -> set[PendingCheckpoint]:
+    drafts = {each.draft.id: each.draft for each in checkpoints}
+    ids = {commit.id for commit in surplus(drafts.values(), keep)}
+    return {each for each in checkpoints if each.draft.id in ids}
 
 
 def _importance(checkpoint: PendingCheckpoint) -> tuple[int, int, int]:

@@ -14,7 +14,7 @@ from nodestage.node.checkpoints.scanner import stamp_of
 from nodestage.protocol.checkpoints import CommitFile, Snapshot, SnapshotPlan, SnapshotStatus, Stamp
 from nodestage.system.cgroups import usable_cpus
 from nodestage.system.checksums import crc32_of
-from nodestage.system.files import remove_tree
+from nodestage.system.files import clone_file, copy_file, remove_tree
 from nodestage.system.parallel import in_parallel
 from nodestage.system.units import format_size
 
@@ -61,6 +61,9 @@ class Snapshotter:
             remove_tree(self._folder / name)
         return Snapshot(SnapshotStatus.TAKEN, files, mentions)
 
+    def is_as_restored(self, path: str) -> bool:
+        return self._is_unchanged(SnapshotPlan({path: (path, None)}))
+
     def _describe(self, path: str) -> CommitFile:
         return CommitFile(path, (self._aside / path).stat().st_size, crc32_of(self._aside / path))
 
@@ -80,13 +83,20 @@ class Snapshotter:
     def _require_space(self, plan: SnapshotPlan) -> None:
         """Refuse a copy that would fill the disk, and so fail the script's next write too."""
         size_bytes = sum((self._folder / local).stat().st_size for local, _ in plan.files.values())
-        if not self._may_link and size_bytes > (free_bytes := shutil.disk_usage(self._folder).free):
+        free_bytes = shutil.disk_usage(self._folder).free
+        if size_bytes > free_bytes and not (self._may_link or self._can_clone(plan)):
             name = min(plan.files).partition("/")[0]
             raise NodestageError(
                 f"{name} cannot be uploaded until its copy has room: it needs "
                 f"{format_size(size_bytes)}, and {format_size(free_bytes)} is free. Free some "
                 "space on `cluster.scratch`, or lower `cluster.cache_limit`."
             )
+
+    def _can_clone(self, plan: SnapshotPlan) -> bool:
+        try:
+            return clone_file(self._folder / plan.files[min(plan.files)][0], self._aside)
+        finally:
+            self._aside.unlink(missing_ok=True)
 
     def _duplicate(self, local: str, path: str) -> None:
         source, target = self._folder / local, self._aside / path
@@ -95,7 +105,7 @@ class Snapshotter:
             with contextlib.suppress(OSError):  # not every file system has hard links
                 os.link(source, target)
                 return
-        shutil.copyfile(source, target)
+        copy_file(source, target)
 
     def _duplicate_extra(self, path: str) -> bool:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):

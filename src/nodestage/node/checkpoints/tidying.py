@@ -69,6 +69,6 @@ class Tidier:
                     continue
                 newest = max(copy.save.number for copy in copies.values())
                 writers = {n for n, copy in copies.items() if copy.save.number == newest}
-                node = next((n for n in self._nodes if n in writers), self._nodes[0])
+                node = next((n for n in self._nodes if n in writers), self._drafts.holder_of(path))
                 local = copies.get(node, copies.get(RESTORED))
                 self._side_files.order(node, FileAction.KEEP, local.local if local else path)

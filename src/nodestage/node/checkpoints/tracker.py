@@ -28,6 +28,7 @@ from nodestage.protocol.checkpoints import (
     Scan,
     Trust,
 )
+from nodestage.protocol.copies import nodes_to_have
 from nodestage.protocol.job import ResolvedJob
 from nodestage.system.deadline import Clock
 
@@ -52,6 +53,8 @@ class SaveTracker:
     ) -> None:
         assert job.training
         self.look = 0
+        self._job = job
+        self._saving_s, self._saves = 0.0, 0
         self._warnings: list[str] = []
         self.problems: dict[Save, str] = {}  # why each save that is under way is not whole
         self._nodes = [node.name for node in job.nodes]
@@ -84,6 +87,9 @@ class SaveTracker:
                 self._drafts.add_restored(save)
             for file in commit.files:
                 self.side_files.add_extra(self._nodes[0], self._layout.place(file.path))
+                if file.writer:
+                    holder = nodes_to_have(file, self._job.nodes, own_only=True)[0]
+                    self._drafts.restored_on[file.path] = self._nodes[holder]
         self.table.inherit(restore.commit)
 
     # What comes in
@@ -267,6 +273,9 @@ class SaveTracker:
             self.problems[save] = "it changed after the ranks ended"
             return None
         save.priority = self._assessor.priority_of(save)
+        if save not in self._drafts.of:
+            self._saving_s += save.changed_at - save.began_at
+            self._saves += 1
         siblings = self._assessor.siblings_of(save)
         pending = self._drafts.queue(save, siblings)
         pending.is_needed = save in self._needed
@@ -305,6 +314,11 @@ class SaveTracker:
             self._warnings.append(text)
 
     # What follows from it
+
+    @property
+    def save_s(self) -> float | None:
+        """How long the ranks have taken to write a checkpoint, on average."""
+        return round(self._saving_s / self._saves, 2) if self._saves else None
 
     def take_warnings(self) -> list[str]:
         warnings, self._warnings = self._warnings, []

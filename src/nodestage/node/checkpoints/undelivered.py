@@ -18,6 +18,7 @@ from pathlib import Path
 
 from nodestage.errors import NodestageError, TransientError, explain
 from nodestage.node.checkpoints import claim
+from nodestage.node.checkpoints.local_copies import LocalCopies
 from nodestage.node.transfer.tree import inside_path
 from nodestage.output import catalog
 from nodestage.output.folder import (
@@ -67,8 +68,18 @@ def _read_note(snapshot: Path) -> UndeliveredNote:
     return decode(UndeliveredNote, record)
 
 
-def deliver(folder: Path, output: Output, scrubber: Scrubber) -> Delivery:
-    """Upload the checkpoints, newest first, and then the logs. Remove each once it is stored."""
+def deliver(
+    folder: Path,
+    output: Output,
+    scrubber: Scrubber,
+    copies: LocalCopies | None = None,
+    *,
+    replicas: bool = False,
+) -> Delivery:
+    """Upload the checkpoints, newest first, and then the logs. Once stored, each is only a copy.
+
+    With `replicas`, this node also uploads the other nodes' files that it has.
+    """
     delivered, kept, outage = [], {}, ""
     for path in [*sorted(folder.glob("[!.]*"), reverse=True), *folder.glob(".logs-*")]:
         try:
@@ -77,7 +88,9 @@ def deliver(folder: Path, output: Output, scrubber: Scrubber) -> Delivery:
             if path.name.startswith("."):
                 _deliver_logs(path, output)
             else:
-                delivered.append(_LeftSnapshot(path, output).deliver())
+                delivered.append(_LeftSnapshot(path, output).deliver(replicas))
+                if copies:
+                    copies.keep(path.name.partition(".")[0], path)
                 note_of(path).unlink()
             remove_tree(path)
         except Exception as caught:
@@ -152,7 +165,7 @@ class _LeftSnapshot:
                 paths.pop(f"{folder}/{name}", None)
         return set(paths.values())
 
-    def deliver(self) -> str:
+    def deliver(self, replicas: bool) -> str:
         """Upload this node's files, and commit if that completes it. Return its URL, or raise."""
         self._require_same_job()
         stored = self._output.read_commit(self._commit.id, self._prefix)
@@ -160,14 +173,21 @@ class _LeftSnapshot:
         if stored and stored.revision > self._commit.revision:
             return url
         wanted = set(self._note.own)
+        if replicas:
+            paths = (file.path for file in self._commit.files)
+            wanted |= {path for path in paths if (self._folder / inside_path(path)).exists()}
         if self._output.store.atomic:  # elsewhere, a file that is there may be half of one
             wanted &= self._missing()
+        damaged = []
         for file in self._commit.files:
             local = self._folder / inside_path(file.path)
             if file.path in wanted:
-                if not local.is_file() or crc32_of(local) != file.crc32:
-                    raise NodestageError(f"{file.path} is damaged on this disk.")
-                self._output.upload(self._path(file.path), local)
+                if local.is_file() and crc32_of(local) == file.crc32:
+                    self._output.upload(self._path(file.path), local)
+                else:
+                    damaged.append(file.path)
+        if damaged:
+            raise NodestageError(f"{damaged[0]} is damaged on this disk.")
         if not self._missing():
             self._output.commit(self._commit, self._prefix)
         # Asked again, because an attempt that starts now removes what is not committed.

@@ -6,15 +6,19 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nodestage.errors import TransientError, explain
+from nodestage.node.checkpoints.local_copies import LocalCopies
+from nodestage.node.checkpoints.replicas import Replicas
 from nodestage.node.checkpoints.snapshots import Snapshotter
 from nodestage.node.checkpoints.undelivered import note_of, write_note
 from nodestage.node.journal import Journal
 from nodestage.output.folder import Output, checkpoint_path
 from nodestage.protocol.checkpoints import (
-    CheckpointOrder,
+    CommitFile,
+    FolderOrder,
     Snapshot,
     SnapshotStatus,
     UndeliveredNote,
@@ -23,26 +27,48 @@ from nodestage.protocol.checkpoints import (
 from nodestage.stores import transfers
 from nodestage.stores.retries import back_off
 from nodestage.stores.workers import run_all
+from nodestage.system.checksums import crc32_of
 from nodestage.system.deadline import Deadline
 from nodestage.system.files import remove_tree
 
 _TICK_S = 0.05
+_REPLICATE = "hold a replica of"
+
+
+@dataclass
+class _Work:
+    """What is to be done with a snapshot that has its note."""
+
+    note: UndeliveredNote
+    replicas: dict[str, list[CommitFile]]  # by node; emptied once they are all here
+    tried_replicas: bool = False
+    uploaded: set[str] = field(default_factory=set)
 
 
 class Uploader:
-    """Follows the coordinator's checkpoint orders, and says how far each snapshot has come."""
+    """Follows the coordinators' checkpoint orders, and says how far each snapshot has come.
+
+    It outlives an attempt, so a restart in place interrupts no upload.
+    """
 
     def __init__(
-        self, folder: Path, snapshotter: Snapshotter, output: Output, journal: Journal
+        self,
+        folder: Path,
+        output: Output,
+        journal: Journal,
+        copies: LocalCopies,
+        replicas: Replicas | None = None,
     ) -> None:
+        self.snapshotter: Snapshotter | None = None  # the present attempt's
         self._folder = folder
-        self._snapshotter = snapshotter
         self._output = output
         self._journal = journal
-        self._orders: dict[str, CheckpointOrder] = {}  # these four are by key
-        self._snapshots: dict[str, Snapshot] = {}
-        self._notes: dict[str, UndeliveredNote] = {}
-        self._uploaded: dict[str, set[str]] = {}
+        self._copies = copies
+        self._replicas = replicas
+        self._order = FolderOrder()
+        self._kept: list[str] | None = None  # as last carried out
+        self._snapshots: dict[str, Snapshot] = {}  # these two are by key
+        self._work: dict[str, _Work] = {}
         self._errors: dict[str, UploadError] = {}  # by kind of work
         self._under_way: dict[str, int] = {}  # sizes, by path in `output`
         self._since_upload = Deadline()  # since one began or ended
@@ -50,13 +76,16 @@ class Uploader:
         folder.mkdir(parents=True, exist_ok=True)
         self._snapshot_thread = self._repeat("take a snapshot of", self._snapshot_next)
         self._repeat("upload", self._upload_next)
+        self._repeat(_REPLICATE, self._replicate_next)
 
-    def follow(self, orders: list[CheckpointOrder]) -> None:
-        self._orders = {order.key: order for order in orders}
+    def follow(self, order: FolderOrder) -> None:
+        self._order = order
 
     @property
     def snapshots(self) -> dict[str, Snapshot]:
-        return self._snapshots.copy()
+        found, work = self._snapshots.copy(), self._work.copy()
+        lacking = (key for key in found.keys() & work.keys() if work[key].replicas)
+        return found | {key: replace(found[key], lacks_replicas=True) for key in lacking}
 
     @property
     def error(self) -> UploadError | None:
@@ -65,7 +94,8 @@ class Uploader:
         if under_way and self._since_upload.elapsed_s > limit_s:
             url = self._output.store.url_of(next(iter(under_way)))
             return UploadError(f"The upload of {url} does not end.", transient=True)
-        return next(iter(self._errors.copy().values()), None)
+        errors = self._errors.copy()  # a lack of replicas holds up no upload
+        return next((errors[verb] for verb in errors if verb != _REPLICATE), None)
 
     def close(self) -> list[Path]:
         """Stop, and return the snapshots that are not committed. They stay on the disk."""
@@ -107,35 +137,82 @@ class Uploader:
         return snapshot.status if (snapshot := self._snapshots.get(key)) else None
 
     def _drop_unwanted(self) -> None:
-        for key in self._snapshots.keys() - self._orders.keys():
-            for table in (self._snapshots, self._notes, self._uploaded):
-                table.pop(key, None)
+        order = self._order
+        for key in self._snapshots.keys() - {each.key for each in order.checkpoints}:
+            del self._snapshots[key]
+            if (work := self._work.pop(key, None)) and work.note.commit.id in (order.kept or ()):
+                self._copies.keep(work.note.commit.id, self._folder / key)
             note_of(self._folder / key).unlink(missing_ok=True)
             remove_tree(self._folder / key)
+        if order.kept is not None and order.kept != self._kept:
+            self._kept = order.kept
+            self._copies.keep_only(order.kept)
 
     def _snapshot_next(self) -> None:
         self._drop_unwanted()
-        for key, order in self._orders.items():
-            if order.note and self._status_of(key) is SnapshotStatus.TAKEN:
-                self._notes[key], self._uploaded[key] = order.note, set()
+        orders = self._order.checkpoints
+        for order in orders:
+            if order.note and self._status_of(key := order.key) is SnapshotStatus.TAKEN:
+                self._work[key] = _Work(order.note, order.replicas)
                 with contextlib.suppress(OSError):  # a full disk must not hold up the upload
                     write_note(self._folder / key, order.note)
                 self._snapshots[key] = Snapshot(SnapshotStatus.NOTED)
-        for key, order in self._orders.items():
-            if order.plan and key not in self._snapshots:
-                self._snapshots[key] = self._snapshotter.take(order.plan, self._folder / key)
+        for order in orders:
+            if order.plan and self.snapshotter and (key := order.key) not in self._snapshots:
+                self._snapshots[key] = self.snapshotter.take(order.plan, self._folder / key)
+                return
+
+    def _replicate_next(self) -> None:
+        """Get the replicas that an upload waits for, and otherwise the oldest checkpoint's."""
+        tried = {key for key, work in self._work.copy().items() if work.tried_replicas}
+        for order in sorted(self._order.checkpoints, key=lambda e: (e.key in tried, not e.upload)):
+            if self._replicas and (work := self._work.get(order.key)) and work.replicas:
+                folder = self._folder / order.key
+                try:
+                    self._replicas.fetch(work.note.commit.id, work.replicas, folder, self._closed)
+                    work.replicas = {}
+                except Exception:
+                    if order.key in self._work and not self._closed.is_set():
+                        raise
+                finally:
+                    work.tried_replicas = True
+                    if order.key not in self._work:  # it was dropped meanwhile
+                        remove_tree(folder)
                 return
 
     def _upload_next(self) -> None:
-        for key, order in self._orders.items():
-            if order.upload and self._status_of(key) is SnapshotStatus.NOTED:
-                note, done = self._notes[key], self._uploaded[key]
-                upload = functools.partial(self._upload, key, note.commit.id, done)
-                jobs = [functools.partial(upload, path) for path in note.own if path not in done]
-                run_all(self._output.store.concurrency, jobs)
+        for order in self._order.checkpoints:
+            if order.upload and self._status_of(key := order.key) is SnapshotStatus.NOTED:
+                work = self._work[key]
+                if work.replicas and not work.tried_replicas:
+                    return
+                paths = [path for path in work.note.own if path not in work.uploaded]
+                if order.verify and not self._is_sound(key, work.note, set(paths)):
+                    self._snapshots[key] = Snapshot(SnapshotStatus.STALE)
+                    return
+                upload = functools.partial(self._upload, key, work.note.commit.id, work.uploaded)
+                run_all(
+                    self._output.store.concurrency,
+                    [functools.partial(upload, path) for path in paths],
+                )
                 if not self._closed.is_set():
                     self._snapshots[key] = Snapshot(SnapshotStatus.UPLOADED)
                 return
+
+    def _is_sound(self, key: str, note: UndeliveredNote, paths: set[str]) -> bool:
+        """Check these files of a snapshot, and mend from a replica any that is damaged."""
+        for file in (file for file in note.commit.files if file.path in paths):
+            local = self._folder / key / file.path
+            if local.is_file() and crc32_of(local) == file.crc32:
+                continue
+            mended = self._replicas and self._replicas.mend(
+                note.commit.id, file, local, self._closed
+            )
+            then = "a replica takes its place" if mended else "it is not uploaded"
+            self._journal.notice(f"the copy of {file.path} is damaged, so {then}", warning=True)
+            if not mended:
+                return False
+        return True
 
     def _upload(self, key: str, commit_id: str, done: set[str], path: str) -> None:
         if not self._closed.is_set():

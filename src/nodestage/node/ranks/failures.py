@@ -18,6 +18,12 @@ _SECONDARY = re.compile(
     r"|Failed to recv, got 0 bytes"
 )
 _EXCEPTION = re.compile(r"\w(Error|Exception)\b")
+# What Python says of a mistake that the next start would meet again.
+_LASTING = re.compile(
+    r"\b(ModuleNotFoundError: No module named|ImportError: cannot import name"
+    r"|(Syntax|Indentation|Tab)Error:)|: can't open file '|: No module named "
+    r"|: error: (unrecognized arguments|the following arguments are required|argument )"
+)
 _NUMBER_OR_ADDRESS = re.compile(r"0x\w+|[\da-f]{8,}|\d+")
 
 
@@ -49,12 +55,13 @@ def describe_exit(
         how += f", after rank {first} failed on {hosts[first]}"
     last_first = tail.splitlines()[::-1]
     cause = next(filter(_EXCEPTION.search, last_first), last_first[0] if last_first else "")
+    last = cause if _TRACEBACK in tail else "".join(last_first[:1])
     return Failure(
         message=f"{name} {how}" + (f". Its last output:\n{tail}" if tail else "."),
         signature=f"exit code {code}: {blank_details(cause, scratch)}",
         at=exit_.at,
         is_secondary=bool(_SECONDARY.search(tail)),
-        restartable=code != fatal_code,
+        restartable=code != fatal_code and not (code in (1, 2) and _LASTING.search(last)),
         exit_code=code,
     )
 

@@ -118,6 +118,7 @@ class Starter:
             cpus=usable_cpus(),
             shares={name: each.share for name, each in self._datasets.items() if each.share},
             interface=self._context.network.interface,
+            cache=str(workspace.cache),
         )
 
     def _launcher_env(self, setting: launch.Setting, base: dict[str, str]) -> dict[str, str]:

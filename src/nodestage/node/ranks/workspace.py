@@ -20,9 +20,18 @@ _LARGEST_SOURCE_BYTES = 1 << 20
 _PROSE = (".md", ".rst", ".txt")
 
 
+def outbox_of(run: Path, job_key: str) -> Path:
+    return run / OUTBOX / job_key
+
+
 class Workspace:
     def __init__(
-        self, run: Path, job_key: str, attempt: int, job_folder: Path | None = None
+        self,
+        run: Path,
+        job_key: str,
+        attempt: int,
+        job_folder: Path | None = None,
+        cache: Path | None = None,
     ) -> None:
         self.root = run
         self.temporary = run / "tmp"
@@ -30,14 +39,15 @@ class Workspace:
         self.checkpoints = (job_folder or run) / "checkpoints"
         self.data = (job_folder or run) / "data"  # the writable datasets
         self.reports = run / "reports"  # the ranks' progress, metrics and summary, if any
-        self.outbox = run / OUTBOX / job_key
+        self.cache = cache or self.temporary
+        self.outbox = outbox_of(run, job_key)
         self.logs = self.outbox / f".logs-{attempt:04d}"  # there, they outlive a killed agent
         self.stacks = run / "python" / "stacks"
         self.save_flag = run / "save-now"
         self.recipe = run / "recipe.json"
         self.shipped: dict[Path, tuple[int, int]] = {}  # the code's files, with size and time
         self.code_names_save_flag = False
-        remove_tree(self.checkpoints)  # a killed attempt's
+        remove_tree(self.checkpoints)  # an earlier attempt's
         for folder in (self.code, self.checkpoints, self.logs, self.reports, self.temporary):
             folder.mkdir(parents=True, exist_ok=True)
 

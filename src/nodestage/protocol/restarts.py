@@ -1,4 +1,8 @@
-"""Deciding whether a failed attempt is followed by another. It does no IO."""
+"""Deciding whether a failed attempt is followed by another. It does no IO.
+
+The coordinator decides for a restart in place, and the flow for one in a new allocation. They hand
+`Restarts` to each other, so both draw on one allowance.
+"""
 
 from __future__ import annotations
 
