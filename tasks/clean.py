@@ -20,7 +20,7 @@ def clean_node(node: GangNode, drop: bool) -> GangNode:
 
 @io_task("release dead allocations")
 def release_dead_allocations(plan: Plan) -> list[str]:
-    released = release_dead(plan.cluster)
+    released = release_dead(plan.cluster, plan.request.job.timing)
     for name in released:
         say(f"released the dead allocation {name}")
     return released

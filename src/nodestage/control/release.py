@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 
 from nodestage.clusters import Backend, Handle
 from nodestage.control.agent_client import AgentClient
@@ -15,13 +16,17 @@ from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel
 
 
-def release_dead(cluster: Backend) -> list[str]:
+def release_dead(cluster: Backend, timing: Timing) -> list[str]:
     """Release every allocation of which no agent is left or can still start, and name them."""
     dead = []
     for handle in cluster.list():
         status = cluster.status(handle)
         if status.gone and {*status.gone, *status.waiting} == set(handle.nodes):
             dead.append(handle)
+    # A flow that follows one must first see how it ended, or it would take this for a cancel.
+    if dead:
+        time.sleep(timing.presence_s)
+        dead = [handle for handle in cluster.list() if handle in dead]
     for handle in dead:
         cluster.release(handle)
     return [handle.run for handle in dead]
