@@ -30,8 +30,8 @@ from nodestage.report.record import RunRecord
 from nodestage.system.parallel import in_parallel
 from nodestage.tasks.artifacts import Publisher, Sent
 
-# Its input ends when the flow dies. Until then it imports nothing.
-_PROGRAM = "import pickle, sys; pickle.loads(sys.stdin.buffer.read()).finish()"
+# Its input ends when the flow dies. It loads before that, as agents that are done soon exit.
+_PROGRAM = "import pickle, sys; run = pickle.load(sys.stdin.buffer); sys.stdin.read(); run.finish()"
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class CancelledRun:
         try:
             allocation.attach(self.handle, self.nodes)
             allocation.stop(StopKind.CANCEL)
+            self._log("the flow has been killed; waiting for the last save")
             in_parallel(lambda node: self._clean(allocation, node), self.nodes)
             self.record.allocations[-1].end(Stopped("The job was cancelled."))
             self._report(allocation)

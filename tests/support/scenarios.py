@@ -135,6 +135,7 @@ class Scenarios:
         process = job.script(script, stop_grace=200).start("run", "job.yaml")
         job.wait_until_ready(process.poll)
         run = cancel_and_kill(api, process)
+        wait_for(lambda: "waiting for the last save" in api.log(run), 120)
         job.go()
         log = wait_for(lambda: "the nodes are released" in (log := api.log(run)) and log, 180)
         assert "0001-000001/slow" in log and "report: " in log

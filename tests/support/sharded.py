@@ -35,7 +35,7 @@ def unbroken_state(rank):
 
 
 def survive_a_lost_node_and_then_a_crash_with_no_flow(job, lab, lose_a_node, cluster):
-    """Return the hosts that the job ended on. `lose_a_node` must take the second of two."""
+    """`lose_a_node` is given the host to take."""
 
     def wait_until_replicated(step):
         def found():
@@ -51,10 +51,11 @@ def survive_a_lost_node_and_then_a_crash_with_no_flow(job, lab, lose_a_node, clu
     job.set(cluster={"nodes": 2, **cluster})
     tiers = {"checkpoint_replicas": 2, "upload_every": "1h", "checkpoint_settle": 1}
     flow = job.script(ON_A_LAB, "1000", restarts=2, **tiers).start("run", "job.yaml")
-    wait_until_replicated(2)
+    kept, lost = wait_until_replicated(2)
     assert job.commits() == []
-    lose_a_node()
+    lose_a_node(lost)
     hosts = wait_until_replicated(4)
+    assert kept in hosts and lost not in hosts and f"{lost}: the node" in flow.log.read_text()
     os.killpg(flow.pid, signal.SIGKILL)
     lab.kill(hosts[1], b"run.py")
     wait_for(lambda: "0003.result.json" in job.s3.keys(f"{job.prefix}/out/records"), 120)
@@ -66,4 +67,3 @@ def survive_a_lost_node_and_then_a_crash_with_no_flow(job, lab, lose_a_node, clu
     last = f"{job.prefix}/out/checkpoints/{job.commits()[-1]['id']}/step-{STEPS}"
     for rank in (0, 1):
         assert bytes(job.s3.store.get(f"{last}/rank-{rank}").bytes())[:32] == unbroken_state(rank)
-    return hosts, flow.log.read_text()

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -82,14 +83,12 @@ def test_sweep_removes_a_dead_flow_s_pods_that_will_never_start(job, lab):
 
 
 def test_a_sharded_job_survives_a_lost_node_and_then_a_crash_with_no_flow(job, lab, api):
-    def lose_a_node():
-        lab.control("exec", "ip", "link", "set", "v2", "down")
-        lab.control("kill", "2")
+    def lose_a_node(host):
+        lab.control("exec", "ip", "link", "set", f"v{host[-1]}", "down")
+        lab.control("kill", host[-1])
+        mending.callback(lab.control, "start", host[-1])
 
-    try:
-        hosts, log = sharded.survive_a_lost_node_and_then_a_crash_with_no_flow(
+    with contextlib.ExitStack() as mending:
+        sharded.survive_a_lost_node_and_then_a_crash_with_no_flow(
             job, lab, lose_a_node, {"gpus": False, **QUICK}
         )
-        assert hosts == ["node1", "node3"] and "node2: the node" in log
-    finally:
-        lab.control("start", "2")

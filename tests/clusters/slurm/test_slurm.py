@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -213,14 +214,15 @@ def test_plan_prints_a_script_that_sbatch_accepts(job, lab):
 
 
 def test_a_sharded_job_survives_a_lost_node_and_then_a_crash_with_no_flow(job, lab):
-    try:
-        hosts, _ = sharded.survive_a_lost_node_and_then_a_crash_with_no_flow(
-            job, lab, lambda: lab.control("crash", "n2"), QUICK
-        )
-        assert hosts == ["n1", "n3"]
-    finally:
-        lab.control("boot", "n2")
-    wait_for(lambda: not lab.user("squeue", "-h"), 120, "the old job to end, now that n2 is back")
+    def lose_a_node(host):
+        lab.control("crash", host)
+        mending.callback(lab.control, "boot", host)
+
+    with contextlib.ExitStack() as mending:
+        sharded.survive_a_lost_node_and_then_a_crash_with_no_flow(job, lab, lose_a_node, QUICK)
+    wait_for(
+        lambda: not lab.user("squeue", "-h"), 120, "the old job to end, now that its node is back"
+    )
 
 
 @pytest.mark.slow
