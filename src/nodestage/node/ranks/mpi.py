@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 from nodestage.errors import NodestageError
+from nodestage.node.context import Context
 from nodestage.node.net.network import Network
 from nodestage.node.ranks.workspace import Workspace
 from nodestage.protocol import launch
@@ -18,11 +19,11 @@ from nodestage.protocol.job import ResolvedJob
 _SCRIPT_VARIABLE = "NODESTAGE_RANK_SCRIPT"
 
 
-def default_env(network: Network, temporary: Path) -> dict[str, str]:
+def default_env(context: Context, temporary: Path) -> dict[str, str]:
     """Return Open MPI's settings. Version 4 reads OMPI_MCA_*, and 5's launcher PRTE_MCA_*."""
     # The head's settings are sent to all nodes, so they name every node's interface.
-    interfaces = ",".join(sorted({peer.interface for peer in network.peers}))
-    return {
+    interfaces = ",".join(sorted({peer.interface for peer in context.network.peers}))
+    env = {
         "OMPI_MCA_plm": "rsh",
         "PRTE_MCA_plm": "ssh",
         **dict.fromkeys(("OMPI_MCA_ras", "PRTE_MCA_ras"), "^slurm"),
@@ -31,6 +32,12 @@ def default_env(network: Network, temporary: Path) -> dict[str, str]:
         **dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"), "1"),
         "TMPDIR": str(temporary),
     }
+    # Shared memory is named by host name and local rank, so nodes on one machine would overwrite
+    # each other's. The head keeps /dev/shm, as any folder of its own would be sent to all nodes.
+    if context.index and context.node.machine_ranks > context.node.ranks:
+        for transport in ("vader", "sm"):
+            env[f"OMPI_MCA_btl_{transport}_backing_directory"] = str(temporary)
+    return env
 
 
 def write_rank_script(workspace: Workspace, argv: list[str]) -> dict[str, str]:

@@ -124,7 +124,7 @@ class Starter:
     def _launcher_env(self, setting: launch.Setting, base: dict[str, str]) -> dict[str, str]:
         """Add what a launcher on the first node needs to start processes on the others."""
         context, workspace = self._context, self._workspace
-        env = mpi.default_env(context.network, workspace.temporary) | base
+        env = mpi.default_env(context, workspace.temporary) | base
         env |= launch.shared_env(context.job, context.node, setting)
         env["PATH"] = f"{remote_shell.install(context, workspace.root, BUNDLE)}:{env['PATH']}"
         if "SLURM_JOB_ID" in env:  # for a site's own launcher, such as ibrun
