@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-import secrets
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from nodestage.clusters import AllocationRequest, Backend, ClusterLayout, open_cluster
 from nodestage.clusters.bundle import build_bundle
 from nodestage.clusters.usercode import Code, choose_code
+from nodestage.control.certificate import new_token
 from nodestage.control.programs import script_program, trainer_program
 from nodestage.protocol.codec import Json, digest
 from nodestage.protocol.job import (
@@ -124,7 +124,9 @@ def _plan(
         datasets={name: _dataset(d, layout) for name, d in job.datasets.items()},
         create_scratch=layout.create_scratch,
         expand_scratch=layout.expand_scratch,
-        network=NetworkChoice(job.cluster.interface, job.cluster.address, job.cluster.port),
+        network=NetworkChoice(
+            job.cluster.interface, job.cluster.address, job.cluster.port, job.cluster.encrypt_data
+        ),
         allow_filesystems=job.cluster.allow_filesystems,
         require_nvme=job.cluster.require_nvme,
         cache_limit_bytes=job.cluster.cache_limit,
@@ -140,7 +142,7 @@ def _plan(
     )
     forward = job.cluster.forward_credentials
     hidden = Secrets(
-        token=secrets.token_hex(32),
+        token=new_token(),
         sources={name: _location(d, forward) for name, d in job.datasets.items()},
         output=Location(output, job.output_options) if output else None,
         store_env={k: v for k, v in os.environ.items() if forward and is_store_variable(k)},

@@ -4,7 +4,7 @@ It keeps to syntax that old Pythons can parse, so that they get a message and no
 """
 
 import gc
-import importlib
+import importlib.util
 import json
 import os
 import platform
@@ -23,6 +23,11 @@ def main() -> None:
         sys.exit(
             sys.executable + " is Python " + platform.python_version() + ", and nodestage needs "
             "3.10 or later. Point `cluster.python` at one."
+        )
+    if not importlib.util.find_spec("_ssl"):
+        sys.exit(
+            sys.executable + " was built without the ssl module, which nodestage needs. "
+            "Point `cluster.python` at another Python."
         )
     gc.set_threshold(50_000)  # most objects here last: modules, and the lists of a dataset's files
     if sys.argv[1] in _NEED_TORCH:

@@ -37,7 +37,9 @@ class Context:
         self.mailbox = mailbox
         self.job = job
         self.index = job.nodes.index(job.node(node))
-        self.network = Network(address, self.index, secrets.token, job.timing)
+        self.network = Network(
+            address, self.index, secrets.token, job.timing, job.network.encrypt_data
+        )
         self.run = run
         self.secrets = secrets
         echo = bool(os.environ.pop(ECHO_VARIABLE, ""))

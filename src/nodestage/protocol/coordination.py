@@ -105,3 +105,4 @@ class NodeState(Request[Order], name="node_state"):
     stacks: list[StackRecord] | None = None  # once it has been told that the job hangs
     folder: FolderState = field(default_factory=FolderState)
     summary: Json | None = None  # what the ranks left in `summary.json`
+    attempt: int = 0  # whose coordinator it is for

@@ -136,6 +136,7 @@ class NetworkChoice:
     interfaces: list[str]
     address: str | None
     port: int | None
+    encrypt_data: bool = False
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,8 @@ class ResolvedJob:
         del record["continuation"]  # like a fresh start, it belongs to one run and not to the job
         # How patient a live job is must not keep a run from adopting it.
         del record["scratch_lasts"], record["timing"]
+        if not self.network.encrypt_data:
+            del record["network"]["encrypt_data"]
         for dataset in record["datasets"].values():
             for key in _DATASET_KEYS_SINCE_0_1:
                 if not dataset[key]:
@@ -229,6 +232,8 @@ class Credential:
 class Secrets:
     """What is handed straight to a started agent, and never put in a manifest or an event."""
 
+    # The run's TLS key and certificate, each in base64, joined by a dot. An earlier release's
+    # agents, which may be waiting in a queue, take the same text as a shared password.
     token: str = field(repr=False)
     sources: dict[str, Location]
     output: Location | None
@@ -259,4 +264,4 @@ class Secrets:
         parts: list[Any] = [self.store_env, self.train_env]
         parts += [part for at in self.locations for part in (*at.urls, at.options)]
         named = (secret for part in parts for secret in named_secrets(part))
-        return [self.token, *self.masked, *named]
+        return [*self.token.split("."), *self.masked, *named]

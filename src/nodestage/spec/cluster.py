@@ -78,6 +78,8 @@ class EveryKind(Block):
     """`MASTER_ADDR`. Default: the first node's address on that network."""
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
     """`MASTER_PORT`. Default: a free one."""
+    encrypt_data: bool = False
+    """Also use TLS for the data and checkpoints that nodes copy from each other."""
 
 
 class Remote(Block):

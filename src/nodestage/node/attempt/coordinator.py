@@ -17,7 +17,6 @@ from nodestage.node.checkpoints.committer import Committer
 from nodestage.node.checkpoints.fallback import Blame
 from nodestage.node.checkpoints.queue import PendingCheckpoint
 from nodestage.node.context import Context
-from nodestage.node.net import rpc
 from nodestage.output import catalog
 from nodestage.output.folder import Output
 from nodestage.protocol.attempt import AttemptResult, InPlace, NodeResult, Rendezvous
@@ -49,6 +48,7 @@ class Coordinator:
         claimed: Claimed,
         restarts: Restarts | None,
         carried: Sequence[PendingCheckpoint] = (),
+        predecessor: Coordinator | None = None,
     ) -> None:
         self.successor: Coordinator | None = None
         self._context = context
@@ -64,16 +64,15 @@ class Coordinator:
         )
         self._result: NodeResult | None = None
         self._told_result: set[str] = set()
-        services = rpc.Services()
-        services.add(NodeState, self._answer)
-        address, token = context.network.address, context.secrets.token
-        self._server = rpc.listen(address, token, services, context.job.timing)
         self._claimed = claimed
         self._committer = self._new_committer(claimed.commits)
         url = output.url_of(core.resume.commit) if core.resume else None
-        port = self._server.server_address[1]
+        address, port = context.network.address, context.network.own_port()
         self.rendezvous = Rendezvous(claimed.attempt, address, port, core.resume, url)
         self._say_where_it_resumes(claimed)
+        self._serving: dict[int, Coordinator] = predecessor._serving if predecessor else {}
+        self._serving[claimed.attempt] = self
+        context.network.serve(NodeState, self._route)
         self._thread = threading.Thread(target=self._run, daemon=True, name="coordinator")
         self._thread.start()
 
@@ -122,6 +121,11 @@ class Coordinator:
                 restarts_left=restarts.allowed - len(restarts.failures) if restarts else None,
             )
 
+    def _route(self, state: NodeState) -> Order | None:
+        """Pass the state to its own attempt's coordinator. A late node is still in the last."""
+        coordinator = self._serving.get(state.attempt)
+        return coordinator._answer(state) if coordinator else None
+
     def _answer(self, state: NodeState) -> Order:
         with self._lock:
             if result := self._result:
@@ -148,8 +152,7 @@ class Coordinator:
         )
         if self.successor:  # a node that is late must still hear of it
             time.sleep(self._context.job.timing.peer_silence_s)
-            self._server.shutdown()
-            self._server.server_close()
+            del self._serving[self.rendezvous.attempt]
 
     def _tick_until_over(self) -> None:
         names = self._core.nodes.names
@@ -226,7 +229,15 @@ class Coordinator:
             for text in warnings:
                 context.journal.notice(text, warning=True)
             return Coordinator(
-                context, output, place, basis, self._lost_nodes, claimed, decision.restarts, carried
+                context,
+                output,
+                place,
+                basis,
+                self._lost_nodes,
+                claimed,
+                decision.restarts,
+                carried,
+                self,
             )
         except Exception as caught:
             context.journal.notice(str(explain(caught, "no restart in place")), warning=True)

@@ -22,7 +22,6 @@ from nodestage.node.attempt.verdict import AttemptFacts, judge
 from nodestage.node.checkpoints.folder import CheckpointFolder
 from nodestage.node.context import Context
 from nodestage.node.metrics.reporter import MetricsReporter
-from nodestage.node.net import rpc
 from nodestage.node.ranks.failures import blank_details
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.starter import Starter
@@ -145,9 +144,8 @@ class NodeSupervisor:
 
     def _exchange(self) -> None:
         """Send this node's state and fetch its order, over and over."""
-        at, token = self._rendezvous, self._context.secrets.token
-        client = rpc.Client(at.address, at.port, token, self._timing.quick_call_s)
-        with contextlib.closing(client):
+        at = self._rendezvous
+        with contextlib.closing(self._context.network.dial_at(at.address, at.port)) as client:
             while not self._done.is_set():
                 self._new_state.clear()
                 state = self._state
@@ -156,6 +154,7 @@ class NodeSupervisor:
                 progress = self.progress_marker if waiting else self._monitor.progress_marker
                 state = replace(
                     state,
+                    attempt=at.attempt,
                     progress_marker=str(progress),  # from here, as a scan may take long
                     folder=self._folder.with_snapshots(state.folder),
                     stop_request=self._stop.kind,

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nodestage.node.net import rpc
+from nodestage.node.net.server import Server
 from nodestage.protocol.mailbox import ANY_ADDRESS
 from nodestage.protocol.peers import GetIndex
 from nodestage.protocol.replies import Interface, Listening, Peer
@@ -46,12 +47,16 @@ def _read_number(interface: str, name: str) -> int:
 class Network:
     """This agent's server, and its connections to the other nodes."""
 
-    def __init__(self, address: str, index: int, token: str, timing: Timing) -> None:
+    def __init__(
+        self, address: str, index: int, token: str, timing: Timing, encrypt_data: bool
+    ) -> None:
         self.peers: list[Peer] = []  # by node
         self._bind = "" if address == ANY_ADDRESS else address
         self._index = index
         self._token = token
         self._timing = timing
+        self._encrypt_data = encrypt_data
+        self._server: Server | None = None
         self._services = rpc.Services()
         self.serve = self._services.add
         self.serve(GetIndex, lambda request: index)
@@ -68,9 +73,18 @@ class Network:
         return (self.peers[self._index] if self.peers else _LOOPBACK).interface
 
     def listen(self) -> Listening:
-        server = rpc.listen(self._bind, self._token, self._services, self._timing)
         usable = [each for each in interfaces() if self._bind in ("", each.address)]
-        return Listening(server.server_address[1], usable)
+        return Listening(self._open_port(self._bind), usable)
+
+    def own_port(self) -> int:
+        """Return this agent's port. A node that has met no others opens it for itself alone."""
+        return self._open_port(self.address)
+
+    def _open_port(self, address: str) -> int:
+        self._server = self._server or Server(
+            address, self._token, self._services, self._timing, self._encrypt_data
+        )
+        return self._server.port
 
     def ask_self(self, request: Request[R]) -> R:
         """Answer a request that has no body, with no connection: this node may not be listening."""
@@ -79,7 +93,10 @@ class Network:
 
     def dial(self, node: int) -> rpc.Client:
         peer = self.peers[node]
-        return rpc.Client(peer.address, peer.port, self._token, self._timing.quick_call_s)
+        return self.dial_at(peer.address, peer.port)
+
+    def dial_at(self, address: str, port: int) -> rpc.Client:
+        return rpc.Client(address, port, self._token, self._timing.quick_call_s)
 
     def reach(self, targets: list[Peer]) -> list[Interface | None]:
         """Call each target. For one that answers as itself, return this node's own end."""

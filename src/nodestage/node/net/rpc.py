@@ -1,36 +1,32 @@
 """Calls between agents: a request as one line of JSON, its reply as another, then any bytes.
 
-A caller must prove that it holds the run's token.
+Requests and replies always travel over TLS, on which both ends show the run's certificate.
+
+Unless the job encrypts its data, a body travels on a second, plain connection to the same port,
+where the kernel can send files by itself. The caller opens it with a ticket, which came with a
+reply and is good once. Nothing but that ticket is ever read from it. Each body on it begins with a
+random mark that came with its reply, by which the caller knows the server and the body.
 """
 
 from __future__ import annotations
 
 import contextlib
-import hmac
+import io
 import json
-import os
 import socket
-import socketserver
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, BinaryIO, Generic, NamedTuple, TypeVar
+from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
-from nodestage.protocol.codec import decode, encode
+from nodestage.node.net.tls import shut_down, tls_context
+from nodestage.protocol.codec import Malformed, decode, encode
 from nodestage.protocol.requests import Request
-
-if TYPE_CHECKING:  # the remote shell's client has to start fast
-    from nodestage.protocol.timing import Timing
 
 R = TypeVar("R")
 Q = TypeVar("Q", bound=Request[Any])
 
-_NONCE_BYTES = 32
-_LONGEST_LINE = 64 << 20
-_BUFFER_BYTES = 512 << 10  # it stays in a core's cache from the socket to the file
-
-
-def _proof(token: str, nonce: bytes) -> bytes:
-    return hmac.digest(token.encode(), nonce, "sha256")
+TICKET_LENGTH = 32
+LONGEST_LINE = 64 << 20
+BUFFER_BYTES = 512 << 10  # it stays in a core's cache from the socket to the file
 
 
 class FileSpan(NamedTuple):
@@ -45,11 +41,16 @@ Body = Iterable[bytes | FileSpan]
 
 
 class WithBody(Generic[R]):
-    """A reply, and bytes to send after it. The reply must tell the caller how many to read."""
+    """A reply, and bytes to send after it. The reply must tell the caller how many to read.
 
-    def __init__(self, reply: R, chunks: Body) -> None:
+    With `is_control` they are encrypted whatever the job says. That is for bytes that the caller
+    acts on, and does not merely store.
+    """
+
+    def __init__(self, reply: R, chunks: Body, *, is_control: bool = False) -> None:
         self.reply = reply
         self.chunks = chunks
+        self.is_control = is_control
 
 
 class Services:
@@ -69,47 +70,27 @@ class Services:
         """Return what the request's handler returns."""
         return self._handlers[request.name][1](request)
 
-    def answer(self, line: bytes) -> tuple[object, Body]:
+    def answer(self, line: bytes) -> tuple[object, WithBody[Any] | None]:
         """Return the encoded reply and its body. A request that has no handler yet gets None."""
-        name, fields = json.loads(line)
+        name, fields = _parse(tuple[str, object], line)
         if name not in self._handlers:
-            return None, ()
+            return None, None
         reply = self.call(decode(self._handlers[name][0], fields))
         if isinstance(reply, WithBody):
-            return encode(reply.reply), reply.chunks
-        return encode(reply), ()
+            return encode(reply.reply), reply
+        return encode(reply), None
 
 
-def listen(address: str, token: str, services: Services, timing: Timing) -> socketserver.TCPServer:
-    """Answer requests on a free port, until the process ends."""
+def _parse(kind: object, line: bytes) -> Any:
+    try:
+        return decode(kind, json.loads(line))
+    except RecursionError:
+        raise Malformed("nested too deeply") from None
 
-    class Handler(socketserver.StreamRequestHandler):
-        timeout = timing.idle_connection_s
-        disable_nagle_algorithm = True
 
-        def handle(self) -> None:
-            with contextlib.suppress(OSError, ValueError):
-                nonce = os.urandom(_NONCE_BYTES)
-                self.wfile.write(nonce)
-                expected = _proof(token, nonce)
-                if not hmac.compare_digest(self.rfile.read(len(expected)), expected):
-                    return
-                while line := self.rfile.readline(_LONGEST_LINE):
-                    reply, body = services.answer(line)
-                    self.wfile.write(json.dumps(reply).encode() + b"\n")
-                    for chunk in body:
-                        if isinstance(chunk, FileSpan):
-                            sent = self.connection.sendfile(*chunk)
-                            chunk = bytes(chunk.length - sent)
-                        self.wfile.write(chunk)
-
-    class ThreadedServer(socketserver.ThreadingTCPServer):
-        daemon_threads = True
-        request_queue_size = 1024
-
-    server = ThreadedServer((address, 0), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True, name="serve").start()
-    return server
+class _Link(NamedTuple):
+    connection: socket.socket
+    reader: io.BufferedReader
 
 
 class Client:
@@ -119,10 +100,12 @@ class Client:
         self.own_address = ""  # the one by which this host was last seen to reach the peer
         self._peer = (address, port)
         self._timeout_s = timeout_s
-        self._token = token
-        self._stream: Any = None
+        self._tls = tls_context(token, server=False)
+        self._control: _Link | None = None
+        self._data: _Link | None = None
+        self._body: _Link | None = None  # the one of those that has the last reply's body
+        self._unread_bytes = 0
         self._buffer = memoryview(b"")
-        self._socket: socket.socket | None = None
 
     def ask(self, request: Request[R]) -> R | None:
         """Return the reply, or None if the peer is out of reach or does not serve this yet."""
@@ -132,45 +115,64 @@ class Client:
 
     def _exchange(self, request: object) -> object:
         """Return the peer's answer, or None if it cannot be reached just now."""
+        if self._unread_bytes:
+            self.close()
         try:
-            if self._stream is None:
-                connection = self._socket = socket.create_connection(self._peer, self._timeout_s)
-                self._stream = connection.makefile("rwb")
-                self.own_address = connection.getsockname()[0]
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._stream.write(_proof(self._token, self._stream.read(_NONCE_BYTES)))
-            self._stream.write(json.dumps(request).encode() + b"\n")
-            self._stream.flush()
-            answer: object = json.loads(self._stream.readline(_LONGEST_LINE))
+            self._body = control = self._control or self._open_control()
+            control.connection.sendall(json.dumps(request).encode() + b"\n")
+            line = control.reader.readline(LONGEST_LINE)
+            answer: object
+            answer, mark, ticket = _parse(tuple[object, str, str], line)
+            if mark:
+                self._body = data = self._data or self._open_data(ticket)
+                if data.reader.read(len(mark)) != mark.encode():
+                    raise ConnectionError
         except (OSError, ValueError):
             self.close()
             return None
         return answer
+
+    def _open_control(self) -> _Link:
+        with socket.create_connection(self._peer, self._timeout_s) as plain:
+            self.own_address = plain.getsockname()[0]
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            secure = self._tls.wrap_socket(plain, do_handshake_on_connect=False)
+        self._control = link = _Link(secure, secure.makefile("rb"))
+        secure.do_handshake()
+        return link
+
+    def _open_data(self, ticket: str) -> _Link:
+        plain = socket.create_connection(self._peer, self._timeout_s)
+        self._data = link = _Link(plain, plain.makefile("rb"))
+        plain.sendall(ticket.encode())
+        return link
 
     def body(self, size_bytes: int) -> Iterator[memoryview]:
         """Yield the next bytes after a reply, in one buffer that each step overwrites.
 
         Raises ConnectionError if they do not come.
         """
-        self._buffer = self._buffer or memoryview(bytearray(_BUFFER_BYTES))
+        self._buffer = self._buffer or memoryview(bytearray(BUFFER_BYTES))
         while size_bytes:
+            self._unread_bytes, link = size_bytes, self._body
             try:
-                count = self._stream.readinto(self._buffer[:size_bytes])
+                count = link.reader.readinto(self._buffer[:size_bytes]) if link else 0
             except (OSError, ValueError) as error:
                 raise ConnectionError from error
             if not count:
                 raise ConnectionError
-            size_bytes -= count
+            self._unread_bytes = size_bytes = size_bytes - count
             yield self._buffer[:count]
 
     def interrupt(self) -> None:
         """End a read that is under way. Call it from another thread."""
-        if connection := self._socket:
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+        for link in filter(None, (self._control, self._data)):
+            shut_down(link.connection)
 
     def close(self) -> None:
-        for each in filter(None, (self._stream, self._socket)):
+        for link in filter(None, (self._control, self._data)):
             with contextlib.suppress(OSError):
-                each.close()
-        self._stream = self._socket = None
+                link.reader.close()
+                link.connection.close()
+        self._control = self._data = self._body = None
+        self._unread_bytes = 0

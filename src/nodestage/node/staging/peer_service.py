@@ -234,7 +234,9 @@ class PeerService:
                 manifest = Manifest.stored_at(entry.manifest)
         if not manifest:
             return None
-        return WithBody(ManifestHead(manifest.size_bytes, manifest.crc32), manifest.chunks())
+        return WithBody(
+            ManifestHead(manifest.size_bytes, manifest.crc32), manifest.chunks(), is_control=True
+        )
 
     def _offer(self, request: GetOffer) -> PartOffer:
         server, wait_s = self._server, self._timing.long_poll_s
