@@ -45,7 +45,7 @@ class Contract:
         text = plan.cluster.render(plan.request)
         assert text == plan.cluster.render(plan.request)
         assert plan.request.name in text
-        assert SECRET not in text and plan.request.secrets.token not in text
+        assert not any(each in text for each in (SECRET, *plan.request.secrets.token.split(".")))
         assert plan.cluster.list() == before
 
     def test_a_second_submit_adopts_the_first(self, plan, handle):

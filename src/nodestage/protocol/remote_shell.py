@@ -23,7 +23,7 @@ class ShellExit:
 
 @dataclass(frozen=True)
 class ShellAnswer:
-    """What the command has done since the last answer."""
+    """What the command has done after the events that the asker has."""
 
     events: list[ShellOutput | ShellExit]
 
@@ -34,6 +34,8 @@ class RunCommand(Request[ShellAnswer], name="shell"):
 
     id: str
     command: str
+    attempt: int
+    received: int = 0  # how many events the asker has. The agent keeps the rest until it has them.
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class ShellConfig:
     """What `ssh` needs to reach the agents. It is read from a private file."""
 
     token: str = field(repr=False)
+    attempt: int
     hosts: dict[str, ShellHost]  # by node
     call_s: float  # for one answer
     silence_s: float  # with no answer, before it gives up

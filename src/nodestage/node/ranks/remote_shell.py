@@ -7,6 +7,7 @@ stdin. For any other host, the real ssh is called.
 from __future__ import annotations
 
 import contextlib
+import functools
 import getopt
 import json
 import os
@@ -15,6 +16,7 @@ import shlex
 import shutil
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -42,13 +44,15 @@ _MOST_QUEUED, _MOST_IN_AN_ANSWER = 1000, 100
 _Events = queue.Queue[ShellOutput | ShellExit]
 
 
-def install(context: Context, run: Path, bundle: str) -> Path:
+def install(context: Context, run: Path, bundle: str, attempt: int) -> Path:
     """Write the `ssh` program, and return the folder to put first on PATH."""
     folder, timing = run / "bin", context.job.timing
     folder.mkdir(0o700)
     pairs = zip(context.job.nodes, context.network.peers, strict=True)
     hosts = {node.name: ShellHost(peer.address, peer.port) for node, peer in pairs}
-    config = ShellConfig(context.secrets.token, hosts, timing.quick_call_s, timing.peer_silence_s)
+    config = ShellConfig(
+        context.secrets.token, attempt, hosts, timing.quick_call_s, timing.peer_silence_s
+    )
     # In a private file and not in a variable: launchers repeat variables in their arguments.
     (folder / _CONFIG_FILE).write_text(json.dumps(encode(config)))
     command = shlex.join([sys.executable, bundle, "ssh", str(folder)])
@@ -57,25 +61,46 @@ def install(context: Context, run: Path, bundle: str) -> Path:
     return folder
 
 
+class _Command:
+    """One command's events. An answer may be lost, so each stays until the asker says it has it."""
+
+    def __init__(self) -> None:
+        self.events = _Events(_MOST_QUEUED)
+        self._lock = threading.Lock()  # a request whose connection broke may still be waiting
+        self._sent: list[ShellOutput | ShellExit] = []
+        self._received = 0
+
+    def events_after(self, received: int, hold_s: float) -> list[ShellOutput | ShellExit]:
+        with self._lock:
+            if received > self._received:
+                self._sent, self._received = self._sent[received - self._received :], received
+            if not self._sent:
+                with contextlib.suppress(queue.Empty):
+                    self._sent = [self.events.get(timeout=hold_s)]
+                    while len(self._sent) < _MOST_IN_AN_ANSWER:
+                        self._sent.append(self.events.get_nowait())
+            return self._sent
+
+
 class Server:
     """Runs launchers' commands on this node, and holds their output until it is asked for."""
 
-    def __init__(self, ranks: Ranks, env: dict[str, str], hold_s: float) -> None:
+    def __init__(self, ranks: Ranks, env: dict[str, str], attempt: int, hold_s: float) -> None:
         self._ranks = ranks
         self._env = env
+        self._attempt = attempt
         self._hold_s = hold_s  # how long a request waits for the command to do something
-        self._events: dict[str, _Events] = {}
+        self._commands: dict[str, _Command] = {}
 
-    def answer(self, request: RunCommand) -> ShellAnswer:
-        if request.id not in self._events:
-            events = self._events[request.id] = _Events(_MOST_QUEUED)
-            threading.Thread(target=self._run, args=(request.command, events), daemon=True).start()
-        events, found = self._events[request.id], []
-        with contextlib.suppress(queue.Empty):
-            found.append(events.get(timeout=self._hold_s))
-            while len(found) < _MOST_IN_AN_ANSWER:
-                found.append(events.get_nowait())
-        return ShellAnswer(found)
+    def answer(self, request: RunCommand) -> ShellAnswer | None:
+        """Return None for another attempt's request: this node may be behind in a restart."""
+        if request.attempt != self._attempt:
+            return None
+        command = self._commands.setdefault(request.id, new := _Command())
+        if command is new:
+            arguments = request.command, command.events
+            threading.Thread(target=self._run, args=arguments, daemon=True).start()
+        return ShellAnswer(command.events_after(request.received, self._hold_s))
 
     def _run(self, command: str, events: _Events) -> None:
         def relay(fd: int, pipe: IO[bytes]) -> None:
@@ -121,7 +146,9 @@ def main(folder: str, arguments: list[str]) -> int:
         name, words = "", []
     if words and (host := find_host(name, config.hosts)):
         client = rpc.Client(host.address, host.port, config.token, config.call_s)
-        return _follow(client, name, " ".join(words), Deadline(config.silence_s))
+        request = RunCommand(os.urandom(16).hex(), " ".join(words), config.attempt)
+        with contextlib.closing(client):
+            return _follow(client, name, request, Deadline(config.silence_s))
     path = os.pathsep.join(each for each in os.get_exec_path() if each != folder)
     if real := shutil.which("ssh", path=path):
         os.execv(real, [real, *arguments])
@@ -129,17 +156,17 @@ def main(folder: str, arguments: list[str]) -> int:
     return _SSH_FAILED
 
 
-def _follow(client: rpc.Client, name: str, command: str, silence: Deadline) -> int:
+def _follow(client: rpc.Client, name: str, request: RunCommand, silence: Deadline) -> int:
     """Run the command on that node, print its output, and return its exit code."""
-    request = RunCommand(os.urandom(16).hex(), command)
     # There is no answer while the node is out of reach, or a moment behind the first in starting.
-    while answer := silence.wait_for(lambda: client.ask(request)):
+    while answer := silence.wait_for(functools.partial(client.ask, request)):
         for event in answer.events:
             if isinstance(event, ShellExit):
                 return event.code
             stream = (sys.stdout if event.fd == 1 else sys.stderr).buffer
             stream.write(event.data.encode("latin-1"))
             stream.flush()
+        request = replace(request, received=request.received + len(answer.events))
         silence.restart()
     print(f"ssh: the agent on {name} does not answer", file=sys.stderr)
     return _SSH_FAILED

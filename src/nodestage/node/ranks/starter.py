@@ -85,7 +85,9 @@ class Starter:
                 )
                 argv = mpi.mpirun(context.job, context.network, base) if launches else []
                 launches = [dataclasses.replace(each, argv=argv) for each in launches]
-            server = remote_shell.Server(self._ranks, base, context.job.timing.heartbeat_s)
+            server = remote_shell.Server(
+                self._ranks, base, setting.attempt, context.job.timing.heartbeat_s
+            )
             context.network.serve(RunCommand, server.answer)
         for each in launches:
             env = base | each.env
@@ -126,7 +128,8 @@ class Starter:
         context, workspace = self._context, self._workspace
         env = mpi.default_env(context, workspace.temporary) | base
         env |= launch.shared_env(context.job, context.node, setting)
-        env["PATH"] = f"{remote_shell.install(context, workspace.root, BUNDLE)}:{env['PATH']}"
+        shim = remote_shell.install(context, workspace.root, BUNDLE, setting.attempt)
+        env["PATH"] = f"{shim}:{env['PATH']}"
         if "SLURM_JOB_ID" in env:  # for a site's own launcher, such as ibrun
             ranks = [node.ranks for node in context.job.nodes]
             env |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), str(sum(ranks)))
