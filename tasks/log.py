@@ -8,6 +8,7 @@ import logging
 from prefect import get_run_logger
 
 from nodestage.report.observer import observer
+from nodestage.system.terminal import inert
 
 
 def say(text: str, warning: bool = False) -> None:
@@ -19,7 +20,7 @@ def say(text: str, warning: bool = False) -> None:
 def log(text: str, warning: bool = False) -> None:
     """Send a record to Prefect. A log that fails is no reason to end a run."""
     with contextlib.suppress(Exception):
-        get_run_logger().log(logging.WARNING if warning else logging.INFO, "%s", text)
+        get_run_logger().log(logging.WARNING if warning else logging.INFO, "%s", inert(text))
 
 
 def show(text: str, warning: bool = False) -> None:

@@ -1,12 +1,16 @@
 """`status`, `logs`, and what of the ranks' output reaches the journal."""
 
 import json
+import shutil
 import subprocess
+import tracemalloc
 from types import SimpleNamespace
 
 from nodestage.cli import main
+from nodestage.errors import TransientError
 from nodestage.node.ranks.log_feed import LogFeed
-from support import wait_for
+from nodestage.stores.segments import StoredFile
+from support import ROOT, wait_for
 from support.project import NODESTAGE
 
 
@@ -23,7 +27,7 @@ def test_status_and_logs_before_during_and_after_a_job_whose_flow_is_dead(projec
         committed(1)
         (notes / f"ready-{node}").touch()
         until((notes / "go").exists)
-        print("the end")
+        print("\\x1b[1mthe end")
         """
     )
     assert (ask("status")["state"], ask("logs")["lines"]) == ("not started", [])
@@ -71,3 +75,35 @@ def test_a_flood_is_cut_and_counted_and_its_end_is_kept():
     feed.close()
     gap = "[9,890 lines are only in the log file]"
     assert shown == [*map(str, range(100)), gap, *map(str, range(9990, 10_000))]
+
+
+def test_a_stored_log_is_shown_inert_and_in_flat_memory(project, capfd, monkeypatch):
+    def logs(*flags):
+        tracemalloc.start()
+        try:
+            code = main(["logs", str(project.file), "--attempt=1", *flags])
+            assert tracemalloc.get_traced_memory()[1] < 10 << 20
+        finally:
+            tracemalloc.stop()
+        return code, capfd.readouterr().out
+
+    def break_off(log, start):
+        yield b"first\n"
+        raise TransientError("it is down")
+
+    project.script("")
+    shutil.copytree(ROOT / "tests/formats/0.1.0/output", project.output)
+    log = project.output / "logs/0001/rank-0.log"
+    released = [f"[rank 0] {line}" for line in log.read_text().splitlines()]
+    assert main(["logs", str(project.file), "--attempt=1"]) == 0
+    assert capfd.readouterr().out.splitlines() == released
+    log.write_bytes((b"x" * 99_999 + b"\n") * 300 + b"\x1b[2J\x1b]0;title\x07red\n\nno end")
+    assert logs("--tail=3") == (0, "[rank 0] red\n[rank 0] \n[rank 0] no end\n")
+    assert logs()[1].count("\n") == len(json.loads(logs("--json")[1])["lines"]) == 303
+    monkeypatch.setattr(StoredFile, "chunks", break_off)
+    code, shown = logs("--json")
+    lines = [{"node": None, "rank": 0, "text": "first"}]
+    assert (code, json.loads(shown)) == (
+        1,
+        {"lines": lines, "status": "failed", "error": "it is down"},
+    )

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nodestage.cli.arguments import build_parser
 from nodestage.cli.exiting import exit_now_if_the_server_is_lost
 from nodestage.errors import JobError, NodestageError
+from nodestage.system.terminal import inert
 
 DONE, FAILED, BAD_JOB = 0, 1, 2
 
@@ -19,6 +21,13 @@ def _read_block(kind: str, name: str) -> dict[str, object]:
     from nodestage.cli.prefect_run import read_block  # only for a job that names one
 
     return read_block(kind, name)
+
+
+def _open_json_with(key: str, items: Iterator[object]) -> None:
+    """Print the result's start, with a list that is left open. An error may yet follow it."""
+    with contextlib.suppress(BrokenPipeError):
+        sys.stdout.write(f'{{"{key}": [')
+        sys.stdout.writelines(", " * (n > 0) + json.dumps(item) for n, item in enumerate(items))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,10 +42,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     from nodestage.cli import commands  # after parsing, so that --help is instant
     from nodestage.spec.blocks import reading_blocks
 
-    code, text = FAILED, ""
+    code, text, opening = FAILED, "", "{"
     try:
         with reading_blocks(_read_block):
             result, text = getattr(commands, args.command)(args)
+            if isinstance(result.get("lines"), Iterator):  # too many to hold
+                opening = "], "
+                _open_json_with("lines", result.pop("lines"))
         code = DONE if result["status"] == "completed" else FAILED
     except NodestageError as error:
         result = {"status": "failed", "error": str(error)}
@@ -46,13 +58,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         result = {"status": "cancelled"}
     try:
+        sys.stdout.flush()
         if args.json or text:
-            text = json.dumps(result) if args.json else text
+            text = opening + json.dumps(result)[1:] if args.json else inert(text)
             print(text.encode(errors="backslashreplace").decode(), flush=True)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if "error" in result:
-        print(f"error: {result['error']}", file=sys.stderr)
+        print(inert(f"error: {result['error']}"), file=sys.stderr)
     exit_now_if_the_server_is_lost(code)
     gc.freeze()
     return code

@@ -19,6 +19,7 @@ from nodestage.protocol.events import Progress, TrainingProgress
 from nodestage.report.observer import Observer
 from nodestage.report.result import RunResult
 from nodestage.system.deadline import Interval
+from nodestage.system.terminal import inert
 
 _PLAIN_EVERY_S = 10.0
 _PACE_OVER_S = 30.0
@@ -86,7 +87,7 @@ class Display(Observer):
         return {"status": status.value, **empty, "metrics": {}, "earlier": None}
 
     def line(self, text: str, warning: bool = False) -> None:
-        text = text.encode(errors="backslashreplace").decode()
+        text = inert(text).encode(errors="backslashreplace").decode()
         self._console.print(text, style="yellow" if warning else None, soft_wrap=True)
 
     def progress(self, node: str, event: Progress) -> None:

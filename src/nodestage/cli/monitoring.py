@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import codecs
 import collections
 import contextlib
+import functools
+import itertools
 import os
+import sys
 from argparse import Namespace
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 
 from nodestage.cli.text import Outcome, tell
 from nodestage.clusters import open_cluster
@@ -15,10 +19,10 @@ from nodestage.control.monitor import JobMonitor, LogLine, find_live
 from nodestage.control.plan import training_name
 from nodestage.control.records import open_output
 from nodestage.errors import JobError, NodestageError
-from nodestage.output.folder import logs_path, rank_log_name
-from nodestage.protocol.codec import encode
 from nodestage.spec import Job, load_job
-from nodestage.stores import segments
+from nodestage.system.terminal import inert
+
+_LONGEST_LINE = 4 << 20  # a longer one is shown as several
 
 
 def locate_job(args: Namespace, *more_keys: str) -> Job:
@@ -52,30 +56,48 @@ def logs(args: Namespace) -> Outcome:
     if (args.tail or 0) < 0:
         raise JobError("--tail takes a count of lines. Give 0 or more.")
     with contextlib.nullcontext() if args.attempt else live_job(locate_job(args)) as live:
-        lines = _chosen(live.new_lines() if live else _stored_lines(args), args)
+        choose = functools.partial(_chosen, args=args)
+        lines = iter(choose(live.new_lines(choose))) if live else _stored_lines(args)
         if live and args.follow:
             with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
-                for batch in (lines, live.follow()):
-                    for line in (e for e in batch if not args.rank or e.rank in args.rank):
+                for line in itertools.chain(lines, live.follow()):
+                    if not args.rank or line.rank in args.rank:
                         print(_labelled(line), flush=True)
-            lines = []
-        elif not lines and args.tail != 0:
-            tell("There are no such lines. `nodestage status JOB` says where the job is.")
-    return {"status": "completed", "lines": encode(lines)}, "\n".join(map(_labelled, lines))
+            return {"status": "completed"}, ""
+    if (first := next(lines, None)) is not None:
+        lines = itertools.chain([first], lines)
+    elif args.tail != 0:
+        tell("There are no such lines. `nodestage status JOB` says where the job is.")
+    if args.json:
+        return {"status": "completed", "lines": map(vars, lines)}, ""
+    with contextlib.suppress(BrokenPipeError):
+        sys.stdout.writelines(f"{_labelled(line)}\n" for line in lines)
+    return {"status": "completed"}, ""
 
 
-def _stored_lines(args: Namespace) -> Iterable[LogLine]:
+def _stored_lines(args: Namespace) -> Iterator[LogLine]:
     output = open_output(locate_job(args, "output_options"))
     attempts = output.attempts()
     if args.attempt and args.attempt not in attempts:
         known = f"The last is {attempts[-1]}." if attempts else "It has not run."
         raise NodestageError(f"The job has no attempt {args.attempt}. {known}")
     attempt = args.attempt or max(attempts, default=0)
-    for rank in output.ranks_with_logs(attempt):
+    for rank, log in sorted(output.rank_logs(attempt).items()):
         if not args.rank or rank in args.rank:
-            content = segments.read(output.store, f"{logs_path(attempt)}/{rank_log_name(rank)}")
-            lines = content.decode(errors="replace").split("\n")[:-1]
-            yield from (LogLine(None, rank, line) for line in lines)
+            start = 0 if args.tail is None else log.start_of_last_lines(args.tail)
+            yield from (LogLine(None, rank, text) for text in _lines_in(log.chunks(start)))
+
+
+def _lines_in(chunks: Iterable[bytes]) -> Iterator[str]:
+    decoder, rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
+    for chunk in chunks:
+        *lines, rest = (rest + decoder.decode(chunk)).split("\n")
+        yield from lines
+        if len(rest) > _LONGEST_LINE:
+            yield rest[:_LONGEST_LINE]
+            rest = rest[_LONGEST_LINE:]
+    if rest:
+        yield rest
 
 
 def _chosen(lines: Iterable[LogLine], args: Namespace) -> list[LogLine]:
@@ -88,4 +110,4 @@ def _chosen(lines: Iterable[LogLine], args: Namespace) -> list[LogLine]:
 
 def _labelled(line: LogLine) -> str:
     node = f"{line.node} " if line.node else ""
-    return f"[{node}rank {line.rank}] {line.text}"
+    return f"[{node}rank {line.rank}] {inert(line.text)}"

@@ -10,6 +10,7 @@ from nodestage.protocol.events import Progress, TrainingProgress
 from nodestage.report.plain import by_importance
 from nodestage.report.plain import table as table
 from nodestage.report.result import describe_training
+from nodestage.system.terminal import inert
 from nodestage.system.units import format_duration, format_size
 
 _MOST_METRICS = 4
@@ -25,7 +26,7 @@ def completed_unless(problems: list[str], **fields: object) -> Json:
 
 def tell(line: str) -> None:
     """Print a line that is not part of the result, to stderr."""
-    print(line, file=sys.stderr)
+    print(inert(line), file=sys.stderr)
 
 
 def describe_progress(event: Progress, rate: float | None = None) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -43,6 +43,9 @@ class LogLine:
     node: str | None  # not known of a stored log
     rank: int
     text: str
+
+
+Choice = Callable[[list[LogLine]], list[LogLine]]
 
 
 def find_live(cluster: Backend, name: str, timing: Timing) -> JobMonitor | None:
@@ -105,12 +108,16 @@ class JobMonitor:
         slots = [slot for slot in self._handle.nodes if slot not in absent]
         return dict(zip(map(self._name, slots), in_parallel(ask, slots), strict=True))
 
-    def new_lines(self) -> list[LogLine]:
-        """Return what the ranks have printed since the last call, if the journals hold it."""
-        slots = [slot for slot in self._handle.nodes if slot not in self._status.waiting]
-        return [line for lines in in_parallel(self._new_lines_of, slots) for line in lines]
+    def new_lines(self, choose: Choice = list) -> list[LogLine]:
+        """Return what the ranks have printed since the last call, if the journals hold it.
 
-    def _new_lines_of(self, slot: str) -> list[LogLine]:
+        `choose` is applied again and again as a node's lines come in, so the rest is never held.
+        """
+        slots = [slot for slot in self._handle.nodes if slot not in self._status.waiting]
+        found = in_parallel(lambda slot: self._new_lines_of(slot, choose), slots)
+        return [line for lines in found for line in lines]
+
+    def _new_lines_of(self, slot: str, choose: Choice) -> list[LogLine]:
         lines: list[LogLine] = []
         limit, before = Deadline(self._timing.monitor_s), None
         while self._cursors[slot] != before and not limit.expired:
@@ -122,6 +129,7 @@ class JobMonitor:
             for event in (decode(Event, record) for record in records):
                 if isinstance(event, RankOutput):
                     lines += [LogLine(self._name(slot), event.rank, text) for text in event.lines]
+            lines = choose(lines)
         return lines
 
     def follow(self) -> Iterator[LogLine]:

@@ -28,6 +28,7 @@ from nodestage.protocol.events import (
     Reply,
 )
 from nodestage.system.redaction import Scrubber
+from nodestage.system.terminal import inert
 
 FILE_BYTES = 4 << 20
 _MOST_WAITING = 10_000
@@ -110,4 +111,4 @@ class Journal:
 
 def _print(lines: list[str]) -> None:
     with contextlib.suppress(OSError):
-        os.write(1, "".join(f"{line}\n" for line in lines).encode(errors="replace"))
+        os.write(1, "".join(f"{inert(line)}\n" for line in lines).encode(errors="replace"))

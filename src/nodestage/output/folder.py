@@ -28,7 +28,7 @@ from nodestage.protocol.checkpoints import Commit
 from nodestage.protocol.codec import decode, encode, require_version
 from nodestage.protocol.job import Location
 from nodestage.protocol.timing import Timing
-from nodestage.stores import FileInfo, WritableStore, open_store
+from nodestage.stores import FileInfo, WritableStore, open_store, segments
 from nodestage.stores.local import SCRAP
 from nodestage.stores.retries import retrying
 from nodestage.system.parallel import in_parallel, within
@@ -272,8 +272,14 @@ class Output:
         )
         return [file for file in found if not SCRAP.fullmatch(file.path.rpartition("/")[2])]
 
-    def ranks_with_logs(self, attempt: int) -> list[int]:
-        return self._numbers(logs_path(attempt), _RANK_LOG)
+    def rank_logs(self, attempt: int) -> dict[int, segments.StoredFile]:
+        files = within(
+            self.timing.call_s,
+            lambda: segments.files_in(self.store, logs_path(attempt)),
+            self.store.url,
+        )
+        found = filter(None, map(_RANK_LOG.fullmatch, files))
+        return {int(name[1]): files[name[0]] for name in found}
 
     # Tidying
 

@@ -7,19 +7,22 @@ path they are appended to NAME. Other stores cannot append, so there they lie si
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import functools
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from nodestage.errors import NotFound
-from nodestage.stores.base import WritableStore
+from nodestage.errors import NotFound, SourceChanged
+from nodestage.stores.base import CHUNK_BYTES, FileInfo, WritableStore
 from nodestage.stores.retries import retrying
+from nodestage.system.parallel import in_parallel
 
+_MOST_AT_ONCE = 16
 _SEGMENT = re.compile(r"(.*)\.from-(\d{12,})", re.DOTALL)
 
 
@@ -55,37 +58,89 @@ def _append(target: str, segment: Path, offset: int) -> bool:
     return False
 
 
-def _later_offsets(store: WritableStore, path: str) -> list[int]:
-    folder, _, name = path.rpartition("/")
-    found = map(_parse, retrying(lambda: store.names(folder)))
-    return sorted(offset for of, offset in found if of == name and offset)
+class _Piece(NamedTuple):
+    """As much of a segment as one request reads."""
+
+    segment: FileInfo
+    offset: int  # the segment's
+    start: int  # this and the end count from the whole file's beginning
+    end: int
 
 
-def _contents(store: WritableStore, path: str, later_offsets: list[int]) -> Iterator[bytes]:
-    end = 0
-    for offset in (0, *later_offsets):
-        content = retrying(functools.partial(store.get, segment_name(path, offset)))
-        yield content[max(end - offset, 0) :]
-        end = max(end, offset + len(content))
+class StoredFile:
+    """A file as it was when its folder was listed, joined or not. It is read in flat memory."""
+
+    def __init__(self, store: WritableStore, path: str, segments: dict[int, FileInfo]) -> None:
+        self._store = store
+        self._path = path
+        self._at_once = 1 if store.is_local else min(store.concurrency.most, _MOST_AT_ONCE)
+        self._later = [segment.path for offset, segment in segments.items() if offset]
+        self._pieces: list[_Piece] = []
+        self.size_bytes = 0
+        for offset, segment in sorted(segments.items()):
+            end = offset + (segment.size or 0)
+            for start in range(max(offset, self.size_bytes), end, CHUNK_BYTES):
+                self._pieces.append(_Piece(segment, offset, start, min(start + CHUNK_BYTES, end)))
+            self.size_bytes = max(self.size_bytes, end)
+
+    def chunks(self, start: int = 0) -> Iterator[bytes]:
+        pieces = [p._replace(start=max(p.start, start)) for p in self._pieces if p.end > start]
+        for at in range(0, len(pieces), self._at_once):
+            yield from in_parallel(self._read, pieces[at : at + self._at_once])
+
+    def start_of_last_lines(self, count: int) -> int:
+        """Return the offset of the last so many lines. It reads little more than those."""
+        if not count:
+            return self.size_bytes
+        for piece in reversed(self._pieces):
+            content = self._read(piece)
+            at = len(content) - (piece.end == self.size_bytes)  # a final newline begins no line
+            while (at := content.rfind(b"\n", 0, max(at, 0))) >= 0:
+                if not (count := count - 1):
+                    return piece.start + at + 1
+        return 0
+
+    def _read(self, piece: _Piece) -> bytes:
+        def get(file: FileInfo, offset: int) -> bytes:
+            span = piece.start - offset, piece.end - offset
+            content = retrying(lambda: b"".join(self._store.read(file, *span)))
+            return content[: piece.end - piece.start]
+
+        try:
+            with contextlib.suppress(SourceChanged):  # it has grown since
+                return get(piece.segment, piece.offset)
+            return get(piece.segment._replace(size=None), piece.offset)
+        except NotFound:  # it has been joined since
+            return get(FileInfo(self._path, None, ""), 0)
+
+    def join(self, temporary: Path) -> bool:
+        """Make one file of the segments. Return False if `temporary` has too little room for it."""
+        if not self._later:
+            return True
+        if shutil.disk_usage(temporary).free < 2 * self.size_bytes:
+            return False
+        with tempfile.NamedTemporaryFile(dir=temporary) as whole:
+            whole.writelines(self.chunks())
+            whole.flush()
+            retrying(lambda: self._store.put(self._path, Path(whole.name)))
+        in_parallel(self._remove, self._later, self._at_once)
+        return True
+
+    def _remove(self, path: str) -> None:
+        retrying(lambda: self._store.remove(path))
 
 
-def read(store: WritableStore, path: str) -> bytes:
-    """Return all of the file that is stored, joined or not."""
-    with contextlib.suppress(NotFound):  # a segment is gone if it was joined meanwhile
-        return b"".join(_contents(store, path, _later_offsets(store, path)))
-    return b"".join(_contents(store, path, _later_offsets(store, path)))
+def files_in(store: WritableStore, folder: str) -> dict[str, StoredFile]:
+    """Return the folder's files by their whole names, from one listing."""
+    found: dict[str, dict[int, FileInfo]] = collections.defaultdict(dict)
+    for file in retrying(lambda: store.files_in(folder)):
+        name, offset = _parse(file.path)
+        found[name][offset] = FileInfo(f"{folder}/{file.path}", file.size, "")
+    return {name: StoredFile(store, f"{folder}/{name}", each) for name, each in found.items()}
 
 
 def join(store: WritableStore, path: str, temporary: Path) -> bool:
-    """Make one file of the segments. Return False if `temporary` has too little room for it."""
-    if not (offsets := _later_offsets(store, path)):
-        return True
-    if shutil.disk_usage(temporary).free < 2 * offsets[-1]:
-        return False
-    with tempfile.NamedTemporaryFile(dir=temporary) as whole:
-        whole.writelines(_contents(store, path, offsets))
-        whole.flush()
-        retrying(lambda: store.put(path, Path(whole.name)))
-    for offset in offsets:
-        retrying(functools.partial(store.remove, segment_name(path, offset)))
-    return True
+    """Make one file of a path's segments. Return False if `temporary` has too little room."""
+    folder, _, name = path.rpartition("/")
+    file = files_in(store, folder).get(name)
+    return file is None or file.join(temporary)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from nodestage.system.terminal import inert
+
 MASK = "***"
 _SECRET_NAME = re.compile(
     r"secret|token|passw|passphrase|credential|auth|signature|cookie|sas_|connection_string"
@@ -86,6 +88,8 @@ class Scrubber:
 
     def add(self, secrets: Iterable[str]) -> None:
         long_enough = {secret for secret in secrets if len(secret) >= _SHORTEST_SECRET}
+        # A log is searched once its control characters are gone.
+        long_enough |= {s for s in map(inert, long_enough) if len(s) >= _SHORTEST_SECRET}
         lines = (line.strip() for secret in long_enough for line in secret.splitlines())
         long_enough |= {line for line in lines if len(line) >= _SHORTEST_LINE}
         self._secrets = sorted({*self._secrets, *long_enough}, key=len, reverse=True)
@@ -94,3 +98,14 @@ class Scrubber:
         for secret in self._secrets:
             text = text.replace(secret, MASK)
         return text
+
+    def split(self, text: str) -> tuple[str, str]:
+        """Cut text that has yet to end, where no secret is cut whatever follows."""
+        if not (secrets := self._secrets):
+            return text, ""
+        cut = max(len(text) - len(secrets[0]), 0)
+        for found in re.finditer("|".join(map(re.escape, secrets)), text):
+            if found.start() < cut < found.end():
+                cut = found.end()
+                break
+        return text[:cut], text[cut:]

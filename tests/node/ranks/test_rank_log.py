@@ -19,7 +19,7 @@ PATH = "logs/0001/rank-0.log"
 class Logging:
     def __init__(self, folder, url, short=False):
         self.workspace = Workspace(folder / "run", "job", 1)
-        self.log = RankLog(self.workspace.logs / "rank-0.log", lambda: short, wait_s=0.01)
+        self.log = RankLog(self.workspace.logs / "rank-0.log", lambda: short, 0.01, 1)
         self.output, self.notices, self.printed = Output(Location(url)), [], b""
         journal = SimpleNamespace(notice=lambda text, warning: self.notices.append(text))
         self.uploader = LogUploader(self.workspace, [self.log], self.output, 1, journal)
@@ -30,7 +30,7 @@ class Logging:
         self.log.write(line)
 
     def is_stored_whole(self):
-        return segments.read(self.output.store, PATH) == self.printed
+        return b"".join(self.output.rank_logs(1)[0].chunks()) == self.printed
 
 
 @pytest.fixture(params=["path", "store that cannot append"])
@@ -54,6 +54,22 @@ def test_uploaded_lines_leave_the_node_and_end_as_one_file(tmp_path, url):
     run.uploader.upload(last=True)
     assert (run.output.names("logs/0001"), run.notices) == (["rank-0.log"], [])
     assert run.is_stored_whole()
+
+
+def test_a_slow_log_is_sent_about_once_and_read_from_any_line_even_as_it_is_joined(tmp_path, url):
+    run, sent = Logging(tmp_path, url), []
+    put = run.output.store.put
+    run.output.store.put = lambda path, file: (sent.append(file.stat().st_size), put(path, file))
+    for _ in range(20):
+        run.print(40_000)
+        run.uploader.upload()
+    assert sum(sent) <= len(run.printed)
+    log, lines = run.output.rank_logs(1)[0], run.printed.splitlines(keepends=True)
+    run.print(10)
+    run.uploader.upload(last=True)
+    for count in (0, 1, 2, 20, 21):
+        tail = b"".join(log.chunks(log.start_of_last_lines(count)))
+        assert tail == b"".join(lines[::-1][:count][::-1])
 
 
 def test_segments_that_are_sent_again_after_a_kill_are_read_once(tmp_path, url):

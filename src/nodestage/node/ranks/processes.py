@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -19,6 +18,7 @@ from nodestage.node.context import Context
 from nodestage.node.ranks.census import census, offspring
 from nodestage.node.ranks.failures import RankExit, describe_exit
 from nodestage.node.ranks.log_feed import LogFeed
+from nodestage.node.ranks.log_text import LogText
 from nodestage.node.ranks.rank_log import RankLog
 from nodestage.node.ranks.sigterm import RankProcesses
 from nodestage.node.ranks.workspace import Workspace
@@ -29,7 +29,7 @@ from nodestage.system import processes
 from nodestage.system.cgroups import oom_kills
 
 _TAIL_LINES = 300
-_LONGEST_LINE = 1 << 16
+_READ_BYTES = 1 << 16
 # How long a rank's last output is awaited. A child of its may hold the pipe open for ever.
 _PIPE_AFTER_EXIT_S, _PIPE_AFTER_KILL_S = 0.5, 2.0
 
@@ -95,18 +95,15 @@ class Rank:
 
     def _read(self) -> None:
         assert self._process.stdout is not None
-        pending, scrub = b"", self._context.journal.scrubber.text
+        text, data = LogText(self._context.journal.scrubber), None
         with self._process.stdout as pipe, contextlib.closing(self.log):
-            while (data := os.read(pipe.fileno(), _LONGEST_LINE)) or pending:
+            while data != b"":
+                data = os.read(pipe.fileno(), _READ_BYTES)
                 self.printed_bytes += len(data)
-                # Progress bars end their lines with a carriage return.
-                *whole, pending = re.split(rb"\r\n|\r|\n", pending + data)
-                if not data or len(pending) > _LONGEST_LINE:
-                    whole, pending = [*whole, pending], b""
-                lines = [scrub(w.decode(errors="replace")) for w in whole]
-                self._tail.extend(line[:2000] for line in lines if line)
-                self.log.write("".join(f"{line}\n" for line in lines).encode())
-                self._feed.add(lines)
+                printed = text.take(data)
+                self._tail.extend(line[:2000] for line in printed.lines if line)
+                self.log.write(printed.text.encode())
+                self._feed.add(printed.lines)
         self._feed.close()
 
 
@@ -131,9 +128,9 @@ class Ranks:
 
     def start(self, launch: Launch) -> None:
         path = self._workspace.logs / rank_log_name(launch.rank)
-        self.logs.append(
-            log := RankLog(path, self._disk_is_short, self._context.job.timing.quick_call_s)
-        )
+        job = self._context.job
+        ranks = sum(node.ranks for node in job.nodes)
+        self.logs.append(log := RankLog(path, self._disk_is_short, job.timing.quick_call_s, ranks))
         self._ranks.append(Rank(launch, self._context, self._workspace, log))
 
     @property

@@ -10,8 +10,9 @@ from pathlib import Path
 from nodestage.stores.segments import segment_name
 from nodestage.system.units import format_size
 
-# A segment is closed at the first upload after it has this size. A smaller log stays one file.
-_LEAST_SEGMENT_BYTES = 1 << 20
+# A bucket is sent the open segment anew at each upload, so it is closed once it has the least size.
+# That grows with the job's ranks, whose segments all lie in one folder.
+_SMALL_SEGMENT_BYTES, _SEGMENT_BYTES_PER_RANK, _LARGE_SEGMENT_BYTES = 32 << 10, 1 << 10, 1 << 20
 # With this much on the node, an upload does not wait for its usual time.
 _UPLOAD_AT_BYTES = 16 << 20
 _MOST_ON_A_SHORT_DISK_BYTES = 4 << 20
@@ -24,13 +25,18 @@ class RankLog:
     faster than `output` takes it first waits, and then has lines left out.
     """
 
-    def __init__(self, path: Path, disk_is_short: Callable[[], bool], wait_s: float) -> None:
+    def __init__(
+        self, path: Path, disk_is_short: Callable[[], bool], wait_s: float, ranks: int
+    ) -> None:
         self.name = path.name
         self.path = path  # of the open segment
         self.size_bytes = 0  # of the whole log
         self.left_out_bytes = 0
         self._disk_is_short = disk_is_short
         self._wait_s = wait_s
+        self._least_segment_bytes = min(
+            max(ranks * _SEGMENT_BYTES_PER_RANK, _SMALL_SEGMENT_BYTES), _LARGE_SEGMENT_BYTES
+        )
         self._most_bytes = _MOST_ON_A_SHORT_DISK_BYTES
         self._file = path.open("ab", buffering=0)
         self._open_from = self._held_from = 0  # offsets
@@ -45,7 +51,7 @@ class RankLog:
     @property
     def wants_upload(self) -> bool:
         held = self.held_bytes
-        return held >= _UPLOAD_AT_BYTES or (held >= _LEAST_SEGMENT_BYTES and self._disk_is_short())
+        return held >= _UPLOAD_AT_BYTES or (held >= _LARGE_SEGMENT_BYTES and self._disk_is_short())
 
     def _has_room(self) -> bool:
         return self.held_bytes < self._most_bytes or not self._disk_is_short()
@@ -88,7 +94,7 @@ class RankLog:
         """Close the open segment if it is large enough, and return those that are closed."""
         with self._changed, contextlib.suppress(OSError):
             size_bytes = self.size_bytes - self._open_from
-            if size_bytes >= _LEAST_SEGMENT_BYTES and not self._file.closed:
+            if size_bytes >= self._least_segment_bytes and not self._file.closed:
                 path = self.path.with_name(segment_name(self.name, self.size_bytes))
                 earlier, self._file = self._file, path.open("ab", buffering=0)
                 self._closed[self.path] = size_bytes
