@@ -127,9 +127,11 @@ def _install(requirements: list[str], python: NodePython, work: Path, limit_s: f
         ) from None
     if done.returncode:
         torch = python.packages.get("torch")
+        # Whole lines, since a secret that is cut would not be masked.
+        said = "\n".join(done.stderr.decode(errors="replace").strip().splitlines()[-40:])
         raise NodestageError(
             f"`train.requirements` cannot be installed for the nodes' Python {python.version}:\n"
-            f"{done.stderr.decode(errors='replace').strip()[-3000:]}\n"
+            f"{said}\n"
             + (f"The nodes' torch {torch} is never replaced. " if torch else "")
             + "Check the names and versions, and that this machine reaches the package index."
         )

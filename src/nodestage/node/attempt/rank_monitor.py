@@ -97,7 +97,9 @@ class RankMonitor:
             with contextlib.suppress(OSError):
                 (self._workspace.logs / f"stacks-{node}.txt").write_text(scrub(dump), "utf-8")
         masked = [
-            replace(record, frames=[replace(f, source=scrub(f.source)) for f in record.frames])
+            replace(
+                record, frames=[replace(f, source=scrub(f.source)[:200]) for f in record.frames]
+            )
             for record in records
         ]
         return masked + [StackRecord(rank, exited=True) for rank in exited]

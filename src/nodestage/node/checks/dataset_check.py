@@ -57,7 +57,7 @@ def run_survey(
             context.refuse_if_stopping()
             raise NodestageError(f"The datasets were not indexed within {limit.limit_s:.0f} s.")
     answer, errors = ended.result()
-    said = decode_utf8(errors[-8000:]).strip()
+    said = context.journal.scrubber.text(decode_utf8(errors))[-8000:].strip()
     if process.returncode == os.EX_CONFIG:
         raise NodestageError(said)
     if process.returncode:

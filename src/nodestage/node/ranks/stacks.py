@@ -125,7 +125,7 @@ def read_frames(dump: str, workspace: Workspace) -> list[Frame]:
     for path, line, function in _FRAME.findall(_THREAD.split(dump)[-1]):
         # It escapes all that is not ASCII.
         path = re.sub(r"\\(x\w\w|u\w{4}|U\w{8})", lambda found: chr(int(found[1][1:], 16)), path)
-        source = linecache.getline(str(workspace.code / path), int(line)).strip()[:200]
+        source = linecache.getline(str(workspace.code / path), int(line)).strip()
         shown = path.removeprefix(f"{workspace.code}/").rpartition("-packages/")[2]
         frames.append(Frame(shown, int(line), function, source))
     return frames
