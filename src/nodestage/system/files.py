@@ -114,6 +114,31 @@ def private_folder(path: Path) -> Path:
     return path
 
 
+def user_folder(parent: Path, stem: str) -> Path:
+    """Create this user's own folder `STEM-UID`, in a parent that others use too.
+
+    A container may show every user as root, as pyxis often does, so the id is the one outside it.
+    """
+    own, outer = os.geteuid(), os.geteuid()
+    with contextlib.suppress(OSError):
+        outer = outer_uid(own, Path("/proc/self/uid_map").read_text())
+    named, earlier = parent / f"{stem}-{outer}", parent / f"{stem}-{own}"
+    if outer != own and not named.exists():
+        with contextlib.suppress(OSError):  # earlier releases went by the id within the container
+            if earlier.lstat().st_uid == own:
+                return private_folder(earlier)
+    return private_folder(named)
+
+
+def outer_uid(uid: int, uid_map: str) -> int:
+    """Return the id that a user namespace shows as `uid`, if it maps that one id by itself.
+
+    A whole range, as a pod gets, differs from one start to the next, and so names no user.
+    """
+    rows = (map(int, line.split()) for line in uid_map.splitlines())
+    return next((outer for inner, outer, count in rows if (inner, count) == (uid, 1)), uid)
+
+
 class NoFlock(OSError):
     """The file system has no locks."""
 

@@ -24,7 +24,15 @@ from nodestage.protocol.timing import Timing
 from nodestage.system import processes
 from nodestage.system.deadline import Deadline
 from nodestage.system.disks import disk_of, is_allowed
-from nodestage.system.files import Lock, NoFlock, is_locked, private_folder, remove_tree, write_json
+from nodestage.system.files import (
+    Lock,
+    NoFlock,
+    is_locked,
+    private_folder,
+    remove_tree,
+    user_folder,
+    write_json,
+)
 
 LEASE = "lease"
 OUTBOX = "outbox"
@@ -32,7 +40,7 @@ _RESERVED, _RESERVED_FORMAT = "reserved.json", 1
 
 
 def _own_folder(base: Path, allowed: Collection[str]) -> Path:
-    root = private_folder(base / f"nodestage-{os.geteuid()}")
+    root = user_folder(base, "nodestage")
     try:
         with Lock(root / "lock") as lock:
             lock.acquire()
@@ -44,7 +52,7 @@ def _own_folder(base: Path, allowed: Collection[str]) -> Path:
                 "`cluster.scratch` at the node's own disk, or accept this with "
                 f"`cluster.allow_filesystems: [{kind}]`."
             ) from None
-        Lock.stand_in = private_folder(Path(f"/tmp/nodestage-locks-{os.geteuid()}")) / "locks"
+        Lock.stand_in = user_folder(Path("/tmp"), "nodestage-locks") / "locks"
     # Such locks hold on this host alone, so no other may share the folder.
     return private_folder(root / f"on-{socket.gethostname()}") if Lock.stand_in else root
 
