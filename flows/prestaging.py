@@ -7,7 +7,7 @@ from prefect import flow
 from nodestage.control.plan import plan_upkeep
 from nodestage.flows.form import Jobs
 from nodestage.spec import Job
-from nodestage.tasks.allocate import allocate, choose_nodes
+from nodestage.tasks.allocate import allocate, choose_nodes, note_warm_nodes
 from nodestage.tasks.announce import announce_ready
 from nodestage.tasks.connect import connect
 from nodestage.tasks.gang import Gang, results_of
@@ -41,4 +41,5 @@ def _prestage(job: Job) -> dict[str, Any]:
         # One node's failure stops no other here: each warm node is a gain by itself.
         results_of(stage_node.map(probed, wait_for=[connected]))
         check_copies_agree(gang)
+        note_warm_nodes(gang)
     return gang.result.to_json()

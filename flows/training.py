@@ -24,7 +24,7 @@ from nodestage.flows.form import (
 )
 from nodestage.protocol.attempt import Rendezvous
 from nodestage.protocol.job import Continuation
-from nodestage.tasks.allocate import allocate, choose_nodes
+from nodestage.tasks.allocate import allocate, choose_nodes, note_warm_nodes
 from nodestage.tasks.checkpoint import checkpoint_nodes
 from nodestage.tasks.connect import connect
 from nodestage.tasks.deliver import deliver_what_was_left
@@ -123,6 +123,7 @@ def _stage(gang: Gang, attempts: Attempts) -> list[GangNode]:
     if output.finished:
         return []
     check_copies_agree(gang)
+    note_warm_nodes(gang)
     return staged
 
 

@@ -24,6 +24,11 @@ def choose_nodes(plan: Plan) -> Plan:
     return survey_nodes(plan) if plan.cluster.layout.has_choice else plan
 
 
+def note_warm_nodes(gang: Gang) -> None:
+    """Let later allocations prefer the nodes that have just staged the job's data."""
+    gang.plan.cluster.note_cached(gang.plan.request.job, gang.allocation.nodes)
+
+
 @io_task("allocate")
 def allocate(gang: Gang) -> list[GangNode]:
     """Start an agent on each node, or adopt those of the job's live allocation."""

@@ -16,9 +16,10 @@ from nodestage.clusters.kubernetes.pods import overlay
 from nodestage.clusters.slurm.queue import read_grants, read_squeue
 from nodestage.clusters.transport import remote_helper
 from nodestage.control.dry_run import as_text, describe
-from nodestage.control.plan import plan_training
+from nodestage.control.plan import plan_training, plan_upkeep
 from nodestage.spec import load_job
 from support import write_tree
+from support.slurm_lab import SRUN
 
 
 def plan_of(project, **cluster):
@@ -44,27 +45,59 @@ def test_the_remote_helper_is_written_for_old_pythons():
     assert imported == {"typing"}
 
 
-def test_pyxis_options_go_on_srun(project):
-    """`srun` is a stand-in that runs a plain step, and records one with a container."""
-    keys = {"container_runtime": "pyxis", "image": "nvcr.io#nvidia/pytorch:25.06-py3"}
-    plan = plan_of(project, kind="slurm", scratch="$DISK", mounts=["/a:/b:ro"], **keys)
+def run_script(project, plan, **env):
+    """Run a batch script under a stand-in `srun`. Returns the run's folder, and the calls."""
     run = project.folder / "slurm/name/run"
-    bundle = project.folder / "bundles" / plan.request.bundle.digest
-    for folder in (run / "nodes/a", run / "nodes/b", bundle):
+    folders = [run / "nodes" / node for node in plan.request.slots]
+    for folder in (*folders, project.folder / "bundles" / plan.request.bundle.digest):
         folder.mkdir(parents=True)
-    srun = """#!/bin/bash
-        case "$*" in *--container-image*) printf '%s\\n' "$@"; exit ;; esac
-        while [[ $1 == --* ]]; do shift; done; exec "$@" """
-    (write_tree(project.folder, {"srun": srun}) / "srun").chmod(0o755)
+    (write_tree(project.folder, {"srun": SRUN}) / "srun").chmod(0o755)
+    env |= {"PATH": f"{project.folder}:{os.defpath}", "CALLS": str(project.notes)}
     script = plan.cluster.render(plan.request)
-    env = {"PATH": f"{project.folder}:{os.defpath}", "DISK": "/usr"}
     subprocess.run(["bash", "-c", script], cwd=run, env=env, check=True)
-    words = (run / "nodes/a/agent.log").read_text().splitlines()
-    mounts = f"{run}:{run},{bundle}:{bundle},/a:/b:ro,/usr:/usr,"
-    assert any(word.startswith(f"--container-mounts={mounts}") for word in words)
-    assert {f"--container-image={keys['image']}", "--gpus=2", "--het-group=0"} < set(words)
-    assert words[-6:] == ["python3", str(bundle), "agent", f"{run}/nodes/a", "a", "auto"]
+    return run, [path.read_text().split("\0") for path in project.notes.glob("srun-*")]
+
+
+def test_like_nodes_share_one_srun_and_each_finds_its_own_mailbox(project):
+    plan = plan_of(project, kind="slurm", nodes="z:1,a:2,m[1-30]:1", python="echo")
+    run, calls = run_script(project, plan)
+    assert sorted(words[1] for words in calls) == ["--nodes=1", "--nodes=31"]
+    for node in plan.request.slots:
+        assert (run / "nodes" / node / "agent.log").read_text().endswith(f"/{node} {node} auto\n")
+        assert (run / "nodes" / node / "exit").read_text() == "0\n"
+
+
+def test_pyxis_options_go_on_srun(project):
+    keys = {"container_runtime": "pyxis", "image": "nvcr.io#nvidia/pytorch:25.06-py3"}
+    keys |= {"nodes": "a:2,b:2,c:2,d:1", "python": "echo", "mounts": ["/a:/b:ro"]}
+    plan = plan_of(project, kind="slurm", scratch="$DISK/$SLURMD_NODENAME", **keys)
+    (project.folder / "disk/b").mkdir(parents=True)
+    run, calls = run_script(project, plan, DISK=str(disk := project.folder / "disk"))
+    steps = {words[0]: words for words in calls if f"--container-image={keys['image']}" in words}
+    assert set(steps) == {"--nodelist=a,c", "--nodelist=b", "--nodelist=d"}
+    bundle = project.folder / "bundles" / plan.request.bundle.digest
+    mounts = f"--container-mounts={run}:{run},{bundle}:{bundle},/a:/b:ro,{disk}/b:{disk}/b,"
+    assert any(word.startswith(mounts) for word in steps["--nodelist=b"])
+    assert {"--gres=gpu:2", "--het-group=0"} < set(steps["--nodelist=b"])
+    assert (run / "nodes/c/agent.log").read_text() == f"{bundle} agent {run}/nodes/c c auto\n"
+    assert (run / "nodes/c/container").exists()
+    script = plan.cluster.render(plan.request)
     assert not any("container" in line for line in script.splitlines() if "#SBATCH" in line)
+
+
+def test_upkeep_asks_for_what_is_its_own_and_inherits_the_rest(project):
+    upkeep = {"partition": "copy", "time": "20:00", "gpus": 1, "cpus": 6, "sbatch_args": []}
+    keys = {"partition": "gpu", "account": "me", "time": "9:00:00", "sbatch_args": "--exclusive"}
+    training = plan_of(project, kind="slurm", upkeep=upkeep, memory_per_rank="1GiB", **keys)
+
+    def asked(plan):
+        lines = plan.cluster.render(plan.request).splitlines()
+        return {line[8:] for line in lines if line.startswith("#SBATCH")}
+
+    own = {"--partition=copy", "--time=0:20:00", "--cpus-per-task=6", "--nodes=2"}
+    staging = asked(plan_upkeep(training.job, "stage"))
+    assert {*own, "--gres=gpu:1", "--account=me", "--mem=1024M"} < staging
+    assert "--exclusive" in asked(training) - staging and not own & asked(training)
 
 
 def test_a_plan_is_valid_yaml_with_no_cluster_to_ask(project):
@@ -121,12 +154,11 @@ def test_an_overlay_merges_by_name():
 
 
 def test_squeue_s_rows_are_ours_only_by_name():
-    rows = "7+1|ours|RUNNING|1-00:00:00|n[2-3]|None\n7+0|ours|RUNNING|9:00|n1|None\n"
+    rows = "7+1|ours|p|2|1-00:00:00|RUNNING|1-00:00:00|n[2-3]|None\n"
+    rows += "7+0|ours|p|1|10:00|RUNNING|9:00|n1|None\n"
     job = read_squeue(rows, "ours")
     assert (job.id, job.hosts, job.left_s) == ("7", ["n1", "n2", "n3"], 540)
     assert read_squeue(rows, "a later job with the same id") is None
-    assert read_squeue("8|x|PENDING|UNLIMITED||QOSMaxGRESPerJob", None).hopeless
-    assert not read_squeue("8|x|PENDING|NOT_SET||QOSMaxGRESPerUser", None).hopeless
 
 
 def test_an_allocation_s_gpus_by_node():

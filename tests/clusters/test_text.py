@@ -12,10 +12,10 @@ from nodestage.control.dry_run import as_text, describe
 from nodestage.control.plan import plan_training
 from nodestage.spec import load_job
 from support import write_tree
+from support.slurm_lab import SRUN
 
 TEXT = 'it\'s "é" `touch x` $(touch x) ; & | * ? \\ #1 %j {a} [b] <c> !!'
 RECORDER = '#!/bin/sh\nprintf "%s\\n" "$@" >"$RECORD"\n'
-SRUN = '#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done; exec "$@"\n'
 
 
 def plan_with_text(project, **cluster):

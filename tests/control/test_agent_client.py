@@ -1,3 +1,5 @@
+import collections
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace as Fake
@@ -6,6 +8,7 @@ import pytest
 
 from nodestage.clusters import Status
 from nodestage.clusters.transport import remote_helper
+from nodestage.control import agent_client
 from nodestage.control.agent_client import AgentClient
 from nodestage.errors import LeftAlone, NodeLost, NodestageError
 from nodestage.node import journal
@@ -16,6 +19,7 @@ from nodestage.protocol.mailbox import JOURNAL, ExitReason, ExitRecord
 from nodestage.protocol.steps import FindFreePort, RunRanks
 from nodestage.protocol.timing import Timing
 from nodestage.system.redaction import Scrubber
+from support import wait_for
 
 HEARTBEAT = encode(Heartbeat(PROTOCOL))
 
@@ -52,11 +56,48 @@ def test_a_step_is_asked_again_if_its_reply_has_left_the_journal(tmp_path, small
     assert AgentClient(cluster, None, "a", "test", Timing()).ask(FindFreePort()) == 1
 
 
+def test_a_quiet_journal_gathers_its_events_until_one_is_awaited(tmp_path):
+    quiet = journal.Journal(tmp_path / JOURNAL, Scrubber([]))
+    quiet.hold_s = 600
+    quiet.emit(Heartbeat(PROTOCOL))
+    quiet.flush()
+    cursor = remote_helper.read(str(tmp_path), 0, 0)[1]
+    quiet.emit(Notice("held"))
+    assert remote_helper.read(str(tmp_path), cursor, 0.1)[0] == []
+    quiet.emit(Reply("id", 1))
+    assert len(remote_helper.read(str(tmp_path), cursor, 30)[0]) == 2
+
+
+def test_in_a_long_step_a_journal_is_read_rarely_until_the_first_node_is_done(monkeypatch):
+    monkeypatch.setattr(agent_client, "QUIET_AFTER_S", 0)
+    sent, reads, done = {}, collections.Counter(), threading.Event()
+
+    def read(handle, slot, cursor, wait):
+        time.sleep(0.005)
+        reads[slot] += 1
+        return [encode(Reply(sent[slot], 1)) if done.is_set() else HEARTBEAT], 0
+
+    def send(handle, slot, message):
+        sent[slot] = message.id
+
+    cluster = Fake(read=read, send=send, status=lambda _: Status({}))
+    a, b = (AgentClient(cluster, None, slot, "test", Timing(quiet_s=600)) for slot in "ab")
+    b.first = a
+    with ThreadPoolExecutor() as pool:
+        pool.submit(a.ask, FindFreePort())
+        wait_for(lambda: reads["a"])
+        asked = pool.submit(b.ask, FindFreePort())
+        wait_for(lambda: "b" in sent and reads["a"] > 50)
+        read_by_then = reads["b"]
+        done.set()
+    assert asked.result() == 1 and read_by_then <= 3
+
+
 @pytest.mark.parametrize("witness_hears", [True, False])
 def test_a_stalled_journal_is_no_loss_while_a_peer_would_know(witness_hears):
     sent, began = {}, time.monotonic()
 
-    def read(handle, slot, cursor):
+    def read(handle, slot, cursor, wait):
         time.sleep(0.01)
         age_s = time.monotonic() - began
         if age_s > 1.8:

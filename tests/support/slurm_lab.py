@@ -10,6 +10,14 @@ from support import ROOT
 from support.lab import call, setting
 
 SCRIPT = ROOT / "tests/labs/slurm-lab.sh"
+# A stand-in that runs each node's task on this machine. It notes its words in the folder $CALLS.
+SRUN = """#!/bin/bash
+[ -z "$CALLS" ] || printf '%s\\0' "$@" >"$CALLS/srun-$$"
+IFS=, read -ra hosts <<<"${1#--nodelist=}"
+while [[ $1 == --* ]]; do shift; done
+for host in "${hosts[@]}"; do SLURMD_NODENAME=$host "$@" & done
+wait
+"""
 
 
 class SlurmLab:
@@ -84,7 +92,9 @@ class SlurmLab:
             if pids := self._processes(node):
                 self.control("root", node, "kill", "-KILL", *pids, check=False)
             self.control("root", node, "sh", "-c", "rm -rf /mnt/nvme/*")
-        self.user("sh", "-c", "rm -rf /mnt/shared/*/slurm ~/.local/state/nodestage/*/s*")
+        self.user(
+            "bash", "-c", "rm -rf /mnt/shared/*/{slurm,warm} ~/.local/state/nodestage/*/[sw]*"
+        )
 
 
 def _text(path):

@@ -7,7 +7,7 @@ import dataclasses
 import json
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from nodestage.clusters.bundle import Bundle
@@ -16,6 +16,7 @@ from nodestage.protocol.codec import Json, decode, require_version
 from nodestage.protocol.endings import Ending
 from nodestage.protocol.job import JOB_FORMAT, Node, ResolvedJob, Secrets
 from nodestage.protocol.mailbox import ExitRecord, Message
+from nodestage.protocol.timing import Timing
 
 PLANNED = "xxxxxxxx"  # stands for the run id in a dry run
 
@@ -33,6 +34,10 @@ class ClusterLayout:
     stage_apart: bool = False  # staging can have an allocation of its own, on the same disks
     has_choice: bool = False  # `candidates` may name more hosts than the job needs
     renewable: bool = True  # after an interruption, another allocation can be had
+    shared_mailboxes: bool = False  # they all lie on one disk, which others use too
+
+    def adjust(self, timing: Timing) -> Timing:
+        return timing.sharing_a_disk(len(self.nodes)) if self.shared_mailboxes else timing
 
 
 @dataclass(frozen=True)
@@ -160,10 +165,13 @@ class Backend(ABC):
         """Put a message in an agent's inbox, in order. It is dropped if the agent is gone."""
 
     @abstractmethod
-    def read(self, handle: Handle, node: str, cursor: int) -> tuple[list[Json], int]:
+    def read(
+        self, handle: Handle, node: str, cursor: int, wait: bool = True
+    ) -> tuple[list[Json], int]:
         """Return the journal's events from `cursor` on (0 at first), and the next cursor.
 
-        It may wait a moment for one. It and `send` raise TransientError with no connection.
+        With `wait`, it may wait a moment for one. It and `send` raise TransientError with no
+        connection.
         """
 
     @abstractmethod
@@ -172,6 +180,9 @@ class Backend(ABC):
 
     def mark_lost(self, handle: Handle, nodes: Iterable[str]) -> None:  # noqa: B027
         """Note that these nodes are lost, so that `release` does not wait for them to save."""
+
+    def note_cached(self, job: ResolvedJob, hosts: Sequence[str]) -> None:  # noqa: B027
+        """Note that these hosts now have the job's datasets, if they cannot be asked later."""
 
     def candidates(self) -> list[str]:
         """List the hosts that a count of nodes could be chosen from, where those are known."""

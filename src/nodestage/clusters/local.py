@@ -241,7 +241,9 @@ class LocalCluster(Backend):
         except OSError as error:
             raise TransientError(f"Cannot write to {self._state}: {error}") from error
 
-    def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[Json], int]:
+    def read(
+        self, handle: Handle, node: str, cursor: int, wait: bool = True
+    ) -> tuple[builtins.list[Json], int]:
         return remote_helper.read(str(self._mailbox(handle, node)), cursor, 0)
 
     def mark_lost(self, handle: Handle, nodes: Iterable[str]) -> None:

@@ -46,9 +46,11 @@ class RemoteCluster(Backend):
         channel, box = self._mailbox(handle, node)
         channel.call(remote_helper.post, box, encode(message))
 
-    def read(self, handle: Handle, node: str, cursor: int) -> tuple[builtins.list[Json], int]:
+    def read(
+        self, handle: Handle, node: str, cursor: int, wait: bool = True
+    ) -> tuple[builtins.list[Json], int]:
         channel, box = self._mailbox(handle, node)
-        events, cursor = channel.call(remote_helper.read, box, cursor, _READ_WAIT_S)
+        events, cursor = channel.call(remote_helper.read, box, cursor, _READ_WAIT_S if wait else 0)
         return events, cursor
 
     def close(self) -> None:

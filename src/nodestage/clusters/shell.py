@@ -101,6 +101,7 @@ def prepare_mounts(spec: Cluster, request: AllocationRequest) -> list[str]:
         '  while [ ! -e "$path" ]; do path=$(dirname "$path"); done',
         '  case $path in / | .) ;; *) mounts="$mounts,$path:$path" ;; esac',
         "done",
+        ': >"$run/nodes/$node/container"',  # what follows may take long: see `AgentFiles.is_late`
     ]
     if request.wants_gpus:
         lines.append(f'nvidia-smi -L >"$run/nodes/$node/{HOST_GPUS_FILE}" 2>&1')

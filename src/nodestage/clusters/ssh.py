@@ -135,7 +135,7 @@ class SshCluster(RemoteCluster):
         first = runs[handle.nodes[0]]
         if first and first.is_being_submitted(self._timing):
             return Status({}, dict.fromkeys(handle.nodes, "another run is starting this job"))
-        gone, waiting = {}, {}
+        gone, waiting, waited_s = {}, {}, poller.since_start.elapsed_s
         for node, run in runs.items():
             if run is None:
                 gone[node] = "its allocation was released"
@@ -143,11 +143,10 @@ class SshCluster(RemoteCluster):
                 gone[node] = run.agents[node].exit_message()
             elif not run.launcher_alive:
                 gone[node] = (run.log or "").strip() or "it was killed, or the host restarted"
+            elif run.agents[node].is_late(waited_s, self._spec.start_timeout, self._timing):
+                gone[node] = "its agent did not start in time. Raise `cluster.start_timeout`"
             elif not run.agents[node].has_started:
-                if poller.since_start.elapsed_s < self._spec.start_timeout:
-                    waiting[node] = "starting the agent"
-                else:
-                    gone[node] = "its agent did not start in time. Raise `cluster.start_timeout`"
+                waiting[node] = run.agents[node].start_note
         if first is None:
             return Status(gone, waiting, ending=Ending.CANCELLED, why="The job was cancelled.")
         exits = exit_records({node: run.agents[node] for node, run in runs.items() if run})

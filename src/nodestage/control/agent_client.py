@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from nodestage.clusters import Backend, Handle
@@ -14,7 +14,7 @@ from nodestage.control import protocol_v1
 from nodestage.errors import LeftAlone, NodeLost, NodestageError, Stopped, Unreachable
 from nodestage.protocol.codec import Malformed, decode
 from nodestage.protocol.events import Event, Heartbeat, Reply
-from nodestage.protocol.mailbox import ExitReason, Message
+from nodestage.protocol.mailbox import QUIET_AFTER_S, ExitReason, Message
 from nodestage.protocol.steps import Probe, Renew, RunRanks, Step
 from nodestage.protocol.timing import Timing
 from nodestage.system.deadline import Deadline, Interval
@@ -37,6 +37,13 @@ class _Call:
     suspicion: Deadline  # since the last event
     sent: bool = False
     connection_error: NodestageError | None = None
+    over: threading.Event = field(default_factory=threading.Event)
+    # The end of the first node's call. Until then, this one's journal is read rarely.
+    quiet_until: threading.Event | None = None
+
+    @property
+    def is_quiet(self) -> bool:
+        return self.quiet_until is not None and not self.quiet_until.is_set()
 
 
 class AgentClient:
@@ -53,7 +60,9 @@ class AgentClient:
         self.suspected = False  # its peers have given it up
         self.reached_at = time.monotonic()
         self.witnesses: list[AgentClient] = []  # the nodes that would notice its loss in training
+        self.first: AgentClient | None = None  # the first node's client, unless this is it
         self.unknown_steps: frozenset[type[Step[Any]]] = frozenset()
+        self._call: _Call | None = None  # the latest
         self._protocol: int | None = None  # until its first heartbeat is read
         self._training_heard_at = -math.inf
         self._renewal: Renew | None = None  # the last that was sent
@@ -79,7 +88,7 @@ class AgentClient:
         """Send a step, pass on the agent's events meanwhile, and return the step's reply."""
         timing = self._timing
         with self._lock:
-            call = _Call(
+            call = self._call = _Call(
                 step,
                 step.message(self._caller),
                 on_event,
@@ -87,7 +96,10 @@ class AgentClient:
                 Deadline(timing.unreachable_s),
                 Deadline(timing.suspect_s),
             )
-            reply = self._await_reply(call)
+            try:
+                reply = self._await_reply(call)
+            finally:
+                call.over.set()
         if reply.error:
             raise reply.error.to_error().on(self.name)
         value = reply.value
@@ -121,12 +133,23 @@ class AgentClient:
                 for event in events:
                     if isinstance(event, Reply) and event.id == call.message.id:
                         return event
+                if self._goes_quiet(call, began):
+                    break
             if loss:  # only now, after one more read for what it said last
                 raise loss
             if status_check.due():
                 loss = self._loss_known_to_cluster()
             loss = loss or self._loss_by_silence(call, began)
+            if not loss and self._goes_quiet(call, began) and call.quiet_until:
+                call.quiet_until.wait(self._timing.quiet_s)
         raise Stopped("no longer following this node.").on(self.name)
+
+    def _goes_quiet(self, call: _Call, began: float) -> bool:
+        """Whether to pause between reads. The nodes tend to end a long step with the first."""
+        is_long = call.sent and time.monotonic() - began > QUIET_AFTER_S
+        if self._timing.quiet_s and is_long and not call.quiet_until and self.first:
+            call.quiet_until = self.first._call and self.first._call.over
+        return call.is_quiet
 
     def _exchange(self, call: _Call) -> list[Event]:
         """Send the message if need be, and return the journal's new events."""
@@ -134,7 +157,9 @@ class AgentClient:
             if self._protocol and not call.sent:
                 self._send(call.step, call.message)
                 call.sent = True
-            records, self._cursor = self._cluster.read(self._handle, self._slot, self._cursor)
+            records, self._cursor = self._cluster.read(
+                self._handle, self._slot, self._cursor, not call.is_quiet
+            )
         except NodestageError as error:  # a lapsed login too: the agent is none the worse
             call.connection_error = error
             call.silence.restart()

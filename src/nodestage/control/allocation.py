@@ -118,6 +118,7 @@ class Allocation:
         first, *others = self._agents
         for agent in self._agents:
             agent.witnesses = others if agent is first else [first]
+            agent.first = None if agent is first else first
         self._heartbeats_off = threading.Event()
 
     def _wait_for_agents(self, handle: Handle, on_wait: Callable[[str], None]) -> Status:
@@ -205,8 +206,8 @@ class Allocation:
 
     def _keep_alive(self, agent: AgentClient) -> None:
         """Send heartbeats. Each node has a thread, so that a dead connection delays no other."""
-        off = self._heartbeats_off
-        while not off.wait(self.timing.heartbeat_s):
+        off, timing = self._heartbeats_off, self.timing
+        while not off.wait(max(timing.heartbeat_s, timing.quiet_s if agent.first else 0)):
             with contextlib.suppress(NodestageError):
                 agent.tell(KeepAlive(following=self.is_open))
                 if self.is_open and self.lender.latest:

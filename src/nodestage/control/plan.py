@@ -138,7 +138,7 @@ def _plan(
         fresh_token=fresh_token,
         continuation=continuation,
         scratch_lasts=layout.scratch_lasts,
-        timing=job.cluster.timing,
+        timing=layout.adjust(job.cluster.timing),
     )
     forward = job.cluster.forward_credentials
     hidden = Secrets(

@@ -50,7 +50,7 @@ from nodestage.system.files import write_json
 from nodestage.system.parallel import in_background, within
 
 # A mailbox may lie on a shared file system, so it is polled fast only soon after a reply.
-_POLL_S, _SLOW_POLL_S, _POLL_FAST_FOR_S = 0.03, 0.2, 3.0
+_POLL_S, _SLOW_POLL_S = 0.03, 0.2
 _IDLE = ExitRecord(ExitReason.IDLE, "it had no work, and no word from a flow")
 
 
@@ -63,7 +63,7 @@ class Agent:
         self._work: dict[tuple[type[Step[Any]], object], Future[Any]] = {}
         self._followers: dict[str, Deadline] = {}  # by flow, until it counts as gone
         self._no_flow = Deadline(timing.idle_exit_s)
-        self._polling_fast = Deadline(_POLL_FAST_FOR_S)
+        self._polling_fast = Deadline(mailbox.QUIET_AFTER_S)
         self._linger = Deadline(timing.linger_s)
         self._time_limit = Deadline()  # until it must save
         self._allocation_end = Deadline()
@@ -77,14 +77,16 @@ class Agent:
             signal.signal(number, self._on_signal)
         threading.Thread(target=self._watch, daemon=True, name="watchdog").start()
         heartbeat = Interval(self._timing.heartbeat_s)
+        inbox = Interval(0)
         while not self._may_exit():
+            inbox.period_s = self._journal.hold_s = self._quiet_s()
             if self._time_limit.expired:
                 left_s = self._allocation_end.remaining_s
                 why = "the allocation is about to reach its time limit"
                 self._interrupt(why, TimeLeft(left_s, left_s))
             if heartbeat.due():
                 self._journal.emit(Heartbeat(PROTOCOL))
-            for message in self._take_messages():
+            for message in self._take_messages() if inbox.due() else ():
                 self._handle(message)
             if self._is_idle() and not self._leaving:
                 _record_exit(self._context, _IDLE)
@@ -92,6 +94,11 @@ class Agent:
             time.sleep(_SLOW_POLL_S if self._polling_fast.expired else _POLL_S)
         self._exiting = True
         self._handlers.clean(drop=self._context.job.training is not None)
+
+    def _quiet_s(self) -> float:
+        """How long the mailbox may go unused. The first node hears a stop for all of them."""
+        in_long_step = self._polling_fast.expired and self._is_busy() and not self._leaving
+        return self._timing.quiet_s if in_long_step and self._context.index else 0.0
 
     def _is_idle(self) -> bool:
         timing = self._timing

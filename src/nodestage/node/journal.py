@@ -41,6 +41,8 @@ class Journal:
         """With `echo`, what is meant for people also goes to stdout, for `kubectl logs`."""
         self.scrubber = scrubber
         self.progress: Progress | None = None  # the latest
+        self.hold_s = 0.0  # how long events are gathered for one write, unless one is awaited
+        self._is_awaited = False
         self._path = path
         self._echo = echo
         self._changed = threading.Condition()
@@ -57,6 +59,7 @@ class Journal:
             self.progress = event if isinstance(event, Progress) else self.progress
             self._waiting.append(json.dumps({"n": self._count, **record}).encode() + b"\n")
             self._count += 1
+            self._is_awaited |= isinstance(event, Reply | PeerLost)
             self._changed.notify_all()
         if self._echo and isinstance(event, Notice):
             _print([event.text])
@@ -74,12 +77,16 @@ class Journal:
 
     def flush(self, limit_s: float = 5.0) -> None:
         with self._changed:
+            self._is_awaited = True
+            self._changed.notify_all()
             self._changed.wait_for(lambda: self._handled == self._count, limit_s)
 
     def _write(self) -> None:
         while True:
             with self._changed:
+                self._changed.wait_for(self._cannot_hold, self.hold_s)
                 self._changed.wait_for(lambda: self._waiting)
+                self._is_awaited = False
                 lines, count = b"".join(self._waiting), self._count
                 self._waiting.clear()
             with contextlib.suppress(OSError):
@@ -89,6 +96,9 @@ class Journal:
             with self._changed:
                 self._handled = count
                 self._changed.notify_all()
+
+    def _cannot_hold(self) -> bool:
+        return self._is_awaited or not self.hold_s or len(self._waiting) > _MOST_WAITING / 10
 
     def _append(self, lines: bytes) -> None:
         # Closed each time, which is what makes NFS show it to other hosts.

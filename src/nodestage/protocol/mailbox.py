@@ -25,6 +25,8 @@ ECHO_VARIABLE = "NODESTAGE_ECHO"
 ANY_ADDRESS = "auto"
 # The sender of messages that only look, and keep no agent from ending.
 MONITOR = "onlooker"
+# A mailbox may lie on a shared file system, so it is used less once a step has taken this long.
+QUIET_AFTER_S = 3.0
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Timing:
     silence_s: float = 40.0  # with a connection, but no event in the node's journal
     elsewhere_s: float = 60.0  # a heartbeat in `output` this new: the job may live on another host
     outage_s: float = 600.0  # the scheduler, or every node at once, is out of the flow's reach
+    quiet_s: float = 0.0  # between uses of a mailbox in a long step; see `sharing_a_disk`
 
     # An agent's life
     idle_exit_s: float = 60.0  # with no work and no flow, it exits
@@ -87,6 +88,7 @@ class Timing:
     journal_stall_s: float = 7.0  # without growth, after which a journal's agent counts as dead
     pod_fault_s: float = 40.0  # for a pod's fault to clear, where that is unlikely
     image_pull_s: float = 3600.0  # to pull an image, or for an autoscaler to add a node
+    pending_s: float = 180.0  # for Slurm to take back a reason that says a job cannot start
     teardown_s: float = 60.0  # for a scheduler to finish with a job or a pod that has ended
 
     # Prefect
@@ -113,6 +115,16 @@ class Timing:
         limits |= {name: getattr(self, name) * max(factor, 1) for name in NEVER_SHORTER}
         return Timing(**limits | {"heartbeat_s": self.heartbeat_s * min(factor, 1)})
 
+    def sharing_a_disk(self, nodes: int) -> Timing:
+        """Space out the use of the mailboxes, so that more nodes do not load their disk more.
+
+        A message may then wait for `quiet_s` at each end, which some limits must allow for.
+        """
+        quiet_s = self.heartbeat_s * min(nodes / 8, 3)
+        longer = ("suspect_s", "presence_s", "finished_exit_s", "journal_stall_s")
+        limits = {name: getattr(self, name) + 2 * quiet_s for name in longer}
+        return dataclasses.replace(self, quiet_s=quiet_s, **limits)
+
 
 # A scale below 1 leaves these as they are. They wait for TCP, sshd, Slurm, Kubernetes, Prefect or
 # another job's agents, and none of those gets faster with it.
@@ -120,7 +132,7 @@ NEVER_SHORTER = (
     *("connect_s", "answer_s", "host_down_s", "command_s", "api_call_s", "submit_s"),
     *("provision_s", "journal_stall_s", "pod_fault_s", "image_pull_s", "teardown_s"),
     *("elsewhere_s", "prefect_start_s", "prefect_stop_s", "prefect_health_s", "prefect_restart_s"),
-    *("artifacts_s", "meeting_s"),
+    *("artifacts_s", "pending_s", "meeting_s"),
 )
 
 # The first limit of each row must be less than the second.

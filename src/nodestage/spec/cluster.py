@@ -111,6 +111,27 @@ class Hosts(Block):
     """More arguments for `apptainer exec`, or for `srun` with pyxis."""
 
 
+class Upkeep(Block):
+    partition: Line | None = None
+    """Default: training's. To be of use, it must hold training's nodes."""
+    account: Line | None = None
+    """Default: training's."""
+    qos: Line | None = None
+    """Default: training's."""
+    constraint: Line | None = None
+    """Default: training's."""
+    time: TimeLimit | None = None
+    """Default: training's."""
+    gpus: Annotated[int, Field(ge=0)] = 0
+    """GPUs to ask for on each node, where the site allows no job without any."""
+    cpus: Positive | None = None
+    """CPUs on each node. Default: one rank's."""
+    memory: Size | None = None
+    """Memory on each node. Default: one rank's."""
+    sbatch_args: Arguments | None = None
+    """In place of training's `sbatch_args`."""
+
+
 class Slurm(Block):
     login: Line | None = None
     """Submit through ssh to this host. Default: from this machine."""
@@ -134,6 +155,11 @@ class Slurm(Block):
     """The GPUs' resource, such as `gpu:a100`. `none` takes whole nodes, where there is no GRES."""
     sbatch_args: Arguments = []
     """More arguments for `sbatch`. They override ours."""
+    upkeep: Upkeep = Upkeep()
+    """What the jobs that do not train [ask for](#slurm-upkeep): `stage`, `sweep`, `cache`, `data`
+    and `bench`."""
+    warm_wait: Seconds = 300.0
+    """With a count of nodes, how long to hold out for those that have the data. 0 takes any."""
 
 
 class Kubernetes(Block):

@@ -12,6 +12,9 @@ _Problems = Iterator[tuple[str, str]]  # a key, and what is wrong with it
 
 _DNS_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 _MOST_POD_SETS = 8
+_NOT_FOR_SBATCH = re.compile(
+    r"--(job-name|chdir|output|error|wrap|array|wait|test-only)(=|$)|-[JDoeaW]"
+)
 _POD_LISTS = ("containers", "volumes")
 _STORAGE = (
     ("claims",),
@@ -64,11 +67,11 @@ def _slurm(spec: Cluster) -> _Problems:
         yield "gres", "the count comes from each node's ranks; write it like gpu or gpu:a100"
     if spec.time and spec.save_before and spec.save_before >= spec.time:
         yield "save_before", "this leaves no time to train; make it shorter than `time`"
-    for word in spec.sbatch_args:
-        if re.match(
-            r"--(job-name|chdir|output|error|wrap|array|wait|test-only)(=|$)|-[JDoeaW]", word
-        ):
-            yield "sbatch_args", f"with {word}, nodestage could not follow its job; remove it"
+    if spec.upkeep.gpus and spec.gres == "none":
+        yield "upkeep", "with `gres: none` Slurm has no GPUs to hand out; remove `gpus`"
+    for key, words in (("sbatch_args", spec.sbatch_args), ("upkeep", spec.upkeep.sbatch_args)):
+        for word in filter(_NOT_FOR_SBATCH.match, words or []):
+            yield key, f"with {word}, nodestage could not follow its job; remove it"
 
 
 def _kubernetes(spec: Cluster) -> _Problems:

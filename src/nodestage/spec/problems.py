@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from nodestage.errors import JobError
-from nodestage.spec.cluster import Cluster
+from nodestage.spec.cluster import Cluster, Upkeep
 from nodestage.spec.document import Document, KeyPath, dotted
 from nodestage.spec.models import Dataset, Job, Origin, Train
 from nodestage.spec.values import Block
@@ -84,10 +84,11 @@ def _describe(path: KeyPath, detail: Any) -> str:
 
 def _unknown_key(path: KeyPath) -> str:
     key, here = str(path[-1]), "" if len(path) == 1 else str(path[0])
-    valid = list(_BLOCKS[here].model_fields)
+    block = Upkeep if path[:-1] == ("cluster", "upkeep") else _BLOCKS[here]
+    valid = list(block.model_fields)
     alias = _NAMES_ELSEWHERE.get(key)
     guess = alias if alias in valid else nearest(key, valid)
-    homes = [name for name, block in _BLOCKS.items() if key in block.model_fields]
+    homes = [name for name, other in _BLOCKS.items() if key in other.model_fields]
     if homes and not (guess and abs(len(guess) - len(key)) <= 1):
         home = {"": key, "datasets": f"datasets.NAME.{key}"}.get(homes[0], f"{homes[0]}.{key}")
         return f"unknown key here; check its indentation. Did you mean {home}?"

@@ -18,7 +18,9 @@ WHERE = """
     report(devices=env.get("CUDA_VISIBLE_DEVICES"), host=socket.gethostname(),
            job=env["SLURM_JOB_ID"], procid=env["SLURM_PROCID"], data=sys.argv[1:],
            threads=int(env["OMP_NUM_THREADS"]), cpus=len(os.sched_getaffinity(0)),
-           ranks=int(env["LOCAL_WORLD_SIZE"]), mark=env.get("MARK"))
+           ranks=int(env["LOCAL_WORLD_SIZE"]), mark=env.get("MARK"),
+           step=[v for v in Path(f"/proc/{os.getppid()}/environ").read_text().split("\\0")
+                 if v.startswith("SLURM_STEP_NODELIST")][0])
 """
 
 
@@ -72,9 +74,12 @@ def test_from_the_login_host_each_node_sees_its_own_gpus(job, lab):
     job.set(cluster={"sbatch_args": ["--comment", 'it\'s #1 "of" $two\\'], "time": "10:00"})
     reports = on_login_host(job.script(WHERE), lab)
     check_places(reports)
+    # The lab binds each task to one CPU. Its nodes' 4 or 8 CPUs are all of this machine's.
+    assert min(each["cpus"] for each in reports.values()) >= min(4, os.cpu_count())
     assert {each["mark"] for each in reports.values()} == {"set up"}
     shown = lab.user("scontrol", "show", "job", reports["n1-0"]["job"])
     assert 'Comment=it\'s #1 "of" $two\\' in shown and "TimeLimit=00:10:00" in shown
+    assert len({each["step"] for each in reports.values()}) == 2  # n2 and n3 share one
     assert "MinCPUsNode=8 MinMemoryNode=2G" in shown and "JobState=CANCELLED" not in shown
 
 
@@ -127,6 +132,28 @@ def test_a_count_waits_its_turn_and_gets_a_scratch_of_its_own(job, lab, api):
     lab.user("scancel", "-u", "lab")
 
 
+def test_a_count_goes_back_to_the_warmed_node_and_root_in_a_container_has_its_own_cache(job, lab):
+    """pyxis is a stand-in: `srun` drops its options, and enters a user namespace as enroot does."""
+    from nodestage.flows import prestage
+
+    srun = """#!/bin/bash
+        while [[ $1 == --* ]]; do
+            [[ $1 == --container-* ]] && root=(unshare -r) || kept+=("$1")
+            shift
+        done
+        exec "$(PATH=${PATH#*:} command -v srun)" "${kept[@]}" "${root[@]}" "$@" """
+    (write_tree(lab.shared / job.prefix, {"srun": srun}) / "srun").chmod(0o755)
+    keys = {"container_runtime": "pyxis", "image": "x", "nodes": 1}
+    job.set(cluster={**keys, "setup": f"PATH=/mnt/shared/{job.prefix}:$PATH"})
+    job.set(cluster={"upkeep": {"sbatch_args": "--exclude=n1,n2"}})  # Slurm would choose those
+    job.data({"f": b"1"}).script("report(uid=os.getuid(), data=sys.argv[1])", "{data}")
+    prestage(str(job.file))
+    (node,) = job.train()["nodes"]
+    assert (node["name"], node["datasets"]["data"]["origin_bytes"]) == ("n3", 0)
+    facts = job.reports()["n3-0"]
+    assert facts["uid"] == 0 and facts["data"].startswith("/mnt/nvme/nodestage-7800/")
+
+
 def test_a_job_longer_than_its_time_limit_finishes_over_two_allocations(job):
     job.set(cluster={"nodes": "n1,n2", "time": "1:00", "save_before": "52s"}).script(STEADY).train()
     assert [(c["id"][:4], c["name"]) for c in job.commits()] == [
@@ -136,7 +163,8 @@ def test_a_job_longer_than_its_time_limit_finishes_over_two_allocations(job):
 
 
 def test_preempted_the_trainer_saves_and_goes_on_elsewhere_in_apptainer(job, lab, container):
-    job.set(cluster={**container, "nodes": 2, "gres": "none"}).trainer(checkpoint_every=10)
+    keys = {"nodes": 2, "gres": "none", "warm_wait": 3}  # it holds out in vain for n1
+    job.set(cluster={**container, **keys}).trainer(checkpoint_every=10)
     running = job.in_background()
     wait_for(lambda: running.done() or job.commits(), 180)
     lab.user("sbatch", "-p", "urgent", "--exclusive", "-w", "n1", "--wrap", "sleep 600")
@@ -169,7 +197,10 @@ def test_a_launcher_on_the_head_can_start_steps_of_its_own(job):
     [
         ({"partition": "nowhere"}, "sbatch failed.*partition"),
         ({"gres": "tpu"}, "sbatch failed.*cluster.gres: none"),
-        ({"time": "2-00"}, r"will never start job \d+ \(Partition(TimeLimit|Config)\)"),
+        (
+            {"time": "2-00"},
+            r"will never start job \d+ \(Partition.*main gives a job at most 24.0 h",
+        ),
         ({"shared": "/dev/shm"}, "Check that the nodes see `cluster.shared`"),
     ],
 )

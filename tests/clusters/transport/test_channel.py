@@ -1,6 +1,8 @@
 """A channel to a real remote helper, in a child process."""
 
+import math
 import os
+import re
 import signal
 import sys
 import time
@@ -8,13 +10,18 @@ import time
 import pytest
 
 from nodestage.clusters import Handle
-from nodestage.clusters.transport import remote_helper
+from nodestage.clusters.transport import channel as channels
+from nodestage.clusters.transport import openssh, remote_helper
 from nodestage.clusters.transport.answers import AgentFiles, LaunchRecord
 from nodestage.clusters.transport.channel import BOOTSTRAP, Channel, ProcessPipe
 from nodestage.clusters.transport.host_state import HostState
 from nodestage.errors import NodestageError, TransientError
 from nodestage.protocol.timing import Timing
+from nodestage.system.deadline import Deadline
 from support import write_tree
+
+REFUSED = "me@far: Permission denied (keyboard-interactive)."
+DOWN = "ssh: connect to host far port 22: Connection refused"
 
 
 def channel_to(program, timing):
@@ -57,6 +64,22 @@ def test_a_helper_that_cannot_start_is_quoted():
         channel_to("exit('no way')", Timing()).call(remote_helper.exists, "/")
 
 
+@pytest.mark.parametrize(("said", "most_tries"), [(REFUSED, 5), (DOWN, 50)])
+def test_logins_that_keep_failing_get_rarer(monkeypatch, said, most_tries):
+    now, tries = [0.0], []
+    monkeypatch.setattr(channels, "Deadline", lambda s=math.inf: Deadline(s, lambda: now[0]))
+
+    def connect():
+        tries.append(now[0])
+        raise openssh.explain_exit("far", 255, said)
+
+    channel = Channel("far", connect, Timing())
+    for now[0] in range(int(Timing().outage_s)):
+        with pytest.raises(NodestageError, match=re.escape(said)):
+            channel.call(remote_helper.exists, "/")
+    assert 4 < len(tries) <= most_tries and tries[1] < Timing().unreachable_s
+
+
 def test_a_frozen_helper_is_replaced():
     channel = channel_to(BOOTSTRAP, Timing(answer_s=1))
     os.kill(frozen := helper_pid(channel), signal.SIGSTOP)
@@ -72,6 +95,8 @@ def test_a_run_s_folder_is_read_into_types(channel, tmp_path):
     assert state.inspect(handle, handle.nodes) is None
     files = {
         "launch.json": '{"job": "7", "borrowed": false}',
+        "launch.log": "",
+        "hosts": "new n1\nexiting n2\nended n",  # still being written
         "nodes/new/agent.log": "loading",
         "nodes/exiting/journal.jsonl": "{}\n",
         "nodes/exiting/exit": "",  # the shell has opened it, and not yet written the code
@@ -83,7 +108,8 @@ def test_a_run_s_folder_is_read_into_types(channel, tmp_path):
     folder = write_tree(tmp_path / state.folder(handle), files)
     os.utime(folder / "nodes/old/journal.jsonl", (0, time.time() - 3600))
     run = state.inspect(handle, handle.nodes)
-    assert (run.launch, run.launcher_alive, run.log) == (LaunchRecord("7"), False, None)
+    assert (run.launch, run.launcher_alive, run.log) == (LaunchRecord("7"), False, "")
+    assert run.hosts == {"new": "n1", "exiting": "n2"}
     assert run.agents["new"] == AgentFiles(None, 0, log="loading")
     assert run.agents["ended"].exit_message().startswith("its agent ended with code 127: no python")
     alive = [node for node, agent in run.agents.items() if agent.is_alive(Timing().scaled(10))]

@@ -4,36 +4,35 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import functools
 import json
 import os
 import re
 import sys
 import threading
-import time
+from collections.abc import Sequence
 
 from nodestage.clusters import shell
 from nodestage.clusters.base import PLANNED, AllocationRequest, ClusterLayout, Handle, Status
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.slurm import script
 from nodestage.clusters.slurm.commands import SlurmCommands
-from nodestage.clusters.slurm.queue import JobState, SlurmJob
+from nodestage.clusters.slurm.settings import is_upkeep, option_of, settings_for
+from nodestage.clusters.slurm.submission import Submission
+from nodestage.clusters.slurm.warm_nodes import WarmNodes
 from nodestage.clusters.slurm.watch import SlurmWatch
 from nodestage.clusters.transport import remote_helper
-from nodestage.clusters.transport.answers import LaunchRecord, RunFolder
+from nodestage.clusters.transport.answers import LaunchRecord
 from nodestage.clusters.transport.channel import BOOTSTRAP, Channel, Pipe, ProcessPipe
 from nodestage.clusters.transport.host_state import HostState
 from nodestage.clusters.transport.openssh import ssh_pipe
 from nodestage.errors import JobError, NodestageError, TransientError
 from nodestage.protocol.codec import encode
-from nodestage.protocol.job import Node
+from nodestage.protocol.job import Node, ResolvedJob
 from nodestage.spec import Job
 from nodestage.stores.variables import is_store_variable
 from nodestage.system.redaction import is_secret_name, named_secrets
 
 _SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-# The pauses before each `squeue`, while a job whose agents have exited ends by itself.
-_ENDING_PAUSES_S = (0.3, 1.0, 2.0)
 
 
 def _present_job() -> str | None:
@@ -66,7 +65,6 @@ class SlurmCluster(RemoteCluster):
         self._watches: dict[str, SlurmWatch] = {}
         self._watching = threading.Lock()
         channel = self._channel(spec.login or "this host")
-        self._state = HostState(channel, spec.shared, "slurm", self._timing)
         self._slurm = SlurmCommands(spec, channel)
         inside = spec.use_allocation and not spec.login
         self._present_job = _present_job() if inside else None
@@ -80,15 +78,20 @@ class SlurmCluster(RemoteCluster):
             expand_scratch=True,
             scratch_lasts=bool(self._present_job) or not re.search(r"\$\{?SLURM_JOB_?ID", scratch),
             renewable=not self._present_job,
+            shared_mailboxes=True,
         )
+        self._timing = self.layout.adjust(self._timing)
+        self._state = HostState(channel, spec.shared, "slurm", self._timing)
+        self._warm = WarmNodes(self._state)
 
     @property
     def place(self) -> str:
         return f"slurm:{self._state.identity}"
 
     def _connect(self, host: str) -> Pipe:
-        if self._spec.login:
-            return ssh_pipe(host, self._spec.ssh_options, None, self._timing)
+        if (spec := self._spec).login:
+            python = None if spec.image else spec.python
+            return ssh_pipe(host, spec.ssh_options, python, self._timing)
         # sbatch hands its environment to the job, and Slurm stores that.
         dropped = ("PREFECT_",) if self._present_job else ("PREFECT_", "SLURM_", "SRUN_")
         env = {
@@ -135,33 +138,46 @@ class SlurmCluster(RemoteCluster):
             return holder
         try:
             state.create_mailboxes(handle, request, handle.nodes)
-            self._launch(state.folder(handle), text)
+            self._launch(handle, request, text)
         except BaseException:
             with contextlib.suppress(NodestageError):
                 self.release(handle)  # by name, in case only sbatch's answer was lost
             raise
         return handle
 
-    def _launch(self, folder: str, text: str) -> None:
-        channel = self._state.channel
+    def _launch(self, handle: Handle, request: AllocationRequest, text: str) -> None:
+        channel, folder = self._state.channel, self._state.folder(handle)
         channel.call(remote_helper.put, f"{folder}/start.sh", text.encode())
         if self._present_job:
             launch = encode(LaunchRecord(self._present_job, borrowed=True))
             channel.call(remote_helper.launch, folder, ["bash", "start.sh"], launch)
         else:
-            launch = encode(LaunchRecord(self._slurm.sbatch(folder)))
-            channel.call(remote_helper.put, f"{folder}/launch.json", json.dumps(launch).encode())
+            self._submission(handle).submit(is_upkeep(request), self._preferred(request))
 
-    def _find_job(self, handle: Handle, launch: LaunchRecord | None) -> SlurmJob | None:
-        name = None if launch and launch.borrowed else script.job_name(handle)
-        return self._slurm.squeue(launch.job if launch else None, name)
+    def _preferred(self, request: AllocationRequest) -> builtins.list[str]:
+        """Choose the hosts to hold out for: the last allocation's, or those that were warmed."""
+        spec = settings_for(self._spec, is_upkeep(request))
+        chooses = isinstance(spec.nodes, int) and not option_of(spec, "nodelist", "w")
+        if not (chooses and spec.warm_wait and self.layout.scratch_lasts):
+            return []
+        with contextlib.suppress(NodestageError):  # any nodes will do
+            if hosts := request.warm or self._warm.recall(request.job):
+                working = self._slurm.working_nodes(spec, hosts)
+                return [host for host in hosts if host in working][: len(request.slots)]
+        return []
+
+    def note_cached(self, job: ResolvedJob, hosts: Sequence[str]) -> None:
+        with contextlib.suppress(NodestageError):  # it would only have saved time
+            self._warm.remember(job, hosts)
+
+    def _submission(self, handle: Handle) -> Submission:
+        return Submission(self._spec, self._slurm, self._state, handle)
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
         with self._watching:
             if not (watch := self._watches.get(handle.run)):
-                find_job = functools.partial(self._find_job, handle)
                 watch = self._watches[handle.run] = SlurmWatch(
-                    self._spec, handle, self._state, find_job
+                    self._spec, self._timing, handle, self._state, self._submission(handle)
                 )
             return watch.status(fresh)
 
@@ -176,19 +192,8 @@ class SlurmCluster(RemoteCluster):
         if run.launch and run.launch.borrowed:
             state.channel.call(remote_helper.end_launch, state.folder(handle), runs=[])
         else:
-            self._end_job(handle, run)
+            self._submission(handle).end(run)
         state.give_up_name(handle)
-
-    def _end_job(self, handle: Handle, run: RunFolder) -> None:
-        """Cancel the job. One that is ending anyway gets a moment, so Slurm records no cancel."""
-        ending = all(agent.has_exited for agent in run.agents.values())
-        for pause_s in _ENDING_PAUSES_S if ending else (0.0,):
-            time.sleep(pause_s)
-            job = self._find_job(handle, run.launch)
-            if not job or job.state not in (JobState.RUNNING, JobState.SUSPENDED, JobState.QUEUED):
-                return
-        assert job is not None
-        self._slurm.scancel(job.id)
 
     def list(self) -> builtins.list[Handle]:
         return self._state.handles()

@@ -1,21 +1,19 @@
-"""Reading what `squeue` and `scontrol` print into types. Pure. Nothing here needs accounting."""
+"""Reading what `squeue`, `sinfo` and `scontrol` print. Pure. Nothing here needs accounting."""
 
 from __future__ import annotations
 
 import enum
+import math
 import re
 from dataclasses import dataclass
 
 from nodestage.spec.hostlists import expand, split_list
 from nodestage.system.units import parse_slurm_time
 
-SQUEUE_FORMAT = "%i|%j|%T|%L|%N|%r"
+SQUEUE_FORMAT = "%i|%j|%P|%D|%l|%T|%L|%N|%r"
+PARTITIONS_FORMAT = "%R|%s|%l|%D"
+NODES_FORMAT = "%N|%t"
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
-# The queue's reasons for which a job will never start.
-_HOPELESS = re.compile(
-    r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|Invalid(Account|QOS)"
-    r"|DependencyNeverSatisfied|(QOS|Assoc)Max\w*PerJob\w*|QOSMin\w+|(Account|QOS)NotAllowed"
-)
 
 
 class JobState(enum.Enum):
@@ -37,16 +35,29 @@ class JobState(enum.Enum):
 
 
 @dataclass(frozen=True)
+class Component:
+    """What a job, or one part of a heterogeneous job, asks for, and why it waits."""
+
+    partitions: list[str]  # any of them will do
+    nodes: int
+    limit_s: float | None
+    reason: str
+
+
+@dataclass(frozen=True)
 class SlurmJob:
     """A job, with the parts of a heterogeneous one taken together."""
 
     id: str
     state: JobState
     state_word: str  # Slurm's own, for messages
-    reason: str
-    hopeless: bool  # it is queued for a reason that waiting will not resolve
+    components: list[Component]
     hosts: list[str]
     left_s: float | None
+
+    @property
+    def reason(self) -> str:
+        return next((each.reason for each in self.components if each.reason != "None"), "")
 
 
 def read_squeue(text: str, name: str | None) -> SlurmJob | None:
@@ -54,22 +65,58 @@ def read_squeue(text: str, name: str | None) -> SlurmJob | None:
 
     If `name` is given, rows of another name are ignored, because Slurm uses ids again.
     """
-    rows = [row for line in text.splitlines() if len(row := line.strip().split("|")) >= 6]
+    rows = [row for line in text.splitlines() if len(row := line.strip().split("|")) >= 9]
     rows = sorted((row for row in rows if name in (None, row[1])), key=lambda row: row[0])
     if not rows:
         return None
-    reasons = [row[-1] for row in rows if row[-1] != "None"]
-    times = [parse_slurm_time(row[-3]) for row in rows if row[-3][:1].isdigit()]
-    word, hopeless = rows[0][-4], list(filter(_HOPELESS.fullmatch, reasons))
+    times = [left_s for row in rows if (left_s := _seconds(row[-3])) is not None]
     return SlurmJob(
         id=rows[0][0].partition("+")[0],
-        state=JobState.of(word),
-        state_word=word,
-        reason=next(iter([*hopeless, *reasons]), ""),
-        hopeless=word == "PENDING" and bool(hopeless),
+        state=JobState.of(rows[0][-4]),
+        state_word=rows[0][-4],
+        components=[
+            Component(row[-7].split(","), _count(row[-6]), _seconds(row[-5]), row[-1])
+            for row in rows
+        ],
         hosts=[host for row in rows for host in _hosts(row[-2])],
         left_s=min(times, default=None),
     )
+
+
+def _seconds(text: str) -> float | None:
+    return parse_slurm_time(text) if text[:1].isdigit() else None
+
+
+def _count(text: str) -> int:
+    """Parse a number of nodes. Slurm shortens 2048 to 2K."""
+    found = re.match(r"(\d+)(K?)", text)
+    return int(found[1]) * (1024 if found[2] else 1) if found else 0
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The jobs that a partition takes."""
+
+    least_nodes: int
+    most_nodes: float  # its limit, or else all that it has
+    limit_s: float
+
+
+def read_partitions(text: str) -> dict[str, Partition]:
+    """Parse `sinfo`'s rows in PARTITIONS_FORMAT."""
+    rows = [row for line in text.splitlines() if len(row := line.strip().split("|")) == 4]
+    partitions = {}
+    for name, size, limit, _ in rows:
+        least, _, most = size.partition("-")
+        has = sum(_count(row[3]) for row in rows if row[0] == name)
+        most_nodes = min(_count(most or least) or math.inf, has)
+        partitions[name] = Partition(_count(least), most_nodes, _seconds(limit) or math.inf)
+    return partitions
+
+
+def read_working_nodes(text: str) -> set[str]:
+    """Name the nodes, of `sinfo`'s rows in NODES_FORMAT, that take jobs now or when free."""
+    return set(re.findall(r"(?m)^(\S+)\|(?:idle|mix|alloc|comp|plnd)[-+#]?$", text))
 
 
 def _hosts(text: str) -> list[str]:

@@ -11,7 +11,9 @@ from nodestage.clusters.base import Handle, Status
 from nodestage.clusters.slurm.queue import JobState, SlurmJob
 from nodestage.clusters.transport.answers import RunFolder, exit_records
 from nodestage.protocol.endings import Ending
+from nodestage.protocol.timing import Timing
 from nodestage.spec.cluster import SLOT_PREFIX, Cluster
+from nodestage.system.units import format_seconds
 
 _ENDINGS = {
     JobState.CANCELLED: (Ending.CANCELLED, "was cancelled"),
@@ -22,25 +24,34 @@ _ENDINGS = {
 
 
 def status_of(
-    spec: Cluster, handle: Handle, run: RunFolder | None, job: SlurmJob | None, running_s: float
+    spec: Cluster,
+    timing: Timing,
+    handle: Handle,
+    run: RunFolder | None,
+    job: SlurmJob | None,
+    running_s: float,
 ) -> Status:
     """Work out the status. `running_s` is how long the job has been seen out of the queue."""
     if run is None:
         gone = dict.fromkeys(handle.nodes, "its allocation was released")
         return Status(gone, ending=Ending.CANCELLED, why="The job was cancelled.")
-    if job is None and run.is_being_submitted(spec.timing):
+    if job is None and run.is_being_submitted(timing):
         return Status({}, dict.fromkeys(handle.nodes, "another run is submitting this job"))
-    if job and job.hopeless:
-        why = f"Slurm will never start job {job.id} ({job.reason}). Change what the job asks for."
-        return Status(dict.fromkeys(handle.nodes, why))
     if job and job.state is JobState.QUEUED and run.log is None:
         why = f"Slurm job {job.id} is {job.state_word.lower()} ({job.reason or 'just submitted'})"
+        if run.launch and run.launch.preferred:
+            why += (
+                f". For up to {format_seconds(spec.warm_wait)} (`cluster.warm_wait`) it holds out "
+                f"for the nodes that have its data: {_some(run.launch.preferred)}"
+            )
         return Status({}, dict.fromkeys(handle.nodes, why))
 
-    status = _status_of_agents(spec, run, job, running_s)
+    status = _status_of_agents(spec, timing, run, job, running_s)
     if job is None:
         return status
-    if handle.nodes[0].startswith(SLOT_PREFIX) and len(job.hosts) == len(handle.nodes):
+    if run.hosts:
+        status = replace(status, hosts=run.hosts)
+    elif handle.nodes[0].startswith(SLOT_PREFIX) and len(job.hosts) == len(handle.nodes):
         status = replace(status, hosts=dict(zip(handle.nodes, job.hosts, strict=True)))
     if job.state in _ENDINGS:
         ending, what = _ENDINGS[job.state]
@@ -49,20 +60,34 @@ def status_of(
 
 
 def _status_of_agents(
-    spec: Cluster, run: RunFolder, job: SlurmJob | None, running_s: float
+    spec: Cluster, timing: Timing, run: RunFolder, job: SlurmJob | None, running_s: float
 ) -> Status:
-    gone, waiting, timing = {}, {}, spec.timing
+    gone, waiting, failed = {}, {}, _failed_nodes(run, job)
     state = job.state if job else None
     for node, agent in run.agents.items():
         if agent.has_exited:
             gone[node] = agent.exit_message()
         elif state not in (JobState.RUNNING, JobState.QUEUED) and not agent.is_alive(timing):
             gone[node] = _describe_end(run, job)
-        elif not agent.has_started and running_s > spec.start_timeout:
+        elif node in failed and not agent.is_alive(timing):
+            gone[node] = "Slurm counts it as failed, and has taken it out of the job"
+        elif agent.is_late(running_s, spec.start_timeout, timing):
             gone[node] = f"it did not start in time. Raise `cluster.start_timeout`. {agent.log}"
         elif not agent.has_started or state is JobState.QUEUED:
-            waiting[node] = "starting the agents"
+            waiting[node] = agent.start_note
     return Status(gone, waiting, exits=exit_records(run.agents))
+
+
+def _failed_nodes(run: RunFolder, job: SlurmJob | None) -> set[str]:
+    """Name the nodes that a running job has lost. `srun` goes on without them, and says nothing."""
+    held = set(job.hosts) if job and job.state is JobState.RUNNING else set()
+    if held.isdisjoint(run.hosts.values()):  # the job file may name the nodes by aliases
+        return set()
+    return {node for node, host in run.hosts.items() if host not in held}
+
+
+def _some(hosts: list[str]) -> str:
+    return ", ".join(hosts[:4]) + (f" and {len(hosts) - 4} more" if hosts[4:] else "")
 
 
 def _usable_s(spec: Cluster, job: SlurmJob) -> float | None:

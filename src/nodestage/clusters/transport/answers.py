@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nodestage.clusters.base import parse_exit_record
@@ -52,6 +52,9 @@ class LaunchRecord:
 
     job: str | None = None  # the Slurm job that the agents run in
     borrowed: bool = False  # that job is the user's own, and is never cancelled
+    cluster: str | None = None  # the job's, if `--clusters` chose one
+    upkeep: bool = False  # the job does not train
+    preferred: list[str] = field(default_factory=list)  # hosts that it holds out for
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class AgentFiles:
     exit_code: int | None = None  # written by the start script
     exit_file: str | None = None  # written by an agent that ends of its own accord
     log: str = ""  # the end of its output; read only before it has started and after it has ended
+    has_image: bool = False  # the node has come as far as fetching a container's image
 
     @property
     def has_started(self) -> bool:
@@ -71,6 +75,15 @@ class AgentFiles:
     @property
     def has_exited(self) -> bool:
         return self.exit_code is not None
+
+    def is_late(self, waited_s: float, start_timeout_s: float, timing: Timing) -> bool:
+        """Whether it should have started by now. An image gets time of its own."""
+        limit_s = start_timeout_s + (timing.image_pull_s if self.has_image else 0)
+        return not self.has_started and waited_s > limit_s
+
+    @property
+    def start_note(self) -> str:
+        return "starting the container" if self.has_image else "starting the agent"
 
     def is_alive(self, timing: Timing) -> bool:
         """Whether its heartbeats are still reaching the journal."""
@@ -97,6 +110,8 @@ class RunFolder:
     launcher_alive: bool  # the process that the helper started, if it started one
     log: str | None  # the end of the start script's output; None until it runs
     age_s: float
+    hosts: dict[str, str] = field(default_factory=dict)  # by node, once a batch script has begun
+    any_ended: bool = False  # a batch script's sign that the mailboxes are worth a look
 
     def is_being_submitted(self, timing: Timing) -> bool:
         """Whether its run may yet launch it. After `submit_s`, that run counts as killed."""

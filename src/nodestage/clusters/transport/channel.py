@@ -37,6 +37,17 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+class LoginRefused(NodestageError):
+    """A host turned the login down. Sites lock accounts, or ban addresses, that keep trying."""
+
+
+def retry_pause_s(error: NodestageError, failing_s: float, timing: Timing) -> float:
+    """How long to leave a host alone, when connecting to it has failed for `failing_s`."""
+    if isinstance(error, LoginRefused):
+        return min(failing_s + timing.connect_s, timing.outage_s / 2)
+    return max(min(failing_s / 8, timing.connect_s), timing.heartbeat_s)
+
+
 class Pipe(Protocol):
     """A far process's standard input and output."""
 
@@ -175,8 +186,9 @@ class Channel:
         self._timing = timing
         self._lock = threading.Lock()
         self._session: _Session | None = None
-        # The last failure to connect. Callers get it again for a moment, with no new try.
+        # The last failure to connect. Callers get it again for a while, with no new try.
         self._failure: tuple[Deadline, NodestageError] | None = None
+        self._failing: Deadline | None = None  # since the first failure in a row
 
     def call(self, method: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a function of `remote_helper` on the host, and return its value as JSON has it."""
@@ -205,9 +217,11 @@ class Channel:
                 self._await(session, session.greeted, self._timing.connect_s)
             except (NodestageError, OSError) as caught:
                 error = explain(caught, f"Cannot connect to {self._host}")
-                self._failure = (Deadline(self._timing.heartbeat_s), error)
+                self._failing = self._failing or Deadline()
+                pause_s = retry_pause_s(error, self._failing.elapsed_s, self._timing)
+                self._failure = (Deadline(pause_s), error)
                 raise error from None
-            self._session = session
+            self._session, self._failing = session, None
             return session
 
     def _await(self, session: _Session, answer: Future[R], limit_s: float) -> R:

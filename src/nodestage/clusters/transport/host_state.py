@@ -98,4 +98,4 @@ class HostState:
         for node in nodes:
             message = encode(Leave().message("release"))
             self.channel.call(remote_helper.post, self.mailbox(handle, node)[1], message)
-        Deadline(self._timing.exit_s).wait_for(all_ended)
+        Deadline(self._timing.exit_s).wait_for(all_ended, max(0.2, self._timing.quiet_s / 3))

@@ -87,6 +87,20 @@ def put(path: str, data: bytes) -> None:
     os.rename(aside, path)
 
 
+def get(path: str) -> Optional[str]:
+    """Return a file's text, or None if there is no such file."""
+    return _text(path)
+
+
+def is_first(path: str) -> bool:
+    """Whether this is the first call with this path, by any process."""
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        return False
+    return True
+
+
 def remove(path: str) -> None:
     """Remove a folder. It is renamed first, so that nobody finds half of it."""
     with contextlib.suppress(FileNotFoundError):
@@ -211,25 +225,36 @@ def _growth(path: str) -> Tuple[int, float]:
     return found.st_size, now - _sizes[path][1]
 
 
-def _agent_files(box: str) -> Json:
-    names = os.listdir(box) if os.path.isdir(box) else []  # NFS would remember a failed open
+def _names_in(folder: str) -> Optional[List[str]]:
+    """List a folder. NFS would remember a failed open, so files are looked for in this list."""
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return None
+
+
+def _agent_files(box: Optional[str]) -> Json:
+    names = (box and _names_in(box)) or []
     size, still_s = _growth(f"{box}/journal.jsonl") if "journal.jsonl" in names else (None, 0)
     code = (_text(f"{box}/exit") or "").strip() if "exit" in names else ""
-    log = _text(f"{box}/agent.log", 2000) if size is None or code else ""
+    log = _text(f"{box}/agent.log", 2000) if "agent.log" in names and (size is None or code) else ""
     return {
         "journal_bytes": size,
         "still_s": still_s,
         "exit_code": int(code) if code.isdecimal() else None,
         "exit_file": _text(f"{box}/exit.json") if "exit.json" in names else None,
         "log": log or "",
+        "has_image": "container" in names,
     }
 
 
 def inspect_run(folder: str, nodes: List[str]) -> Optional[Json]:
     """Return the `RunFolder` for these nodes, or None if the folder is gone."""
-    if not os.path.isdir(folder):
+    names = _names_in(folder)
+    if names is None:
         return None
-    names = os.listdir(folder)
+    began = "launch.log" in names  # until then, no mailbox has anything to show
+    hosts = (_text(f"{folder}/hosts") or "") if nodes and "hosts" in names else ""
     launch = (
         json.loads(_text(f"{folder}/launch.json") or "null") if "launch.json" in names else None
     )
@@ -237,8 +262,10 @@ def inspect_run(folder: str, nodes: List[str]) -> Optional[Json]:
     return {
         "launch": launch,
         "launcher_alive": launch is not None and _is_alive(launch),
-        "log": _text(f"{folder}/launch.log", 2000) if "launch.log" in names else None,
-        "agents": {node: _agent_files(os.path.join(folder, "nodes", node)) for node in nodes},
+        "log": _text(f"{folder}/launch.log", 2000) if began else None,
+        "agents": {n: _agent_files(f"{folder}/nodes/{n}" if began else None) for n in nodes},
+        "hosts": dict(line.split() for line in hosts.split("\n")[:-1]),
+        "any_ended": "ended" in names,
         "age_s": time.time() - os.stat(folder).st_mtime,
     }
 
@@ -293,11 +320,12 @@ def end_launch(folder: str, runs: List[str]) -> None:
         time.sleep(0.05)
 
 
-def run(command: List[str], timeout_s: float, cwd: str = "/") -> Json:
-    """Run a command, and return its `CommandResult`."""
+def run(command: List[str], timeout_s: float, cwd: str = "/", env: Optional[Json] = None) -> Json:
+    """Run a command with these variables added, and return its `CommandResult`."""
     done = subprocess.run(
         command,
         cwd=cwd,
+        env={**os.environ, **(env or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
