@@ -89,3 +89,16 @@ def test_a_prefect_home_that_cannot_be_written_is_named_at_once(project):
     env["PREFECT_HOME"] = str(project.file / "home")
     code, result = project.dataset("source").cli("stage", "job.yaml", env=env)
     assert code == 1 and "Set PREFECT_HOME" in result["error"]
+
+
+def test_plan_under_an_ascii_locale_prints_accents_or_says_what_to_set(project):
+    def plan():
+        ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+        command = [*NODESTAGE, "plan", project.file]
+        return subprocess.run(command, env=os.environ | ascii_only, capture_output=True)
+
+    project.script("", "café")
+    assert "run.py 'café'".encode() in plan().stdout
+    project.set(output="café")
+    refused = plan()
+    assert refused.returncode == 1 and refused.stderr.startswith(b"error: A name has the character")

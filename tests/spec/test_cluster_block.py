@@ -21,6 +21,15 @@ def test_host_lists_expand_as_scontrol_does():
     assert " ".join(hosts) == "head gpu08 gpu09 gpu10 gpu11 gpu20 r1n1 r1n2 r2n1 r2n2"
 
 
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [("ranks_per_node: 1000000000", "9,?999"), ("nodes: 'a[1-4096]:9999'", "may have 65,536")],
+)
+def test_more_ranks_than_a_plan_could_list_are_refused(tmp_path, keys, said):
+    with pytest.raises(JobError, match=said):
+        cluster(tmp_path, keys)
+
+
 @given(st.integers(0, 900), st.integers(0, 50), st.integers(1, 5))
 def test_a_range_keeps_its_width(first, more, width):
     hosts = expand(f"n[{first:0{width}}-{first + more:0{width}}]")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import io
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from nodestage.errors import JobError, NodestageError
 from nodestage.system.terminal import inert
 
 DONE, FAILED, BAD_JOB = 0, 1, 2
+_ASCII = ("ascii", "us-ascii", "ansi_x3.4-1968")
 
 
 def _read_block(kind: str, name: str) -> dict[str, object]:
@@ -30,11 +32,19 @@ def _open_json_with(key: str, items: Iterator[object]) -> None:
         sys.stdout.writelines(", " * (n > 0) + json.dumps(item) for n, item in enumerate(items))
 
 
+def _let_stdout_print_anything() -> None:
+    """Under an ASCII locale it writes UTF-8, as escapes would spoil a plan for sbatch."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        encoding = "utf-8" if sys.stdout.encoding.lower() in _ASCII else sys.stdout.encoding
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     if not (sys.argv[1:] if argv is None else argv):
         parser.print_help(sys.stderr)
         return BAD_JOB
+    _let_stdout_print_anything()
     args = parser.parse_args(argv)
     # Importing Prefect makes a million objects that live to the end. Searching them for garbage,
     # on the way and again at exit, would add a third to the time.
@@ -55,6 +65,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         code = BAD_JOB if isinstance(error, JobError) else FAILED
     except OSError as error:  # such as a working directory that is gone, or a full home
         result = {"status": "failed", "error": f"{args.command} cannot go on: {error}"}
+    except UnicodeEncodeError as error:
+        if error.encoding == "utf-8":
+            raise
+        character = f"U+{ord(error.object[error.start]):04X}"  # its text may hold a secret
+        problem = f"A name has the character {character}, which this locale cannot write"
+        result = {"status": "failed", "error": f"{problem}. Set PYTHONUTF8=1, or LC_ALL=C.UTF-8."}
     except KeyboardInterrupt:
         result = {"status": "cancelled"}
     try:

@@ -53,7 +53,7 @@ class EveryKind(Block):
     """`local` (agents on this machine), `ssh`, `slurm` or `kubernetes`."""
     nodes: Nodes = 1
     """`name:ranks` pairs, as text (`a:2,b:1`, `gpu[01-04]:8`) or a mapping; or a count."""
-    ranks_per_node: Positive | None = None
+    ranks_per_node: Annotated[int, Field(ge=1, le=9999)] | None = None
     """For nodes given without ranks. Default 1; for `local`, its GPUs shared out."""
     scratch: Line | None = None
     """The node's own disk. Default `/tmp`; `/scratch` in pods; for `local`,

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 
 from nodestage.spec.cluster import KINDS_READING, Cluster
+from nodestage.spec.hostlists import MOST_RANKS
 
 _Problems = Iterator[tuple[str, str]]  # a key, and what is wrong with it
 
@@ -29,6 +30,8 @@ def broken_cluster_rules(spec: Cluster) -> _Problems:
         if spec.kind not in kinds:
             for key in sorted(spec.model_fields_set & group.model_fields.keys()):
                 yield key, f"this is for kind {' or '.join(kinds)}; remove it, or set `kind`"
+    if (ranks := sum(spec.ranks_by_node().values())) > MOST_RANKS:
+        yield "nodes", f"that is {ranks:,} ranks, and a job may have {MOST_RANKS:,}; use fewer"
     checks = {"local": _local, "ssh": _ssh, "slurm": _slurm, "kubernetes": _kubernetes}
     if check := checks.get(spec.kind):
         yield from check(spec)

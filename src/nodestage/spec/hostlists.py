@@ -6,6 +6,7 @@ import itertools
 import re
 
 MOST_NODES = 4096
+MOST_RANKS = 16 * MOST_NODES
 _MOST_TEXT = 1 << 27
 _RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
 

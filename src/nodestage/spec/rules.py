@@ -42,8 +42,8 @@ def broken_rules(job: Job, folder: str, *, training: bool) -> Iterator[Problem]:
         return
     if not job.train:
         yield ("train",), "a job needs this block to be run; without it, use `nodestage stage`"
-    elif job.train.code and not scheme_of(job.train.code) and not os.path.isdir(job.train.code):
-        yield ("train", "code"), f"{job.train.code} is not a folder; correct it"
+    elif (code := job.train.code) and not scheme_of(code) and not os.path.isdir(os.fsencode(code)):
+        yield ("train", "code"), f"{code} is not a folder; correct it"
     if not job.output:
         yield ("output",), "a job needs a folder for its results to be run; add this key"
     elif patterns.is_web(job.output) or HubName.of(job.output):
