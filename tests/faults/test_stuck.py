@@ -5,14 +5,13 @@ import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace as Fake
 
 import pytest
 
 from nodestage.control import agent_client, allocation
 from nodestage.control.plan import plan_training
 from nodestage.errors import AttemptFailed, NodeLost, NodestageError, TransientError
-from nodestage.node.checks import probe
+from nodestage.node.checks import gpu_checks
 from nodestage.protocol.attempt import StopKind
 from nodestage.protocol.steps import AwaitResult, ClaimOutput, RunRanks, Stop
 from nodestage.protocol.timing import Timing
@@ -62,10 +61,10 @@ def test_an_agent_whose_disk_stops_answering_exits_and_says_so(project):
         assert project.processes() == {}
 
 
-def test_a_driver_that_never_answers_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(probe, "visible_gpus", lambda: time.sleep(2))
+def test_a_driver_that_never_answers_is_named(monkeypatch):
+    monkeypatch.setattr(gpu_checks, "ask_driver", lambda: time.sleep(2))
     with pytest.raises(NodestageError, match="the GPU driver has not answered"):
-        probe.check_gpus(Fake(ranks=1), tmp_path, Timing(gpu_driver_s=0.01))
+        gpu_checks.driver_of_node(Timing(gpu_driver_s=0.01))
 
 
 @pytest.mark.usefixtures("api")

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from nodestage import NodestageError
-from nodestage.system.gpus import visible_gpus
+from nodestage.system.gpus import ask_driver, visible_gpus
 from support import write_tree
 from support.data import write_pictures
 
@@ -110,7 +110,20 @@ def test_doctor_s_ranks_do_an_all_reduce(project):
     print(json.dumps(checks, indent=1))
     assert code == 0, result
     assert re.match(rf"{RANKS} rank\(s\) agree, over {BACKEND}", checks["all-reduce"])
-    assert ("gpus" in checks) == bool(GPUS)
+    assert all((name in checks) == bool(GPUS) for name in ("gpus", "torch", "nccl"))
+
+
+def test_each_rank_runs_on_cpus_near_its_gpu_or_on_all(project):
+    count, allowed = GPUS or 1, os.sched_getaffinity(0)
+    project.set(cluster={"nodes": f"a:{count}"})
+    project.script("(notes / str(rank)).write_text(str(sorted(os.sched_getaffinity(0))))").train()
+    for rank in range(count):
+        cpus = set(json.loads((project.notes / str(rank)).read_text()))
+        print(rank, sorted(cpus))
+        if cpus != allowed:
+            near = Path("/sys/bus/pci/devices", ask_driver().gpus[rank].pci, "local_cpus")
+            mask = int(near.read_text().replace(",", ""), 16)
+            assert {cpu for cpu in allowed if mask >> cpu & 1} <= cpus < allowed
 
 
 def test_a_ddp_script_that_is_killed_resumes_and_ends_with_an_unbroken_run_s_weights(project):

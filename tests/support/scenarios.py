@@ -62,7 +62,7 @@ class Scenarios:
         ).train()
         a, b, c = lab.nodes
         same = {"world": "4", "data": "content", "code": 30 << 20, "text": text, "root": False}
-        same["interface"] = [lab.interface] * 2
+        same["interface"] = [lab.interface, f"={lab.interface}"]
         assert job.reports() == {
             f"{node}-{rank}": {**same, "local": local}
             for rank, (node, local) in enumerate([(a, "0"), (a, "1"), (b, "0"), (c, "0")])

@@ -90,8 +90,9 @@ def doctor(args: Namespace) -> Outcome:
     job = read_job(args, training=False)
     with allocated(plan_doctor(read_job(args, training=True) if job.train else job)) as allocation:
         checks = examine_nodes(allocation, args.quick)
+    shown = ("check", "ok", "warning", "detail")
     nodes = [
-        {"name": node, "checks": [{"check": c.check, "ok": c.ok, "detail": c.detail} for c in each]}
+        {"name": node, "checks": [{key: getattr(c, key) for key in shown} for c in each]}
         for node, each in checks.items()
     ]
     failed = [f"{node}: {c.detail}" for node, each in checks.items() for c in each if not c.ok]

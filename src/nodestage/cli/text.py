@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import sys
 
-from nodestage.protocol.checks import Check
+from nodestage.protocol.checks import Check, warnings_of
 from nodestage.protocol.codec import Json
 from nodestage.protocol.events import Progress, TrainingProgress
 from nodestage.report.plain import by_importance
@@ -94,9 +95,15 @@ def sweep_summary(result: Json) -> str:
 
 
 def doctor_table(checks: dict[str, list[Check]]) -> str:
-    rows = [
-        [node, check.check, "ok" if check.ok else "FAILED", check.detail]
-        for node, found in checks.items()
-        for check in found
-    ]
-    return table(["NODE", "CHECK", "RESULT", "DETAIL"], rows)
+    """Show a row for each check, and then the warnings in full. Failures follow as the error."""
+
+    def row(node: str, check: Check) -> list[str]:
+        if check.ok and not check.warning:
+            return [node, check.check, "ok", check.detail]
+        problem = re.split(r"\.\s|\n", check.detail)[0]
+        return [node, check.check, "WARNING" if check.ok else "FAILED", problem]
+
+    rows = [row(node, check) for node, found in checks.items() for check in found]
+    warned = {node: [check for check in found if check.warning] for node, found in checks.items()}
+    warnings = (f"warning: {line}" for line in warnings_of(warned))
+    return "\n\n".join([table(["NODE", "CHECK", "RESULT", "DETAIL"], rows), *warnings])

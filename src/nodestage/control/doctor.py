@@ -14,16 +14,19 @@ from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel
 from nodestage.system.units import format_size
 
-_ALL_REDUCE_NEEDS = ("agent", "python", "scratch", "gpus", "network")
+_ALL_REDUCE_NEEDS = ("agent", "python", "scratch", "gpus", "torch", "network")
 _ALL_REDUCE_REMEDY = (
-    "Check that the driver fits torch's CUDA, and that the nodes are open to each other; or name "
-    "another network in `cluster.interface`. NCCL_DEBUG=INFO in `train.env` tells more."
+    "Mend any warning of the other checks, and check that the nodes are open to each other; or "
+    "name another network in `cluster.interface`."
 )
 
 
 def examine_nodes(allocation: Allocation, quick: bool = False) -> dict[str, list[Check]]:
     """Return each node's checks. Unless `quick`, they end with an all-reduce by the job's ranks."""
     found = _Examination(allocation)
+    found.checks[allocation.nodes[0]] += [
+        Check.caution("credentials", text) for text in allocation.lender.warnings()
+    ]
     if found.passed("agent"):
         found.test_network()
     trains = allocation.plan.request.job.training is not None
@@ -87,7 +90,7 @@ class _Examination:
 
     def test_all_reduce(self) -> None:
         try:
-            figures = self._all_reduce()
+            figures, transports = self._all_reduce()
         except NodestageError as error:
             failed = Check("all-reduce", False, f"{error.detail}\n{_ALL_REDUCE_REMEDY}")
             self.checks[error.node or self._nodes[0]].append(failed)
@@ -96,11 +99,14 @@ class _Examination:
         detail = f"{ranks} rank(s) agree, over {figures.backend}"
         if figures.bytes:
             detail += f"; {format_size(figures.bytes)} in {1000 * figures.seconds:.0f} ms"
-        for checks in self.checks.values():
-            checks.append(Check("all-reduce", True, detail))
+        for checks, transport in zip(self.checks.values(), transports, strict=True):
+            checks += filter(None, [transport, Check("all-reduce", True, detail)])
 
-    def _all_reduce(self) -> AllReduceFigures:
-        """Start it on all nodes, and stop them all at rank 0's figures or the first failure."""
+    def _all_reduce(self) -> tuple[AllReduceFigures, list[Check | None]]:
+        """Start it on all nodes, and stop them all at rank 0's figures or the first failure.
+
+        Return the figures, and what each node says of NCCL's transport.
+        """
         allocation = self._allocation
         step = steps.AllReduce(allocation.ask(self._nodes[0], steps.FindFreePort()))
         with ThreadPoolExecutor(len(self._nodes)) as pool:
@@ -108,7 +114,7 @@ class _Examination:
             try:
                 for reply in as_completed(replies):
                     if figures := reply.result():
-                        return figures
+                        return figures, allocation.ask_all(lambda _: steps.CheckTransport())
             finally:
                 allocation.stop(StopKind.ABORT)
         raise NodestageError("its ranks ended without a result.")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Iterator
 
+from nodestage.control.expiry import expiry_warnings
 from nodestage.control.plan import Plan
 from nodestage.errors import NodestageError
 from nodestage.protocol.job import Location
@@ -50,9 +52,11 @@ class Lender:
         self.latest = Renew(found, problems)
 
     def warnings(self) -> Iterator[str]:
-        """Say, before the start, what would keep checkpoints from being stored later on."""
+        """Say, before the start, which credentials may fail the job later on."""
         if not (output := self._plan.request.secrets.output) or not self._plan.request.runs_ranks:
             return
+        secrets, limit_s = self._plan.request.secrets, self._plan.job.cluster.time
+        yield from expiry_warnings(secrets, limit_s, time.time())
         if (name := _name_to_lend(output)) and name in self._names:
             try:
                 expires_at = credentials.from_sdk(name).expires_at
@@ -64,11 +68,4 @@ class Lender:
                     f"the credentials of {credentials.describe(name)} last until "
                     f"{credentials.clock_time(expires_at)}, and are renewed only while a flow "
                     "follows the job"
-                )
-        elif scheme_of(output.url) in S3_SCHEMES:
-            keys = s3_options.given_keys(output.options)
-            if keys and "token" in keys.values:
-                yield (
-                    "the keys for `output` are temporary, and cannot be renewed. Once they expire, "
-                    "checkpoints stay on the nodes. Name an AWS profile instead, which is renewed."
                 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from nodestage.control.allocation import Allocation
 from nodestage.errors import NodestageError
 from nodestage.protocol.replies import Interface, Peer
@@ -56,13 +58,18 @@ def _choose_network(allocation: Allocation, strict: bool) -> list[Peer]:
 
 def _usable(node: str, found: list[Interface], wanted: list[str]) -> list[Interface]:
     exact = [each for each in found if each.interface in wanted]
-    usable = exact or [each for each in found if each.interface.startswith(tuple(wanted or [""]))]
+    usable = exact or [each for each in found if _begins_with(each.interface, wanted or [""])]
     if not usable:
         raise NodestageError(
             f"{node}: no interface {' or '.join(wanted)} has an IPv4 address; it has "
             f"{', '.join(each.interface for each in found)}. Correct `cluster.interface`."
         )
     return [each for each in usable if each.interface != "lo"] or usable
+
+
+def _begins_with(interface: str, prefixes: list[str]) -> bool:
+    """A prefix does not cut a number in two: `eth` is one of eth10, and `eth1` is not."""
+    return any(re.match(rf"{re.escape(each)}(?!(?<=\d)\d)", interface) for each in prefixes)
 
 
 def _own_end(routed: Interface, offers: list[Interface], wanted: list[str]) -> Interface:

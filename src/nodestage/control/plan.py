@@ -96,7 +96,9 @@ def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
     assert job.training
     job = dataclasses.replace(
         job,
-        training=dataclasses.replace(job.training, device=Device.CPU),
+        training=dataclasses.replace(
+            job.training, device=Device.CPU, stages_apart=job.training.device is Device.CUDA
+        ),
         datasets={name: dataclasses.replace(d, keep=True) for name, d in job.datasets.items()},
         code_digest=None,
     )
@@ -218,6 +220,8 @@ def _training(job: Job, train: Train, layout: ClusterLayout) -> Training:
         extra_copies=train.checkpoint_replicas - 1,
         upload_every_s=train.upload_every,
         restores_own=train.checkpoint_restore == "own",
+        unbound=not train.numa_binding,
+        cpus_per_rank=job.cluster.cpus_per_rank,
     )
 
 

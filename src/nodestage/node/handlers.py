@@ -17,7 +17,7 @@ from nodestage.node.bench.actions import BenchActions
 from nodestage.node.cache import upkeep
 from nodestage.node.checkpoints import undelivered
 from nodestage.node.checkpoints.local_copies import LocalCopies, lease_copies
-from nodestage.node.checks.all_reduce_check import run_all_reduce
+from nodestage.node.checks.all_reduce_check import AllReduceCheck
 from nodestage.node.checks.dataset_check import run_survey
 from nodestage.node.checks.examine import examine, quick_checks, use_marker
 from nodestage.node.checks.probe import probe
@@ -40,6 +40,7 @@ class Handlers:
             context, lambda name: datasets.stager(name).stage(cached_only=True)
         )
         self._packages = PackageUploader(context)
+        self._all_reduce = AllReduceCheck(context)
         self._dead_runs: list[str] = []  # those removed on the way to delivering
         self._cleaning = threading.Lock()
 
@@ -126,7 +127,9 @@ class Handlers:
             case steps.FindFreePort():
                 return free_port(context.job.network.port)
             case steps.AllReduce():
-                return run_all_reduce(context, step.port)
+                return self._all_reduce.run(step.port)
+            case steps.CheckTransport():
+                return self._all_reduce.transport()
             case _ if isinstance(step, steps.BenchStep):
                 context.refuse_if_stopping()
                 return self._bench.perform(step)
@@ -134,10 +137,11 @@ class Handlers:
 
     def _probe(self) -> NodeProbe:
         context = self._context
-        found = probe(context.job, context.node, context.mailbox)
+        found = probe(context)
         _ = context.cache  # finds out now whether the folder can be written and locked
-        if context.job.training:
-            found = replace(found, checks=quick_checks(context))
+        found = replace(found, checks=quick_checks(context, found))
+        if refusals := [check.detail for check in found.checks if check.fatal]:
+            raise NodestageError("\n".join(refusals))
         if context.secrets.output:
             with contextlib.suppress(NodestageError):  # the checks say what is wrong with `output`
                 found = replace(found, undelivered=self._may_have_undelivered())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+_MOST_NAMED = 4
+
 
 @dataclass(frozen=True)
 class Check:
@@ -13,6 +15,33 @@ class Check:
     ok: bool
     detail: str
     may_pass: bool = False  # it failed for a reason that may not last
+    warning: bool = False  # it passed, but the job may be slow or fail later
+    fatal: bool = False  # it failed, and the ranks are certain to fail too
+
+    @classmethod
+    def caution(cls, check: str, detail: str) -> Check:
+        return cls(check, True, detail, warning=True)
+
+    @classmethod
+    def refusal(cls, check: str, detail: str) -> Check:
+        return cls(check, False, detail, fatal=True)
+
+
+def warnings_of(checks: dict[str, list[Check]]) -> list[str]:
+    """Return a line for each check that some nodes did not pass cleanly, in the first's words."""
+    troubled: dict[tuple[str, int], dict[str, str]] = {}
+    for node, found in checks.items():
+        for check in found:
+            if check.warning or not check.ok:
+                nth = sum(name == check.check and node in at for (name, _), at in troubled.items())
+                troubled.setdefault((check.check, nth), {})[node] = check.detail
+    lines = []
+    for details in troubled.values():
+        first, *others = details
+        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
+        also = f" (also {', '.join(others[:_MOST_NAMED])}{more})" if others else ""
+        lines.append(f"{first}{also}: {details[first]}")
+    return lines
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ JOB_FORMAT = 1
 # Unset, these are no part of a job's digest, which therefore stays what it was in that release.
 _TRAINING_KEYS_SINCE_0_1 = (
     *("checkpoint_pattern", "checkpoint_marker", "params", "requirements"),
-    *("extra_copies", "upload_every_s", "restores_own"),
+    *("extra_copies", "upload_every_s", "restores_own", "unbound"),
 )
 _DATASET_KEYS_SINCE_0_1 = ("checksum", "writable")
 
@@ -127,6 +127,9 @@ class Training:
     extra_copies: int = 0  # of each of a checkpoint's files, on other nodes
     upload_every_s: float = 0.0
     restores_own: bool = False
+    unbound: bool = False  # ranks are not bound to the CPUs near their GPUs
+    cpus_per_rank: int | None = None  # what the scheduler was asked for
+    stages_apart: bool = False  # these nodes only stage; the ranks get an allocation with GPUs
 
 
 @dataclass(frozen=True)
@@ -185,6 +188,8 @@ class ResolvedJob:
         if self.training:
             del record["training"]["hang_timeout_s"]
             del record["training"]["program"]  # it follows from the rest
+            for only_checked in ("cpus_per_rank", "stages_apart"):
+                del record["training"][only_checked]
             for key in _TRAINING_KEYS_SINCE_0_1:
                 if not record["training"][key]:
                     del record["training"][key]

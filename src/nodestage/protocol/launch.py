@@ -36,6 +36,7 @@ class Launch:
     rank: int
     argv: list[str]
     env: dict[str, str]
+    cpus: frozenset[int] | None = None  # to bind it to
 
 
 def data_variable(dataset: str) -> str:
@@ -83,7 +84,7 @@ def default_env(node: Node, setting: Setting) -> dict[str, str]:
     env["TRITON_CACHE_DIR"] = f"{setting.cache}/triton"
     env["TORCHINDUCTOR_CACHE_DIR"] = f"{setting.cache}/inductor"
     # Gloo otherwise takes the host name's address, which may be 127.0.1.1 or none at all.
-    return env | dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), setting.interface)
+    return env | {"GLOO_SOCKET_IFNAME": setting.interface}
 
 
 def _index_of(job: ResolvedJob, node: Node) -> int:

@@ -345,6 +345,11 @@ class AllReduce(Step[AllReduceFigures | None], name="all_reduce", once=True):
     port: int
 
 
+@dataclass(frozen=True)
+class CheckTransport(Step[Check | None], name="check_transport"):
+    """Say what network this node's ranks used in the all-reduce, if NCCL made it."""
+
+
 # `nodestage bench`. A `size_bytes` of None stands for a default that fits the free space.
 
 

@@ -93,6 +93,8 @@ class Train(RecipeKeys):
     """Variables for the ranks."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` is `cuda` when `cluster.gpus` is true."""
+    numa_binding: bool = True
+    """Bind each rank to [the CPUs near its GPU](scripts.md#cpus), where that costs it none."""
     restarts: Count = 0
     """How often a failed attempt is started again from its newest checkpoint."""
     keep_checkpoints: Positive | None = None

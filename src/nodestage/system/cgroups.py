@@ -9,26 +9,47 @@ import re
 from pathlib import Path
 
 
+def own_folders(controller: str, root: Path = Path("/")) -> list[Path]:
+    """List this process's control groups and all above them, in both versions of cgroups.
+
+    A limit may be on any of them: Slurm puts a job's some levels above its tasks.
+    """
+    mount = root / "sys/fs/cgroup"
+    folders = [mount, mount / controller]  # as a container sees its own
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text(errors="replace").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                top = mount / controller if controllers else mount
+                folders += [top / each for each in (own, *own.parents)]
+    return list(dict.fromkeys(folders))
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """How many CPUs' worth of time this process may use. It is infinite if there is no quota."""
+    quotas = [math.inf]
+    for folder in own_folders("cpu", root):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):
+                text = " ".join((folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                quotas += [quota / period] if quota > 0 else []
+    return min(quotas)
+
+
 def usable_cpus() -> int:
-    """The CPUs that this process may use, after affinity and any container quota."""
-    cpus = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
-            quota, period = map(int, text.split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return min(cpus, math.ceil(quota / period))
-    return cpus
+    """The CPUs that this process may use, after affinity and any quota."""
+    return math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota()))
 
 
-def memory_bytes() -> int:
-    """The machine's memory, or the container's limit. It bounds the page cache."""
+def memory_bytes(root: Path = Path("/")) -> int:
+    """The machine's memory, or the container's or the job's limit. It bounds the page cache."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    for folder in own_folders("memory", root):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((folder / name).read_text()))
     return min(limits)
 
 

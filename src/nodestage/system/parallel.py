@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from nodestage.errors import TransientError
+from nodestage.errors import NodestageError, TransientError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -52,3 +52,13 @@ def within(limit_s: float, work: Callable[[], R], what: str) -> R:
     if not wait([outcome], limit_s).done:
         raise TransientError(f"{what} has not answered for {limit_s:.0f} s. Check that it is up.")
     return outcome.result()
+
+
+def answer_of(what: str, limit_s: float, ask: Callable[[], R]) -> R:
+    """Ask a part of this node. A time-out is final: a retry would hang another thread."""
+    try:
+        return within(limit_s, ask, what)
+    except TransientError:
+        raise NodestageError(
+            f"{what} has not answered for {limit_s:.0f} s. Have the node repaired, or use another."
+        ) from None

@@ -38,7 +38,7 @@ def test_a_host_file_of_aliases_and_a_named_network(job, api):
     job.set(cluster={"hostfile": "hosts", "interface": "eth", "port": 29517, "python": "python3"})
     job.script('report(at=[env[k] for k in ("MASTER_ADDR", "MASTER_PORT", "NCCL_SOCKET_IFNAME")])')
     job.train()
-    at = {"at": ["10.78.0.11", "29517", "eth0"]}
+    at = {"at": ["10.78.0.11", "29517", "=eth0"]}
     assert job.reports() == {"alias1-0": at, "alias1-1": at, "lab@alias2-2": at}
 
 

@@ -10,38 +10,43 @@ import functools
 import importlib.metadata
 import os
 import platform
-import re
 import resource
 import sys
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from nodestage.errors import NodestageError, TransientError, explain
-from nodestage.node.checks.probe import check_gpus, check_programs, probe_disk
+from nodestage.node.checks import fabric
+from nodestage.node.checks.gpu_checks import check_builds, describe_gpus
+from nodestage.node.checks.probe import check_programs, probe_disk
+from nodestage.node.checks.resources import CpuFacts, judge_cpus, scratch_in_memory
 from nodestage.node.context import Context
+from nodestage.node.ranks import nccl
 from nodestage.node.staging.joined import open_dataset
 from nodestage.node.staging.selection import Selection
 from nodestage.output.folder import Output
-from nodestage.protocol.checks import Check
+from nodestage.protocol.checks import Check, ScratchDisk
 from nodestage.protocol.job import Training
 from nodestage.protocol.steps import FindMarker, RemoveMarker, WriteMarker
 from nodestage.stores.base import Search
 from nodestage.stores.retries import retrying
-from nodestage.system.cgroups import usable_cpus
+from nodestage.system.cgroups import cpu_quota, memory_bytes
 from nodestage.system.parallel import in_parallel, within
+from nodestage.system.rdma import find_rdma, lockable_bytes
 from nodestage.system.units import format_size
 
 _LEAST_SHM_BYTES = 256 << 20
 _LEAST_OPEN_FILES = 1024
 _PACKAGES = ("torch", "torchvision", "nvidia-dali-cuda120", "nvidia-dali-cuda130", "mpi4py")
 
-Checks = dict[str, Callable[[], str]]  # by name; each returns what it found, or raises
+# By name. Each returns what it found or its own verdicts, or raises.
+Checks = dict[str, Callable[[], str | Iterable[Check]]]
 
 
-def quick_checks(context: Context) -> list[Check]:
-    """Make the checks for training that the probe, the network test and staging leave out."""
-    checks: Checks = {"open files": _open_files, "shared memory": _shared_memory}
-    return _run(context, checks | {"output": lambda: _output(context)})
+def quick_checks(context: Context, disk: ScratchDisk) -> list[Check]:
+    """Make the checks that the probe, the network test and staging leave out."""
+    in_memory = scratch_in_memory(disk, context.job.allow_filesystems, memory_bytes())
+    return [*filter(None, [in_memory]), *(_for_ranks(context) if context.job.training else [])]
 
 
 def examine(context: Context) -> list[Check]:
@@ -49,7 +54,7 @@ def examine(context: Context) -> list[Check]:
     training = context.job.training
     checks: Checks = {"python": lambda: _python(training), "scratch": lambda: _scratch(context)}
     if training and training.device == "cuda":
-        checks["gpus"] = lambda: _gpus(context)
+        checks["gpus"] = lambda: describe_gpus(context)
     sizes: dict[str, float] = {}
     for name in context.secrets.sources:
         checks[f"dataset {name}"] = functools.partial(_source, context, name, sizes)
@@ -57,46 +62,71 @@ def examine(context: Context) -> list[Check]:
     if sizes and context.touched_scratch:
         findings += _run(context, {"room": lambda: _space(context, sizes)})
     return findings + (
-        quick_checks(context) if training else _run(context, {"open files": _open_files})
+        _for_ranks(context) if training else _run(context, {"open files": _open_files})
     )
 
 
+def _for_ranks(context: Context) -> list[Check]:
+    training, limit_s = context.training, context.job.timing.gpu_driver_s
+    checks: Checks = {
+        "packages": lambda: within(limit_s, lambda: [*check_builds(context)], "Python's folder")
+    }
+    if not training.stages_apart:
+        checks["cpus"] = lambda: [_cpus(context)]
+    uses_nccl = training.device == "cuda" and not fabric.wants_tcp(context.secrets.train_env)
+    if len(context.job.nodes) > 1 and (uses_nccl or training.launcher == "mpi"):
+        checks["rdma"] = lambda: _rdma(context, uses_nccl)
+    checks |= {"open files": _open_files, "shared memory": _shared_memory}
+    return _run(context, checks | {"output": lambda: _output(context)})
+
+
 def _run(context: Context, checks: Checks) -> list[Check]:
-    def run(name: str) -> Check:
+    def run(name: str) -> list[Check]:
         try:
-            return Check(name, True, scrub(checks[name]()))
+            found = checks[name]()
+            return [Check(name, True, found)] if isinstance(found, str) else list(found)
         except Exception as caught:
             error = explain(caught, "the check failed")
-            return Check(name, False, scrub(str(error)), may_pass=isinstance(error, TransientError))
+            return [Check(name, False, str(error), may_pass=isinstance(error, TransientError))]
 
     scrub = context.journal.scrubber.text
-    return in_parallel(run, checks)
+    return [replace(c, detail=scrub(c.detail)) for each in in_parallel(run, checks) for c in each]
 
 
 def _python(training: Training | None) -> str:
     if training:
         check_programs(training)
-    found = [f"{sys.executable} is {platform.python_version()}, with {usable_cpus()} CPU(s)"]
+    found = [f"{sys.executable} is {platform.python_version()}"]
     for package in _PACKAGES if training else ():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found.append(f"{package} {importlib.metadata.version(package)}")
     return "; ".join(found)
 
 
-def _gpus(context: Context) -> str:
-    return f"{check_gpus(context.node, context.mailbox, context.job.timing)} visible{_driver()}"
+def _cpus(context: Context) -> Check:
+    granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    facts = CpuFacts(
+        bound_to=len(os.sched_getaffinity(0)),
+        quota=cpu_quota(),
+        asked_per_rank=context.training.cpus_per_rank,
+        granted=int(granted) if granted.isdecimal() else None,
+    )
+    return judge_cpus(facts, context.node.machine_ranks, context.training.device == "cuda")
 
 
-def _driver() -> str:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"\b\d{3}\.[\d.]+", Path("/proc/driver/nvidia/version").read_text()):
-            return f", driver {found[0]}"
-    return ""
+def _rdma(context: Context, uses_nccl: bool) -> Iterator[Check]:
+    env = {**os.environ, **context.secrets.train_env}
+    rdma = find_rdma(env.get("LD_LIBRARY_PATH", ""))
+    if uses_nccl:
+        yield fabric.judge_rdma(rdma, nccl.settings(env))
+    yield fabric.judge_memlock(lockable_bytes(), rdma)
 
 
-def _scratch(context: Context) -> str:
+def _scratch(context: Context) -> str | list[Check]:
     disk = probe_disk(context.job, context.node)
     _ = context.cache  # can it be written and locked?
+    if in_memory := scratch_in_memory(disk, context.job.allow_filesystems, memory_bytes()):
+        return [in_memory]
     kind = f"{disk.filesystem}, {'NVMe' if disk.nvme else 'not NVMe'}"
     return f"{disk.scratch} on {disk.device} ({kind}), {format_size(disk.free_bytes)} free"
 

@@ -8,48 +8,32 @@ import platform
 import re
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
-from nodestage.errors import NodestageError, TransientError
+from nodestage.errors import NodestageError
+from nodestage.node.checks.gpu_checks import check_gpus
+from nodestage.node.context import Context
 from nodestage.protocol.checks import NodeProbe, ScratchDisk
 from nodestage.protocol.job import Node, ResolvedJob, Training
-from nodestage.protocol.mailbox import HOST_GPUS_FILE
-from nodestage.protocol.timing import Timing
 from nodestage.system.cgroups import usable_cpus
 from nodestage.system.disks import check_disk, disk_of
-from nodestage.system.gpus import visible_gpus
-from nodestage.system.parallel import within
+from nodestage.system.parallel import answer_of
 from nodestage.system.processes import search_path
 
-T = TypeVar("T")
 
-
-def probe(job: ResolvedJob, node: Node, mailbox: Path) -> NodeProbe:
+def probe(context: Context) -> NodeProbe:
     """Describe the node's disk, CPUs and GPUs, or refuse it. Writes nothing."""
-    disk = probe_disk(job, node)
+    job = context.job
+    disk = probe_disk(job, context.node)
     gpus = 0
     if job.training:
         check_programs(job.training)
-        gpus = check_gpus(node, mailbox, job.timing) if job.training.device == "cuda" else 0
+        gpus = len(check_gpus(context).gpus) if job.training.device == "cuda" else 0
     return NodeProbe(**vars(disk), cpus=usable_cpus(), gpus=gpus, python=platform.python_version())
 
 
-def _answer_of(what: str, limit_s: float, ask: Callable[[], T]) -> T:
-    """Call `ask` under a time limit. A time-out is final: a retry would hang another thread."""
-    try:
-        return within(limit_s, ask, what)
-    except TransientError:
-        raise NodestageError(
-            f"{what} has not answered for {limit_s:.0f} s. Have the node repaired, or use another."
-        ) from None
-
-
 def probe_disk(job: ResolvedJob, node: Node) -> ScratchDisk:
-    return _answer_of(
-        f"scratch {node.scratch}", job.timing.call_s, lambda: _look_at_disk(job, node)
-    )
+    return answer_of(f"scratch {node.scratch}", job.timing.call_s, lambda: _look_at_disk(job, node))
 
 
 def _look_at_disk(job: ResolvedJob, node: Node) -> ScratchDisk:
@@ -103,26 +87,6 @@ def check_programs(training: Training) -> None:
             "`launcher: mpi` needs mpirun, which is not on this node's PATH. "
             "Load it in `cluster.setup`, or use an image that has it."
         )
-
-
-def check_gpus(node: Node, mailbox: Path, timing: Timing) -> int:
-    """Return the number of visible GPUs. Raises if the node's ranks need more."""
-    gpus = _answer_of("the GPU driver", timing.gpu_driver_s, visible_gpus)
-    listing = mailbox / HOST_GPUS_FILE
-    outside = len(re.findall(r"(?m)^GPU \d", listing.read_text())) if listing.exists() else 0
-    if outside and not gpus:
-        raise NodestageError(
-            f"{outside} GPU(s) are visible outside the container, and none in it. Check that "
-            "Apptainer's --nv finds the driver's libraries, that a pyxis image sets "
-            "NVIDIA_VISIBLE_DEVICES, and that the image does not empty CUDA_VISIBLE_DEVICES."
-        )
-    if gpus < node.ranks:
-        raise NodestageError(
-            f"its {node.ranks} rank(s) need one GPU each, and {gpus} are visible "
-            f"(CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', 'unset')}). "
-            "Check the driver, lower the ranks in `cluster.nodes`, or set `train.device: cpu`."
-        )
-    return gpus
 
 
 def _importable(module: str) -> bool:

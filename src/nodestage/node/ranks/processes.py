@@ -34,6 +34,14 @@ _READ_BYTES = 1 << 16
 _PIPE_AFTER_EXIT_S, _PIPE_AFTER_KILL_S = 0.5, 2.0
 
 
+def _prepare(launch: Launch) -> None:
+    """Run in the new process, before its program, so that all its threads are bound."""
+    processes.die_with_parent()
+    if launch.cpus:
+        with contextlib.suppress(OSError):  # the job's CPUs have just changed
+            os.sched_setaffinity(0, launch.cpus)
+
+
 class Rank:
     """One process that this node started, with a thread that logs its output."""
 
@@ -60,7 +68,7 @@ class Rank:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                preexec_fn=processes.die_with_parent,
+                preexec_fn=lambda: _prepare(launch),
             )
         except OSError as error:
             raise NodestageError(

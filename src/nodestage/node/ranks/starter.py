@@ -11,7 +11,7 @@ from pathlib import Path
 
 import nodestage
 from nodestage.node.context import Context
-from nodestage.node.ranks import hub_cache, mpi, remote_shell, stacks
+from nodestage.node.ranks import hub_cache, mpi, nccl, numa, remote_shell, stacks
 from nodestage.node.ranks.processes import Ranks
 from nodestage.node.ranks.workspace import Workspace
 from nodestage.output.layout import Layout
@@ -27,6 +27,7 @@ from nodestage.system.cgroups import usable_cpus
 from nodestage.system.files import write_json
 from nodestage.system.gpus import visible_gpus
 from nodestage.system.processes import RUN_VARIABLE, search_path
+from nodestage.system.rdma import raise_memlock
 
 BUNDLE = str(Path(nodestage.__file__).parent.parent)
 # What srun told the agent's one-task step. It is not true of the ranks, or of a new step.
@@ -89,11 +90,13 @@ class Starter:
                 self._ranks, base, setting.attempt, context.job.timing.heartbeat_s
             )
             context.network.serve(RunCommand, server.answer)
-        for each in launches:
+        raise_memlock()
+        bound = numa.cpus_of_ranks(context)
+        for n, each in enumerate(launches):
             env = base | each.env
             if "SLURM_JOB_ID" in env and launcher is Launcher.TORCHRUN:
                 env |= {name: env[ours] for ours, name in _SLURM_NAME_OF.items()}
-            self._ranks.start(dataclasses.replace(each, env=env))
+            self._ranks.start(dataclasses.replace(each, env=env, cpus=bound[n] if bound else None))
 
     def _write_recipe(self) -> None:
         """Write the job's recipe, if it has one, with what only the node knows."""
@@ -158,6 +161,7 @@ class Starter:
         if context.training.hide_gpus and visible_gpus():
             env["CUDA_VISIBLE_DEVICES"] = ""
         env |= context.secrets.train_env
+        env |= nccl.interface_env(env, setting.interface, bool(context.job.network.interfaces))
         hub = hub_cache.prepare(workspace.root / "hub", self._datasets, env)
         if hub_cache.OFFLINE in hub and context.index == 0:
             context.journal.notice(
