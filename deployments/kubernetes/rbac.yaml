@@ -10,13 +10,14 @@ kind: Role
 metadata:
   name: nodestage
 rules:
+  # Without `watch`, nodestage polls.
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [create, list, delete]
+    verbs: [create, list, watch, delete]
   # `create` is needed only with `admission`.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [create, list, delete]
+    verbs: [create, list, watch, delete]
   # Code, secrets and messages reach the pods this way. A websocket needs both verbs.
   - apiGroups: [""]
     resources: [pods/exec]
@@ -29,10 +30,14 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [localqueues]
     verbs: [list]
+  # Only with `admission: kueue`, to have Kueue let go of a dead node's pod.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [delete]
   # Only with `admission: appwrapper` or `mcad`.
   - apiGroups: [workload.codeflare.dev]
     resources: [appwrappers]
-    verbs: [create, list, delete]
+    verbs: [create, list, watch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

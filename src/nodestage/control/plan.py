@@ -101,11 +101,20 @@ def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
         ),
         datasets={name: dataclasses.replace(d, keep=True) for name, d in job.datasets.items()},
         code_digest=None,
+        network=_network(plan.job, runs_ranks=False),
     )
     name = f"{request.name}-stage"
     request = dataclasses.replace(request, name=name, job=job, code=None)
     request = dataclasses.replace(request, runs_ranks=False, wants_gpus=False)
     return dataclasses.replace(plan, request=request)
+
+
+def _network(job: Job, runs_ranks: bool) -> NetworkChoice:
+    spec = job.cluster
+    choice = NetworkChoice(spec.interface, spec.address, spec.port, spec.encrypt_data)
+    if spec.training_pod and not runs_ranks:  # the network that it names may come with that overlay
+        return dataclasses.replace(choice, interfaces=[], address=None)
+    return choice
 
 
 def _plan(
@@ -126,9 +135,7 @@ def _plan(
         datasets={name: _dataset(d, layout) for name, d in job.datasets.items()},
         create_scratch=layout.create_scratch,
         expand_scratch=layout.expand_scratch,
-        network=NetworkChoice(
-            job.cluster.interface, job.cluster.address, job.cluster.port, job.cluster.encrypt_data
-        ),
+        network=_network(job, runs_ranks=train is not None),
         allow_filesystems=job.cluster.allow_filesystems,
         require_nvme=job.cluster.require_nvme,
         cache_limit_bytes=job.cluster.cache_limit,

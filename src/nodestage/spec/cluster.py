@@ -89,28 +89,6 @@ class Remote(Block):
     """How long a node may take to start. Time in a queue does not count."""
 
 
-class Scheduled(Block):
-    cpus_per_rank: Positive | None = None
-    """CPUs to ask for. Default: the site's."""
-    memory_per_rank: Size | None = None
-    """Memory to ask for, such as `32GiB`. Default: the site's."""
-
-
-class Hosts(Block):
-    hostfile: Line | None = None
-    """An MPI host file, in place of `nodes`."""
-    ssh_options: Arguments = []
-    """More arguments for `ssh`, such as `-J bastion`."""
-    setup: Lines = []
-    """Bash lines to run first, such as `module load python`."""
-    container_runtime: Literal["apptainer", "singularity", "pyxis"] = "apptainer"
-    """What runs `image`. `pyxis` is for Slurm alone."""
-    mounts: list[Line] = []
-    """More folders for the container, as `PATH` or `OUTSIDE:INSIDE[:ro]`."""
-    container_args: Arguments = []
-    """More arguments for `apptainer exec`, or for `srun` with pyxis."""
-
-
 class Upkeep(Block):
     partition: Line | None = None
     """Default: training's. To be of use, it must hold training's nodes."""
@@ -130,6 +108,31 @@ class Upkeep(Block):
     """Memory on each node. Default: one rank's."""
     sbatch_args: Arguments | None = None
     """In place of training's `sbatch_args`."""
+
+
+class Scheduled(Block):
+    cpus_per_rank: Positive | None = None
+    """CPUs to ask for. Default: the site's."""
+    memory_per_rank: Size | None = None
+    """Memory to ask for, such as `32GiB`. Default: the site's."""
+    upkeep: Upkeep = Upkeep()
+    """What the jobs that do not train [ask for](#slurm-upkeep): `stage`, `sweep`, `cache`, `data`
+    and `bench`. Kubernetes reads its `cpus` and `memory`."""
+
+
+class Hosts(Block):
+    hostfile: Line | None = None
+    """An MPI host file, in place of `nodes`."""
+    ssh_options: Arguments = []
+    """More arguments for `ssh`, such as `-J bastion`."""
+    setup: Lines = []
+    """Bash lines to run first, such as `module load python`."""
+    container_runtime: Literal["apptainer", "singularity", "pyxis"] = "apptainer"
+    """What runs `image`. `pyxis` is for Slurm alone."""
+    mounts: list[Line] = []
+    """More folders for the container, as `PATH` or `OUTSIDE:INSIDE[:ro]`."""
+    container_args: Arguments = []
+    """More arguments for `apptainer exec`, or for `srun` with pyxis."""
 
 
 class Slurm(Block):
@@ -155,9 +158,6 @@ class Slurm(Block):
     """The GPUs' resource, such as `gpu:a100`. `none` takes whole nodes, where there is no GRES."""
     sbatch_args: Arguments = []
     """More arguments for `sbatch`. They override ours."""
-    upkeep: Upkeep = Upkeep()
-    """What the jobs that do not train [ask for](#slurm-upkeep): `stage`, `sweep`, `cache`, `data`
-    and `bench`."""
     warm_wait: Seconds = 300.0
     """With a count of nodes, how long to hold out for those that have the data. 0 takes any."""
 
@@ -198,6 +198,8 @@ class Kubernetes(Block):
     1000 elsewhere."""
     pod: Untyped = {}
     """An overlay with `metadata` and `spec`, merged into every pod."""
+    training_pod: Untyped = {}
+    """A second overlay, only for pods that run ranks: [RDMA devices](kubernetes.md#rdma), say."""
     admission: Literal["none", "kueue", "appwrapper", "mcad"] = "none"
     """What admits the pods all together."""
     queue: Line | None = None

@@ -91,14 +91,24 @@ def _kubernetes(spec: Cluster) -> _Problems:
             yield key, "this must be the absolute path of a folder, and not a device"
     if spec.namespace and not _DNS_NAME.fullmatch(spec.namespace):
         yield "namespace", "this may hold only lower-case letters, digits and -"
-    if unknown := sorted(spec.pod.keys() - {"metadata", "spec"}):
-        yield "pod", f"this holds `metadata` and `spec`; put {unknown[0]} under one of them"
-    for key, block in spec.pod.items():
-        lists = [block.get(name, []) for name in _POD_LISTS] if isinstance(block, dict) else [None]
-        if not all(isinstance(v, list) and all(isinstance(i, dict) for i in v) for v in lists):
-            yield "pod", f"`{key}` must be a block of keys, with containers and volumes as lists"
+    for key in sorted(spec.upkeep.model_fields_set - {"cpus", "memory"}):
+        yield "upkeep", f"`{key}` is for Slurm; put what only training needs in `training_pod`"
+    yield from _overlay(spec, "pod")
+    yield from _overlay(spec, "training_pod")
     yield from _claims(spec)
     yield from _admission(spec)
+
+
+def _overlay(spec: Cluster, key: str) -> _Problems:
+    pod = getattr(spec, key)
+    if unknown := sorted(pod.keys() - {"metadata", "spec"}):
+        yield key, f"this holds `metadata` and `spec`; put {unknown[0]} under one of them"
+    for part, block in pod.items():
+        lists = [block.get(name, []) for name in _POD_LISTS] if isinstance(block, dict) else [None]
+        if not all(isinstance(v, list) and all(isinstance(i, dict) for i in v) for v in lists):
+            yield key, f"`{part}` must be a block of keys, with containers and volumes as lists"
+        elif key != "pod" and any(v.get("name") == "scratch" for v in block.get("volumes", [])):
+            yield key, "staging and training must have the same scratch; move that volume to `pod`"
 
 
 def _claims(spec: Cluster) -> _Problems:

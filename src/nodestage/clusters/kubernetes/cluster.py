@@ -6,7 +6,6 @@ import builtins
 import contextlib
 import functools
 import json
-import time
 from collections.abc import Iterable, Sequence
 
 from nodestage.clusters.base import (
@@ -18,10 +17,12 @@ from nodestage.clusters.base import (
     known_handles,
 )
 from nodestage.clusters.kubernetes import pods
-from nodestage.clusters.kubernetes.api import Api, Conflict, ExecPipe, Forbidden
-from nodestage.clusters.kubernetes.diagnosis import diagnose_pod
-from nodestage.clusters.kubernetes.objects import APPWRAPPER_GROUPS, as_yaml, make_objects
+from nodestage.clusters.kubernetes.api import Api, Conflict, Forbidden
+from nodestage.clusters.kubernetes.exec_pipe import ExecPipe
+from nodestage.clusters.kubernetes.listing import Listing, shared_listing
+from nodestage.clusters.kubernetes.objects import KUEUE_GROUPS, as_yaml, make_objects
 from nodestage.clusters.kubernetes.placement import Placement
+from nodestage.clusters.kubernetes.removal import CALLS_AT_ONCE, remove
 from nodestage.clusters.kubernetes.watch import KubernetesWatch
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.transport import remote_helper
@@ -31,11 +32,12 @@ from nodestage.protocol.codec import Json
 from nodestage.protocol.job import Node
 from nodestage.protocol.mailbox import CODE_FILE
 from nodestage.spec import Job
-from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel
 
-_CALLS_AT_ONCE = 8
-_KUEUE_GROUPS = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
+_BEST_EFFORT = """\
+# These pods ask for no CPU or memory. Unless the namespace has defaults, they get the least CPU on
+# a busy node and are evicted first. Set `cluster.cpus_per_rank` and `cluster.memory_per_rank`.
+"""
 
 
 class KubernetesCluster(RemoteCluster):
@@ -69,9 +71,12 @@ class KubernetesCluster(RemoteCluster):
         return f"kubernetes:{self._api.identity}:{self._api.namespace}"
 
     @functools.cached_property
-    def _is_openshift(self) -> bool:
+    def _listing(self) -> Listing:
+        return shared_listing(self._api, self._spec.admission)
+
+    def _is_openshift(self, patient: bool = True) -> bool:
         try:
-            return bool(self._api.request("get", "/apis/security.openshift.io"))
+            return bool(self._api.get("/apis/security.openshift.io", patient=patient))
         except (NotFound, Forbidden):
             return False
 
@@ -80,21 +85,24 @@ class KubernetesCluster(RemoteCluster):
         request: AllocationRequest,
         handle: Handle,
         places: Sequence[pods.PodPlacement],
-        online: bool,
+        openshift: bool | None,
     ) -> builtins.list[Json]:
-        openshift = online and self._is_openshift
+        """`openshift` is None if the cluster cannot be asked."""
+        online, openshift = openshift is not None, bool(openshift)
         made = [pods.make_pod(self._spec, request, handle, place, openshift) for place in places]
         namespace = self._api.namespace if online else self._spec.namespace
         return make_objects(self._spec, handle, namespace, made)
 
     def render(self, request: AllocationRequest) -> str:
-        note = ""
+        note, openshift = "", None
         try:
-            _ = self._is_openshift
+            openshift = self._is_openshift(patient=False)
         except NodestageError as error:
             note = f"# Made without asking the cluster. {' '.join(str(error).split())}\n"
         places = self._placement.place_pods(request, ask=not note)
-        return note + as_yaml(self._objects(request, request.handle(PLANNED), places, not note))
+        if request.runs_ranks and pods.is_best_effort(self._spec):
+            note += _BEST_EFFORT
+        return note + as_yaml(self._objects(request, request.handle(PLANNED), places, openshift))
 
     def submit(self, request: AllocationRequest) -> Handle:
         if holder := self._holder_of(request.name):
@@ -103,10 +111,10 @@ class KubernetesCluster(RemoteCluster):
         places = self._placement.place_pods(request, ask=True, avoided=self._avoided)
         self._placement.check(places)
         self._check_queue()
-        first, *others = self._objects(request, handle, places, online=True)
+        first, *others = self._objects(request, handle, places, self._is_openshift())
         try:
             self._create(first)
-            in_parallel(self._create, others, _CALLS_AT_ONCE)
+            in_parallel(self._create, others, CALLS_AT_ONCE)
         except BaseException as error:
             with contextlib.suppress(NodestageError):
                 self.release(handle)
@@ -120,7 +128,7 @@ class KubernetesCluster(RemoteCluster):
     def _check_queue(self) -> None:
         """Refuse a queue that does not exist. Kueue would leave the job waiting for ever."""
         queue = self._spec.queue
-        for group in _KUEUE_GROUPS if queue else ():
+        for group in KUEUE_GROUPS if queue else ():
             with contextlib.suppress(NotFound, Forbidden):
                 names = [each["metadata"]["name"] for each in self._api.find("LocalQueue", group)]
                 if queue in names:
@@ -139,21 +147,8 @@ class KubernetesCluster(RemoteCluster):
     def _holder_of(self, name: str) -> Handle | None:
         return next(iter(self._handles(f"{pods.NAME_LABEL}={name}")), None)
 
-    def _find(self, selector: str) -> builtins.list[Json]:
-        """List our Jobs, AppWrappers and pods that match the selector."""
-        # Owners come first, so that an owner that has ended is never seen without its pod.
-        found = self._api.find("Job", labelSelector=selector)
-        if group := APPWRAPPER_GROUPS.get(self._spec.admission):
-            try:
-                found += self._api.find("AppWrapper", group, labelSelector=selector)
-            except NotFound:
-                raise NodestageError(
-                    f"This cluster has no AppWrapper of {group}. Correct `cluster.admission`."
-                ) from None
-        return found + self._api.find("Pod", labelSelector=selector)
-
     def _handles(self, selector: str) -> builtins.list[Handle]:
-        notes = (item["metadata"].get("annotations", {}) for item in self._find(selector))
+        notes = (item["metadata"].get("annotations", {}) for item in self._listing.find(selector))
         records = {note[pods.HANDLE_NOTE] for note in notes if pods.HANDLE_NOTE in note}
         return known_handles(map(json.loads, sorted(records)))
 
@@ -165,10 +160,7 @@ class KubernetesCluster(RemoteCluster):
         return self._placement.candidates() if self.layout.has_choice else []
 
     def _watch(self, handle: Handle) -> KubernetesWatch:
-        def find() -> builtins.list[Json]:
-            return self._find(f"{pods.RUN_LABEL}={handle.run}")
-
-        made = KubernetesWatch(self._api, handle, self._timing, find, self._placement.may_fit)
+        made = KubernetesWatch(self._listing, handle, self._timing, self._placement.may_fit)
         return self._watches.setdefault(handle.run, made)
 
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
@@ -205,30 +197,8 @@ class KubernetesCluster(RemoteCluster):
         self._avoided |= {hosts[slot] for slot in slots if slot in hosts}
 
     def release(self, handle: Handle) -> None:
-        """Delete the run's objects, and wait while their agents save and clean up.
-
-        A pod on a dead node would never go, so it is deleted by force.
-        """
         self._watches.pop(handle.run, None)
-        waiting, asked, teardown_s = Deadline(), set(), self._timing.teardown_s
-        lost = self._lost.pop(handle.run, set())
-        while found := self._find(f"{pods.RUN_LABEL}={handle.run}"):
-            waited_s = waiting.elapsed_s
-            grace_s = max(item["spec"].get("terminationGracePeriodSeconds", 0) for item in found)
-            if waited_s > grace_s + teardown_s:
-                names = ", ".join(item["metadata"]["name"] for item in found)
-                raise TransientError(f"{names} cannot be removed. Look at their finalizers.")
-            for item in found:
-                force = item["kind"] == "Pod" and (
-                    waited_s > grace_s + teardown_s / 12  # a live kubelet has killed it by now
-                    or item["metadata"]["annotations"].get(pods.SLOT_NOTE) in lost
-                    or not item["status"].get("startTime")
-                    or diagnose_pod(item, []).node_dead
-                )
-                if (item["metadata"]["uid"], force) not in asked:
-                    asked.add((item["metadata"]["uid"], force))
-                    self._api.delete(item, force)
-            time.sleep(min(0.2 + waited_s / 10, 2))
+        remove(self._listing, handle, self._lost.pop(handle.run, set()), self._timing)
 
 
 def _overlays_scratch(pod: Json) -> bool:

@@ -1,7 +1,8 @@
 """Finding a pod's state, with its cause and remedy, from its status and events. Pure.
 
-It goes by Kubernetes's reason codes. `Unschedulable`, `FailedMount` and `FailedCreate` each cover
-both faults that pass and faults that do not, so only there is the message read too.
+It goes by Kubernetes's reason codes. `Unschedulable`, `ErrImagePull`, `FailedMount` and
+`FailedCreate` each cover both faults that pass and faults that do not, so there the message is read
+too.
 """
 
 from __future__ import annotations
@@ -13,12 +14,19 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from nodestage.clusters.base import parse_exit_record
-from nodestage.clusters.kubernetes.pods import CONTAINER
+from nodestage.clusters.kubernetes.pods import CONTAINER, pinned_to
 from nodestage.protocol.codec import Json
 from nodestage.protocol.mailbox import ExitRecord
 
 _HOPELESS = ("InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable")
 _IMAGE_REMEDY = "Check `cluster.image` and `cluster.pull_secrets`."
+_NO_SUCH_IMAGE = re.compile(
+    "not found|manifest unknown|unauthorized|denied|forbidden|no match for platform", re.IGNORECASE
+)
+_RELABELLING = (
+    "If the node uses SELinux, it may be relabelling the cache; docs/kubernetes.md has the remedy."
+)
 _OOM = "it was killed for lack of memory (OOMKilled). Raise `cluster.memory_per_rank`."
 
 
@@ -58,6 +66,7 @@ class Diagnosis:
     disruption: Disruption | None = None
     node_dead: bool = False
     exit_record: ExitRecord | None = None
+    since: float = 0.0  # if a pull has taken its time, when the usual limit began anew
 
 
 def timestamp(text: str) -> float:
@@ -71,7 +80,7 @@ def conditions(item: Json) -> dict[str, Json]:
 def diagnose_pod(
     pod: Json, events: list[Json], may_fit: Callable[[], bool] = lambda: True
 ) -> Diagnosis:
-    """Find a pod's state. `may_fit` tells whether any allowed node, if idle, has its GPUs."""
+    """Find a pod's state. `may_fit` tells whether any allowed node, if idle, has its devices."""
     status, known = pod["status"], conditions(pod)
     disruption = _disruption(pod)
     states = {each["name"]: each["state"] for each in status.get("containerStatuses", [])}
@@ -103,7 +112,7 @@ def diagnose_pod(
             PodState.QUEUED, f"in the queue, held by {names}; `kubectl describe workloads` says why"
         )
     if not pod["spec"].get("nodeName"):
-        return _unscheduled(known.get("PodScheduled", {}), events, may_fit)
+        return _unscheduled(pod, events, may_fit)
     if not status.get("startTime"):  # the first thing that a kubelet writes
         text = f"the node {pod['spec']['nodeName']} has not taken up its pod. Check that it is up."
         return Diagnosis(PodState.STARTING, text, Patience.SHORT)
@@ -115,15 +124,24 @@ def _disruption(pod: Json) -> Disruption | None:
     for name in ("TerminationTarget", "DisruptionTarget"):  # Kueue's, and Kubernetes's own
         if (found := known.get(name)) and found["status"] == "True":
             text = f"the pod was evicted ({found.get('reason')}): {found.get('message', '')}"
-            return Disruption(text.strip(": "), evicted=True)
+            by_kubelet = found.get("reason") == "TerminationByKubelet"
+            remedy = _best_effort_remedy(pod["status"]) if by_kubelet else ""
+            return Disruption(text.strip(": ") + remedy, evicted=True)
     deleted = pod["metadata"].get("deletionTimestamp") and pod["spec"].get("nodeName")
     return DELETED if deleted else None
+
+
+def _best_effort_remedy(status: Json) -> str:
+    if status.get("qosClass") != "BestEffort":
+        return ""
+    return " (a pod that asks for no memory is evicted first: set `cluster.memory_per_rank`)"
 
 
 def _describe_end(status: Json, state: Json, record: ExitRecord | None) -> str:
     ended = state.get("terminated", {})
     if status.get("reason"):
-        return f"the pod failed ({status['reason']}): {status.get('message', '')}"
+        text = f"the pod failed ({status['reason']}): {status.get('message', '')}"
+        return text + _best_effort_remedy(status)
     if ended.get("reason") == "OOMKilled":
         return _OOM
     said = record.text if record else ended.get("message", "").strip()
@@ -132,18 +150,31 @@ def _describe_end(status: Json, state: Json, record: ExitRecord | None) -> str:
     return f"its agent ended with code {ended.get('exitCode')}{': ' if said else ''}{said}"
 
 
+def _time_of(event: Json, field: str = "lastTimestamp") -> float:
+    text = event.get(field) or event.get("eventTime")
+    return timestamp(text) if text else 0.0
+
+
+def _first_time(event: Json) -> float:
+    return _time_of(event, "firstTimestamp")
+
+
 def _latest_event(events: list[Json], *reasons: str) -> Json:
     """Return the newest event that has one of these reasons, or an empty one."""
-    found = [event for event in events if event.get("reason") in reasons]
-    found.sort(key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
-    return found[-1] if found else {}
+
+    def order(event: Json) -> tuple[float, int, str]:
+        version = event.get("metadata", {}).get("resourceVersion", "")  # times are whole seconds
+        return _time_of(event), len(version), version
+
+    return max((e for e in events if e.get("reason") in reasons), key=order, default={})
 
 
 def _latest_message(events: list[Json], *reasons: str) -> str:
     return str(_latest_event(events, *reasons).get("message", ""))
 
 
-def _unscheduled(condition: Json, events: list[Json], may_fit: Callable[[], bool]) -> Diagnosis:
+def _unscheduled(pod: Json, events: list[Json], may_fit: Callable[[], bool]) -> Diagnosis:
+    condition = conditions(pod).get("PodScheduled", {})
     said = re.sub(
         r" ?(no new claims to deallocate, )?preemption: .*", "", condition.get("message", "")
     )
@@ -162,7 +193,13 @@ def _unscheduled(condition: Json, events: list[Json], may_fit: Callable[[], bool
             PodState.STARTING, f"{text} To wait longer, raise `cluster.start_timeout`."
         )
     remedy = "Check the job's nodes, ranks, claims, selector and tolerations."
-    return Diagnosis(PodState.STARTING, f"{text} {remedy}", Patience.SHORT)
+    if pinned_to(pod):
+        return Diagnosis(PodState.STARTING, f"{text} {remedy}", Patience.SHORT)
+    # A pool that is scaled to zero looks just like this, and its autoscaler may say nothing.
+    if refusal := _latest_message(events, "NotTriggerScaleUp"):
+        text = f"{text} The autoscaler says: {refusal}."
+    remedy += " If nodes are being added, raise `cluster.start_timeout`."
+    return Diagnosis(PodState.STARTING, f"{text} {remedy}")
 
 
 def _starting(waiting: Json, events: list[Json]) -> Diagnosis:
@@ -172,19 +209,38 @@ def _starting(waiting: Json, events: list[Json]) -> Diagnosis:
         return Diagnosis(
             PodState.GONE, f"its container cannot be made ({reason}): {said}. {remedy}"
         )
-    if reason in ("ErrImagePull", "ImagePullBackOff"):
-        text = f"the image cannot be pulled ({reason}): {said}. {_IMAGE_REMEDY}"
-        return Diagnosis(PodState.STARTING, text, Patience.SHORT)
-    if (pull := _latest_event(events, "Pulling", "Pulled", "Failed")).get("reason") == "Pulling":
+    # The status goes on naming the last failure while the kubelet pulls again.
+    pull = _latest_event(events, "Pulling", "Pulled", "Failed")
+    if pull.get("reason") == "Pulling":
         return Diagnosis(PodState.STARTING, pull.get("message", ""), Patience.LONG)
-    if mount := _latest_message(events, "FailedMount"):
+    if reason in _PULL_FAILURES and pull.get("reason") != "Pulled":
+        return _failed_pull(reason, said, events)
+    # Each container's first pull counts. A start that is tried again pulls again.
+    pulls = [e for e in events if e.get("reason") == "Pulled"]
+    first_pulls = {
+        e["involvedObject"].get("fieldPath"): e for e in sorted(pulls, key=_first_time)[::-1]
+    }
+    since = max(map(_first_time, first_pulls.values()), default=0.0)
+    if (mount := _latest_message(events, "FailedMount")) and not pull:
         text = f"a volume cannot be mounted: {mount}. Check that its folder exists on the node."
-        missing = re.search("does not exist|not a directory|not found", mount)
+        # On a new node, the storage driver is "not found in the list" until it has started.
+        missing = re.search("does not exist|not a directory|not found(?! in the list)", mount)
         return Diagnosis(PodState.STARTING, text, Patience.SHORT if missing else Patience.USUAL)
     failure = _latest_message(events, "FailedCreatePodSandBox", "FailedAttachVolume", "Failed")
-    return Diagnosis(
-        PodState.STARTING, f"the pod is starting{': ' if failure else ''}{failure or said}"
-    )
+    text = f"the pod is starting{': ' if failure or said else ''}{failure or said}"
+    if reason == "CreateContainerError" and re.search("deadline exceeded|is reserved", text):
+        text = f"{text}. {_RELABELLING}"
+    return Diagnosis(PodState.STARTING, text, since=since)
+
+
+def _failed_pull(reason: str, said: str, events: list[Json]) -> Diagnosis:
+    """A registry that is busy or out of reach gets the usual limit, from its first failure."""
+    failures = [e for e in events if e.get("message", "").startswith("Failed to pull")]
+    cause = _latest_message(failures, "Failed") or said  # a back-off's message may lack it
+    text = f"the image cannot be pulled ({reason}): {cause}. {_IMAGE_REMEDY}"
+    patience = Patience.SHORT if _NO_SUCH_IMAGE.search(cause) else Patience.USUAL
+    since = min(map(_first_time, failures), default=0.0)
+    return Diagnosis(PodState.STARTING, text, patience, since=since)
 
 
 def diagnose_owner(owner: Json, events: list[Json]) -> Diagnosis:

@@ -22,6 +22,7 @@ APPWRAPPER_GROUPS = {
     "appwrapper": "workload.codeflare.dev/v1beta2",
     "mcad": "workload.codeflare.dev/v1beta1",
 }
+KUEUE_GROUPS = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _APPWRAPPER_NOTE = "workload.codeflare.dev.appwrapper/"
 # What has ended goes by itself after this long, even if no flow is there to remove it.
@@ -57,7 +58,7 @@ def make_objects(
         group = {
             "labels": {
                 _QUEUE_LABEL: spec.queue,
-                "kueue.x-k8s.io/pod-group-name": f"nodestage-{handle.run}",
+                "kueue.x-k8s.io/pod-group-name": workload_name(handle),
             },
             "annotations": {
                 "kueue.x-k8s.io/pod-group-total-count": str(len(pods)),
@@ -68,6 +69,11 @@ def make_objects(
     head = {"apiVersion": APPWRAPPER_GROUPS[spec.admission], "kind": "AppWrapper"}
     body = _appwrapper(spec, bare) if spec.admission == "appwrapper" else _mcad(bare)
     return [overlay({**head, "metadata": {"name": name, **root}}, body)]
+
+
+def workload_name(handle: Handle) -> str:
+    """The name of a run's pod group, which Kueue gives to its Workload."""
+    return f"nodestage-{handle.run}"
 
 
 def _job(metadata: Json, pod: Json) -> Json:
@@ -100,7 +106,8 @@ def _appwrapper(spec: Cluster, pods: list[Json]) -> Json:
 def _mcad(pods: list[Json]) -> Json:
     def item(pod: Json) -> Json:
         asked = pod["spec"]["containers"][0].get("resources", {})
-        amounts = {"requests": asked.get("requests", {}), "limits": asked.get("limits", {})}
+        limits = asked.get("limits", {})  # each is also the request, unless one is given
+        amounts = {"requests": limits | asked.get("requests", {}), "limits": limits}
         return {
             "replicas": 1,
             "custompodresources": [{"replicas": 1, **amounts}],

@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection
 
+from kubernetes.utils import parse_quantity
+
 from nodestage.clusters.base import AllocationRequest
 from nodestage.clusters.kubernetes.api import Api, Forbidden
 from nodestage.clusters.kubernetes.pods import (
     NAME_LABEL,
     NODE_LABEL,
     PodPlacement,
-    gpus_of,
     pinned_to,
 )
 from nodestage.errors import NodestageError, NotFound
@@ -23,6 +24,16 @@ from nodestage.spec.cluster import Cluster
 
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
 _HOST_LABEL = "kubernetes.io/hostname"
+
+
+def _devices_of(pod: Json) -> dict[str, int]:
+    """Count a stored pod's extended resources, such as GPUs and network cards."""
+    counts: dict[str, int] = {}
+    for container in pod["spec"]["containers"]:
+        for name, amount in container.get("resources", {}).get("limits", {}).items():
+            if "/" in name:
+                counts[name] = counts.get(name, 0) + int(parse_quantity(amount))
+    return counts
 
 
 class Placement:
@@ -51,7 +62,7 @@ class Placement:
         if host or not (name := claim["spec"].get("volumeName")):
             return host
         try:
-            volume = self._api.request("get", f"/api/v1/persistentvolumes/{name}")
+            volume = self._api.get(f"/api/v1/persistentvolumes/{name}")
         except (Forbidden, NotFound):
             return None
         terms = volume["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms")
@@ -67,7 +78,7 @@ class Placement:
         """The nodes that the selector allows, or None without the right to list them."""
         selector = ",".join(f"{key}={value}" for key, value in self._spec.node_selector.items())
         try:
-            listed = self._api.request("get", "/api/v1/nodes", labelSelector=selector)
+            listed = self._api.get("/api/v1/nodes", labelSelector=selector)
         except Forbidden:
             return None
         return {node["metadata"]["name"]: node for node in listed["items"]}
@@ -83,14 +94,15 @@ class Placement:
         return None in tolerated or all(taint["key"] in tolerated for taint in taints)
 
     def may_fit(self, pod: Json) -> bool:
-        """Whether a node that the pod may use has enough GPUs. True if that cannot be told."""
-        resource = self._spec.gpu_resource
-        wanted = gpus_of(pod, resource)
+        """Whether a node that the pod may use has its GPUs and other devices, or may have."""
         pinned = pinned_to(pod)
-        return self._nodes is None or any(
-            int(node["status"]["allocatable"].get(resource, 0)) >= wanted
-            for name, node in self._nodes.items()
-            if pinned is None or name in pinned
+        if self._nodes is None or pinned is None:
+            return True
+        offers = (node["status"]["allocatable"] for n, node in self._nodes.items() if n in pinned)
+        wanted = _devices_of(pod).items()
+        return any(
+            all(parse_quantity(offer.get(name, 0)) >= count for name, count in wanted)
+            for offer in offers
         )
 
     def candidates(self) -> list[str]:
@@ -168,7 +180,7 @@ class Placement:
             volume["persistentVolumeClaim"]["claimName"]
             for pod in self._api.find("Pod", labelSelector=NAME_LABEL)
             if pod["status"]["phase"] in ("Pending", "Running")
-            and gpus_of(pod, self._spec.gpu_resource)
+            and _devices_of(pod).get(self._spec.gpu_resource)
             for volume in pod["spec"]["volumes"]
             if "persistentVolumeClaim" in volume
         }

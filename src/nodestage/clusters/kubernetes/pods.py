@@ -27,16 +27,35 @@ HANDLE_NOTE = "nodestage/handle"
 TIMEOUT_NOTE = "nodestage/start-timeout"
 
 _NO_MESH = {"sidecar.istio.io/inject": "false"}
+# An autoscaler that packs pods onto fewer nodes would interrupt the whole job to move one.
+_STAY_PUT = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
+# CRI-O gives every cached file its SELinux label at each start. It skips that for a pod that asks,
+# if the runtime class allows it to ask.
+_NO_RELABELLING = {"io.kubernetes.cri-o.TrySkipVolumeSELinuxLabel": "true"}
+_ENTRYPOINT_VARIABLE = "NODESTAGE_ENTRYPOINT"
+_NVIDIA_ENTRYPOINT = "/opt/nvidia/nvidia_entrypoint.sh"
 _DEFAULT_UID = 1000
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _BUNDLE_POLL_S = 0.05
 # The image has nothing of ours. The flow sends the bundle through exec once this is running.
+# GKE mounts the driver where no search path leads. A pod's command replaces the image's entrypoint,
+# and NVIDIA's is what lets its CUDA run on an older driver.
 _WAIT_FOR_BUNDLE = f"""\
 import os, signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+for name, part in ("PATH", "bin"), ("LD_LIBRARY_PATH", "lib64"):
+    folder = "/usr/local/nvidia/" + part
+    if os.path.isdir(folder):
+        os.environ[name] = ":".join(filter(None, [os.environ.get(name), folder]))
+command = [sys.executable, "{BUNDLE}"] + sys.argv[1:]
+if os.access(os.environ.get("{_ENTRYPOINT_VARIABLE}", ""), os.X_OK):
+    command.insert(0, os.environ["{_ENTRYPOINT_VARIABLE}"])
 for _ in range({{polls}}):
     if os.path.isdir("{BUNDLE}"):
-        os.execv(sys.executable, [sys.executable, "{BUNDLE}"] + sys.argv[1:])
+        os.execv(command[0], command)
     time.sleep({_BUNDLE_POLL_S})
 sys.exit("No flow was there to give this pod its work. Run the job again.")
 """
@@ -56,7 +75,7 @@ class PodPlacement:
 def make_pod(
     spec: Cluster, request: AllocationRequest, handle: Handle, place: PodPlacement, openshift: bool
 ) -> Json:
-    """Build the pod, with `cluster.pod` merged into it."""
+    """Build the pod, with the job's overlays merged into it."""
     run_labels = {NAME_LABEL: handle.name, RUN_LABEL: handle.run}
     uid = spec.run_as_user
     if uid == "auto":
@@ -96,11 +115,18 @@ def make_pod(
     pod = {
         "metadata": {
             "labels": {"app.kubernetes.io/managed-by": "nodestage", **run_labels, **_NO_MESH},
-            "annotations": {SLOT_NOTE: place.node.name, TIMEOUT_NOTE: f"{spec.start_timeout:g}"},
+            "annotations": {
+                SLOT_NOTE: place.node.name,
+                TIMEOUT_NOTE: f"{spec.start_timeout:g}",
+                **_STAY_PUT,
+                **(_NO_RELABELLING if openshift else {}),
+            },
         },
         "spec": {key: value for key, value in pod_spec.items() if value not in (None, [], {})},
     }
     merged: Json = overlay(pod, spec.pod)
+    if request.runs_ranks:
+        merged = overlay(merged, spec.training_pod)
     # As plain containers, the overlay's would keep the pod and its GPUs after the agent has ended.
     ours, *others = merged["spec"]["containers"]
     if others:
@@ -118,9 +144,14 @@ def _grace_period_s(training: Training | None, timing: Timing) -> int:
     return math.ceil(training.stop_grace_s + upload_s)
 
 
-def gpus_of(pod: Json, resource: str) -> int:
-    limits = (each.get("resources", {}).get("limits", {}) for each in pod["spec"]["containers"])
-    return sum(int(each.get(resource, 0)) for each in limits)
+def is_best_effort(spec: Cluster) -> bool:
+    """Whether training's pods ask for neither CPU nor memory."""
+    pod = overlay(
+        overlay({"spec": {"containers": [{"name": CONTAINER}]}}, spec.pod), spec.training_pod
+    )
+    asked = pod["spec"]["containers"][0].get("resources") or {}
+    names = {*(asked.get("requests") or ()), *(asked.get("limits") or ())}
+    return not (spec.cpus_per_rank or spec.memory_per_rank or names & {"cpu", "memory"})
 
 
 def pinned_to(pod: Json) -> set[str] | None:
@@ -145,14 +176,19 @@ def quantity(size_bytes: int) -> str:
 def _container(
     spec: Cluster, request: AllocationRequest, handle: Handle, node: Node, ranks: int
 ) -> Json:
+    cpus, memory = spec.cpus_per_rank, spec.memory_per_rank
+    if not request.runs_ranks:
+        cpus, memory = spec.upkeep.cpus or cpus, spec.upkeep.memory or memory
     wanted = {
-        "cpu": spec.cpus_per_rank and str(spec.cpus_per_rank * ranks),
-        "memory": spec.memory_per_rank and quantity(spec.memory_per_rank * ranks),
+        "cpu": cpus and str(cpus * ranks),
+        "memory": memory and quantity(memory * ranks),
         spec.gpu_resource: request.wants_gpus and str(node.ranks),
     }
     amounts = {name: amount for name, amount in wanted.items() if amount}
     env = {RUN_VARIABLE: handle.run_on(node.name), ECHO_VARIABLE: "1"}
-    if not request.wants_gpus:
+    if request.wants_gpus:
+        env[_ENTRYPOINT_VARIABLE] = _NVIDIA_ENTRYPOINT
+    else:
         env["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA images otherwise get every GPU unasked
     program = _WAIT_FOR_BUNDLE.format(polls=round(spec.timing.provision_s / _BUNDLE_POLL_S))
     arguments = ["agent", MAILBOX, node.name, ANY_ADDRESS]

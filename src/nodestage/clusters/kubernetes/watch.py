@@ -1,59 +1,83 @@
-"""Following one allocation's objects. It polls, so there is no watch to break."""
+"""Following one allocation's objects.
+
+It polls while they start or change. Once they are still, it lists them only when a watch ends.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from nodestage.clusters.base import Handle, Status
 from nodestage.clusters.kubernetes import diagnosis
-from nodestage.clusters.kubernetes.api import Api
 from nodestage.clusters.kubernetes.diagnosis import Diagnosis, Patience, PodState
+from nodestage.clusters.kubernetes.listing import OBJECTS_PER_S, Events, Listing
 from nodestage.clusters.kubernetes.pods import HANDLE_NOTE, SLOT_NOTE, TIMEOUT_NOTE
+from nodestage.errors import NodestageError, Throttled
 from nodestage.protocol.codec import Json
 from nodestage.protocol.endings import Ending
 from nodestage.protocol.timing import Timing
 from nodestage.system.deadline import Deadline
 
-_PAUSE_S = {PodState.STARTING: 0.3, PodState.RUNNING: 1.5, PodState.QUEUED: 3.0, PodState.GONE: 1.5}
-_EVENTS_EVERY_S = 3.0
+_SHORTEST_PAUSE_S = 0.3
+_LONGEST_PAUSE_S = 3.0  # unless there are many objects
+_STILL_S = 3.0  # without a change, after which a watch takes over
 
 
 class KubernetesWatch:
     """Keeps one allocation's status up to date, from its objects and their events."""
 
     def __init__(
-        self,
-        api: Api,
-        handle: Handle,
-        timing: Timing,
-        find: Callable[[], list[Json]],
-        may_fit: Callable[[Json], bool],
+        self, listing: Listing, handle: Handle, timing: Timing, may_fit: Callable[[Json], bool]
     ) -> None:
-        """`find` lists the run's objects."""
         self.pods: dict[str, Json] = {}  # by slot, as last seen
         self.last = Status({})
-        self._api = api
+        self._listing = listing
+        self._api = listing.api
         self._handle = handle
         self._timing = timing
-        self._find = find
         self._may_fit = may_fit
         self._lock = threading.Lock()
         self._findings: dict[str, Diagnosis] = {}
-        self._events: dict[str, tuple[Deadline, list[Json]]] = {}  # by the object's uid
+        self._events = Events(listing.api, alone=len(handle.nodes) == 1)
         self._queued_at: dict[str, float] = {}  # by the server's clock
         self._faults: dict[str, Deadline] = {}  # by slot, from when the fault was first seen
-        self._last_kept: Deadline | None = None
+        self._unchanged = Deadline()
+        self._pause: Deadline | None = None
+        self._watches: list[Future[None]] = []
+        self._failure: NodestageError | None = (
+            None  # each node's caller gets it, until the next try
+        )
 
     def status(self, fresh: bool) -> Status:
         with self._lock:
-            if fresh or not self._last_kept or self._last_kept.expired:
-                self.last = self._refresh()
-                self._last_kept = Deadline(min(_PAUSE_S[f.state] for f in self._findings.values()))
+            is_watched = self._watches and not any(watch.done() for watch in self._watches)
+            if fresh or not self._pause or (self._pause.expired and not is_watched):
+                self._poll(fresh)
+            if self._failure:
+                raise type(self._failure)(str(self._failure))
             return self.last
 
-    def _refresh(self) -> Status:
-        found = self._find()
+    def _poll(self, fresh: bool) -> None:
+        self._watches = []
+        try:
+            found = self._listing.of(self._handle.run, fresh=fresh or not self._pause)
+            self.last, self._failure = self._status_from(found), None
+        except NodestageError as error:
+            asked_s = error.wait_s if isinstance(error, Throttled) else 0
+            self._failure, self._pause = error, Deadline(max(asked_s, self._timing.heartbeat_s))
+            return
+        self._unchanged.restart_on_progress([o["metadata"].get("resourceVersion") for o in found])
+        still_s = self._unchanged.elapsed_s
+        starting = any(finding.state is PodState.STARTING for finding in self._findings.values())
+        pause_s = _SHORTEST_PAUSE_S + still_s / 10 if starting else _LONGEST_PAUSE_S / 2
+        if found and not starting and still_s > _STILL_S:
+            self._watches = self._listing.changes(self._handle.run, found)
+            pause_s = _LONGEST_PAUSE_S
+        self._pause = Deadline(max(min(pause_s, _LONGEST_PAUSE_S), len(found) / OBJECTS_PER_S))
+
+    def _status_from(self, found: list[Json]) -> Status:
         roots = [o for o in found if HANDLE_NOTE in o["metadata"].get("annotations", {})]
         pods = {o["metadata"]["annotations"][SLOT_NOTE]: o for o in found if o["kind"] == "Pod"}
         for index, slot in enumerate(self._handle.nodes):
@@ -104,16 +128,18 @@ class KubernetesWatch:
         elif (finding := diagnosis.diagnose_pod(pod, [])).state is PodState.STARTING:
             finding = diagnosis.diagnose_pod(pod, self._events_of(pod), lambda: self._may_fit(pod))
         gated = item in roots and item["kind"] != "Job" and not item["spec"].get("nodeName")
-        if finding.state is PodState.QUEUED or (gated and slot not in self._queued_at):
+        states = {each.state for each in (finding, self._findings.get(slot)) if each}
+        if PodState.QUEUED in states or (gated and slot not in self._queued_at):
             self._queued_at[slot] = self._api.now()  # nothing records when a queue let it go
-        if finding.state is PodState.STARTING and self._is_overdue(slot, item, finding.patience):
+        if finding.state is PodState.STARTING and self._is_overdue(slot, item, finding):
             return Diagnosis(PodState.GONE, finding.text)
         return finding
 
-    def _is_overdue(self, slot: str, item: Json, patience: Patience) -> bool:
+    def _is_overdue(self, slot: str, item: Json, finding: Diagnosis) -> bool:
         """Whether a start has taken too long. A fault's limit counts from its first sighting."""
         timeout_s = float(item["metadata"]["annotations"][TIMEOUT_NOTE])
-        fault_s, waited_s = self._timing.pod_fault_s, self._waited_s(slot, item)
+        fault_s, patience = self._timing.pod_fault_s, finding.patience
+        waited_s = min(self._waited_s(slot, item), self._api.now() - finding.since)
         if patience is Patience.SHORT and fault_s < timeout_s:
             fault = self._faults.setdefault(slot, Deadline(fault_s))
             return fault.expired or waited_s > timeout_s + fault_s
@@ -134,9 +160,4 @@ class KubernetesWatch:
         return min(self._age_s(item), self._api.now() - max(since))
 
     def _events_of(self, item: Json) -> list[Json]:
-        uid = item["metadata"]["uid"]
-        kept, events = self._events.get(uid, (None, []))
-        if self._age_s(item) > 1 and (kept is None or kept.expired):
-            events = self._api.find("Event", fieldSelector=f"involvedObject.uid={uid}")
-            self._events[uid] = (Deadline(_EVENTS_EVERY_S), events)
-        return events
+        return self._events.of(item) if self._age_s(item) > 1 else []
