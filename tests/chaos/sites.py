@@ -8,7 +8,7 @@ from pathlib import Path
 from nodestage.clusters.bundle import build_bundle
 from nodestage.system.files import remove_tree
 from support import wait_for
-from support.kubernetes_lab import IMAGE, OPEN_NAMESPACE, KubernetesLab
+from support.kubernetes_lab import IMAGE, OPEN_NAMESPACE, KubernetesLab, Refused
 from support.lab import call, stock_python
 from support.slurm_lab import SlurmLab
 
@@ -140,7 +140,7 @@ class Kubernetes(Local):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.lab = KubernetesLab(folder)
+        self.lab = KubernetesLab()
         self.env = {"KUBECONFIG": str(self.lab.kubeconfig)}
 
     def cluster(self, trial):
@@ -172,7 +172,7 @@ class Kubernetes(Local):
         return []  # they live and die with the pods
 
     def _objects(self, trial):
-        found = self.lab.get("pods,jobs", "-A", "-l", "nodestage/run")
+        found = self.lab.get("pods,jobs", "nodestage/run")
         return [each for each in found if trial.id in str(each)]
 
     def listed(self, trial):
@@ -195,8 +195,8 @@ class Kubernetes(Local):
 
     def _wait_for_nodes(self):
         def answers(node):
-            path = f"/api/v1/nodes/{node}/proxy/healthz"
-            return self.lab.kubectl("get", "--raw", path, check=False) == "ok"
+            with contextlib.suppress(Refused):
+                return self.lab.request("GET", f"/api/v1/nodes/{node}/proxy/pods")
 
         wait_for(lambda: all(map(answers, self.nodes)), 200, "the kubelets")
         wait_for(lambda: not any(n["spec"].get("taints") for n in self.lab.get("nodes")), 200)

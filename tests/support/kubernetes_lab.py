@@ -6,6 +6,7 @@ import socket
 import sys
 from pathlib import Path
 
+import urllib3
 import yaml
 
 from support import ROOT, wait_for
@@ -16,16 +17,31 @@ DEPLOYMENTS = ROOT / "deployments/kubernetes"
 IMAGE = "lab.local/base:1"  # its user is root
 NAMESPACE = "training"  # enforces Pod Security `restricted`
 OPEN_NAMESPACE = "open"  # allows host paths, and may list nodes
+HUB = "10.77.0.1"  # the API server, and the tests
+_PATHS = {"pods": "/api/v1", "nodes": "/api/v1", "pvc": "/api/v1", "jobs": "/apis/batch/v1"}
+
+
+class Refused(Exception):
+    pass
 
 
 class KubernetesLab:
     nodes = ("node1", "node2", "node3")
     interface = "eth0"
 
-    def __init__(self, folder):
+    def __init__(self):
         self.dir = setting("LAB_DIR")
         self.claims = {node: f"nodestage-local-{node}" for node in self.nodes}
-        self.kubeconfig = folder / "kubeconfig"
+        self.kubeconfig = self.dir / "state/users.conf"
+        pki = self.dir / "state/pki"
+        keys = {"cert_file": pki / "admin.crt", "key_file": pki / "admin.key"}
+        self._pool = urllib3.HTTPSConnectionPool(
+            HUB, 443, timeout=60, maxsize=8, ca_certs=pki / "ca.crt", **keys
+        )
+        if not self.kubeconfig.exists():
+            self._set_up()
+
+    def _set_up(self):
         for node, gpus in zip(self.nodes, "211", strict=True):
             self.on(node, "mkdir", "-p", "/var/lib/nvme/claim")
             self.on(node, "mkdir", "-p", "-m", "1777", "/var/lib/nvme/host")
@@ -42,11 +58,10 @@ class KubernetesLab:
                 }
             )
             self.kubectl("apply", "-n", name, "-f", DEPLOYMENTS / "rbac.yaml")
-            token = self.kubectl("create", "token", "nodestage", "-n", name, "--duration=6h")
+            token = self.kubectl("create", "token", "nodestage", "-n", name, "--duration=72h")
             config["users"].append({"name": name, "user": {"token": token.strip()}})
             context = {"cluster": "lab", "user": name, "namespace": name}
             config["contexts"].append({"name": name, "context": context})
-        self.kubeconfig.write_text(yaml.safe_dump(config))
         self.kubectl("apply", "-f", DEPLOYMENTS / "rbac-optional.yaml")
         bind = [
             "--clusterrole=nodestage-read-nodes",
@@ -55,6 +70,7 @@ class KubernetesLab:
         self.kubectl("create", "clusterrolebinding", "read-nodes", *bind, check=False)
         self.make_volumes("/var/lib/nvme/claim", self.nodes, "nodestage-local")
         wait_for(lambda: "".join(self.node_gpus()) == "211", 60, "the nodes' GPUs")
+        self.kubeconfig.write_text(yaml.safe_dump(config))
 
     def node_gpus(self):
         return [n["status"]["allocatable"].get("nvidia.com/gpu", "") for n in self.get("nodes")]
@@ -102,12 +118,27 @@ class KubernetesLab:
         flags = [f"--subresource={part}"] if part else []
         self.kubectl("patch", kind, name, f"--type={how}", "-p", json.dumps(change), *flags)
 
-    def get(self, kind, *flags):
-        return json.loads(self.kubectl("get", kind, "-o", "json", *flags))["items"]
+    def request(self, method, path, body=None, patch="merge"):
+        """For whatever is polled: a run of kubectl costs more than the server's answer."""
+        kind = f"application/{patch}-patch+json" if method == "PATCH" else "application/json"
+        data = body and json.dumps(body)
+        response = self._pool.request(method, path, body=data, headers={"Content-Type": kind})
+        if response.status >= 300:
+            raise Refused(response.data.decode())
+        return response.json()
+
+    def get(self, kinds, label=""):
+        """List the objects of these kinds in all namespaces, or those that have the label."""
+        found = []
+        for kind in kinds.split(","):
+            name = "persistentvolumeclaims" if kind == "pvc" else kind
+            listed = self.request("GET", f"{_PATHS[kind]}/{name}?labelSelector={label}")
+            found += [{**o, "kind": listed["kind"].removesuffix("List")} for o in listed["items"]]
+        return found
 
     def pods(self, purpose=""):
         """Ours, by node name."""
-        found = self.get("pods", "-A", "-l", "nodestage/run")
+        found = self.get("pods", "nodestage/run")
         ours = [p for p in found if p["metadata"]["name"].startswith(f"nodestage-{purpose}")]
         return sorted(ours, key=lambda pod: pod["spec"].get("nodeName", ""))
 
@@ -128,15 +159,19 @@ class KubernetesLab:
                 continue
         return len(broken) >= len(self.nodes)
 
+    def _ours_on_disks(self, pattern):
+        pids = [(self.dir / f"state/{node}.pid").read_text().split()[0] for node in self.nodes]
+        return [
+            path for pid in pids for path in Path(f"/proc/{pid}/root/var/lib/nvme").glob(pattern)
+        ]
+
     def leftovers(self):
-        objects = self.kubectl("get", "pods,jobs", "-A", "-l", "nodestage/run", "-o", "name")
-        runs = "ls -d /var/lib/nvme/*/nodestage-*/runs/* 2>/dev/null"
-        folders = [self.on(node, "sh", "-c", runs, check=False) for node in self.nodes]
-        return " ".join([objects, *folders]).split()
+        objects = [o["metadata"]["name"] for o in self.get("pods,jobs", "nodestage/run")]
+        return [*objects, *map(str, self._ours_on_disks("*/nodestage-*/runs/*"))]
 
     def wipe(self):
-        ours = ("-l", "nodestage/run")
-        for namespace in {o["metadata"]["namespace"] for o in self.get("jobs,pods", "-A", *ours)}:
-            self.kubectl("delete", "-n", namespace, "jobs,pods", *ours, "--force")
-        for node in self.nodes:
-            self.on(node, "sh", "-c", "rm -rf /var/lib/nvme/*/nodestage-*")
+        for namespace in {
+            o["metadata"]["namespace"] for o in self.get("jobs,pods", "nodestage/run")
+        }:
+            self.kubectl("delete", "-n", namespace, "jobs,pods", "-l", "nodestage/run", "--force")
+        call("rm", "-rf", *self._ours_on_disks("*/nodestage-*"))

@@ -2,17 +2,18 @@ import os
 
 import pytest
 
+from support import kueue as stand_in
 from support.kubernetes_lab import IMAGE, KubernetesLab
 from support.lab import LabProject, leaving_nothing
 
 
 @pytest.fixture(scope="session")
-def lab(tmp_path_factory):
-    lab = KubernetesLab(tmp_path_factory.mktemp("lab"))
+def lab():
+    lab = KubernetesLab()
     os.environ["KUBECONFIG"] = str(lab.kubeconfig)
-    claims = lab.get("pvc", "-l", "nodestage/node")
+    claims = lab.get("pvc", "nodestage/node")
     yield lab
-    after = lab.get("pvc", "-l", "nodestage/node")
+    after = lab.get("pvc", "nodestage/node")
     assert all(claim in after for claim in claims), "a user's claims are never touched"
 
 
@@ -31,3 +32,10 @@ def job(lab, tmp_path, state, s3, web):
         },
     }
     yield from leaving_nothing(lab, LabProject(tmp_path, state, s3, web, cluster))
+
+
+@pytest.fixture
+def kueue(lab, job):
+    job.set(cluster={"admission": "kueue", "queue": "team"})
+    with stand_in.running(lab) as running:
+        yield running

@@ -1,4 +1,4 @@
-"""The lab has no Kueue and no AppWrapper controller, so the tests play their parts.
+"""The lab has no Kueue and no AppWrapper controller, so stand-ins play their parts.
 
 Set APPWRAPPER_CRD and MCAD_CRD to the projects' own CRD files to check the objects against those.
 """
@@ -8,14 +8,14 @@ import os
 
 import pytest
 
+from nodestage.control.plan import plan_upkeep
 from nodestage.errors import NodestageError, Stopped
+from nodestage.spec import load_job
 from support import wait_for
 from support.kubernetes_lab import NAMESPACE
 from support.lab import STEADY
 
 pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
-
-GATE = {"name": "kueue.x-k8s.io/admission"}
 
 
 def resumed(job):
@@ -26,20 +26,15 @@ def resumed(job):
 
 
 @pytest.fixture
-def queued(job, lab):
-    """The overlay stands in for Kueue's webhook, which adds the gate."""
-    keys = {"admission": "kueue", "queue": "team", "pod": {"spec": {"schedulingGates": [GATE]}}}
-    job.set(cluster={**keys, "nodes": "node1:2,node2:1,node3:1", "start_timeout": 8})
+def queued(job, lab, kueue):
+    kueue.admits = False
+    job.set(cluster={"nodes": "node1:2,node2:1,node3:1", "start_timeout": 8})
     running = job.script(STEADY).in_background()
     wait_for(lambda: len(lab.pods()) == 3)
     return running
 
 
-def test_kueue_holds_admits_and_preempts(job, lab, api, queued):
-    def admit():
-        for pod in lab.pods():
-            lab.patch("pod", pod["metadata"]["name"], {"spec": {"schedulingGates": None}})
-
+def test_kueue_holds_admits_and_preempts(job, lab, api, kueue, queued):
     pods = lab.pods()
     assert {p["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"] for p in pods} == {
         "3"
@@ -49,22 +44,30 @@ def test_kueue_holds_admits_and_preempts(job, lab, api, queued):
     wait_for(lambda: "in the queue" in api.log(api.latest_run()))
     with pytest.raises(TimeoutError):
         queued.result(timeout=7)  # past start_timeout
-    admit()
+    kueue.admits = True
     job.wait_until_ready(queued.done)
-    preempted = {"type": "TerminationTarget", "status": "True", "reason": "WorkloadEvicted"}
-    for pod in pods:
-        lab.patch(
-            "pod",
-            pod["metadata"]["name"],
-            {"status": {"conditions": [preempted]}},
-            "status",
-            "strategic",
-        )
-    lab.kubectl("delete", "pods", "-l", "nodestage/run", "--wait=false")
-    wait_for(lambda: sum("schedulingGates" in pod["spec"] for pod in lab.pods()) == 3)
-    admit()
+    kueue.preempt()
     queued.result()
-    assert resumed(job) and "WorkloadEvicted" in api.log(api.latest_run())
+    assert resumed(job) and "WorkloadEvictedDueToPreempted" in api.log(api.latest_run())
+    wait_for(lambda: len(kueue.endings) == 2 and not kueue.workloads())
+
+
+def test_an_account_that_may_not_delete_workloads_removes_kueue_s_finalizer(job, lab, kueue):
+    """Kueue's own role for users is such an account. Pods in the queue never get a final phase."""
+    role = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{NAMESPACE}/roles/nodestage"
+    rules = lab.request("GET", role)["rules"]
+    fewer = [rule for rule in rules if rule["resources"] != ["workloads"]]
+    patching = {"apiGroups": [""], "resources": ["pods"], "verbs": ["patch"]}
+    lab.request("PATCH", role, {"rules": [*fewer, patching]})
+    try:
+        kueue.admits = False
+        plan = plan_upkeep(load_job(str(job.file), training=False), "stage")
+        handle = plan.cluster.submit(plan.request)
+        wait_for(kueue.workloads)
+        plan.cluster.release(handle)
+        assert wait_for(lambda: kueue.endings) == ["orphaned"]
+    finally:
+        lab.request("PATCH", role, {"rules": rules})
 
 
 def test_a_queue_that_does_not_exist_is_refused(job, lab):

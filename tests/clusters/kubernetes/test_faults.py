@@ -2,9 +2,12 @@ import contextlib
 import json
 
 import pytest
+import yaml
 
+from nodestage.clusters.kubernetes.api import Api
 from nodestage.control.plan import plan_upkeep
 from nodestage.errors import NodestageError
+from nodestage.protocol.timing import Timing
 from nodestage.spec import load_job
 from support import sharded, wait_for
 from support.kubernetes_lab import IMAGE, NAMESPACE, OPEN_NAMESPACE
@@ -15,8 +18,12 @@ pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
 
 HOST_PATH = {"claims": {}, "host_path": "/var/lib/nvme/host"}
 FAILING = {"name": "first", "image": IMAGE, "command": ["false"]}
+RDMA = {"spec": {"containers": [{"resources": {"limits": {"rdma/hca": 1}}}]}}
 MISTAKES = {
-    "too many GPUs": ({"nodes": "node2:2"}, "cannot be scheduled.*Insufficient nvidia.com/gpu"),
+    "too many GPUs, and no such device": (
+        {"nodes": "node2:2", "training_pod": RDMA},
+        "cannot be scheduled.*Insufficient nvidia.com/gpu.*Insufficient rdma/hca",
+    ),
     "another node's claim": (
         {"claims": {"node1": "nodestage-local-node2"}},
         "node1 did not start: the pod cannot be scheduled",
@@ -42,6 +49,11 @@ class TestLosses(Losses):
     @pytest.fixture
     def kind(self):
         return "kubernetes"
+
+    @pytest.fixture(autouse=True)
+    def freeing_the_name(self, job, lab):
+        yield
+        assert not lab.get("jobs,pods", "nodestage/run"), "a next attempt could not start"
 
 
 @pytest.mark.parametrize(("keys", "said"), MISTAKES.values(), ids=MISTAKES)
@@ -82,7 +94,12 @@ def test_sweep_removes_a_dead_flow_s_pods_that_will_never_start(job, lab):
     assert sweep(str(job.file))["released"] == [handle.run]
 
 
-def test_a_sharded_job_survives_a_lost_node_and_then_a_crash_with_no_flow(job, lab, api):
+@pytest.mark.parametrize("admission", ["kueue", pytest.param("none", marks=pytest.mark.slow)])
+def test_a_sharded_job_survives_a_lost_node_and_then_a_crash_with_no_flow(
+    job, lab, api, admission, request
+):
+    kueue = admission == "kueue" and request.getfixturevalue("kueue")
+
     def lose_a_node(host):
         lab.control("exec", "ip", "link", "set", f"v{host[-1]}", "down")
         lab.control("kill", host[-1])
@@ -92,3 +109,19 @@ def test_a_sharded_job_survives_a_lost_node_and_then_a_crash_with_no_flow(job, l
         sharded.survive_a_lost_node_and_then_a_crash_with_no_flow(
             job, lab, lose_a_node, {"gpus": False, **QUICK}
         )
+    assert not kueue or kueue.endings[-2] == "deleted", "the dead node's pod held that Workload"
+
+
+def test_the_real_server_s_refusal_of_a_failed_login_is_not_blamed_on_rights(
+    job, lab, tmp_path, monkeypatch
+):
+    config = yaml.safe_load(lab.kubeconfig.read_text())
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "false"}
+    config["users"][0]["user"] = {"exec": plugin}
+    (tmp_path / "kubeconfig").write_text(yaml.safe_dump(config))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    api, said = Api(None, None, Timing()), "its login plugin failed.*Log in again"
+    with pytest.raises(NodestageError, match=said):
+        api.find("Pod")
+    with pytest.raises(NodestageError, match=said):
+        api.execute("any", "any", ["true"])
