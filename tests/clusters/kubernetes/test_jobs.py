@@ -1,16 +1,16 @@
 import json
-import os
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
+from nodestage.control.dry_run import as_text, describe
+from nodestage.control.plan import plan_training
 from nodestage.protocol.steps import Stage
+from nodestage.spec import load_job
 from support import wait_for
-from support.deployed import deploy, run_deployment
-from support.kubernetes_lab import DEPLOYMENTS, IMAGE, OPEN_NAMESPACE
-from support.lab import STEADY, call, stock_python
+from support.kubernetes_lab import IMAGE, OPEN_NAMESPACE
+from support.lab import STEADY, call
 from support.scenarios import RemoteContract, Scenarios
 
 pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
@@ -21,71 +21,13 @@ class TestContract(RemoteContract):
 
 
 class TestScenarios(Scenarios):
-    test_the_trainer_learns_real_images = None  # below, through a deployment
+    pass
 
 
 def without(job, *keys):
     for key in keys:
         del job.job["cluster"][key]
     return job
-
-
-@pytest.fixture
-def worker(lab, job):
-    """deployments/kubernetes/worker.yaml, with the lab's image."""
-
-    def start():
-        env = {
-            k: v for k, v in os.environ.items() if k.startswith(("PREFECT_", "DO_NOT", "AWS_EC2"))
-        }
-        env |= {"PREFECT_HOME": "/tmp/prefect", "PREFECT_WORKER_QUERY_SECONDS": "1", **job.s3.env}
-        literals = [f"--from-literal={name}={value}" for name, value in env.items()]
-        lab.kubectl("create", "secret", "generic", "nodestage-worker", *literals)
-        lab.kubectl("create", "configmap", "nodestage-jobs", f"--from-file={job.file}")
-        deployment = yaml.safe_load((DEPLOYMENTS / "worker.yaml").read_text())
-        pod = deployment["spec"]["template"]["spec"]
-        pod["securityContext"]["runAsUser"] = 1000  # as the Dockerfile has it
-        pod["containers"][0]["image"] = IMAGE
-        pod["containers"][0]["command"][0] = str(Path(sys.executable).with_name("prefect"))
-        lab.apply(deployment)
-
-    yield start
-    ours = ("deployment/nodestage-worker", "secret/nodestage-worker", "configmap/nodestage-jobs")
-    lab.kubectl("delete", *ours, check=False)
-
-
-@pytest.mark.slow
-def test_prestage_then_train_through_a_worker_in_the_cluster(job, lab, api, worker):
-    has = (
-        "import importlib.util as u; print(*filter(u.find_spec, 'torch nodestage obstore'.split()))"
-    )
-    assert call(stock_python(), "-c", has, cwd="/") == "torch\n"
-    job.trainer()
-    del job.job["output_options"], job.job["datasets"]["data"]["storage_options"]
-    job.set()
-    deploy("")
-    worker()
-    staging = run_deployment("prestage", "job=/jobs/job.yaml")
-    assert api.wait(staging)["type"] == "COMPLETED"
-    training = run_deployment("train", "job=/jobs/job.yaml")
-
-    def pods_with_gpus():
-        found = [p for p in lab.pods("train") if "-stage" not in p["metadata"]["name"]]
-        return len(found) == 3 and all(p["spec"].get("nodeName") for p in found) and found
-
-    pods = wait_for(pods_with_gpus, 120)
-    assert [p["spec"]["containers"][0]["resources"]["limits"] for p in pods] == [
-        {"nvidia.com/gpu": count} for count in "211"
-    ]
-    claims = [p["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"] for p in pods]
-    assert claims == list(lab.claims.values()) and job.s3.SECRET not in json.dumps(pods)
-    assert api.wait(training)["type"] == "COMPLETED"
-    log = api.log(training)
-    assert log.count("is ready") == log.count("nothing read from the source") == 6
-    result = json.loads(job.stored("records/0001.result.json"))
-    print(result["training"])
-    assert result["training"]["val_samples"] == 500 and result["training"]["val_top1"] > 0.6
-    assert result["checkpoint"].startswith("s3://") and len(job.commits()) == 2
 
 
 def test_cold_data_is_staged_while_another_job_holds_the_gpus(job, lab, api):
@@ -183,13 +125,17 @@ def test_plan_is_what_is_submitted_and_the_server_accepts_it(job, lab):
 
 
 def test_where_openshift_s_api_is_served_the_uid_is_left_to_the_cluster(job, lab):
+    def pod():
+        text = as_text(describe(plan_training(load_job(str(job.script("").file), training=True))))
+        return next(yaml.safe_load_all(text))["spec"]["template"]
+
     def security():
-        text = call(sys.executable, "-m", "nodestage", "plan", job.file)
-        return next(yaml.safe_load_all(text))["spec"]["template"]["spec"]["securityContext"]
+        return pod()["spec"]["securityContext"]
 
     assert security()["runAsUser"] == 1000
     name = lab.define("SecurityContextConstraint", "security.openshift.io", "v1")
     try:
         assert security().keys() == {"runAsNonRoot", "fsGroupChangePolicy", "seccompProfile"}
+        assert "io.kubernetes.cri-o.TrySkipVolumeSELinuxLabel" in pod()["metadata"]["annotations"]
     finally:
         lab.kubectl("delete", "crd", name)
