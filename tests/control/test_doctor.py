@@ -92,35 +92,17 @@ def test_the_scheduler_s_gpus_are_kept_and_counted(project, capsys, monkeypatch,
 
 
 @pytest.mark.usefixtures("api")
-def test_a_torch_that_cannot_run_ends_the_trainer_before_staging_and_only_warns_a_script(
-    project, capsys
-):
+def test_a_torch_that_cannot_run_ends_the_trainer_before_staging(project):
     driver = write_driver(project.folder, "Tesla V100-SXM2-32GB", 70, cuda=12020)
     with_python(project, f"export LD_LIBRARY_PATH={driver}")
     (site,) = project.folder.glob("bare/lib/*/site-packages")
     write_torch(site)
-    write_tree(site, {"torchvision.py": "", "nvidia/dali/__init__.py": "__version__ = '1.47.0'"})
+    write_tree(site, {"torchvision.py": "", "nvidia/dali/__init__.py": ""})
     project.set(cluster={"nodes": "a:1", "gpus": True})
-    code, (a,) = doctor(project, capsys, "--quick")
-    assert (code, a["torch"][0], "dali" in a) == (0, True, False) and "cu126" in a["torch"][1]
-    assert a["gpus"][1] == "2 visible, Tesla V100-SXM2-32GB (compute capability 7.0), CUDA 12.2"
-
     project.job["train"] = {"epochs": 1}
     with pytest.raises(NodestageError, match=r"a: torch 2.14.1\+cu130 is built .* 580 .* cu126 "):
         project.set().train()
     assert project.cache_entries() == []
-
-    # The ranks may then get another libcuda, as from a forward-compatibility package.
-    project.set(train={"env": {"LD_LIBRARY_PATH": "/usr/local/cuda/compat"}})
-    code, (a,) = doctor(project, capsys, "--quick")
-    assert code == 0 and "580" in a["torch"][1] and "older than the 1.50" in a["dali"][1]
-
-
-def test_a_torch_for_rocm_is_not_refused_for_want_of_nvidia_s_driver(project, capsys):
-    rocm = write_torch(project.folder / "site", "2.14.1+rocm7.2", cuda=None, hip="7.2.0")
-    project.set(cluster={"nodes": "a:1", "gpus": True}, train={"env": {"PYTHONPATH": str(rocm)}})
-    code, (a,) = doctor(project, capsys, "--quick")
-    assert code == 0 and "ROCm 7.2.0" in a["torch"][1]
 
 
 def on_gpu_node(project, setup=""):
@@ -166,6 +148,7 @@ def test_doctor_warns_of_tcp_beside_rdma_of_scratch_in_memory_and_of_keys_that_e
     project.dataset(f"{web.url}/f?Signature=sesame&Expires={int(time.time()) + 600}")
     code, (a, b) = doctor(project, capsys)
     assert "NCCL used TCP on eth0, though this node has RDMA (mlx5_0:1)" in b["nccl"][1]
+    assert b["gpus"][1] == "2 visible, NVIDIA H100 80GB HBM3 (compute capability 9.0), CUDA 13.0"
     assert "cannot open /dev/infiniband" in b["rdma"][1] and "is in memory" in b["scratch"][1]
     assert "the dataset data expire in" in a["credentials"][1] and "sesame" not in str(a)
     assert code == 0

@@ -96,9 +96,7 @@ def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
     assert job.training
     job = dataclasses.replace(
         job,
-        training=dataclasses.replace(
-            job.training, device=Device.CPU, stages_apart=job.training.device is Device.CUDA
-        ),
+        training=dataclasses.replace(job.training, device=Device.CPU, stages_apart=True),
         datasets={name: dataclasses.replace(d, keep=True) for name, d in job.datasets.items()},
         code_digest=None,
         network=_network(plan.job, runs_ranks=False),

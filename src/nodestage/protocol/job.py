@@ -129,7 +129,7 @@ class Training:
     restores_own: bool = False
     unbound: bool = False  # ranks are not bound to the CPUs near their GPUs
     cpus_per_rank: int | None = None  # what the scheduler was asked for
-    stages_apart: bool = False  # these nodes only stage; the ranks get an allocation with GPUs
+    stages_apart: bool = False  # these nodes only stage; the ranks get another allocation
 
 
 @dataclass(frozen=True)

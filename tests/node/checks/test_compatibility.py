@@ -7,15 +7,19 @@ import importlib.util
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace as Fake
 
 import pytest
 
-from nodestage.node.checks import compatibility
+from nodestage.control.plan import plan_training
+from nodestage.errors import NodestageError
+from nodestage.node.checks import compatibility, gpu_checks
 from nodestage.node.checks.builds import DaliBuild, TorchBuild, find_dali, find_torch, numbers_of
+from nodestage.spec import load_job
 from nodestage.system import gpus
 from nodestage.system.gpus import Driver, Gpu
 from support import ROOT, write_tree
-from support.gpu_node import write_driver
+from support.gpu_node import write_driver, write_torch
 
 V100, L40S, H100, B200 = (Gpu("GPU", capability) for capability in (70, 89, 90, 100))
 OLD_WHEEL = TorchBuild("2.4.0+cu121", (12, 1), "", ["sm_50", "sm_70", "sm_80", "sm_90"])
@@ -92,6 +96,46 @@ def test_torch_is_judged_with_the_install_that_fits(installed, build, driver, ex
 def test_dali_is_judged_with_the_install_that_fits(version, cuda, driver, expected, said):
     check = compatibility.judge_dali(DaliBuild(version, cuda), driver, "python")
     assert verdict(check) == expected and said in check.detail, check
+
+
+def context_of(project, env, **training):
+    """As much of an agent's context as the checks of the GPUs read."""
+    project.set(cluster={"gpus": True}, train={"env": env}, output="out").dataset("data")
+    request = plan_training(load_job(str(project.file), training=True)).request
+    job, secrets = request.job, request.secrets
+    training = replace(job.training, **training)
+    return Fake(
+        job=job, secrets=secrets, training=training, node=job.nodes[0], mailbox=project.notes
+    )
+
+
+@pytest.mark.parametrize(
+    ("is_script", "env", "training", "expected"),
+    [
+        (False, {}, {}, {"torch": "fails", "dali": "passes"}),
+        (True, {}, {}, {"torch": "warns"}),
+        (False, {"LD_LIBRARY_PATH": "/compat"}, {}, {"torch": "warns", "dali": "passes"}),
+        (False, {}, {"device": "cpu", "stages_apart": True}, {"torch": "warns", "dali": "passes"}),
+        (False, {}, {"device": "cpu"}, {"dali": "passes"}),
+    ],
+)
+def test_only_a_misfit_that_the_ranks_must_meet_fails_a_run(
+    project, monkeypatch, is_script, env, training, expected
+):
+    monkeypatch.setattr(gpu_checks, "ask_driver", lambda: Driver([H100], (12, 2), "535.1"))
+    monkeypatch.setattr(gpu_checks, "kernel_release", lambda: "535.1")
+    monkeypatch.setattr(gpu_checks, "_CUDA_FOLDERS", project.folder)
+    context = context_of(project.script("") if is_script else project, env, **training)
+    assert {c.check: verdict(c) for c in gpu_checks.check_builds(context)} == expected
+
+
+def test_only_a_torch_for_rocm_does_without_nvidia_s_driver(project, monkeypatch):
+    monkeypatch.setattr(gpu_checks, "ask_driver", lambda: Driver(error="there is none"))
+    rocm = write_torch(project.folder / "site", "2.14.1+rocm7.2", cuda=None, hip="7.2.0")
+    with pytest.raises(NodestageError, match=r"0 are visible \(there is none; "):
+        gpu_checks.check_gpus(context_of(project, {}))
+    context = context_of(project, {"PYTHONPATH": str(rocm)})
+    assert gpu_checks.describe_gpus(context) == "ROCm's are not counted"
 
 
 @pytest.mark.parametrize("error", [0, 802])

@@ -25,6 +25,7 @@ from nodestage.system.parallel import answer_of
 
 # With one of these in `train.env`, the ranks may get another driver or GPU than the agent sees.
 _CHANGING_CUDA = ("LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_CUDA_FOLDERS = Path("/usr/local")
 
 
 def driver_of_node(timing: Timing) -> Driver:
@@ -98,9 +99,9 @@ def _driver_for_ranks(context: Context) -> Driver | None:
             driver = driver_of_node(context.job.timing)
             return replace(driver, gpus=driver.gpus[: context.node.ranks])
         return Driver()
-    if context.training.stages_apart:
+    if context.training.stages_apart and not context.training.hide_gpus:
         # Only the kernel's driver shows here. An image's compatibility libraries make up for it.
-        has_compat = any(Path("/usr/local").glob("cuda*/compat"))
+        has_compat = any(_CUDA_FOLDERS.glob("cuda*/compat"))
         return Driver(release="" if has_compat else kernel_release())
     return None
 
