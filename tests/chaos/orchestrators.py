@@ -21,10 +21,8 @@ _IDLE += ("CANCELLATION_CLEANUP", "CLEANUP_RECONCILER", "TASK_RUN_RECORDER", "EV
 
 
 def warm_up():
-    """The command line would set the console's level before it imports Prefect."""
-    env = {"PYTHONPATH": str(ROOT / "tests"), "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
     _FORKS.set_forkserver_preload(["chaos.warm"])
-    with mock.patch.dict(os.environ, env):
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT / "tests")):
         forkserver.ensure_running()
 
 

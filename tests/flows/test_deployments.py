@@ -60,7 +60,7 @@ def test_the_schedules_are_there_and_one_fires(deployed, api, project):
         ours = {"id": {"any_": [deployed["prestage"]["id"]]}}
         done = {"state": {"type": {"any_": ["COMPLETED"]}}}
         runs = wait_for(
-            lambda: api.post("/flow_runs/filter", deployments=ours, flow_runs=done), 120
+            lambda: api.post("/flow_runs/filter", deployments=ours, flow_runs=done), 135
         )
     finally:
         api.send("DELETE", f"{path}/{schedule['id']}")

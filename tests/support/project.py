@@ -21,6 +21,7 @@ from nodestage.protocol.restarts import Restarts
 from nodestage.protocol.steps import AwaitResult, ClaimOutput, Probe, RunRanks, Stage, StageAll
 from nodestage.spec import load_job
 from support import processes_under, wait_for
+from support.forking import ForkedCommand
 
 NODESTAGE = [sys.executable, "-m", "nodestage"]
 _PRELUDE = """\
@@ -153,18 +154,24 @@ class Project:
         return train(str(self.file), **parameters)
 
     def start(self, *arguments, env=None):
-        """The command line in the background. `finish` returns its exit code and JSON."""
-        log = self.folder / f"stderr-{len(self.started)}.log"
+        """The command line in the background. `finish` returns its exit code and JSON.
+
+        With `env` it starts cold, in a new interpreter, as imports may read the variables.
+        """
+        log, arguments = self.folder / f"stderr-{len(self.started)}.log", [*arguments, "--json"]
         with log.open("w") as stderr:
-            process = subprocess.Popen(
-                [*NODESTAGE, *arguments, "--json"],
-                cwd=self.folder,
-                env=env,
-                stdout=subprocess.PIPE,
-                stderr=stderr,
-                start_new_session=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
+            if env is None:
+                process = ForkedCommand(arguments, self.folder, stderr)
+            else:
+                process = subprocess.Popen(
+                    [*NODESTAGE, *arguments],
+                    cwd=self.folder,
+                    env=env,
+                    stdout=subprocess.PIPE,
+                    stderr=stderr,
+                    start_new_session=True,
+                    preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                )
         process.log = log
         self.started.append(process)
         return process
