@@ -1,17 +1,20 @@
 """Several hosts behind one capped origin, and training on shares. Run by benchmarks/run."""
 
 import functools
+import io
 import random
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from nodestage.errors import NodestageError
 from nodestage.system.parallel import in_parallel
-from support import ROOT
+from support import ROOT, wait_for
 from support.data import tar_bytes
+from support.fashion import fashion_shards
 from support.lab import LabProject, call
 from support.slurm_lab import SlurmLab
 
@@ -104,3 +107,35 @@ def test_training_on_shares(job, lab, figures, api):
     for seed in range(3):
         train("partition", "/run/small", seed)
         train("replicate", "/mnt/nvme", seed)
+
+
+def test_streaming_on_small_disks(job, lab, figures, api):
+    """All of Fashion-MNIST through Slurm, on disks that together hold a third of it."""
+    files = fashion_shards(6000, 1000)
+    disk_bytes = sum(map(len, files.values())) // 9
+    for node in lab.nodes:
+        disk = f"mkdir -p /run/tiny && mount -t tmpfs -o size={disk_bytes},mode=1777 tiny /run/tiny"
+        lab.control("root", node, "sh", "-c", disk)
+    slurm = {"kind": "slurm", "login": "login", "shared": "/mnt/shared", "scratch": "/run/tiny"}
+    keys = {"batch_size": 96, "num_classes": 10, "checkpoint_every": 100, "keep_checkpoints": 1}
+    job.set(cluster={**slurm, "nodes": "n1:1,n2:1,n3:1"}).trainer(restarts=1, **keys)
+    source = job.s3.upload("fashion", files)
+    job.dataset(source, storage_options=job.s3.options, placement="stream")
+
+    def weights():
+        last = max(job.commits(), key=lambda commit: commit["name"])
+        path = f"{job.prefix}/out/checkpoints/{last['id']}/{last['name']}/model.pt"
+        return torch.load(io.BytesIO(bytes(job.s3.store.get(path).bytes())))
+
+    unbroken, expected = job.train(), weights()
+    job.prefix += "-killed"
+    running = job.set(output=f"s3://bucket/{job.prefix}/out").in_background()
+    wait_for(lambda: job.commits() or running.done(), 600, "a checkpoint")
+    lab.kill("n2", b"\0agent\0")
+    killed = running.result()["training"]
+    assert 0 < killed["resumed_from"] < killed["step"] / 2
+    torch.testing.assert_close(weights(), expected, atol=0, rtol=0)
+    assert killed["val_samples"] == 10_000
+    figures.note("top-1", unbroken["training"]["val_top1"])
+    figures.note("resumed from", killed["resumed_from"])
+    figures.note("steps", killed["step"])

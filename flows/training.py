@@ -12,7 +12,7 @@ from prefect.states import Completed
 
 from nodestage.control.plan import Plan, plan_staging_apart, plan_training
 from nodestage.control.setup import setup_of
-from nodestage.errors import AttemptFailed, JobError
+from nodestage.errors import AttemptFailed, JobError, NodestageError
 from nodestage.flows.form import (
     MaybeCheckpoint,
     MaybeFloat,
@@ -28,17 +28,18 @@ from nodestage.tasks.allocate import allocate, choose_nodes, note_warm_nodes
 from nodestage.tasks.checkpoint import checkpoint_nodes
 from nodestage.tasks.connect import connect
 from nodestage.tasks.deliver import deliver_what_was_left
-from nodestage.tasks.gang import Gang, GangNode
+from nodestage.tasks.gang import Gang, GangNode, results_of
 from nodestage.tasks.hooks import FLOW_HOOKS
 from nodestage.tasks.jobs import read_job
 from nodestage.tasks.leave import cleaned_up
+from nodestage.tasks.log import say
 from nodestage.tasks.names import run_name
 from nodestage.tasks.packages import install_packages
 from nodestage.tasks.policy import io_retries
 from nodestage.tasks.probe import probe_node
 from nodestage.tasks.recording import recording, showing_refusal
 from nodestage.tasks.restarts import Attempts
-from nodestage.tasks.stage import check_copies_agree, stage_node
+from nodestage.tasks.stage import check_copies_agree, finish_streams, stage_node
 from nodestage.tasks.train import claim_output, inspect_output, train_node
 
 
@@ -105,6 +106,7 @@ def _allocation(plan: Plan, attempts: Attempts) -> dict[str, Any]:
         gang.result.staged_before = staged_before
         if staged := _stage(gang, attempts):
             _train(gang, staged, attempts)
+            _finish_streams(gang)
     return gang.result.to_json()
 
 
@@ -137,3 +139,12 @@ def _train(gang: Gang, staged: list[GangNode], attempts: Attempts) -> None:
             if not (following := attempts.follow_in_place(gang, error)):
                 raise
             rendezvous = following
+
+
+def _finish_streams(gang: Gang) -> None:
+    """Training is over, so a failure here costs no more than a part of the cache."""
+    if any(copy.stream for copies in gang.result.datasets.values() for copy in copies.values()):
+        try:
+            results_of(finish_streams.map(gang.reachable))
+        except NodestageError as error:
+            say(f"the streamed data may be cached only in part: {error}", warning=True)

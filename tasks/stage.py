@@ -5,7 +5,7 @@ from __future__ import annotations
 from nodestage.errors import NodestageError
 from nodestage.protocol import steps
 from nodestage.report.observer import observer
-from nodestage.report.result import describe_copy
+from nodestage.report.result import describe_copy, describe_stream_end
 from nodestage.tasks.gang import Gang, GangNode
 from nodestage.tasks.log import say
 from nodestage.tasks.policy import io_task
@@ -19,7 +19,7 @@ def stage_node(node: GangNode, cached_only: bool = False, packages: str | None =
         observer().staged(node.name, packages)
         say(f"{node}: {describe_copy('train.requirements', installed)}")
     copies = gang.result.datasets[node.name]
-    lacking = [name for name in gang.plan.job.datasets if name not in copies]
+    lacking = [name for name in gang.result.job.datasets if name not in copies]
     together = None
     if len(lacking) > 1 and gang.allocation.knows(steps.StageAll):
         together = node.ask(steps.StageAll(cached_only))
@@ -34,6 +34,15 @@ def stage_node(node: GangNode, cached_only: bool = False, packages: str | None =
             copies[name] = staged
             observer().staged(node.name, name)
             say(f"{node}: {describe_copy(name, staged)}")
+    return node
+
+
+@io_task("finish streams on {node}")
+def finish_streams(node: GangNode) -> GangNode:
+    """Let the streams that fit become cached copies, and take note of what they have read."""
+    for name, staged in node.ask(steps.FinishStreams()).items():
+        node.gang.result.datasets[node.name][name] = staged
+        say(f"{node}: {describe_stream_end(name, staged)}")
     return node
 
 

@@ -29,6 +29,8 @@ class GlooCollective(Collective):
     ) -> None:
         """`advanced` is called with this rank's progress, and `between_rounds` while it waits."""
         self._position, self._group = position, group
+        self.node, self.local_rank = position.node, position.local_rank
+        self.local_world = position.local_world
         self._advanced, self._between_rounds = advanced, between_rounds
 
     def advanced(self, activity: str) -> None:

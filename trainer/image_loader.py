@@ -13,6 +13,8 @@ import torch.distributed as dist
 
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import encode, require_version
+from nodestage.protocol.launch import share_variable
+from nodestage.streaming.files import job_datasets
 from nodestage.trainer.collective import GlooCollective
 from nodestage.trainer.data.dataset import Collective, DataRequest, open_data
 from nodestage.trainer.data.local import DatasetFolder
@@ -122,6 +124,7 @@ class ImageLoader:
             Tuning.of(loader_threads, threads, gpu, prefetch, decode),
             batch_size=batch_size,
             seed=seed,
+            say=collective.say,
             least=2,  # batch normalisation cannot train on one sample
         )
         self._step = 0
@@ -184,7 +187,7 @@ class _Ungrouped(Collective):
     """Opens the data without a process group. Each rank does it alone, with the same outcome."""
 
     def __init__(self, position: Position) -> None:
-        self._is_first = position.rank == 0
+        self._is_first, self.can_gather = position.rank == 0, position.world == 1
 
     def say(self, text: str) -> None:
         if self._is_first:
@@ -224,11 +227,7 @@ def _gpu_of(device: str | torch.device | None, position: Position) -> int | None
 
 def _staged() -> dict[Path, bool]:
     """The job's datasets, and whether each is partitioned."""
-    return {
-        Path(path).resolve(): name.replace("_DATA_", "_SHARE_", 1) in os.environ
-        for name, path in sorted(os.environ.items())
-        if name.startswith("NODESTAGE_DATA_")
-    }
+    return {path: share_variable(name) in os.environ for name, path in job_datasets().items()}
 
 
 def _source(dataset: str | os.PathLike[str]) -> DatasetFolder:

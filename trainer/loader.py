@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from nodestage.errors import NodestageError
+from nodestage.trainer.arrivals import Arrivals
 from nodestage.trainer.crops import random_crops
 from nodestage.trainer.data.check import diagnose
 from nodestage.trainer.data.index import SampleIndex
+from nodestage.trainer.data.shard_set import ShardSet
 from nodestage.trainer.learner import DeviceBatch
 from nodestage.trainer.order import Batch
 from nodestage.trainer.pipeline import Decoder, HeaderParser, as_batch, build_pipeline
@@ -28,7 +30,7 @@ class Loader:
 
     def __init__(
         self,
-        index: SampleIndex,
+        index: SampleIndex | ShardSet,
         batches: Iterator[Batch],
         preprocessing: Preprocessing,
         *,
@@ -41,7 +43,9 @@ class Loader:
         `batches` must not end, because DALI reads ahead of what is taken.
         """
         self._index, self._gpu = index, tuning.gpu
-        self._reader = reader = Reader(index, batches)
+        arrivals = batches if isinstance(batches, Arrivals) else None
+        self._reader = reader = Reader(index, batches, converts=bool(arrivals))
+        whole = index if isinstance(index, SampleIndex) and not arrivals else None
         # Each batch that DALI is working on, with the inputs whose memory it borrows.
         self._in_flight = in_flight = collections.deque[tuple[EncodedBatch, list[Any]]]()
         headers = None if seed is None else HeaderParser(most_samples)
@@ -61,17 +65,17 @@ class Loader:
             training=seed is not None,
             most_samples=most_samples,
             tuning=tuning,
-            size_hint=largest_size(index) if tuning.decodes_on_gpu else (0, 0),
+            size_hint=largest_size(whole) if whole and tuning.decodes_on_gpu else (0, 0),
         )
-        weakref.finalize(self, _stop, self._pipeline, reader, in_flight)
+        weakref.finalize(self, _stop, self._pipeline, reader, arrivals, in_flight)
 
     def take(self) -> DeviceBatch:
         """Return the next batch."""
         try:
             (output,) = self._pipeline.run()
         except (RuntimeError, ValueError):
-            samples = (s for encoded, _ in self._in_flight for s in encoded.batch.samples.tolist())
-            _raise_for_bad_image(self._index, samples)
+            for encoded, _ in self._in_flight:
+                _raise_for_bad_image(self._index, encoded.batch.samples.tolist(), encoded.images)
             raise
         encoded, _ = self._in_flight.popleft()
         self._reader.recycle(encoded)  # given no stream, `run` has waited for the GPU's part too
@@ -93,23 +97,25 @@ def largest_size(index: SampleIndex) -> tuple[int, int]:
         try:
             largest = np.maximum(largest, headers.sizes(as_batch([image]))[0])
         except (RuntimeError, ValueError):
-            _raise_for_bad_image(index, [sample])
+            _raise_for_bad_image(index, [sample], [image])
             raise
     return int(largest[0]), int(largest[1])
 
 
-def _raise_for_bad_image(index: SampleIndex, samples: Iterable[int]) -> None:
+def _raise_for_bad_image(
+    index: SampleIndex | ShardSet, samples: list[int], images: list[memoryview]
+) -> None:
     """Raise an error that names the first of these samples that cannot be decoded, if any."""
     decoder = Decoder()
-    for sample in samples:
-        if not decoder.decodes([image := index.read(sample)]):
+    for sample, image in zip(samples, map(bytes, images), strict=True):
+        if not decoder.decodes([image]):
             raise NodestageError(
                 f"{index.name(sample)} is {diagnose(image)}. Mend or remove it in the source, "
                 "or set `train.check_images: decode` and `train.bad_images: skip`."
             ) from None
 
 
-def _stop(pipeline: Any, reader: Reader, in_flight: object) -> None:
+def _stop(pipeline: Any, reader: Reader, arrivals: Arrivals | None, in_flight: object) -> None:
     """Stop DALI's threads, and then the reader.
 
     Holding `in_flight` keeps its memory alive until they have stopped. The pipeline refers to the
@@ -117,3 +123,5 @@ def _stop(pipeline: Any, reader: Reader, in_flight: object) -> None:
     """
     getattr(pipeline, "_shutdown", lambda: None)()
     reader.close()
+    if arrivals:
+        arrivals.close()

@@ -114,6 +114,7 @@ class Trainer:
             seed=recipe.seed,
             least=2 if models.has_batch_norm(self._model) else 1,  # batch norm needs two samples
             parts=recipe.accumulate,
+            say=self._note,
         )
 
     def _note(self, text: str) -> None:
@@ -230,7 +231,7 @@ class Trainer:
 
     def _warm_up(self) -> Callable[[], DeviceBatch]:
         """Start DALI and compile, outside the steps' times. Return the source of batches."""
-        loader = self._feed.training(self._state.step)
+        loader = self._feed.training(self._state.step, self._total_steps)
         waiting = [loader.take()]
         if self._env.position.rank == 0 and self._recipe.logs:
             write_sheet(Path(self._recipe.logs), waiting[0], self._data, self._preprocessing)

@@ -23,10 +23,13 @@ from dataclasses import dataclass
 
 from nodestage.errors import NodestageError, TransientError
 from nodestage.trainer import read_worker
+from nodestage.trainer.data import visible
 from nodestage.trainer.data.index import SampleIndex
+from nodestage.trainer.data.shard_set import ShardSet
 from nodestage.trainer.order import Batch
 
 _WORKERS = 2
+READ_AHEAD = _WORKERS + 1  # when a batch is drawn, the one so many before it has been read
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,11 @@ class EncodedBatch:
 class Reader:
     """Reads each batch into one buffer. Buffers are reused, as new memory faults on every page."""
 
-    def __init__(self, index: SampleIndex, batches: Iterator[Batch]) -> None:
-        """`batches` must not end."""
-        self._index, self._batches = index, batches
+    def __init__(
+        self, index: SampleIndex | ShardSet, batches: Iterator[Batch], *, converts: bool = False
+    ) -> None:
+        """`batches` must not end. It `converts` images that were not looked at beforehand."""
+        self._index, self._batches, self._converts = index, batches, converts
         self._memory_fd = _shared_memory()
         self._spare: list[_BatchBuffer] = []
         self._pending: collections.deque[Future[EncodedBatch]] = collections.deque()
@@ -64,7 +69,7 @@ class Reader:
 
     def take(self) -> EncodedBatch:
         """Return the next batch, and start reading those after it."""
-        while len(self._pending) <= _WORKERS:
+        while len(self._pending) < READ_AHEAD:
             batch = next(self._batches)
             files, offsets, lengths = self._index.locate(batch.samples)
             buffer = self._buffer(sum(lengths))
@@ -100,7 +105,22 @@ class Reader:
             self._idle.put(worker)
         whole = memoryview(buffer.memory)
         bounds = itertools.pairwise(itertools.accumulate(request.lengths, initial=0))
-        return EncodedBatch(batch, [whole[start:end] for start, end in bounds], buffer)
+        images = [whole[start:end] for start, end in bounds]
+        if self._converts:
+            images = list(map(self._made_visible, images, batch.samples.tolist()))
+        return EncodedBatch(batch, images, buffer)
+
+    def _made_visible(self, image: memoryview, sample: int) -> memoryview:
+        if visible.is_plain(bytes(image[: visible.HEAD_BYTES])):
+            return image
+        transparent, bits = visible.examine(bytes(image))
+        if 0 < bits < visible.FULL_BITS:
+            raise NodestageError(
+                f"{self._index.name(sample)} uses {bits} of its 16 bits. The scale for such images "
+                "is found from all of them, so set `train.check_images: decode`, which stages the "
+                "dataset first, or use another `placement`."
+            )
+        return memoryview(bytearray(visible.convert(bytes(image), 0))) if transparent else image
 
 
 class _Worker:

@@ -23,7 +23,7 @@ def write_sheet(logs: Path, taken: DeviceBatch, data: Data, preprocessing: Prepr
     """Write the start of a batch. It is only read, so training is the same with or without."""
     from PIL import Image  # comes with torchvision
 
-    assert data.train and data.train.index
+    assert data.train and data.train.index is not None
     count = min(taken.batch.counted, _MOST_SAMPLES)
     images = taken.images[:count].float().cpu().permute(0, 2, 3, 1)
     images = images * torch.tensor(preprocessing.std) + torch.tensor(preprocessing.mean)

@@ -9,8 +9,7 @@ import sys
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import decode, encode
 from nodestage.protocol.steps import STEPS, SummarizeData
-from nodestage.trainer.data.dataset import LocalData
-from nodestage.trainer.data.derived import no_progress
+from nodestage.trainer.data.dataset import Collective, LocalData
 from nodestage.trainer.recipe import Recipe
 
 
@@ -20,7 +19,7 @@ def main(name: str) -> None:
     step = decode(STEPS[name], fields)
     request = decode(Recipe, fields["recipe"]).data_request(len(os.sched_getaffinity(0)))
     try:
-        local = LocalData(request, no_progress)
+        local = LocalData(request, Collective())
         reply: object = local.findings
         if isinstance(step, SummarizeData):
             reply = local.summarize(step.findings, step.first)

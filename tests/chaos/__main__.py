@@ -10,7 +10,7 @@ from pathlib import Path
 import conftest  # noqa: F401  # keeps the developer's servers and credentials out
 
 from chaos.campaign import Campaign
-from chaos.scenarios import FAULTS, draw
+from chaos.scenarios import FAULTS, STREAMS, draw
 from chaos.sites import SITES
 from nodestage.system.files import remove_tree
 
@@ -27,6 +27,7 @@ def _arguments():
     parser.add_argument("--at-once", type=int, default=4, help="trials side by side")
     parser.add_argument("--fault", choices=[*FAULTS, "none"], help="in place of each seed's own")
     parser.add_argument("--trainer", action="store_true", help="the built-in trainer; local only")
+    parser.add_argument("--stream", choices=STREAMS, help="stream the data in every trial")
     parser.add_argument("--record", type=Path, help="append a line of JSON for each trial")
     parser.add_argument("--list", action="store_true", help="only say what the seeds stand for")
     return parser.parse_args()
@@ -34,7 +35,9 @@ def _arguments():
 
 def main():
     args = _arguments()
-    scenarios = [draw(args.kind, seed, args.fault, args.trainer) for seed in args.seeds]
+    scenarios = [
+        draw(args.kind, seed, args.fault, args.trainer, args.stream) for seed in args.seeds
+    ]
     if args.list:
         return print(*scenarios, sep="\n")
 

@@ -26,7 +26,7 @@ def data(trial, whole):
     shares = []
     for node in trial.nodes:
         copies = [*map(read_tree, trial.site.seen(trial, node).glob("*/datasets/*/data"))]
-        if whole and not copies:
+        if whole and not copies and trial.scenario.stream != "window":
             yield f"{node} has no copy"
         for copy in copies:
             if not (copy.items() <= trial.files.items()) or not (
@@ -62,7 +62,8 @@ def weights(trial):
     if trial.scenario.trainer:
         unbroken = trial.campaign.trainer_weights
     else:
-        unbroken = {ranks.unbroken_weights(trial.files, sum(trial.scenario.ranks))}
+        world, streams = sum(trial.scenario.ranks), bool(trial.scenario.stream)
+        unbroken = {ranks.unbroken_weights(trial.files, world, streams)}
     if not trial.commits() or final_weights(trial) != unbroken:
         yield "the final weights are not the unbroken run's"
 
@@ -83,7 +84,8 @@ def leftovers(trial, finished):
     paths = [path for path in trial.folder.glob("tmp/*") if not _is_the_worker_s(path.name)]
     paths += trial.site.mailboxes(trial)
     patterns = ["*/runs/*", "*/trash/*", "*/undelivered/*/*", "*/datasets/*/*.new"]
-    patterns += ["*/datasets/*/.*"] + ["*/datasets/*/partial*"] * finished
+    is_filled = finished and trial.scenario.stream != "window"  # a window is kept for the next run
+    patterns += ["*/datasets/*/.*"] + ["*/datasets/*/partial*"] * is_filled
     for node in trial.nodes:
         for pattern in patterns:
             paths += trial.site.seen(trial, node).glob(pattern)

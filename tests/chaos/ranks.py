@@ -2,7 +2,7 @@
 
 Each step, every rank digests its share of a batch, and all sum their digests into new weights. So
 the final weights depend on every staged byte, on every rank's part of a restored checkpoint, and
-on no step being skipped or done twice.
+on no step being skipped or done twice. On a stream, each step is an epoch of `nodestage.shards`.
 """
 
 import hashlib
@@ -29,11 +29,12 @@ def batch(paths, step):
     return sorted(path for path in paths if zlib.crc32(path.encode()) % STEPS == step)
 
 
-def unbroken_weights(files, world):
+def unbroken_weights(files, world, streams=False):
     weights, own = bytes(_SIZE), [b"%d" % rank for rank in range(world)]
     for step in range(STEPS):
         own = [digest(state, weights) for state in own]
-        weights = total(own + [digest(weights, p.encode(), files[p]) for p in batch(files, step)])
+        paths = files if streams else batch(files, step)
+        weights = total(own + [digest(weights, path.encode(), files[path]) for path in paths])
     return weights
 
 
@@ -68,6 +69,12 @@ def _read(path):
         return file.read()
 
 
+def _streamed(data, step):
+    import nodestage
+
+    return (("/".join(file.parts[-2:]), file.read_bytes()) for file in nodestage.shards(data, step))
+
+
 def _note(text):
     host, port = os.environ["CHAOS_NOTES"].split(":")
     with socket.socket(type=socket.SOCK_DGRAM) as sender:
@@ -91,7 +98,9 @@ def main(data, checkpoints, resume):
     for step in range(first, STEPS):
         time.sleep(STEP_S)
         own, mine = digest(own, weights), batch(paths, step)[turn::turns]
-        values = [digest(weights, path.encode(), _read(f"{data}/{path}")) for path in mine]
+        staged = ((path, _read(f"{data}/{path}")) for path in mine)
+        files = _streamed(data, step) if "CHAOS_STREAMS" in env else staged
+        values = [digest(weights, path.encode(), content) for path, content in files]
         weights = _all_reduce(rank, peers, total([own, *values]))
         if (step + 1) % SAVE_EVERY == 0:
             save = (step + 1) // SAVE_EVERY

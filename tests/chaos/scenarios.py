@@ -1,7 +1,7 @@
 """What a seed stands for: a job, a fault, its victim, its moment and its length. Pure."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _ANY = ("start", "staging", "staging", "training", "training", "training", "ending")
 _RANKS = ("training",)
@@ -35,6 +35,7 @@ FAULTS = {
 OF_TIERS = ("corrupt replica", "kill partners", "kill restart")
 _LOCAL_ONLY, _LABS_ONLY = ("fill output",), ("cut node",)
 SOURCES = ("http folder", "s3 folder", "x.tar", "x.tgz", "x.zip")
+STREAMS = ("fits", "window")
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,18 @@ class Scenario:
     trainer: bool
     replicas: int
     upload_every_s: float
+    stream: str | None = None  # one of STREAMS
 
     @property
     def needs_the_lab_alone(self):
         return self.kind != "local" and self.fault in ("kill node", "cut node")
 
     def __str__(self):
-        when = f"{self.phase} {self.moment:.0%}"
+        when = f"{self.phase} {self.moment:.0%}" + f", stream {self.stream}" * bool(self.stream)
         return f"{self.kind} {self.seed}: {self.fault} #{self.victim}, {when}, {self.lasts_s:.0f} s"
 
 
-def draw(kind, seed, fault=None, trainer=False):
+def draw(kind, seed, fault=None, trainer=False, stream=None):
     rng = random.Random(f"{kind} {seed}")
     names = [n for n in FAULTS if n not in (_LABS_ONLY if kind == "local" else _LOCAL_ONLY)]
     (drawn,) = rng.choices(names, [FAULTS[name][0] for name in names])
@@ -74,7 +76,7 @@ def draw(kind, seed, fault=None, trainer=False):
     ranks = rng.choice(((2, 1), (1, 1), (1, 2), (2, 1, 1)))
     ranks = (1, 1) if trainer else ranks
     on_path = kind == "local" and rng.random() < 0.5 and "output" not in fault
-    return Scenario(
+    scenario = Scenario(
         kind=kind,
         seed=seed,
         fault=fault,
@@ -92,4 +94,14 @@ def draw(kind, seed, fault=None, trainer=False):
         trainer=trainer,
         replicas=max(rng.choice((1, 2)), 2 * (fault in OF_TIERS)),
         upload_every_s=rng.choice((2, 3600) if fault in OF_TIERS else (0, 0, 2, 3600)),
+    )
+    drawn = rng.choice((None, *STREAMS)) if "folder" in scenario.source else None
+    if not (stream := stream or drawn):
+        return scenario
+    return replace(
+        scenario,
+        stream=stream,
+        source=rng.choice(SOURCES[:2]),
+        partition=False,
+        phase="training" if stream == "window" and "source" in fault else scenario.phase,
     )

@@ -118,6 +118,10 @@ class Setting(contextlib.ExitStack):
         script = {"code": "code", "checkpoint_settle": 0.4, "stop_grace": 1}
         script["command"] = ["python", "ranks.py", "{data}", "{checkpoints}", "{resume}"]
         placement = "partition" if scenario.partition else "replicate"
+        if scenario.stream:
+            placement, train["env"]["CHAOS_STREAMS"] = "stream", "1"
+        if scenario.stream == "window":
+            cluster["cache_limit"] = "500kB" if scenario.trainer else "150kB"
         return {
             "name": f"it's {scenario}",
             "cluster": {**cluster, **self.site.cluster(self)},
@@ -132,15 +136,16 @@ class Setting(contextlib.ExitStack):
         stored = {f"set/{path}": content for path, content in files.items()}
         stored = stored if name == "set/" else {name: archive_bytes(files, name[1:])}
         self.source_bytes = sum(map(len, stored.values()))
+        bytes_per_s = self.source_bytes / _STAGING_S * (1 + 4 * (self.scenario.stream == "window"))
         if kind == "s3 folder":
-            gate = self._gate("source", s3.endpoint, self.source_bytes / _STAGING_S)
+            gate = self._gate("source", s3.endpoint, bytes_per_s)
             self.source_shown = s3.upload(f"{self.id}/set", files)
             return {"source": self.source_shown, "storage_options": {"endpoint_url": gate.url}}
         web = Web()
         self.callback(web.close)
         login = b64encode(f"me:{self.env['SOURCE_PASSWORD']}".encode()).decode()
         web.files, web.authorization = stored, f"Basic {login}"
-        gate = self._gate("source", web.url, self.source_bytes / _STAGING_S)
+        gate = self._gate("source", web.url, bytes_per_s)
         self.source_shown = gate.url
         return {"source": f"http://me:${{SOURCE_PASSWORD}}@{gate.address}/{name}"}
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -133,6 +134,7 @@ class Project:
             try:
                 agents.open()
                 connect_nodes(agents)
+                self.staging_began = time.time()
                 self.staged = agents.ask_all(lambda _: StageAll())
                 claim = ClaimOutput(
                     agents.place, self.staged[0], None, Restarts(job.train.restarts, True)

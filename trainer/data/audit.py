@@ -187,7 +187,7 @@ class Audit:
         self._tree.leave_out("archives that were not opened", path)
         role, name = self._role_at.get(folder.path), path.rpartition("/")[2]
         if role and not self._splits[role][1].listed and role_of(name) in (None, role):
-            members = filter(is_image, _peek(f"{self._tree.path}/{path}"))
+            members = filter(is_image, _peek(self._tree.on_disk(path)))
             self._packed(role, (f"{path}/{member}" for member in members))
 
     def _packed(self, role: str, paths: Iterable[str]) -> None:

@@ -22,7 +22,7 @@ from nodestage.trainer.data.index import Ints, SampleIndex
 from nodestage.trainer.data.tree import impostor
 
 _ACTIVITY = "checking images"
-_HEAD_BYTES, _TAIL_BYTES = 2048, 16
+_TAIL_BYTES = 16
 _AT_ONCE = 1024
 _DECODED_AT_ONCE = 32
 _READERS = 8
@@ -84,7 +84,7 @@ def _look_at_ends(index: SampleIndex, samples: Ints) -> tuple[list[int], list[in
     for sample, file, at, length in zip(samples.tolist(), *index.locate(samples), strict=True):
         size, fd = min(length, _TAIL_BYTES), os.open(file, os.O_RDONLY)
         try:
-            head = os.pread(fd, min(length, _HEAD_BYTES), at)
+            head = os.pread(fd, min(length, visible.HEAD_BYTES), at)
             tail = os.pread(fd, size, at + length - size)
         finally:
             os.close(fd)

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import digest
 from nodestage.protocol.data_summary import DataSummary, NodeFindings, NodeSummary, UnusableImages
+from nodestage.streaming.files import DatasetFiles
 from nodestage.trainer.data.agreement import DataRequest as DataRequest
 from nodestage.trainer.data.agreement import SharedSplit, agree
 from nodestage.trainer.data.check import ImageFindings
 from nodestage.trainer.data.classes import ClassMap
 from nodestage.trainer.data.index import SampleIndex
 from nodestage.trainer.data.local import LocalDataset
+from nodestage.trainer.data.nodes import Collective as Collective
 from nodestage.trainer.data.samples import NONE
+from nodestage.trainer.data.shard_set import ShardSet
+from nodestage.trainer.data.sharded import ShardedDataset
 from nodestage.trainer.data.splits import TRAIN
+from nodestage.trainer.data.streamed import open_dataset
 from nodestage.trainer.data.visible import FULL_BITS
 
 T = TypeVar("T")
@@ -26,31 +30,14 @@ _ABSENT = "{} is not in the dataset"
 _MOST_NAMED = 20  # in an error, of which only the last lines are shown
 
 
-class Collective:
-    """The nodes that open the data together. This base class is a node by itself."""
-
-    def advanced(self, activity: str) -> None:
-        """Report that the work at hand has made progress."""
-
-    def work(self, task: Callable[[], T]) -> T:
-        """Do long work of this node's own. If it fails on one node, it fails on all."""
-        return task()
-
-    def gather(self, value: Any) -> list[Any]:
-        """Each node's value."""
-        return [value]
-
-    def say(self, text: str) -> None:
-        print(text, flush=True)
-
-
 @dataclass(frozen=True)
 class Split:
-    index: SampleIndex | None  # None on a node whose share has none of it
-    samples: int  # over all nodes
+    index: SampleIndex | ShardSet | None  # None on a node whose share has none of it
+    samples: int  # over all nodes; of streamed shards, an estimate
     shares: tuple[int, ...]  # each node's count, if it is partitioned
     digest: str
     description: str
+    stream: DatasetFiles | None = None  # if the samples are files that may not have arrived
 
 
 @dataclass(frozen=True)
@@ -66,20 +53,22 @@ class Data:
 class LocalData:
     """This node's datasets for training and for validation, which may be one, indexed."""
 
-    def __init__(self, request: DataRequest, on_progress: Callable[[str], None]) -> None:
+    def __init__(self, request: DataRequest, collective: Collective) -> None:
         self._request = request
         keys, others, val = request.choices, request.others, request.val
         if val is None:
-            self.train = LocalDataset(request.train, keys, others, on_progress, training=True)
+            self.train = open_dataset(
+                request, request.train, keys, others, collective, training=True
+            )
             self.val, self.findings = self.train, NodeFindings(self.train.findings)
             return
         alone = dataclasses.replace(keys, val_path=NONE, val_labels=None)
         apart = dataclasses.replace(keys, train_path=None, train_labels=None)
-        self.train = LocalDataset(
-            request.train, alone, [*others, val.path], on_progress, training=True
+        self.train = open_dataset(
+            request, request.train, alone, [*others, val.path], collective, training=True
         )
-        self.val = LocalDataset(
-            val, apart, [*others, request.train.path], on_progress, training=False
+        self.val = open_dataset(
+            request, val, apart, [*others, request.train.path], collective, training=False
         )
         self.findings = NodeFindings(self.train.findings, self.val.findings)
 
@@ -88,6 +77,7 @@ class LocalData:
         agreed, unusable = agree(self._request, nodes), UnusableImages()
         used = [(s, d) for s, d in ((agreed.train, self.train), (agreed.val, self.val)) if s]
         for shared, local in used[-1:] if self._request.evaluate_only else used:
+            assert isinstance(local, LocalDataset)  # `nodestage data` has whole copies
             bad = _LocalSplit(shared, local, self._request, Collective()).check_own()
             if first or shared.partitioned:
                 unusable.count += len(bad)
@@ -103,15 +93,15 @@ class LocalData:
 
 def open_data(request: DataRequest, collective: Collective) -> Data:
     """Every rank must call it."""
-    local = collective.work(lambda: LocalData(request, collective.advanced))
+    local = LocalData(request, collective)
     nodes = collective.gather(local.findings) if request.partitioned else [local.findings]
     agreed = agree(request, nodes)
     for note in agreed.summary.notes:
         collective.say(note)
     if agreed.summary.refusal:
         raise NodestageError(agreed.summary.refusal)
-    train = agreed.train and _LocalSplit(agreed.train, local.train, request, collective)
-    val = agreed.val and _LocalSplit(agreed.val, local.val, request, collective)
+    train = agreed.train and _split(agreed.train, local.train, request, collective)
+    val = agreed.val and _split(agreed.val, local.val, request, collective)
     used = [each for each in (train, val) if each]
     checked = used[-1:] if request.evaluate_only else used
     unusable = [line for each in checked for line in each.check()]
@@ -142,7 +132,7 @@ def _report_unusable(lines: list[str], request: DataRequest, collective: Collect
         collective.say(f"left out: {line}")
 
 
-def _usual_bits(splits: list[_LocalSplit], collective: Collective) -> int:
+def _usual_bits(splits: list[_LocalSplit | _ShardedSplit], collective: Collective) -> int:
     """The bits that most deep images fit in, or 0. One scale keeps brightness comparable."""
     depths = sum((each.depths for each in splits), Counter[int]())
     ordered = sorted(depths.elements())
@@ -152,6 +142,40 @@ def _usual_bits(splits: list[_LocalSplit], collective: Collective) -> int:
             f"{dark:,} 16-bit image(s) use at most 12 of their bits, and are nearly black"
         )
     return usual
+
+
+def _split(
+    shared: SharedSplit,
+    local: LocalDataset | ShardedDataset,
+    request: DataRequest,
+    collective: Collective,
+) -> _LocalSplit | _ShardedSplit:
+    if isinstance(local, ShardedDataset):
+        return _ShardedSplit(shared, local)
+    return _LocalSplit(shared, local, request, collective)
+
+
+class _ShardedSplit:
+    """A split of streamed shards. Its images are looked at as they are read."""
+
+    def __init__(self, shared: SharedSplit, dataset: ShardedDataset) -> None:
+        self._shared, self._dataset = shared, dataset
+        self.depths: Counter[int] = Counter()
+
+    def check(self) -> list[str]:
+        return []
+
+    def open(self, classes: ClassMap, bits: int, shrink: int | None) -> Split:
+        shared, dataset = self._shared, self._dataset
+        shares = tuple(shared.count * ranks // sum(dataset.ranks) for ranks in dataset.ranks)
+        how = "" if dataset.is_counted[shared.role] else "; a count that goes by the shards' sizes"
+        return Split(
+            ShardSet(dataset, shared.role, classes),
+            shared.count,
+            shares,
+            dataset.digest(shared.role),
+            f"{shared} ({shared.layout}{how})",
+        )
 
 
 class _LocalSplit:
@@ -232,5 +256,5 @@ class _LocalSplit:
             )
         description = f"{shared} ({shared.layout})"
         if not shared.partitioned:
-            return Split(index, counts[0], (), digests[0], description)
+            return Split(index, counts[0], (), digests[0], description, self._local.stream)
         return Split(index, sum(counts), counts, digest(digests), description)

@@ -55,17 +55,22 @@ def _temporary() -> Path:
 class Derived:
     """Makes each product of one dataset once, however many processes ask for it."""
 
-    def __init__(self, dataset: Path, on_progress: OnProgress = no_progress) -> None:
-        """Outside a cache, products last only for this process: such a folder may change."""
+    def __init__(
+        self, dataset: Path, on_progress: OnProgress = no_progress, folder: Path | None = None
+    ) -> None:
+        """Outside a cache, products last only for this process: such a folder may change.
+
+        A stream has a `folder` of its own for them.
+        """
         self.root = dataset.resolve()
         self._on_progress = on_progress
         self._touched_at, self._holds_lock = 0.0, False
         above = (self.root, *self.root.parents)
         copy = next((p for p in above if p.name == "data" and _is_entry(p.parent)), None)
-        self.folder = (
+        self.folder = folder or (
             copy.with_name("derived") if copy else Path(tempfile.mkdtemp(dir=_temporary()))
         )
-        self._within = str(self.root.relative_to(copy or self.root))
+        self._within = str(self.root if folder else self.root.relative_to(copy or self.root))
 
     def product(
         self, kind: str, key: object, activity: str, make: Callable[[Path], Iterable[Path] | None]

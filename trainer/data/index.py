@@ -25,6 +25,7 @@ Ints = NDArray[np.int64]
 # A place is how its samples' names begin, and the file that they lie in, if any.
 _WHERE = ("place", "offset", "length")
 _COLUMNS = (*_WHERE, "label", "name_end")
+_FILE = "file"  # a column of a stream's index: the number by which its agent knows the file
 _AT_ONCE = 1 << 14
 
 
@@ -36,6 +37,7 @@ def write_index(samples: Samples, stem: Path) -> str:
     place = np.empty(len(samples), np.uint32)
     offset, length = np.zeros(len(samples), np.int64), np.empty(len(samples), np.int64)
     name_end = np.zeros(len(samples) + 1, np.int64)
+    in_stream = np.empty(len(samples) if tree.listing else 0, np.uint32)
     places: dict[tuple[str, str | None], int] = {}
     with open(f"{stem}.names", "wb") as file:
         for span, files, rows in _runs(samples):
@@ -44,6 +46,10 @@ def write_index(samples: Samples, stem: Path) -> str:
             if files.container:
                 offset[span] = np.frombuffer(files.offsets, np.uint64)[rows]
                 length[span] = np.frombuffer(files.lengths, np.uint64)[rows]
+            elif listing := tree.listing:
+                paths = [files.prefix + files[row] for row in rows.tolist()]
+                length[span] = list(map(listing.size_of, paths))
+                in_stream[span] = list(map(listing.number_of, paths))
             else:
                 folder = os.fsencode(f"{tree.path}/{files.prefix}")
                 length[span] = [os.stat(folder + name).st_size for name in names]
@@ -55,6 +61,8 @@ def write_index(samples: Samples, stem: Path) -> str:
     columns: list[NDArray[Any]] = [place, offset, length, label, name_end]
     for key, column in zip(_COLUMNS, columns, strict=True):
         _save(stem, key, column)
+    if tree.listing:
+        _save(stem, _FILE, in_stream)
     Path(f"{stem}.places.json").write_text(json.dumps(list(places)))
     Path(f"{stem}.missing.txt").write_bytes(samples.missing)
     digest = hashlib.sha256(json.dumps(labels).encode())
@@ -84,9 +92,9 @@ def _load(stem: Path, keys: tuple[str, ...]) -> dict[str, NDArray[Any]]:
 
 
 class SampleIndex:
-    def __init__(self, root: Path, stem: Path) -> None:
+    def __init__(self, root: Path, stem: Path, *, of_stream: bool = False) -> None:
         self._root = str(root)
-        self._columns = _load(stem, _COLUMNS)
+        self._columns = _load(stem, (*_COLUMNS, _FILE) if of_stream else _COLUMNS)
         self._places = json.loads(Path(f"{stem}.places.json").read_text())
         with open(f"{stem}.names", "rb") as file:
             self._names = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
@@ -124,6 +132,14 @@ class SampleIndex:
         moved._columns = self._columns | _load(pack, _WHERE)
         moved._places = self._places + [[prefix, file] for prefix, _ in self._places]
         return moved
+
+    def files(self, samples: Ints) -> list[int]:
+        """The numbers of the samples' files in their stream."""
+        numbers: list[int] = self._columns[_FILE][self._rows(samples)].tolist()
+        return numbers
+
+    def move_to(self, root: Path) -> None:
+        self._root = str(root)
 
     def labels(self, samples: Ints) -> Ints:
         own = self._columns["label"][self._rows(samples)].astype(np.int64)

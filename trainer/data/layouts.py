@@ -45,7 +45,7 @@ class SplitReader:
         self._by_rows = keys.val_rows not in (None, NONE)
         self._has_training_list = bool(keys.train_labels)
 
-    def training(self) -> tuple[SplitLocation, Samples]:
+    def training_location(self) -> SplitLocation:
         keys = self.keys
         if keys.train_path:
             location = self._given("train_path", keys.train_path)
@@ -55,7 +55,11 @@ class SplitReader:
         if keys.val_path not in (None, NONE):
             held_out = location_at(self.tree.root, str(keys.val_path)).paths - location.paths
             location.folders = [folder.without(held_out) for folder in location.folders]
-        samples = self._read(TRAIN, location, keys.train_labels)
+        return location
+
+    def training(self) -> tuple[SplitLocation, Samples]:
+        location = self.training_location()
+        samples = self._read(TRAIN, location, self.keys.train_labels)
         self._has_training_list = bool(samples.listed)
         if self._by_rows and not samples.listed:
             raise NodestageError(
@@ -90,10 +94,11 @@ class SplitReader:
         if own_dataset and not locations.keys() & set(HELD_OUT):
             yield "all", SplitLocation([self._level])
 
+    def validation_location(self, location: SplitLocation) -> SplitLocation:
+        return self._given("val_path", self.keys.val_path) if self.keys.val_path else location
+
     def validation(self, role: str, location: SplitLocation) -> Samples:
-        if self.keys.val_path:
-            location = self._given("val_path", self.keys.val_path)
-        return self._read(role, location, self.keys.val_labels)
+        return self._read(role, self.validation_location(location), self.keys.val_labels)
 
     def keep_apart(self, train: Samples, held_out: Samples) -> None:
         """Remove from training what a validation list picks, unless training's list has it."""

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,11 @@ import numpy as np
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import decode, encode
 from nodestage.protocol.data_summary import DatasetFindings, SplitFacts, SplitFault
+from nodestage.protocol.streaming import NOTES
+from nodestage.streaming.files import DatasetFiles
 from nodestage.system.text import decode_utf8
 from nodestage.trainer.data import parquet, visible
+from nodestage.trainer.data.arriving import Listing
 from nodestage.trainer.data.audit import Audit, Splits
 from nodestage.trainer.data.check import ImageFindings, check_images
 from nodestage.trainer.data.derived import Derived, DerivedDiskFull, OnProgress
@@ -49,25 +52,33 @@ class LocalDataset:
         on_progress: OnProgress,
         *,
         training: bool,
+        whole: Collection[Path] = (),
     ) -> None:
-        if not source.path.is_dir():
+        """A stream is indexed by its listing, unless its folder is among those that are `whole`."""
+        found = (DatasetFiles(path) for path in (source.path, *others) if path not in whole)
+        self._streams = {files.folder: files for files in found if files.stream}
+        self.stream = stream = self._streams.get(source.path.resolve())
+        if not (stream or source.path.is_dir()):
             raise NodestageError(f"{source.path} is not a folder. Give the dataset's own folder.")
         self._source, self._keys, self._others = source, keys, others
         self._training = training
-        self._derived = Derived(source.path, on_progress)
+        notes = Path(stream.stream, NOTES) if stream and stream.stream else None
+        self._derived = Derived(source.path, on_progress, notes)
         key = [FORMAT, dataclasses.asdict(keys), training, source.partitioned, [*map(str, others)]]
         self._folder = self._derived.product("index", key, "indexing", self._make)
         record = json.loads((self._folder / "findings.json").read_text())
         self.findings = decode(DatasetFindings, record)
 
     def index(self, role: str) -> SampleIndex:
-        return SampleIndex(self._derived.root, self._folder / role)
+        return SampleIndex(self._derived.root, self._folder / role, of_stream=bool(self.stream))
 
     def missing(self, role: str) -> list[str]:
         """The files that the split's list names, and that are not here."""
         return decode_utf8((self._folder / f"{role}.missing.txt").read_bytes()).split("\n")[:-1]
 
     def check(self, role: str, mode: str, threads: int) -> ImageFindings:
+        if self.stream:  # its images are looked at as they are read
+            return ImageFindings([], [], [])
         key = [self._folder.name, role]
         return check_images(self.index(role), self._derived, key, mode, threads)
 
@@ -86,11 +97,25 @@ class LocalDataset:
         return index
 
     def _make(self, folder: Path) -> list[Path]:
-        ignore = self._keys.ignore
-        tree = Tree(self._derived, ignore=ignore)
+        waiting = functools.partial(self._derived.advanced, "indexing")
+        listings = {path: Listing(files, waiting) for path, files in self._streams.items()}
+        try:
+            return self._index_into(folder, listings)
+        finally:
+            for listing in listings.values():
+                listing.close()
+                vars(listing.files).pop("listing", None)  # it is large
+
+    def _index_into(self, folder: Path, listings: dict[Path, Listing]) -> list[Path]:
+        ignore, listing = self._keys.ignore, listings.get(self._derived.root)
+        tree = Tree(self._derived, ignore=ignore, listing=listing)
         if shards := parquet.find_shards(tree):
+            tree.require_whole("images in Parquet files have to be copied out")
             tree = Tree(self._derived, ignore=ignore, parquet=shards)
-        others = [Tree(self._derived, path, ignore).root for path in self._others]
+        others = [
+            Tree(self._derived, path, ignore, listing=listings.get(path.resolve())).root
+            for path in self._others
+        ]
         reader = SplitReader(tree, self._keys, others)
         splits, facts = self._read_splits(reader)
         Audit(reader, splits).run()
@@ -152,18 +177,20 @@ def _facts(location: SplitLocation, samples: Samples, digest: str) -> SplitFacts
         listed=samples.listed,
         first_missing=decode_utf8(bytes(samples.missing[: samples.missing.find(b"\n")])) or None,
         absent_shards=location.absent,
-        shard_gaps=_gaps(location),
+        shard_gaps=shard_gaps(location),
         digest=digest,
         doubts=samples.doubts,
     )
 
 
-def _gaps(location: SplitLocation) -> list[str]:
+def shard_gaps(location: SplitLocation) -> list[str]:
     """The absent ones of shards that are named like `train-00002-of-00004`."""
-    folders = [inner for top in location.folders for inner in top.walk(open_tars=False)]
+    tops = [top for top in location.folders if not top.is_unopened_tar]
+    folders = [inner for top in tops for inner in top.walk(open_tars=False)]
     paths = [*location.paths, *(f.path + name for f in folders for name in f.records)]
     present: dict[tuple[str, int, str], set[int]] = {}
-    for match in filter(None, map(_ONE_OF.match, paths + [f.path for f in folders if f.is_tar])):
+    paths += [inner.path for f in folders for inner in f.folders.values() if inner.is_tar]
+    for match in filter(None, map(_ONE_OF.match, paths)):
         present.setdefault((match[1], len(match[2]), match[3]), set()).add(int(match[2]))
     return [
         f"{start}{n:0{digits}}-of-{total}"

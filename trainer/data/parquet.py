@@ -30,6 +30,8 @@ def find_shards(tree: Tree) -> set[str]:
     if not files or any(f.records or any(i.is_tar for i in f.folders.values()) for f in folders):
         return set()
     loose, rows = sum(len(folder.images) for folder in folders), {}
+    if not loose:
+        tree.require_whole("images in Parquet files have to be copied out")
     for folder, name in files:
         try:
             with _opened((folder, name)) as shard:
@@ -111,7 +113,7 @@ def _opened(file: File) -> Generator[Any]:
             f"{path} is Parquet, which needs pyarrow. Install it in the nodes' Python."
         ) from None
     try:
-        with pyarrow.OSFile(f"{folder.tree.path}/{part.file}") as whole:
+        with pyarrow.OSFile(folder.tree.on_disk(part.file)) as whole:
             source = whole
             if folder.files.container:
                 source = pyarrow.BufferReader(folder.read(name))

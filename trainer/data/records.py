@@ -43,6 +43,7 @@ def _is_head(head: bytes) -> bool:
 
 
 def read_shards(tree: Tree, shards: list[File], keys: DataKeys) -> Samples:
+    tree.require_whole("its TFRecords have to be looked into")
     samples = Samples(tree, "TFRecords")
     for folder, name in shards:
         path, part = folder.path + name, folder.slice_of(name)

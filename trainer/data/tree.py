@@ -26,6 +26,7 @@ from nodestage.node.archives.tar_index import index_tar
 from nodestage.protocol.data_summary import LeftOutFiles
 from nodestage.system.units import format_size
 from nodestage.trainer.data import limits
+from nodestage.trainer.data.arriving import CannotStream, Listing
 from nodestage.trainer.data.derived import Derived
 
 IMAGE_SUFFIXES = (
@@ -101,7 +102,11 @@ class FileList:
 
 
 class Tree:
-    """`ignore` is `train.ignore`. If `parquet` has paths, only those files hold samples."""
+    """`ignore` is `train.ignore`. If `parquet` has paths, only those files hold samples.
+
+    With a `listing`, the files may not have arrived, and no tar can be opened. If it
+    `guesses_tars`, each is taken to hold samples.
+    """
 
     def __init__(
         self,
@@ -109,8 +114,11 @@ class Tree:
         path: Path | None = None,
         ignore: Sequence[str] = (),
         parquet: Collection[str] = (),
+        listing: Listing | None = None,
+        guesses_tars: bool = False,
     ) -> None:
         self.derived, self.parquet = derived, parquet
+        self.listing, self.guesses_tars = listing, guesses_tars
         self.path = str(path.resolve() if path else derived.root)
         self.root = Folder(self, "", None)
         self.lists: list[FileList] = []
@@ -145,8 +153,20 @@ class Tree:
         self.ignore_matched.update(matched)
         return "matched by `train.ignore`" if matched else None
 
+    def on_disk(self, path: str) -> str:
+        """Where to open a file."""
+        return str(self.listing.fetch(path)) if self.listing else f"{self.path}/{path}"
+
+    def size_of(self, path: str) -> int:
+        return self.listing.size_of(path) if self.listing else os.stat(self.on_disk(path)).st_size
+
+    def require_whole(self, why: str) -> None:
+        """Give up, if the files may not have arrived."""
+        if self.listing:
+            raise CannotStream(self.listing.files, why)
+
     def read(self, part: FileSlice, most: int | None = None) -> bytes:
-        with open(f"{self.path}/{part.file}", "rb") as file:
+        with open(self.on_disk(part.file), "rb") as file:
             file.seek(part.offset)
             return file.read(min(part.length, most or part.length))
 
@@ -154,7 +174,8 @@ class Tree:
         """A decompressed copy of `part`, or `part` itself if it is not compressed."""
         if not (decompress := decompressor_for(self.read(part, HEAD_BYTES), bare_zlib)):
             return part
-        with open(f"{self.path}/{part.file}", "rb") as file:
+        self.require_whole(f"{name} is compressed")
+        with open(self.on_disk(part.file), "rb") as file:
             file.seek(part.offset)
             window: Any = _Window(file, part.length, functools.partial(self.credit, part))
             return self.unpack(name, _guarded(decompress(window), name))
@@ -244,13 +265,15 @@ class Folder:
 
     @functools.cached_property
     def has_samples(self) -> bool:
+        if self.is_tar and self.tree.guesses_tars:
+            return True
         inner = sorted(self.folders.values(), key=lambda folder: folder.is_tar)
         return bool(self.images or self.records) or any(f.has_samples for f in inner)
 
     def slice_of(self, name: str) -> FileSlice:
         files, path = self.files, self.path + name
         if not files.container:
-            return FileSlice(path, 0, os.stat(f"{self.tree.path}/{path}").st_size)
+            return FileSlice(path, 0, self.tree.size_of(path))
         row = bisect.bisect_left(files, name)
         return FileSlice(files.container, files.offsets[row], files.lengths[row])
 
@@ -280,9 +303,20 @@ class Folder:
         part._content, part.images, part.records = (self.files, {}), array("I", numbers), []
         return part
 
+    def with_files(self, names: list[str]) -> Folder:
+        """This folder as if it held only those files, whose names may have slashes."""
+        part = Folder(self.tree, self.path, self.parent)
+        part._content = FileList(self.tree, self.path, names), {}
+        return part
+
     def _listed(self) -> tuple[FileList, dict[str, Folder]]:
         if self._content is None:
-            self._list_tar(self.tar) if self.tar else self._list_disk()
+            if self.tar:
+                self._list_tar(self.tar)
+            elif self.tree.listing:
+                self._list_stream(self.tree.listing)
+            else:
+                self._list_disk()
             self.tree.advanced()
         assert self._content
         return self._content
@@ -295,7 +329,7 @@ class Folder:
                 if reason := tree.why_skipped(path):
                     below = sum(len(files) for _, _, files in os.walk(entry.path))
                     tree.leave_out(reason, path, below if entry.is_dir() else 1)
-                elif entry.is_file() and _is_tar_name(entry.name):
+                elif entry.is_file() and is_tar_name(entry.name):
                     whole = FileSlice(path, 0, entry.stat().st_size)
                     folders[entry.name] = Folder(tree, f"{path}/", self, whole)
                 elif entry.is_file():
@@ -307,6 +341,19 @@ class Folder:
         names.sort()
         self._content = FileList(tree, self.path, names), folders
 
+    def _list_stream(self, listing: Listing) -> None:
+        tree, names, folders = self.tree, [], {}
+        for name, is_file in listing.entries(self.path):
+            path = self.path + name
+            if reason := tree.why_skipped(path):
+                tree.leave_out(reason, path, 1 if is_file else listing.count_below(f"{path}/"))
+            elif is_file and not is_tar_name(name):
+                names.append(name)
+            else:
+                tar = FileSlice(path, 0, listing.size_of(path)) if is_file else None
+                folders[name] = Folder(tree, f"{path}/", self, tar)
+        self._content = FileList(tree, self.path, sorted(names)), folders
+
     def _leads_up(self, link: str) -> bool:
         return any(os.path.samefile(link, f"{self.tree.path}/{f.path}") for f in self._and_above())
 
@@ -316,6 +363,7 @@ class Folder:
 
     def _list_tar(self, tar: FileSlice) -> None:
         tree = self.tree
+        tree.require_whole(f"{self} has to be looked into")
         if sum(folder.is_tar for folder in self._and_above()) > limits.TAR_DEPTH:
             raise NodestageError(
                 f"{self} is a tar within {limits.TAR_DEPTH} others, which is over the limit. "
@@ -335,7 +383,7 @@ class Folder:
         top.finish(tar.file)
 
 
-def _is_tar_name(name: str) -> bool:
+def is_tar_name(name: str) -> bool:
     return not is_image(name) and bool(TAR_SUFFIX.search(name))
 
 
@@ -355,7 +403,7 @@ class _TarFolder:
             if name not in self._inner:
                 self._inner[name] = _TarFolder(Folder(folder.tree, f"{folder.path}{name}/", folder))
             self._inner[name].add(below, member)
-        elif _is_tar_name(name):
+        elif is_tar_name(name):
             self._tars[name] = Folder(folder.tree, f"{folder.path}{name}/", folder, member)
         else:
             self._names += os.fsencode(name) + b"/"

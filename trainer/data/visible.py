@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+HEAD_BYTES = 2048  # for `is_plain`
 FULL_BITS = 15  # from here on, DALI's own scaling leaves an image visible
 _CONTRAST = 32  # of 255
 _UNREADABLE = (OSError, ValueError, SyntaxError, MemoryError, RuntimeError)

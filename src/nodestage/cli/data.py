@@ -10,7 +10,7 @@ from nodestage.cli.text import Outcome, tell
 from nodestage.control.allocation import Allocation
 from nodestage.control.network import connect_nodes
 from nodestage.control.plan import plan_upkeep, recipe_of
-from nodestage.errors import JobError
+from nodestage.errors import JobError, NodestageError
 from nodestage.protocol import steps
 from nodestage.protocol.codec import encode
 from nodestage.protocol.data_summary import DataSummary, UnusableImages
@@ -54,7 +54,12 @@ def _stage(allocation: Allocation) -> None:
 
     def stage(name: str) -> None:
         tell(f"staging {name}")
-        allocation.ask_all(lambda _: steps.Stage(name))
+        copies = allocation.ask_all(lambda _: steps.Stage(name))
+        if any(copy and copy.stream and not copy.stream.is_whole for copy in copies):
+            raise NodestageError(
+                f"{name} does not fit on every node, and this command reads a whole copy. Choose "
+                f"a part of it with `--set datasets.{name}.include=PATTERN`."
+            )
 
     for name in allocation.plan.job.datasets:
         stage(name)

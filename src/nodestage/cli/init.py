@@ -60,6 +60,7 @@ datasets:
     # storage_options:
     #   key: ${{S3_KEY}}            # a variable, or ${{prefect.blocks.secret.NAME}}
     # placement: partition        # a share on each node, in place of a whole copy
+    # placement: stream           # or train while the data arrives; it need not fit
 
 train:
   model: resnet50                 # a torchvision name, timm:NAME or module:factory

@@ -21,7 +21,7 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-_OURS = ("errors", "system", "protocol", "stores", "output", "node", "trainer")
+_OURS = ("errors", "system", "protocol", "stores", "output", "node", "streaming", "trainer")
 _PURE = ("fsspec", "certifi", "typing_extensions")
 _FIRST = "urllib3"
 _DRIVER = "obstore"

@@ -88,7 +88,8 @@ def plan_doctor(job: Job) -> Plan:
 def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
     """Plan the same nodes with no GPUs, if training's allocation would find their data again."""
     request, job = plan.request, plan.request.job
-    has_work = job.datasets or (job.training and job.training.requirements)
+    staged = {n: dataclasses.replace(d, keep=True) for n, d in job.datasets.items() if not d.stream}
+    has_work = staged or (job.training and job.training.requirements)
     if not (plan.cluster.layout.stage_apart and request.wants_gpus and has_work):
         return None
     if not dry and plan.is_allocated():
@@ -97,7 +98,7 @@ def plan_staging_apart(plan: Plan, *, dry: bool = False) -> Plan | None:
     job = dataclasses.replace(
         job,
         training=dataclasses.replace(job.training, device=Device.CPU, stages_apart=True),
-        datasets={name: dataclasses.replace(d, keep=True) for name, d in job.datasets.items()},
+        datasets=staged,
         code_digest=None,
         network=_network(plan.job, runs_ranks=False),
     )
@@ -189,6 +190,7 @@ def _dataset(dataset: Dataset, layout: ClusterLayout) -> ResolvedDataset:
         everywhere=dataset.everywhere,
         checksum=dataset.checksum,
         writable=dataset.writable,
+        stream=dataset.placement == "stream",
     )
 
 

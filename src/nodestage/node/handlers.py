@@ -76,6 +76,8 @@ class Handlers:
                 return datasets.stage(step.dataset, step.cached_only)
             case steps.StageAll():
                 return datasets.stage_all(step.cached_only)
+            case steps.FinishStreams():
+                return datasets.finish_streams()
             case steps.Pin():
                 context.cache.pin(datasets.stager(step.dataset).source_id, step.pinned)
             case steps.Clean():

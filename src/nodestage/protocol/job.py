@@ -20,7 +20,7 @@ _TRAINING_KEYS_SINCE_0_1 = (
     *("checkpoint_pattern", "checkpoint_marker", "params", "requirements"),
     *("extra_copies", "upload_every_s", "restores_own", "unbound"),
 )
-_DATASET_KEYS_SINCE_0_1 = ("checksum", "writable")
+_DATASET_KEYS_SINCE_0_1 = ("checksum", "writable", "stream")
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class ResolvedDataset:
     everywhere: list[str]  # patterns for the files that every share has
     checksum: str | None = None  # of a source that is one file
     writable: bool = False
+    stream: bool = False
 
     @property
     def is_trusted(self) -> bool:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import re
 from dataclasses import dataclass, field
 
+from nodestage.protocol.codec import encode
 from nodestage.protocol.command import CACHE_NAME, fill_in
 from nodestage.protocol.job import Launcher, Node, ResolvedJob
+from nodestage.protocol.streaming import Placement
 
 SAVE_FLAG_VARIABLE = "NODESTAGE_SAVE_FLAG"
 
@@ -29,6 +32,7 @@ class Setting:
     interface: str = ""
     cache: str = "{node.cache}"
     shares: dict[str, float] = field(default_factory=dict)  # of each partitioned dataset
+    placements: dict[str, Placement] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ def data_variable(dataset: str) -> str:
 
 def share_variable(dataset: str) -> str:
     return data_variable(dataset).replace("_DATA_", "_SHARE_", 1)
+
+
+def placement_variable(dataset: str) -> str:
+    return data_variable(dataset).replace("_DATA_", "_PLACEMENT_", 1)
 
 
 def launches(job: ResolvedJob, node: Node, setting: Setting) -> list[Launch]:
@@ -132,4 +140,5 @@ def shared_env(job: ResolvedJob, node: Node, setting: Setting) -> dict[str, str]
         SAVE_FLAG_VARIABLE: setting.save_flag,
         **{data_variable(name): path for name, path in setting.datasets.items()},
         **{share_variable(name): f"{share:.6g}" for name, share in setting.shares.items()},
+        **{placement_variable(n): json.dumps(encode(p)) for n, p in setting.placements.items()},
     }

@@ -104,6 +104,8 @@ class StagingPlan:
     owners_digest: str = ""  # as in `Share`
     last_seen_at: float | None = None  # set for a job's version that the source has left behind
     read_early: int = 0  # how many units, from the first on, the first node read as it listed
+    streams: bool = False  # the files are brought in while the ranks run
+    rooms: list[int] = field(default_factory=list)  # each node's bytes, if a stream does not fit
     kind: Literal["plan"] = "plan"
 
     def share(self, ranks: list[int], node: int) -> Share | None:

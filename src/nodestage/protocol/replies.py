@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from nodestage.protocol.endings import AttemptStatus
 from nodestage.protocol.events import Progress
 from nodestage.protocol.job import Continuation
+from nodestage.protocol.streaming import Placement
 
 
 class AgentState(str, enum.Enum):
@@ -109,8 +110,15 @@ class HubCopy:
 
 
 @dataclass(frozen=True)
+class StreamFigures:
+    is_whole: bool  # the node's copy is published
+    kept_bytes: int  # on one node or another; the rest is read again in each epoch
+    waited_s: float  # in which any of the node's ranks waited for a file
+
+
+@dataclass(frozen=True)
 class StagedDataset:
-    """A node's published copy of a dataset, and what it took to get."""
+    """A node's published copy of a dataset, or its stream, and what that took to get."""
 
     path: str
     files: int
@@ -122,6 +130,8 @@ class StagedDataset:
     digest: str  # the same on all nodes if they hold the same data
     share: float | None  # of a partitioned dataset
     hub: HubCopy | None = None
+    placement: Placement | None = None  # unless it is replicated
+    stream: StreamFigures | None = None  # unless it was whole from the start
 
 
 @dataclass(frozen=True)

@@ -201,6 +201,11 @@ class StageAll(Step[dict[str, StagedDataset]], name="stage_all", once=True):
 
 
 @dataclass(frozen=True)
+class FinishStreams(Step[dict[str, StagedDataset]], name="finish_streams"):
+    """Once training is over, let the streams that fit become whole copies, if that is quick."""
+
+
+@dataclass(frozen=True)
 class Pin(Step[None], name="pin"):
     dataset: str
     pinned: bool

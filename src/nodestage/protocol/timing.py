@@ -56,6 +56,7 @@ class Timing:
     object_silence_s: float = 60.0  # of S3, GCS or Azure
     throttle_s: float = 1800.0  # that a server's rate limit may hold up all requests
     room_s: float = 20.0  # for other runs on the node to give back room, unless they are staging
+    finish_stream_s: float = 120.0  # after training, for a stream that fits to become whole
 
     # Training
     join_s: float = 120.0  # for a node to join an attempt

@@ -69,7 +69,8 @@ class RunResult:
         copy = self.datasets[node][name]
         if before := self.staged_before and self.staged_before.datasets.get(node, {}).get(name):
             copy = with_earlier_work(copy, before)
-        return {key: getattr(copy, key) for key in _DATASET_FIELDS}
+        stream = {"stream": encode(copy.stream)} if copy.stream else {}
+        return {key: getattr(copy, key) for key in _DATASET_FIELDS} | stream
 
 
 def with_earlier_work(copy: StagedDataset, earlier: StagedDataset) -> StagedDataset:
@@ -90,13 +91,29 @@ def describe_disk(disk: ScratchDisk) -> str:
     )
 
 
-def describe_copy(name: str, staged: StagedDataset) -> str:
+def _describe_reads(staged: StagedDataset) -> str:
     read = staged.origin_bytes
     how = f"read {format_size(read)} from the source" if read else "nothing read from the source"
-    how += f", {format_size(staged.peer_bytes)} from peers" if staged.peer_bytes else ""
+    return how + (f", {format_size(staged.peer_bytes)} from peers" if staged.peer_bytes else "")
+
+
+def describe_copy(name: str, staged: StagedDataset) -> str:
     files = "1 file" if staged.files == 1 else f"{staged.files:,} files"
+    size, how = f"{files}, {format_size(staged.bytes)}", _describe_reads(staged)
+    if staged.stream and not staged.stream.is_whole:
+        if not (staged.placement and staged.placement.window_bytes is not None):
+            return f"{name} is streamed: {size}, which fit on every node"
+        kept = format_size(staged.stream.kept_bytes)
+        return f"{name} is streamed: {size}, of which {kept} stay on the nodes; so far {how}"
     name += f", at commit {staged.hub.commit[:12]}," if staged.hub else ""
-    return f"{name} is ready: {files}, {format_size(staged.bytes)}; {how}, {staged.seconds:.1f} s"
+    return f"{name} is ready: {size}; {how}, {staged.seconds:.1f} s"
+
+
+def describe_stream_end(name: str, staged: StagedDataset) -> str:
+    assert staged.stream
+    state = "is now cached whole" if staged.stream.is_whole else "is cached in part"
+    waited = f"the ranks waited {staged.stream.waited_s:.1f} s for it"
+    return f"{name} {state}; {_describe_reads(staged)}; {waited}"
 
 
 def describe_restore(restore: RestoreFigures) -> str:

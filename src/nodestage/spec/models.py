@@ -45,11 +45,12 @@ class Dataset(Block):
     it. `always` goes by content, and joins numbered parts."""
     checksum: Checksum | None = None
     """`sha256:…` or `md5:…`, of a source that is one file."""
-    placement: Literal["replicate", "partition"] = "replicate"
-    """Every node gets a whole copy, or a share that follows its ranks."""
+    placement: Literal["replicate", "partition", "stream"] = "replicate"
+    """Every node gets a whole copy, or a share that follows its ranks. With `stream`, training
+    starts while the data arrives, and the data need not fit."""
     everywhere: Patterns = ["*.txt", "*.csv", "*.tsv", "*.json", "*.yaml", "*.mat"]
-    """Under `partition`, the files that every node gets. Default: `*.txt`, `*.csv`, `*.tsv`,
-    `*.json`, `*.yaml` and `*.mat`."""
+    """Under `partition` or `stream`, the files that every node has from the start. Default:
+    `*.txt`, `*.csv`, `*.tsv`, `*.json`, `*.yaml` and `*.mat`."""
     include: Patterns = []
     """Stage only the files that match one of these patterns."""
     exclude: Patterns = []

@@ -54,6 +54,8 @@ def _datasets(job: Job) -> Iterator[Problem]:
     variables: dict[str, str] = {}
     for name, dataset in job.datasets.items():
         at = ("datasets", name)
+        if dataset.writable and dataset.placement == "stream":
+            yield (*at, "writable"), "a stream's files come and go; remove this, or the placement"
         if name in RESERVED_NAMES:
             yield at, f"{{{name}}} has a meaning of its own in commands; choose another name"
         if (other := variables.setdefault(data_variable(name), name)) != name:

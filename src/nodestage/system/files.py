@@ -13,7 +13,7 @@ import shutil
 import stat
 import struct
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -206,3 +206,13 @@ def is_locked(path: Path) -> bool:
             return not lock.acquire()
     except (FileNotFoundError, NotADirectoryError):
         return False
+
+
+@contextlib.contextmanager
+def short_path(path: Path) -> Generator[str]:
+    """Give another name for the path, which is within a Unix socket's limit of 107 bytes."""
+    folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)

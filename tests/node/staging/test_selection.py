@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from nodestage.errors import NodestageError
 from nodestage.node.archives.tar_headers import small_files
 from nodestage.node.staging.repartition import own_files, repartition
-from nodestage.node.staging.selection import Partitioner, Selection, _matcher, weigh
+from nodestage.node.staging.selection import Partitioner, Selection, weigh
 from nodestage.protocol.job import ResolvedDataset
 from nodestage.stores import FileInfo
 from nodestage.system.files import remove_tree
+from nodestage.system.patterns import matcher
 from support import read_tree, write_tree
 from support.data import archive_bytes, random_files
 
@@ -96,7 +97,7 @@ def test_names_as_datasets_have_them():
     ]:
         assert partitioner.node_of(first, 10**6) == partitioner.node_of(second, 1)
     paths = ["test/a", "x/y/test/a", "contest/a", "x/contest/a"]
-    assert list(filter(_matcher(["**/test/**"]).match, paths)) == paths[:2]
+    assert list(filter(matcher(["**/test/**"]).match, paths)) == paths[:2]
 
 
 def test_a_changed_source_leaves_samples_where_they_are(project):

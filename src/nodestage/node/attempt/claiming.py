@@ -56,7 +56,7 @@ def claim_first(
     )
     if result := claim.check_history(output, history, basis):
         return AlreadyFinished(result)
-    if check := training.program.pre_check:
+    if (check := training.program.pre_check) and not datasets.staged[check.dataset].stream:
         run_pre_check(check, datasets.staged[check.dataset].path, job.timing)
     _record_versions(context, datasets, output, step.datasets)
     claimed = claim.claim_attempt(

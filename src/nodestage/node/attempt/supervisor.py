@@ -63,6 +63,7 @@ class NodeSupervisor:
         self._workspace = workspace = storage.new_workspace(rendezvous.attempt)
         self._stop = context.stop_request
         self._lost_nodes = lost_nodes
+        self._datasets = datasets
         self._output = storage.output
         folder = self._folder = CheckpointFolder(
             context, workspace, rendezvous.attempt, storage.checkpoints
@@ -152,10 +153,10 @@ class NodeSupervisor:
                 # The wait for a child that outlives the ranks has its own limit, and is no hang.
                 waiting = self._last_writes is not None and not state.phase.ranks_ended
                 progress = self.progress_marker if waiting else self._monitor.progress_marker
-                state = replace(
+                state = replace(  # from here, as a scan may take long
                     state,
                     attempt=at.attempt,
-                    progress_marker=str(progress),  # from here, as a scan may take long
+                    progress_marker=f"{progress} {self._datasets.progress_marker}",
                     folder=self._folder.with_snapshots(state.folder),
                     stop_request=self._stop.kind,
                     interruption=self._stop.interruption,

@@ -161,17 +161,18 @@ class Cache:
             return eviction.choose_evictions(NOTHING, free, self._limit_bytes, usages, for_saves)[1]
         return NOTHING
 
-    def available_bytes(self) -> float:
-        """Return the most that a new entry could take, with all that is idle evicted."""
+    def available_bytes(self, of_disk: float = 1.0) -> float:
+        """Return the most that a new entry could take, with all that is idle evicted.
+
+        It takes only that fraction of what the disk has, and all that is left under the limit.
+        """
         with self.scratch.locked():
             usages = self._usages()
         idle = sum(u.taken.bytes for u in usages if not u.in_use)
         held = sum(u.taken.bytes for u in usages if u.in_use)
         promised = sum(u.promised.bytes for u in usages)
-        return (
-            min(self.free().bytes - self.scratch.reserved_bytes() + idle, self._limit_bytes - held)
-            - promised
-        )
+        on_disk = (self.free().bytes - self.scratch.reserved_bytes() + idle - promised) * of_disk
+        return min(on_disk, self._limit_bytes - held - promised)
 
     def free(self) -> Space:
         usage = os.statvfs(self.scratch.root)

@@ -5,6 +5,7 @@ KEY/entry.json    what it is and how much space it takes
     filling       locked by the one agent that is filling it
     manifest      the source's listing, cut into units
     ledger        the finished parts, with their checksums
+    loose         the same for files that were streamed, and whose parts are not finished
     partial/      the tree while it is being filled, renamed to
     data/         the published tree, read-only
     kept-for-JOB  an unfinished job trains on it, so a newer version does not replace it
@@ -66,6 +67,7 @@ class Entry:
         self.derived = folder / "derived"
         self.filling = folder / "filling"
         self.ledger = Ledger(folder / "ledger")
+        self.loose = Ledger(folder / "loose")
         self.manifest = folder / "manifest"
 
     @property
@@ -130,6 +132,7 @@ class Entry:
     def publish(self) -> None:
         """Rename the tree to `data`, once it, its ledger and its facts are on the disk."""
         remove_tree(self.derived)  # of a repaired copy: it may have been made from the damage
+        self.loose.path.unlink(missing_ok=True)
         sync_filesystem(self.folder)
         os.rename(self.partial, self.data)
         sync_path(self.folder)

@@ -25,6 +25,7 @@ class Reservation:
         self._lock = threading.Lock()
         self._granted = NOTHING
         self._recording = Interval(_RECORD_EVERY_S)
+        self._counts = True
         self.used = NOTHING
         self.expected = NOTHING
 
@@ -45,6 +46,8 @@ class Reservation:
 
     def spend(self, size_bytes: int, inodes: int) -> None:
         """Count what is about to be written. Negative figures give space back."""
+        if not self._counts:
+            return
         with self._lock:
             after = Space(self.used.bytes + size_bytes, self.used.inodes + inodes)
             if not self._granted.holds(after):
@@ -52,6 +55,12 @@ class Reservation:
             self.used = after
             if self._recording.due():
                 self.record()
+
+    def report(self, used: Space) -> None:
+        """Leave the counting to a writer that also removes files, and that keeps to its room."""
+        self._counts, self.used = False, used
+        if self._recording.due():
+            self.record()
 
     def record(self) -> None:
         """Let other agents see how much of the reservation is written."""

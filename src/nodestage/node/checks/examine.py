@@ -173,16 +173,18 @@ def _source(context: Context, name: str, sizes: dict[str, float]) -> str:
 
 def _space(context: Context, sizes: dict[str, float]) -> str:
     """Check that the data fits. Cached bytes count as free: they are this data, or evictable."""
+    datasets = context.job.datasets
+    sizes = {name: size for name, size in sizes.items() if not datasets[name].stream}
     cached = sum(entry.facts().disk_bytes for entry in context.cache.entries())
     usable = probe_disk(context.job, context.node).free_bytes + cached
     usable = min(usable, context.job.cache_limit_bytes or usable)
     figures = f"the data needs at least {format_size(sum(sizes.values()))} of {format_size(usable)}"
     # Shares are capped by each node's space, so one node cannot tell that they will not fit.
-    whole = (size for name, size in sizes.items() if not context.job.datasets[name].partition)
+    whole = (size for name, size in sizes.items() if not datasets[name].partition)
     if sum(whole) > usable:
         raise NodestageError(
-            f"{figures}. Free some space, raise `cluster.cache_limit`, or share the data out with "
-            "`placement: partition`."
+            f"{figures}. Free some space, raise `cluster.cache_limit`, share the data out with "
+            "`placement: partition`, or use `placement: stream`."
         )
     return figures
 

@@ -122,6 +122,7 @@ class Starter:
             attempt=rendezvous.attempt,
             cpus=usable_cpus(),
             shares={name: each.share for name, each in self._datasets.items() if each.share},
+            placements={n: d.placement for n, d in self._datasets.items() if d.placement},
             interface=self._context.network.interface,
             cache=str(workspace.cache),
         )

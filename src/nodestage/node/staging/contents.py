@@ -113,29 +113,40 @@ class ContentCheck:
     def check(self, root: Path, stop_if_asked: Callable[[], None]) -> None:
         """Check the files that were copied as they are. Archives were checked as they passed."""
 
-        def verify(file: FileInfo) -> None:
-            path = root / inside_path(file.path or self._basename)
-            # One that an older copy shares has been verified before.
-            if (checksum := self.checksum_for(file)) and os.lstat(path).st_nlink == 1:
-                with path.open("rb", 0) as content:
-                    for _ in checksum.passing(chunks_of(content), 0):
-                        self._origin.meter.note_progress()
-                        stop_if_asked()
-                checksum.verify()
-
         if not (first := list(itertools.islice(self._plain_files(), _MOST_LOOKED_AT))):
             return
         self._look_at(root, first)
-        if self._manifest.details.checksums or self._dataset.checksum:
+        if self.has_checksums:
             files = self._plain_files()
             while batch := list(itertools.islice(files, _MOST_LOOKED_AT)):
-                in_parallel(verify, batch, usable_cpus())
+                in_parallel(lambda f: self._verify(root, f, stop_if_asked), batch, usable_cpus())
+
+    @property
+    def has_checksums(self) -> bool:
+        return bool(self._manifest.details.checksums or self._dataset.checksum)
+
+    def check_file(self, root: Path, file: FileInfo) -> None:
+        """Check one file of several, which is used before the others have come."""
+        if self._origin.store.is_web:
+            self._look_at(root, [file], warn=False)
+        if self.has_checksums:
+            self._verify(root, file, lambda: None)
+
+    def _verify(self, root: Path, file: FileInfo, stop_if_asked: Callable[[], None]) -> None:
+        path = root / inside_path(file.path or self._basename)
+        # One that an older copy or a stream's view shares has been verified before.
+        if (checksum := self.checksum_for(file)) and os.lstat(path).st_nlink == 1:
+            with path.open("rb", 0) as content:
+                for _ in checksum.passing(chunks_of(content), 0):
+                    self._origin.meter.note_progress()
+                    stop_if_asked()
+            checksum.verify()
 
     def _plain_files(self) -> Iterator[FileInfo]:
         units = (u for u in self._manifest.units() if u.kind is not UnitKind.ARCHIVE)
         return (FileInfo(*file) for unit in units if not unit.offset for file in unit.files)
 
-    def _look_at(self, root: Path, files: list[FileInfo]) -> None:
+    def _look_at(self, root: Path, files: list[FileInfo], warn: bool = True) -> None:
         """Refuse what stands in for a file, and point out an archive that is still packed."""
         store, details = self._origin.store, self._manifest.details
         if self._dataset.unpack == "never":
@@ -153,7 +164,7 @@ class ContentCheck:
                 if is_one_file and says_little and formats.is_packed(content, head):
                     packed.append(name)
             refuse_stand_in(store, file, name, head)
-        if packed:
+        if packed and warn:
             remedy = (
                 "Pack it again with `zip` or `tar`"
                 if _UNREADABLE_ARCHIVE.search(packed[0])

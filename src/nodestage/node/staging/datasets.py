@@ -10,8 +10,9 @@ from nodestage.errors import NodestageError, Stopped
 from nodestage.node.context import Context
 from nodestage.node.staging.stager import Stager
 from nodestage.protocol.packages import is_packages
-from nodestage.protocol.peers import StagingRequest
+from nodestage.protocol.peers import NotYet, StagingRequest
 from nodestage.protocol.replies import StagedDataset
+from nodestage.protocol.streaming import GetRanges
 from nodestage.system.parallel import in_parallel
 
 _MOST_SIDE_BY_SIDE = 32
@@ -28,6 +29,21 @@ class Datasets:
             context.network.serve(
                 kind, lambda asked: self.stager(asked.dataset).peers.answer(asked)
             )
+        context.network.serve(GetRanges, self._send_ranges)
+
+    def _send_ranges(self, request: GetRanges) -> object:
+        streamed = self.stager(request.dataset).streamed
+        return streamed.stream.answer(request) if streamed else NotYet()
+
+    @property
+    def progress_marker(self) -> float:
+        """A value that changes while ranks wait for a stream, which is then no hang of theirs."""
+        streams = (stager.streamed for stager in list(self._stagers.values()))
+        return sum(each.progress_marker for each in streams if each)
+
+    def finish_streams(self) -> dict[str, StagedDataset]:
+        stagers = {name: self.stager(name) for name in self.staged}
+        return {name: each.finish_stream() for name, each in stagers.items() if each.streamed}
 
     def stager(self, name: str) -> Stager:
         with self._making_stager:
@@ -60,7 +76,11 @@ class Datasets:
         in_turn = partitioned or job.origin_requests or job.origin_bytes_per_s
         self._context.cache.scratch.remove_dead_runs()
         lacking = [name for name in job.datasets if name not in self.staged]
-        in_parallel(stage, lacking, 1 if in_turn else _MOST_SIDE_BY_SIDE)
+        streams = [name for name in lacking if job.datasets[name].stream]
+        others = [name for name in lacking if name not in streams]
+        in_parallel(stage, others, 1 if in_turn else _MOST_SIDE_BY_SIDE)
+        for name in streams:  # they take the room that is left
+            stage(name)
         for error in failures:
             raise error
         return {name: self.staged[name] for name in job.datasets if name in self.staged}

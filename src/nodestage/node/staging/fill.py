@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from nodestage.errors import NodestageError
 from nodestage.node.cache.entry import Entry
-from nodestage.node.cache.eviction import NoSpace, Space
-from nodestage.node.cache.ledger import NO_UNIT, Part
+from nodestage.node.cache.eviction import NOTHING, NoSpace, Space
+from nodestage.node.cache.ledger import NO_UNIT, Part, Range
 from nodestage.node.cache.reservation import Reservation
 from nodestage.node.context import Context
 from nodestage.node.staging import reuse
@@ -62,12 +62,18 @@ class Filler:
         remnants = entry.ledger.keep_intact(entry.partial)
         sizes = entry.ledger.sizes()
         tracker = self.tracker = PartTracker(manifest, entry.ledger)
+        if entry.loose.path.exists():
+            entry.loose.keep_intact(entry.partial)
+            remnants += (part for part in entry.loose.parts() if part.unit in tracker.missing)
+        by_unit: dict[int, list[Range]] = {}
         for part in remnants:
-            if (unit := manifest.unit(part.unit)).kind is UnitKind.FILES:
-                found = {range_[0]: range_[3] for range_ in part.ranges}
+            by_unit.setdefault(part.unit, []).extend(part.ranges)
+        for number, ranges in by_unit.items():
+            if (unit := manifest.unit(number)).kind is UnitKind.FILES:
+                found = {range_[0]: range_[3] for range_ in ranges}
                 paths = (path or self._basename for path, _, _ in unit.files)
-                tracker.kept[part.unit] = array("q", (found.get(path, LACKING) for path in paths))
-                sizes |= {range_[0]: range_[2] for range_ in part.ranges}
+                tracker.kept[number] = array("q", (found.get(path, LACKING) for path in paths))
+                sizes |= {range_[0]: range_[2] for range_ in ranges}
         self.tree.start(sizes)
         left = (manifest.unit(n).size_bytes for n in tracker.missing) if sizes else ()
         done_bytes = manifest.source_bytes - sum(left) if sizes else 0
@@ -84,27 +90,14 @@ class Filler:
 
         A read from a mount has no time-out of its own, and may be a recall from tape.
         """
-        entry, manifest, used = self._entry, self._manifest, self._reservation.used
+        manifest = self._manifest
         try:
             # An archive holds at least its own size, unless only some of it is wanted.
-            if not (manifest.archives and self._selection.narrows):
-                more = manifest.space - used
-                self._reservation.expect(Space(max(more.bytes, 0), max(more.inodes, 0)))
-            manifest.store_at(entry.manifest)
+            self.begin(NOTHING if manifest.archives and self._selection.narrows else manifest.space)
             self._note_sources()
             with flushing(self.tree):
                 self._run(swarm, stop_if_asked, Deadline(stall_s))
-            self._check.check(self.tree.root, stop_if_asked)
-            if manifest.details.file_name and not manifest.archives:  # scripts may use either name
-                link = self._origin.store.basename, self._basename
-                entry.ledger.append(Part(NO_UNIT, links=[link]))
-            contents = entry.ledger.contents()
-            if not contents.files and not contents.links:
-                raise NodestageError(self._selection.why_empty(self._origin.store.url))
-            self.tree.seal(contents, manifest.empty_folders)
-            self._reservation.record()
-            entry.update(files=contents.files, bytes=contents.bytes, digest=contents.digest)
-            entry.publish()
+            self.publish(stop_if_asked)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -116,7 +109,40 @@ class Filler:
             ) from error
         finally:
             with contextlib.suppress(OSError):
-                self._reservation.record()  # so that whoever evicts what is left knows its size
+                self.end()
+
+    def begin(self, space: Space) -> None:
+        """Make sure of this much room, with what the entry has already."""
+        if space != NOTHING:
+            more = space - self._reservation.used
+            self._reservation.expect(Space(max(more.bytes, 0), max(more.inodes, 0)))
+        self._manifest.store_at(self._entry.manifest)
+
+    @property
+    def has_checksums(self) -> bool:
+        return self._check.has_checksums
+
+    def check_file(self, file: FileInfo) -> None:
+        self._check.check_file(self.tree.root, file)
+
+    def publish(self, stop_if_asked: Callable[[], None] = lambda: None) -> None:
+        """Check the tree, to which nothing is missing, and rename it into place."""
+        entry, manifest = self._entry, self._manifest
+        self._check.check(self.tree.root, stop_if_asked)
+        if manifest.details.file_name and not manifest.archives:  # scripts may use either name
+            link = self._origin.store.basename, self._basename
+            entry.ledger.append(Part(NO_UNIT, links=[link]))
+        contents = entry.ledger.contents()
+        if not contents.files and not contents.links:
+            raise NodestageError(self._selection.why_empty(self._origin.store.url))
+        self.tree.seal(contents, manifest.empty_folders)
+        self._reservation.record()
+        entry.update(files=contents.files, bytes=contents.bytes, digest=contents.digest)
+        entry.publish()
+
+    def end(self) -> None:
+        """Record the entry's size, so that whoever evicts what is left knows it."""
+        self._reservation.record()
 
     def _note_sources(self) -> None:
         """Note where each file comes from, since archives that become folders may collide."""

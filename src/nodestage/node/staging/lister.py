@@ -15,6 +15,7 @@ from nodestage.node.staging.head_start import HeadStart
 from nodestage.node.staging.job_version import JobVersion, VersionRecord, changed_files
 from nodestage.node.staging.repartition import own_files, repartition
 from nodestage.node.staging.selection import Selection, weigh
+from nodestage.node.streaming.files import why_not_streamed
 from nodestage.node.transfer.manifest import Manifest, cut_units, fingerprint
 from nodestage.node.transfer.roles import choose_readers
 from nodestage.protocol.codec import digest
@@ -186,9 +187,29 @@ class Lister:
         readers = choose_readers(able, manifest.count, self._context.job.origin_requests)
         weights = self._weights(manifest, holdings) if self._dataset.partition else []
         plan = StagingPlan(version, listed_at, seeds, readers, absent, weights)
+        if self._dataset.stream:
+            plan = self._for_stream(plan, manifest, holdings)
         if self.head_start and not seeds:
             plan = replace(plan, read_early=self.head_start.units_read(manifest))
         return self._with_owners(plan, manifest, holdings, fetch) if weights else plan
+
+    def _for_stream(
+        self, plan: StagingPlan, manifest: Manifest, holdings: dict[int, Holdings]
+    ) -> StagingPlan:
+        """Make it a stream's plan, unless the dataset is better staged first, or has to be."""
+        job, url = self._context.job, self._source.url
+        if why := why_not_streamed(manifest):
+            self._context.journal.notice(f"{url} cannot be streamed, as {why}. It is staged first")
+            return plan
+        rooms = [0] * len(job.nodes)
+        for node, held in holdings.items():
+            rooms[node] = int(manifest.space.bytes if held.has_version else held.available_bytes)
+        fits = all(rooms[node] >= manifest.space.bytes for node in holdings)
+        if fits and not job.training:
+            return plan
+        able = [node for node, held in holdings.items() if held.sees_source or plan.seeds]
+        readers = able[: job.origin_requests]
+        return replace(plan, readers=readers, streams=True, rooms=[] if fits else rooms)
 
     def _with_owners(
         self,

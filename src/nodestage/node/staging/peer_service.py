@@ -47,6 +47,8 @@ from nodestage.system.parallel import in_parallel
 
 T = TypeVar("T")
 
+_STREAM_DISK_FRACTION = 0.8  # the rest is for checkpoints
+
 
 class PeerService:
     def __init__(
@@ -131,7 +133,8 @@ class PeerService:
 
         context, dataset = self._context, self._context.dataset(self._name)
         self.end_head_start()
-        if context.index == 0 and isinstance(self._source, Store) and not dataset.partition:
+        wants_all_now = not (dataset.partition or dataset.stream)
+        if context.index == 0 and isinstance(self._source, Store) and wants_all_now:
             self._lister.head_start = HeadStart(
                 context,
                 self._source,
@@ -280,8 +283,17 @@ class PeerService:
             has_any_version=bool(copies),
             earlier_share=earlier.fingerprint if earlier else None,
             sees_source=sample is None or self._sees(sample),
-            available_bytes=cache.available_bytes(),
+            available_bytes=self._room_for_stream() if dataset.stream else cache.available_bytes(),
         )
+
+    def _room_for_stream(self) -> float:
+        """Return this stream's part of what is left once the datasets before it are staged."""
+        context = self._context
+        turn = Deadline(self._timing.stuck_s / 2)
+        turn.wait_for(lambda: self._name in context.staging, stop=context.stop)
+        streams = [name for name, dataset in context.job.datasets.items() if dataset.stream]
+        left = len(streams) - streams.index(self._name)
+        return context.cache.available_bytes(_STREAM_DISK_FRACTION) / left
 
     def _is_own_share(self, entry: Entry) -> bool:
         """Whether the entry is a share for this node's index, among nodes with these ranks."""

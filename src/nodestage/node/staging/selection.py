@@ -2,33 +2,17 @@
 
 from __future__ import annotations
 
-import fnmatch
 import re
 from collections.abc import Sequence
 
 from nodestage.node.archives.formats import is_archive
 from nodestage.protocol.job import ResolvedDataset
+from nodestage.system.patterns import matcher
 
 _LEAST_COST_BYTES = 4096  # what a file takes on a disk
 _SUFFIXES = re.compile(r"(?<=.)(\.[A-Za-z][A-Za-z0-9_]*)+\Z", re.DOTALL)
 # The names of shards and of their indexes, which may lie in another folder.
 _SHARD = re.compile(r"\.(idx|index|tar|tgz|tfrecords?|rec|bin|jsonl)(\.|\Z)|-\d+-of-\d+")
-
-
-def _matcher(patterns: Sequence[str]) -> re.Pattern[str]:
-    """Compile patterns. Each matches a path or a folder above it; with no slash, at any depth."""
-
-    def translated(pattern: str) -> str:
-        first, *others = pattern.removeprefix("./").strip("/").split("**/")
-        forms = [first]
-        for segment in others[:4]:  # `**/` is any number of whole folders, or none
-            forms = [form + gap + segment for form in forms for gap in ("", "*/")]
-        rest = "".join(f"*/{segment}" for segment in others[4:])
-        either = (fnmatch.translate(form + rest + end) for form in forms for end in ("", "/*"))
-        anywhere = "" if "/" in pattern.rstrip("/") else "(?s:.*/)?"
-        return f"{anywhere}(?:{'|'.join(either)})"
-
-    return re.compile("|".join(map(translated, patterns)) or "(?!)")
 
 
 def sample_keys(path: str) -> list[str]:
@@ -100,9 +84,9 @@ class Selection:
         self._basename = basename
         self._weights = weights
         self._index = index
-        self._include = _matcher(dataset.include) if dataset.include else None
-        self._exclude = _matcher(dataset.exclude)
-        self._everywhere = _matcher(dataset.everywhere)
+        self._include = matcher(dataset.include) if dataset.include else None
+        self._exclude = matcher(dataset.exclude)
+        self._everywhere = matcher(dataset.everywhere)
 
     def unpacks(self, listed: str) -> bool:
         if self.always:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable
 
 from nodestage.errors import NodestageError, NotTheData, SourceChanged, Stopped, TransientError
@@ -17,6 +18,8 @@ from nodestage.node.staging.lister import Lister
 from nodestage.node.staging.peer_service import PeerService
 from nodestage.node.staging.repartition import own_files
 from nodestage.node.staging.selection import Selection
+from nodestage.node.staging.streamed import StreamedDataset
+from nodestage.node.streaming.files import why_not_streamed
 from nodestage.node.transfer.manifest import Manifest, cut_units
 from nodestage.node.transfer.meter import Meter
 from nodestage.node.transfer.origin import OriginReader
@@ -26,8 +29,9 @@ from nodestage.node.transfer.swarm import Swarm
 from nodestage.output.folder import Output
 from nodestage.protocol.codec import digest
 from nodestage.protocol.packages import is_packages
-from nodestage.protocol.peers import StagingPlan
+from nodestage.protocol.peers import Share, StagingPlan
 from nodestage.protocol.replies import HubCopy, StagedDataset
+from nodestage.protocol.streaming import Placement
 from nodestage.stores import FileInfo
 from nodestage.stores.hub_names import HubName
 from nodestage.system.deadline import Deadline
@@ -45,6 +49,7 @@ class Stager:
         self._cache = context.cache
         self._meter = Meter(name, context.journal)
         self._since_start: Deadline | None = None
+        self.streamed: StreamedDataset | None = None
         self._lease: Lease | None = None
         self._outdated: float | None = None  # when the listing was made that the source has left
         chosen = [dataset.include, dataset.exclude, dataset.partition and dataset.everywhere]
@@ -63,7 +68,9 @@ class Stager:
         """Get and lease a copy. With `cached_only`, copy nothing: return None if there is none."""
         self._since_start = self._since_start or Deadline()
         self._release_lease(drop=False)
-        if cached_only or (self._dataset.is_trusted and not self._may_need_an_older_copy()):
+        # A stream's peers may need this node's copy, so it takes part in their plan.
+        trusted = self._dataset.is_trusted and not self._dataset.stream
+        if cached_only or (trusted and not self._may_need_an_older_copy()):
             self._lease = self._cache.lease_newest(self.source_id)
         if self._lease is None and not cached_only:
             try:
@@ -74,7 +81,8 @@ class Stager:
                     raise TransientError(f"dataset {self._name} {error}") from error
                 alone = " With more nodes," * (len(self._context.job.nodes) == 1)
                 hint = f"{alone} `placement: partition` would give each node only a share."
-                hint *= not self._dataset.partition
+                hint += " With `placement: stream` it need not fit."
+                hint *= not (self._dataset.partition or self._dataset.stream)
                 raise NodestageError(f"dataset {self._name} {error}{hint}") from error
             except (Stopped, TransientError):
                 raise
@@ -85,6 +93,12 @@ class Stager:
             finally:
                 self.peers.end_head_start()
         return self._describe(self._lease.entry) if self._lease else None
+
+    def finish_stream(self) -> StagedDataset:
+        assert self.streamed and self._lease
+        self.streamed.finish()
+        self._cache.evict_superseded()
+        return self._describe(self._lease.entry)
 
     def _may_need_an_older_copy(self) -> bool:
         """Whether another job has staged a version beside the one that this job began on."""
@@ -134,6 +148,9 @@ class Stager:
         self._release_lease(drop)
 
     def _release_lease(self, drop: bool) -> None:
+        streamed, self.streamed = self.streamed, None
+        if streamed:
+            streamed.close()
         if self._lease:
             key = self._lease.entry.key
             self._lease.release()
@@ -150,10 +167,10 @@ class Stager:
         with self.peers.preparing():
             plan = self.peers.get_plan(self._outdated)
             share = plan.share([n.ranks for n in self._context.job.nodes], self._context.index)
-            version = digest([plan.fingerprint, share.to_stored()]) if share else plan.fingerprint
-            lease = self._lease = self._cache.lease(self.source_id, version)
+            lease = self._lease = self._cache.lease(self.source_id, self._version(plan, share))
             self.peers.open(entry := lease.entry)
-        with Lock(entry.filling) as filling:
+        with contextlib.ExitStack() as held:
+            filling = held.enter_context(Lock(entry.filling))
             self._wait_for(filling, entry)
             if entry.published and not self.peers.has_counted(entry):
                 self._withdraw_if_tampered(lease)
@@ -165,7 +182,10 @@ class Stager:
                     share=share,
                 )
                 try:
-                    self._fill(entry, plan, stop_if_asked)
+                    if plan.streams:
+                        self._stream(entry, plan, held, stop_if_asked)
+                    else:
+                        self._fill(entry, plan, stop_if_asked)
                 except SourceChanged:
                     self._outdated = plan.listed_at
                     self.peers.close("the source has changed")
@@ -175,9 +195,51 @@ class Stager:
                 and sum(e.source_id == entry.source_id for e in self._cache.entries()) > 1
             ):
                 entry.update(listed_at=plan.listed_at)
+        if plan.streams and not self.streamed:  # for its peers, and so that all ranks act alike
+            self._stream(entry, plan, contextlib.ExitStack(), stop_if_asked)
         if self._context.job.training:
             self.keep_copy(entry.kept_for(self._job_key).exists())  # and no other version
         self._cache.evict_superseded()
+
+    def _version(self, plan: StagingPlan, share: Share | None) -> str:
+        """Name the entry. A stream's window is one run's alone, and a later run takes it over."""
+        if share:
+            return digest([plan.fingerprint, share.to_stored()])
+        if not plan.rooms or self._context.index in plan.seeds:
+            return plan.fingerprint
+        taken = {e.fingerprint for e in self._cache.entries() if e.in_use}
+        windows = (digest([plan.fingerprint, "window", n]) for n in itertools.count())
+        return next(name for name in windows if name not in taken)
+
+    def _stream(
+        self,
+        entry: Entry,
+        plan: StagingPlan,
+        filling: contextlib.ExitStack,
+        stop_if_asked: Callable[[], None],
+    ) -> None:
+        """Begin the stream. It takes over `filling`, which holds the entry's lock."""
+        context, filler = self._context, None
+        manifest = Manifest.stored_at(entry.manifest) or self.peers.get_manifest(plan)
+        store = self._source.store_for(manifest.details)
+        origin = OriginReader(store, self._meter, context.job, len(plan.readers) or 1)
+        if not entry.published:
+            selection = Selection(self._dataset, self._source.basename)
+            filler = Filler(context, entry, manifest, origin, selection)
+            self._prepare(filler, from_older=not plan.rooms)
+        self.streamed = StreamedDataset(
+            context, self._name, plan, entry, manifest, origin, filler, filling
+        )
+        self.streamed.get_ready(stop_if_asked, for_ranks=bool(context.job.training))
+
+    def _prepare(self, filler: Filler, from_older: bool) -> None:
+        older = self._cache.lease_newest(self.source_id) if from_older else None
+        try:
+            filler.prepare(older.entry if older else None, self._lister.head_start)
+        finally:
+            self.peers.end_head_start()
+            if older:
+                older.lock.close()
 
     def _fill(self, entry: Entry, plan: StagingPlan, stop_if_asked: Callable[[], None]) -> None:
         context, node = self._context, self._context.index
@@ -199,13 +261,7 @@ class Stager:
             if plan.weights and manifest.archives and store.ranges:
                 self._relay(origin, manifest, plan)
             filler = Filler(context, entry, manifest, origin, selection)
-            older = self._cache.lease_newest(self.source_id)
-            try:
-                filler.prepare(older.entry if older else None, self._lister.head_start)
-            finally:
-                self.peers.end_head_start()
-                if older:
-                    older.lock.close()
+            self._prepare(filler, from_older=True)
         swarm = Swarm(context, self._name, entry.key, roles, excluded, self._meter)
         filler.fill(swarm, stop_if_asked, context.job.timing.stall_s)
 
@@ -263,19 +319,29 @@ class Stager:
 
     def _describe(self, entry: Entry) -> StagedDataset:
         assert self._since_start is not None
-        facts = entry.facts()
+        facts, seconds = entry.facts(), round(self._since_start.elapsed_s, 3)
+        if self.streamed:
+            return self.streamed.describe(seconds, facts.listing)
+        placement, is_known_by_listing = None, bool(facts.share)
+        if self._dataset.stream:
+            manifest = Manifest.stored_at(entry.manifest)
+            if is_known_by_listing := bool(manifest and not why_not_streamed(manifest)):
+                placement = Placement()
+        elif facts.share:
+            placement = Placement(everywhere=self._dataset.everywhere)
         return StagedDataset(
             path=str(entry.data),
             files=facts.files,
             bytes=facts.bytes,
             origin_bytes=self._meter.origin_bytes,
             peer_bytes=self._meter.peer_bytes,
-            seconds=round(self._since_start.elapsed_s, 3),
+            seconds=seconds,
             fingerprint=facts.listing,
-            # Shares differ, so a partitioned dataset is known by its listing.
-            digest=facts.listing if facts.share else facts.digest,
+            # Shares differ, and a stream has to be known before it has been read.
+            digest=facts.listing if is_known_by_listing else facts.digest,
             share=facts.share.weight if facts.share else None,
             hub=self._hub_copy(entry),
+            placement=placement,
         )
 
     def _hub_copy(self, entry: Entry) -> HubCopy | None:

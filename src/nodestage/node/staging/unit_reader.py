@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 
@@ -14,12 +13,11 @@ from nodestage.node.transfer.copy_pool import CopyPool
 from nodestage.node.transfer.manifest import Manifest, Unit, UnitKind
 from nodestage.node.transfer.origin import OriginReader
 from nodestage.node.transfer.part_tracker import LACKING, PartTracker
-from nodestage.node.transfer.tree import TreeWriter, inside_path
-from nodestage.stores import FileInfo, transfers
-from nodestage.stores.base import CHUNK_BYTES
+from nodestage.node.transfer.spans import SpanCopier
+from nodestage.node.transfer.tree import TreeWriter
+from nodestage.stores import FileInfo
 from nodestage.stores.workers import Gathering, Job, Workers
 from nodestage.system.cgroups import usable_cpus
-from nodestage.system.checksums import crc32
 
 _MOST_COPIERS = 8
 _FILES_WORTH_COPIERS = 2000
@@ -41,12 +39,11 @@ class UnitReader:
         self._store = store = origin.store
         self._tree = tree
         self._tracker = tracker
-        self._basename = basename
         self._make_unpacker = make_unpacker
         self._archives = set(manifest.archives)
         self._queued: set[int] = set()
         self._taken: set[int] = set()
-        self._span_bytes = transfers.span_bytes(store, manifest.source_bytes)
+        self._spans = SpanCopier(origin, tree, basename, manifest.source_bytes)
         worthwhile = store.is_local and manifest.files >= _FILES_WORTH_COPIERS
         self._copiers = CopyPool(min(usable_cpus(), _MOST_COPIERS) if worthwhile else 0)
         self._copying = Workers(store.concurrency, origin.requests)
@@ -112,24 +109,14 @@ class UnitReader:
         if unit.kind is UnitKind.FILES:
             return self._jobs_for_files(number, unit)
         file = FileInfo(*unit.files[0])
-        path, start, length = self._path_of(file), unit.offset, unit.size_bytes
+        path, start, length = self._spans.path_of(file), unit.offset, unit.size_bytes
         if unit.kind is UnitKind.WHOLE:
             return [functools.partial(self._copy_whole, number, file)]
 
         def done(checksum: int) -> None:
             self._record(Part(number, [(path, start, length, checksum)]))
 
-        copy = functools.partial(self._copy_span, file)
-        return transfers.span_jobs(start, start + length, self._step_bytes, copy, done)
-
-    @property
-    def _step_bytes(self) -> int:
-        may_split = self._store.ranges and not self._store.concurrency.throttled
-        return self._span_bytes if may_split else transfers.LONGEST_SPAN_BYTES
-
-    def _path_of(self, file: FileInfo) -> str:
-        path = file.path or self._basename
-        return path if self._store.is_local else inside_path(path)
+        return self._spans.jobs(file, start, start + length, done)
 
     def _jobs_for_files(self, number: int, unit: Unit) -> Iterator[Job]:
         files = [FileInfo(*file) for file in unit.files]
@@ -137,13 +124,15 @@ class UnitReader:
         lacking = [index for index, checksum in enumerate(kept) if checksum == LACKING]
 
         def done(checksums: list[int]) -> None:
-            pairs = zip(files, checksums, strict=True)
-            self._record(Part(number, [(self._path_of(f), 0, f.size or 0, c) for f, c in pairs]))
+            pairs, path_of = zip(files, checksums, strict=True), self._spans.path_of
+            self._record(Part(number, [(path_of(f), 0, f.size or 0, c) for f, c in pairs]))
 
         def copy_from_path() -> None:
             checksums = list(kept)
             found = self._copy_from_path([unit.files[index] for index in lacking])
-            slow = (self._copy_span(files[i], 0, files[i].size or 0) for i in lacking[len(found) :])
+            slow = (
+                self._spans.copy(files[i], 0, files[i].size or 0) for i in lacking[len(found) :]
+            )
             for index, checksum in zip(lacking, [*found, *slow], strict=True):
                 checksums[index] = checksum
             done(checksums)
@@ -153,27 +142,11 @@ class UnitReader:
             return
         gathering = Gathering(kept, len(lacking), done)
         for index in lacking:
-            copy, size = functools.partial(self._copy_span, files[index]), files[index].size or 0
-            yield from transfers.span_jobs(0, size, self._step_bytes, copy, gathering.setter(index))
+            file = files[index]
+            yield from self._spans.jobs(file, 0, file.size or 0, gathering.setter(index))
 
     def _copy_whole(self, number: int, file: FileInfo) -> None:
-        with contextlib.closing(self._origin.read(file, 0, file.size)) as chunks:
-            self._record(Part(number, self._tree.write(self._path_of(file), chunks)))
-
-    def _copy_span(self, file: FileInfo, start: int, end: int) -> int:
-        path = self._path_of(file)
-        if end - start == file.size and end <= CHUNK_BYTES:
-            self._tree.write_small([(path, content := self._origin.read_whole(file))])
-            checksum = crc32(content)
-        else:
-            with contextlib.closing(self._origin.read(file, start, end)) as chunks:
-                if end - start == file.size:
-                    checksum = self._tree.write(path, chunks)[0][3]
-                else:
-                    checksum = self._tree.write_at(path, start, chunks)[0][3]
-        if self._store.is_executable(file.path):
-            self._tree.make_executable(path)
-        return checksum
+        self._record(Part(number, self._spans.copy_whole(file)))
 
     def _copy_from_path(self, files: list[tuple[str, int | None, str]]) -> list[int]:
         """Copy local files fast, and return the CRC-32s. After an error, the slow way retries."""

@@ -17,6 +17,7 @@ class Meter:
     def __init__(self, dataset: str, journal: Journal) -> None:
         self.origin_bytes = self.peer_bytes = 0
         self.progress_marker = 0
+        self.reports_progress = True
         self._dataset = dataset
         self._journal = journal
         self._done = self._total = 0
@@ -43,7 +44,7 @@ class Meter:
     def _advance(self, size_bytes: int) -> None:
         self._done += size_bytes
         self.progress_marker += 1
-        if self._event.due():
+        if self.reports_progress and self._event.due():
             done = min(self._done, self._total or self._done)
             self._journal.emit(StagingProgress(self._dataset, done, self._total))
 

@@ -72,7 +72,7 @@ class PartServer:
         with self._root() as root:
             paths = dict.fromkeys(range_[0] for range_ in ranges)
             executables = [p for p in paths if os.stat(p, dir_fd=root).st_mode & stat.S_IXUSR]
-        return WithBody(PartsHead(lines, executables), self._content(ranges))
+        return WithBody(PartsHead(lines, executables), self.content(ranges))
 
     @contextlib.contextmanager
     def _root(self) -> Generator[int]:
@@ -85,7 +85,7 @@ class PartServer:
         finally:
             os.close(root)
 
-    def _content(self, ranges: list[Range]) -> Iterator[bytes | FileSpan]:
+    def content(self, ranges: list[Range]) -> Iterator[bytes | FileSpan]:
         """Yield the ranges' bytes. A shrunken file is padded, so the peer's checksum fails."""
         gathered = bytearray()
         with self._root() as root:

@@ -60,10 +60,16 @@ class Receiver:
             part, only = Part.decode(line.encode()), wanted.only
             _check(part, wanted, self._basename)
             ranges = part.ranges if only is None else [part.ranges[index] for index in only]
-            _write(ranges, wanted.unit, chunks, self._tree)
+            _write(ranges, wanted.unit.kind is UnitKind.RANGE, chunks, self._tree)
             for path in executables.intersection(range_[0] for range_ in ranges):
                 self._tree.make_executable(path)
             yield part
+
+    def receive_ranges(self, client: rpc.Client, ranges: list[Range], *, are_files: bool) -> None:
+        """Write and check the next bytes of a body. Each range is a file, or else part of one."""
+        chunks = functools.partial(self._chunks, client, Deadline(self._timing.peer_grace_s))
+        for some in [ranges] if are_files else ([range_] for range_ in ranges):
+            _write(some, not are_files, chunks, self._tree)
 
     def _chunks(self, client: rpc.Client, deadline: Deadline, length: int) -> Iterator[memoryview]:
         """Yield the next bytes. A slow peer is given up: another, or the source, will do better."""
@@ -78,10 +84,10 @@ class Receiver:
             raise BadPeer("its connection broke") from None
 
 
-def _write(ranges: list[Range], unit: Unit, take: Take, tree: TreeWriter) -> None:
+def _write(ranges: list[Range], of_large_file: bool, take: Take, tree: TreeWriter) -> None:
     def is_whole(file: list[Range]) -> bool:
         """Whether the part has the file from its start. An archive's may go on in the next."""
-        return unit.kind is not UnitKind.RANGE and not file[0][1]
+        return not of_large_file and not file[0][1]
 
     for small, files in groupby(
         _files(ranges), lambda f: is_whole(f) and f[0][2] < _SMALL_FILE_BYTES

@@ -1,0 +1,1 @@
+"""The ranks' side of `placement: stream`. It needs only the standard library."""
