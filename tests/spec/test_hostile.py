@@ -85,7 +85,7 @@ def test_a_mutated_value_is_read_or_refused(parse, good):
 def test_other_people_s_text_in_slurm_s_answers_changes_nothing():
     grant = "\n   Nodes=n1 CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0-1)"
     for name in mutations("my job", 500, [p for p in PIECES if p.isprintable()] + ["|"]):
-        job = read_squeue(f"7|{name}|RUNNING|9:00|n[1-2]|None", None)
+        job = read_squeue(f"7|{name}|gpu|2|10:00|RUNNING|9:00|n[1-2]|None", None)
         assert (job.state, job.hosts, job.left_s) == (JobState.RUNNING, ["n1", "n2"], 540)
         assert [g.gpus for g in read_grants(f"JobId=7 JobName={name}{grant}")] == [2]
 

@@ -148,7 +148,8 @@ class AgentClient:
         """Whether to pause between reads. The nodes tend to end a long step with the first."""
         is_long = call.sent and time.monotonic() - began > QUIET_AFTER_S
         if self._timing.quiet_s and is_long and not call.quiet_until and self.first:
-            call.quiet_until = self.first._call and self.first._call.over
+            first_call = self.first._call
+            call.quiet_until = first_call.over if first_call else None
         return call.is_quiet
 
     def _exchange(self, call: _Call) -> list[Event]:
