@@ -43,7 +43,7 @@ class Timing:
     stall_s: float = 900.0  # long work, such as a copy, that makes no progress
 
     # Staging
-    reach_s: float = 4.0  # for a node to answer at one of its addresses, when they are tried
+    reach_s: float = 4.0  # to connect to one of a node's addresses, when they are tried
     idle_connection_s: float = 60.0  # a peer's connection that is silent, as it writes what it got
     long_poll_s: float = 2.0  # a node holds a peer's request, in the hope of having the answer
     starved_s: float = 2.0  # with no part coming in, a node looks beyond its usual peers

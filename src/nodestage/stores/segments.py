@@ -42,6 +42,8 @@ def whole_name(name: str) -> str:
 def put(store: WritableStore, folder: str, segment: Path) -> None:
     """Store a segment under its own name, or append what is new of it. Put them in order."""
     name, offset = _parse(segment.name)
+    if offset and not segment.stat().st_size:
+        return
     if not (store.is_local and _append(store.url_of(f"{folder}/{name}"), segment, offset)):
         retrying(lambda: store.put(f"{folder}/{segment.name}", segment))
 

@@ -221,6 +221,18 @@ def test_a_crowd_of_silent_callers_holds_few_threads_and_keeps_no_peer_out(site,
     assert crowd[0].recv(1) == b"" and threading.active_count() <= before + 22
 
 
+def test_many_nodes_that_are_slow_to_be_heard_wait_their_turn(site, monkeypatch):
+    monkeypatch.setattr(admission, "MOST_UNPROVEN", 20)
+    monkeypatch.setattr(admission, "_GRACE_S", 0)
+    target = "127.0.0.1", site.listen(limit_s=25).port
+    nodes = [socket.create_connection(target, 10, (f"127.0.0.{n}", 0)) for n in range(2, 27)]
+    time.sleep(0.2)
+    for node in nodes:
+        with tls_context(TOKEN, server=False).wrap_socket(node) as secure:
+            secure.sendall(b'["unknown", {}]\n')
+            assert json.loads(secure.recv(100))[0] is None
+
+
 def test_the_certificate_holds_whatever_a_node_s_clock_says(site):
     shown = site.listen().secure().getpeercert()
     assert ssl.cert_time_to_seconds(shown["notBefore"]) < 0

@@ -63,7 +63,7 @@ def test_a_slow_log_is_sent_about_once_and_read_from_any_line_even_as_it_is_join
     for _ in range(20):
         run.print(40_000)
         run.uploader.upload()
-    assert sum(sent) <= len(run.printed)
+    assert sum(sent) <= len(run.printed) and all(sent)
     log, lines = run.output.rank_logs(1)[0], run.printed.splitlines(keepends=True)
     run.print(10)
     run.uploader.upload(last=True)

@@ -11,7 +11,9 @@ from nodestage.node.net.tls import shut_down
 from nodestage.system.deadline import Deadline
 
 MOST_UNPROVEN = 256
-_GRACE_S = 1.0  # a peer's handshake is not cut short for a crowd
+# A large job's nodes all call the first at once, and may wait seconds for it. So a caller is
+# dropped only if its address has more than one node would open at once, and only after a while.
+_MOST_OF_A_PEER, _GRACE_S = 16, 1.0
 _LOOK_EVERY_S = 0.05
 
 
@@ -30,12 +32,12 @@ class Unproven:
         self._changed = threading.Condition()
 
     def add(self, caller: Caller) -> None:
-        """Wait for room. It is made by dropping the oldest caller of the busiest address."""
+        """Wait for room, which may be made by dropping the busiest address's oldest caller."""
         with self._changed:
             while len(self._callers) >= MOST_UNPROVEN:
                 counts = collections.Counter(each.address for each in self._callers)
                 oldest = max(self._callers, key=lambda each: counts[each.address])
-                if oldest.since.elapsed_s > _GRACE_S:
+                if counts[oldest.address] > _MOST_OF_A_PEER and oldest.since.elapsed_s > _GRACE_S:
                     shut_down(oldest.connection)
                 self._changed.wait(_LOOK_EVERY_S)
             self._callers.append(caller)

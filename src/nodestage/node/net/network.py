@@ -103,7 +103,9 @@ class Network:
         names = {each.address: each.interface for each in interfaces()}
 
         def try_one(target: Peer) -> Interface | None:
-            client = rpc.Client(target.address, target.port, self._token, self._timing.reach_s)
+            # A wrong address is soon given up. A right one may be busy with all nodes' handshakes.
+            limits_s = self._timing.quick_call_s, self._timing.reach_s
+            client = rpc.Client(target.address, target.port, self._token, *limits_s)
             with contextlib.closing(client):
                 # A bridge such as docker0 has the same address on every host.
                 if client.ask(GetIndex()) != target.index:

@@ -96,10 +96,13 @@ class _Link(NamedTuple):
 class Client:
     """One connection to a server, made on first use and again after a failure."""
 
-    def __init__(self, address: str, port: int, token: str, timeout_s: float) -> None:
+    def __init__(
+        self, address: str, port: int, token: str, timeout_s: float, connect_s: float | None = None
+    ) -> None:
         self.own_address = ""  # the one by which this host was last seen to reach the peer
         self._peer = (address, port)
         self._timeout_s = timeout_s
+        self._connect_s = connect_s or timeout_s
         self._tls = tls_context(token, server=False)
         self._control: _Link | None = None
         self._data: _Link | None = None
@@ -133,7 +136,8 @@ class Client:
         return answer
 
     def _open_control(self) -> _Link:
-        with socket.create_connection(self._peer, self._timeout_s) as plain:
+        with socket.create_connection(self._peer, self._connect_s) as plain:
+            plain.settimeout(self._timeout_s)
             self.own_address = plain.getsockname()[0]
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             secure = self._tls.wrap_socket(plain, do_handshake_on_connect=False)

@@ -17,7 +17,7 @@ from nodestage.node.net.tls import shut_down, tls_context
 from nodestage.protocol.timing import Timing
 from nodestage.system.deadline import Deadline
 
-_BACKLOG = 1024
+_BACKLOG = 4096
 _TLS_HANDSHAKE = b"\x16"  # the first byte of a client's hello
 _SHORTAGE_PAUSE_S = 0.1
 
