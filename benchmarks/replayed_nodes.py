@@ -1,6 +1,7 @@
 """Plays many nodes' reports to a coordinator: `replayed_nodes.py PORT COUNT`.
 
-It prints a line once they train, one when they save, and one a minute after the first.
+It reads the token from stdin. It prints a line once they train, one when they save, and one a
+minute after the first.
 """
 
 import sys
@@ -24,9 +25,9 @@ RANKS, SHARD_BYTES = 8, 1 << 30
 
 
 class ReplayedNode:
-    def __init__(self, index, port):
-        self._client = rpc.Client("127.0.0.1", port, "token", 30)
-        self._state = NodeState(f"n{index}", NodePhase.READY)
+    def __init__(self, index, port, token):
+        self._client = rpc.Client("127.0.0.1", port, token, 30)
+        self._state = NodeState(f"n{index}", NodePhase.READY, attempt=1)
         self._paths = [f"step-1/rank-{index * RANKS + n}" for n in range(RANKS)]
         self._scans, self._count, self._look = [], 0, 0
 
@@ -72,7 +73,8 @@ def play(nodes, seconds):
 
 
 if __name__ == "__main__":
-    nodes = [ReplayedNode(index, int(sys.argv[1])) for index in range(int(sys.argv[2]))]
+    token = input()
+    nodes = [ReplayedNode(index, int(sys.argv[1]), token) for index in range(int(sys.argv[2]))]
     play(nodes, 4)
     play(nodes, 20)
     for node in nodes:

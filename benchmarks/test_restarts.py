@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from nodestage.control.certificate import new_token
 from nodestage.node.attempt.coordinator import Coordinator
 from nodestage.node.checkpoints.claim import Claimed, JobBasis
 from nodestage.node.context import Context
@@ -77,18 +78,22 @@ def test_crash_to_running_on_many_nodes(project, figures):
 
 
 def test_coordinator_of_512_nodes(tmp_path, figures):
-    """Another process plays the nodes over TCP, at their real pace, through one sharded save."""
+    """Another process plays the nodes over TLS, at their real pace, through one sharded save."""
     nodes = [Node(f"n{n}", 8, "/", 8) for n in range(512)]
     network = NetworkChoice([], None, None)
     job = ResolvedJob("j", nodes, {}, 0, 0, network, [], 0, None, None, None, training())
-    secrets = Secrets("token", {}, Location(str(tmp_path / "out")), {}, {})
+    secrets = Secrets(new_token(), {}, Location(str(tmp_path / "out")), {}, {})
     context = Context(tmp_path, job, "n0", "127.0.0.1", "run", secrets)
     output = context.open_output()
     coordinator = Coordinator(context, output, "here", JobBasis({}, None), set(), Claimed(1), None)
     player = [sys.executable, Path(__file__).with_name("replayed_nodes.py")]
     with subprocess.Popen(
-        [*player, str(coordinator.rendezvous.port), "512"], stdout=subprocess.PIPE
+        [*player, str(coordinator.rendezvous.port), "512"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
     ) as process:
+        process.stdin.write(secrets.token.encode())
+        process.stdin.close()
         marks = [(time.process_time(), time.monotonic()) for _ in process.stdout]
     assert process.returncode == 0 and len(output.commits(1)[0].files) == 4096
     (cpu_0, at_0), (cpu_1, at_1), (cpu_2, at_2) = marks
