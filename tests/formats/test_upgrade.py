@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from nodestage.control.plan import plan_training
+from nodestage.spec import load_job
 from support import wait_for, write_tree
 from support.release import unpack_release
 
@@ -24,6 +26,13 @@ SCRIPT = """
     if flag.exists():
         time.sleep(600)
 """
+# Local nodes have no queue. So that release's flow hands its agents what ours would after one.
+HANDING_OVER = """
+import os
+if text := os.environ.pop("TEST_SECRETS", None):
+    from nodestage import wire
+    wire.Secrets.dumps = lambda self: open(os.environ["TEST_HANDED"], "w").close() or text
+"""
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +44,18 @@ def release(tmp_path_factory):
 
 
 @pytest.fixture
-def running(project, release):
+def running(project, release, request):
     """The release's agents in mid-training, with their flow killed."""
     project.dataset(write_tree(project.folder / "source", {"f": "1"}))
     project.set(cluster={"nodes": "a:1,b:1"}).script(SCRIPT, stop_grace=1)
-    flow = project.start("run", "job.yaml", env={**os.environ, **release})
+    env = {**os.environ, **release}
+    if getattr(request, "param", None) == "with our secrets":
+        hook = write_tree(project.folder / "hook", {"sitecustomize.py": HANDING_OVER})
+        env["PYTHONPATH"] += f":{hook}"
+        plan = plan_training(load_job(str(project.file), training=True))
+        env["TEST_SECRETS"] = plan.request.secrets.dumps()
+        env["TEST_HANDED"] = str(project.notes / "handed")
+    flow = project.start("run", "job.yaml", env=env)
     for node in "ab":
         project.wait_for_note(f"ready-{node}")
     flow.kill()
@@ -61,7 +77,9 @@ def test_its_live_job_is_watched_and_followed_to_the_end(running):
     assert running.leftovers() == []
 
 
+@pytest.mark.parametrize("running", ["with our secrets"], indirect=True)
 def test_its_live_job_is_cancelled_and_resumed_with_nothing_read_again(running):
+    assert (running.notes / "handed").exists()
     assert running.cli("cancel", "job.yaml")[1]["was_running"]
     copies = [node["datasets"]["data"] for node in running.train()["nodes"]]
     assert [(copy["origin_bytes"], copy["peer_bytes"]) for copy in copies] == [(0, 0)] * 2

@@ -8,16 +8,22 @@ import threading
 import time
 from dataclasses import dataclass, replace
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 
 from nodestage.control.certificate import new_token
+from nodestage.errors import NodestageError
 from nodestage.node.net import admission, rpc
 from nodestage.node.net.server import Server
 from nodestage.node.net.tls import tls_context
-from nodestage.protocol.replies import Interface
+from nodestage.protocol.endings import AttemptStatus
+from nodestage.protocol.peers import GetIndex
+from nodestage.protocol.replies import Interface, Peer
 from nodestage.protocol.requests import Request
+from nodestage.protocol.steps import Listen, SetPeers, StageAll
 from nodestage.protocol.timing import Timing
+from support import write_tree
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 
@@ -56,6 +62,12 @@ class Site:
         server = Server("127.0.0.1", TOKEN, self.services, timing, encrypt_data)
         self.port = self.closing(server).port
         return self
+
+    def at(self, port):
+        """The same callers, for an agent that the test has started."""
+        other = Site(self._stack)
+        other.port = port
+        return other
 
     def client(self, token=TOKEN, port=None):
         return self.closing(rpc.Client("127.0.0.1", port or self.port, token, 10))
@@ -237,3 +249,61 @@ def test_the_certificate_holds_whatever_a_node_s_clock_says(site):
     shown = site.listen().secure().getpeercert()
     assert ssl.cert_time_to_seconds(shown["notBefore"]) < 0
     assert ssl.cert_time_to_seconds(shown["notAfter"]) > datetime(9000, 1, 1).timestamp()
+
+
+def test_a_token_of_the_last_release_is_refused_with_what_to_do():
+    with pytest.raises(NodestageError, match=r"An earlier release .* run it with one release"):
+        Server("127.0.0.1", "0f" * 32, rpc.Services(), Timing(), False)
+
+
+def listening_ports(pid):
+    links = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links.add(os.readlink(descriptor))
+    rows = [line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()]
+    own = [row for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links]
+    return [int(row[1].partition(":")[2], 16) for row in own]
+
+
+def test_training_agents_have_one_port_each_and_bad_callers_do_their_job_no_harm(site, project):
+    def call_them(agents):
+        for node in agents.nodes:
+            project.wait_for_note(node)
+        pids = {argv[4]: pid for pid, argv in project.processes().items() if argv[2:3] == ["agent"]}
+        token, asked = agents.plan.request.secrets.token, f'["{GetIndex.name}", {{}}]\n'.encode()
+        outsider = tls_context.__wrapped__(OTHER_TOKEN, server=False)
+        outsider.verify_mode = ssl.CERT_NONE
+        for index, node in enumerate(agents.nodes):
+            (port,) = listening_ports(pids[node])
+            agent = site.at(port)
+            assert answer_to(agent.plain(), asked * 4) == b""
+            assert answer_to(agent.secure(outsider), asked) == b""
+            for line in (b"\xff\n", asked.replace(b"{}", b"1"), bytes(rpc.LONGEST_LINE)):
+                assert answer_to(agent.secure(tls_context(token, server=False)), line) == b""
+            assert agent.client(token).ask(GetIndex()) == index
+
+    def meanwhile(agents):
+        try:
+            call_them(agents)
+        finally:
+            (project.notes / "go").touch()
+
+    script = "(notes / node).touch(); until((notes / 'go').exists)"
+    project.set(cluster={"nodes": "a:1,b:1"}).script(script, restarts=0)
+    assert project.attempt(meanwhile).status is AttemptStatus.COMPLETED
+
+
+@pytest.mark.parametrize("encrypt_data", [False, True])
+def test_the_job_s_key_decides_whether_data_crosses_in_the_clear(site, project, encrypt_data):
+    project.dataset(write_tree(project.folder / "source", {"a-file-name": CONTENT.decode()}))
+    project.set(cluster={"nodes": "a:1,b:1", "encrypt_data": encrypt_data})
+    with project.agents() as agents:
+        heard = agents.ask_all(lambda _: Listen())
+        taps = [site.at(each.port).tap() for each in heard]
+        peers = [Peer(n, "lo", "127.0.0.1", port) for n, (port, _) in enumerate(taps)]
+        agents.ask_all(lambda _: SetPeers(peers))
+        copies = [each["data"] for each in agents.ask_all(lambda _: StageAll())]
+    seen = b"".join(bytes(each) for _, each in taps)
+    assert sum(copy.peer_bytes for copy in copies) == len(CONTENT)
+    assert (CONTENT in seen) == (not encrypt_data) and b"a-file-name" not in seen
