@@ -184,6 +184,7 @@ def test_only_an_image_that_is_not_to_be_had_fails_early(events, patience):
     ("state", "ending"),
     [
         ({"waiting": {}}, event("Pulled", "", 900, 600)),
+        ({"waiting": {}}, event("Failed", BUSY, 900, 600)),
         (BACKING_OFF, event("Failed", BUSY, 900, 600)),
     ],
 )

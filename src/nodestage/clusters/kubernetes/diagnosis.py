@@ -209,12 +209,12 @@ def _starting(waiting: Json, events: list[Json]) -> Diagnosis:
         return Diagnosis(
             PodState.GONE, f"its container cannot be made ({reason}): {said}. {remedy}"
         )
-    # The status goes on naming the last failure while the kubelet pulls again.
+    # The status lags behind the events, and names the last failure while the kubelet pulls again.
     pull = _latest_event(events, "Pulling", "Pulled", "Failed")
     if pull.get("reason") == "Pulling":
         return Diagnosis(PodState.STARTING, pull.get("message", ""), Patience.LONG)
-    if reason in _PULL_FAILURES and pull.get("reason") != "Pulled":
-        return _failed_pull(reason, said, events)
+    if _is_failed_pull(pull) or (reason in _PULL_FAILURES and pull.get("reason") != "Pulled"):
+        return _failed_pull(said, events)
     # Each container's first pull counts. A start that is tried again pulls again.
     pulls = [e for e in events if e.get("reason") == "Pulled"]
     first_pulls = {
@@ -233,11 +233,15 @@ def _starting(waiting: Json, events: list[Json]) -> Diagnosis:
     return Diagnosis(PodState.STARTING, text, since=since)
 
 
-def _failed_pull(reason: str, said: str, events: list[Json]) -> Diagnosis:
+def _is_failed_pull(event: Json) -> bool:
+    return bool(event.get("message", "").startswith("Failed to pull"))
+
+
+def _failed_pull(said: str, events: list[Json]) -> Diagnosis:
     """A registry that is busy or out of reach gets the usual limit, from its first failure."""
-    failures = [e for e in events if e.get("message", "").startswith("Failed to pull")]
+    failures = list(filter(_is_failed_pull, events))
     cause = _latest_message(failures, "Failed") or said  # a back-off's message may lack it
-    text = f"the image cannot be pulled ({reason}): {cause}. {_IMAGE_REMEDY}"
+    text = f"the image cannot be pulled: {cause}. {_IMAGE_REMEDY}"
     patience = Patience.SHORT if _NO_SUCH_IMAGE.search(cause) else Patience.USUAL
     since = min(map(_first_time, failures), default=0.0)
     return Diagnosis(PodState.STARTING, text, patience, since=since)

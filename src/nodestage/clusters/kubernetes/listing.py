@@ -28,7 +28,7 @@ _listings_lock = threading.Lock()
 
 
 def shared_listing(api: Api, admission: str) -> Listing:
-    """Return this process's listing. `sweep` has an allocation for each node, and they share it."""
+    """Return this process's listing. The survey for warm nodes has an allocation for each."""
     with _listings_lock:
         key = (id(api.login), api.namespace, admission)
         return _listings.setdefault(key, Listing(api, admission))

@@ -46,9 +46,7 @@ class KubernetesWatch:
         self._unchanged = Deadline()
         self._pause: Deadline | None = None
         self._watches: list[Future[None]] = []
-        self._failure: NodestageError | None = (
-            None  # each node's caller gets it, until the next try
-        )
+        self._failure: NodestageError | None = None  # every caller gets it, until the next try
 
     def status(self, fresh: bool) -> Status:
         with self._lock:
