@@ -8,8 +8,11 @@ set -euo pipefail
 mkdir -p "${1:?name a folder}"
 out=$(realpath "$1")
 cd "$(dirname "$0")/../.."
-[[ -x /usr/bin/buildah && -x /usr/sbin/debootstrap ]] ||
-    apt-get -qq -o DPkg::Lock::Timeout=600 install -y --no-install-recommends buildah debootstrap
+if ! [[ -x /usr/bin/buildah && -x /usr/sbin/debootstrap ]]; then
+    apt=(apt-get -qq -o DPkg::Lock::Timeout=600)
+    "${apt[@]}" update
+    DEBIAN_FRONTEND=noninteractive "${apt[@]}" install -y --no-install-recommends buildah debootstrap
+fi
 buildah() { command buildah --root "$out/storage" --runroot "$out/run" --storage-driver overlay "$@"; }
 base=lab.local/python:3.11-slim
 
@@ -31,16 +34,16 @@ printf '[global]\ncert = %s\nfind-links = %s\n' $trusted "${PIP_FIND_LINKS:-}" >
 mounts=(-v "$out/pip.conf:/etc/pip.conf:ro")
 for path in $trusted ${PIP_FIND_LINKS:-}; do [ ! -e "$path" ] || mounts+=(-v "$path:$path:ro"); done
 
-# The node's image holds none of our code, so it is built again only when its recipe changes.
-recipe=$(cat deployments/kubernetes/Dockerfile constraints.txt | cksum)
-targets=(worker)
-[ "$(cat "$out/node.recipe" 2>/dev/null)" = "$recipe" ] || targets+=(node)
-for target in "${targets[@]}"; do
-    image=lab.local/nodestage-$target:1
+build() { # TARGET INPUT...: it is built again only when its inputs have changed
+    local target=$1 image=lab.local/nodestage-$1:1 recipe
+    recipe=$(git ls-files -zco --exclude-standard "${@:2}" | xargs -0 cksum | cksum)
+    [ "$(cat "$out/$target.recipe" 2>/dev/null)" != "$recipe" ] || return 0
     buildah build --isolation chroot --pull-never "${mounts[@]}" --build-arg BASE=$base \
         -f deployments/kubernetes/Dockerfile --target "$target" -t "$image" .
     rm -f "$out/$target.tar"
     buildah push -q "$image" "docker-archive:$out/$target.tar:$image"
     buildah rmi "$image"
-done
-echo "$recipe" >"$out/node.recipe"
+    echo "$recipe" >"$out/$target.recipe"
+}
+build node deployments/kubernetes/Dockerfile constraints.txt
+build worker deployments/kubernetes/Dockerfile constraints.txt pyproject.toml prefect.yaml src flows tasks trainer
