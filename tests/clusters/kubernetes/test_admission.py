@@ -14,6 +14,7 @@ from nodestage.spec import load_job
 from support import wait_for
 from support.kubernetes_lab import NAMESPACE
 from support.lab import STEADY
+from support.release import unpack_release
 
 pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
 
@@ -87,6 +88,21 @@ def test_a_job_in_the_queue_can_be_seen_and_cancelled(job, queued):
     assert found["state"] == "waiting" and "in the queue" in found["nodes"][0]["detail"]
     assert job.cli("cancel", "job.yaml")[1]["was_running"]
     assert isinstance(queued.exception(), Stopped)
+
+
+@pytest.mark.slow
+def test_a_job_that_the_last_release_left_in_the_queue_keeps_its_place(job, lab, api, kueue):
+    kueue.admits = False
+    job.set(cluster={"nodes": "node1,node2"}).script("report()")
+    flow = job.start("run", "job.yaml", env=os.environ | unpack_release(job.folder / "release"))
+    wait_for(kueue.workloads, 120)
+    flow.kill()
+    earlier, running = api.latest_run(), job.in_background()
+    wait_for(lambda: (run := api.latest_run()) != earlier and "in the queue" in api.log(run), 60)
+    kueue.admits = True
+    running.result()
+    wait_for(lambda: not kueue.workloads())
+    assert len(job.reports()) == 2 and len(kueue.endings) == 1
 
 
 @pytest.fixture(params=["appwrapper", "mcad"])
