@@ -41,7 +41,7 @@ class Stopwatch(Observer):
         print(
             f"\n{label}: named after {named_s:.0f} s, ended after {ended_s:.0f} s: {caught.value}"
         )
-        assert named_s < LIMIT_S
+        assert named_s < LIMIT_S and ended_s < 2 * LIMIT_S
 
 
 def agent_of(job, node):

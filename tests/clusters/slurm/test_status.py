@@ -76,6 +76,12 @@ def test_a_node_that_slurm_takes_out_of_the_job_is_gone_and_the_others_keep_thei
     assert (list(found.gone), found.hosts) == (["slot-2"], hosts)
 
 
+@pytest.mark.parametrize(("held", "gone"), [("n1", ["b"]), ("n[1-2]", []), ("n1,other-name", [])])
+def test_so_is_one_that_still_writes_to_the_shared_disk_unless_its_name_is_an_alias(held, gone):
+    rows, hosts = f"7|ours|p|2|9:00|RUNNING|9:00|{held}|None", {"a": "n1", "b": "n2"}
+    assert list(status(rows, {"a": ALIVE, "b": ALIVE}, hosts).gone) == gone
+
+
 @pytest.mark.parametrize(
     ("running_s", "late"), [(299, []), (3000, ["plain"]), (4000, ["plain", "importing"])]
 )

@@ -62,14 +62,14 @@ def status_of(
 def _status_of_agents(
     spec: Cluster, timing: Timing, run: RunFolder, job: SlurmJob | None, running_s: float
 ) -> Status:
-    gone, waiting, failed = {}, {}, _failed_nodes(run, job)
+    gone, waiting, failed = {}, {}, _failed_nodes(run, job, timing)
     state = job.state if job else None
     for node, agent in run.agents.items():
         if agent.has_exited:
             gone[node] = agent.exit_message()
         elif state not in (JobState.RUNNING, JobState.QUEUED) and not agent.is_alive(timing):
             gone[node] = _describe_end(run, job)
-        elif node in failed and not agent.is_alive(timing):
+        elif node in failed:
             gone[node] = "Slurm counts it as failed, and has taken it out of the job"
         elif agent.is_late(running_s, spec.start_timeout, timing):
             gone[node] = f"it did not start in time. Raise `cluster.start_timeout`. {agent.log}"
@@ -78,12 +78,19 @@ def _status_of_agents(
     return Status(gone, waiting, exits=exit_records(run.agents))
 
 
-def _failed_nodes(run: RunFolder, job: SlurmJob | None) -> set[str]:
-    """Name the nodes that a running job has lost. `srun` goes on without them, and says nothing."""
+def _failed_nodes(run: RunFolder, job: SlurmJob | None, timing: Timing) -> set[str]:
+    """Name the nodes that a running job has lost. `srun` goes on without them, and says nothing.
+
+    Such a node may still write to the shared disk, if that is on another network.
+    """
     held = set(job.hosts) if job and job.state is JobState.RUNNING else set()
-    if held.isdisjoint(run.hosts.values()):  # the job file may name the nodes by aliases
+    ours = set(run.hosts.values())
+    if held.isdisjoint(ours):  # the job file may name the nodes by aliases
         return set()
-    return {node for node, host in run.hosts.items() if host not in held}
+    missing = {node for node, host in run.hosts.items() if host not in held}
+    if held < ours or (run.launch and run.launch.borrowed):  # none of the names is an alias
+        return missing
+    return missing - {node for node, agent in run.agents.items() if agent.is_alive(timing)}
 
 
 def _some(hosts: list[str]) -> str:
