@@ -15,7 +15,7 @@ from nodestage.clusters import shell
 from nodestage.clusters.base import PLANNED, AllocationRequest, ClusterLayout, Handle, Status
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.slurm import script
-from nodestage.clusters.slurm.commands import SlurmCommands
+from nodestage.clusters.slurm.commands import SlurmCommands, SlurmMissing
 from nodestage.clusters.slurm.settings import is_upkeep, option_of, settings_for
 from nodestage.clusters.slurm.submission import Submission
 from nodestage.clusters.slurm.warm_nodes import WarmNodes
@@ -139,6 +139,9 @@ class SlurmCluster(RemoteCluster):
         try:
             state.create_mailboxes(handle, request, handle.nodes)
             self._launch(handle, request, text)
+        except SlurmMissing:  # `release` would need squeue
+            state.give_up_name(handle)
+            raise
         except BaseException:
             with contextlib.suppress(NodestageError):
                 self.release(handle)  # by name, in case only sbatch's answer was lost

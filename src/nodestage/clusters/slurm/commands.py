@@ -40,6 +40,10 @@ class SlurmRefused(NodestageError):
     """Slurm understood the request, and turned it down."""
 
 
+class SlurmMissing(NodestageError):
+    """The command was not found, so Slurm has heard nothing."""
+
+
 class SlurmCommands:
     """Runs `sbatch`, `squeue`, `sinfo`, `scancel` and `scontrol` through a channel."""
 
@@ -142,7 +146,7 @@ class SlurmCommands:
     def _explain(self, program: str, done: CommandResult) -> NodestageError:
         said = done.err.strip()
         if done.code == NO_SUCH_COMMAND:
-            return NodestageError(
+            return SlurmMissing(
                 f"{self._spec.login or 'This host'} has no {program} on its PATH, even in a login "
                 "shell. Load Slurm's module in `cluster.setup`, or name a login host in "
                 "`cluster.login`."
