@@ -28,6 +28,7 @@ _CLUSTERS = {
   scratch: /local                 # EDIT: each node's own disk
   # partition: gpu
   # account: my-project
+  # upkeep: {gpus: 1}             # for `stage` and `sweep`, where every job must have a GPU
   # login: login.example.org      # submit through ssh; default: from this machine
   # setup: [module load python, source ~/venv/bin/activate]
 """,

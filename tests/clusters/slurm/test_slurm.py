@@ -5,9 +5,12 @@ import sys
 
 import pytest
 
+from nodestage.clusters import open_cluster
+from nodestage.clusters.transport import remote_helper
 from nodestage.errors import NodestageError, Stopped
+from nodestage.spec import load_job
 from support import sharded, wait_for, write_tree
-from support.lab import QUICK, STEADY, call
+from support.lab import QUICK, STEADY, call, stock_python
 from support.losses import Losses
 from support.scenarios import RemoteContract, Scenarios
 from support.slurm_lab import SCRIPT
@@ -71,7 +74,8 @@ def check_places(reports):
 def test_from_the_login_host_each_node_sees_its_own_gpus(job, lab):
     setup = ["export MARK='set up'", "run=mine"]
     job.set(cluster={"setup": setup, "cpus_per_rank": 4, "memory_per_rank": "1GiB"})
-    job.set(cluster={"sbatch_args": ["--comment", 'it\'s #1 "of" $two\\'], "time": "10:00"})
+    options = ["--comment", 'it\'s #1 "of" $two\\', "--hint=nomultithread"]
+    job.set(cluster={"sbatch_args": options, "time": "10:00"})
     reports = on_login_host(job.script(WHERE), lab)
     check_places(reports)
     # The lab binds each task to one CPU. Its nodes' 4 or 8 CPUs are all of this machine's.
@@ -207,6 +211,14 @@ def test_a_launcher_on_the_head_can_start_steps_of_its_own(job):
 def test_mistakes_are_named(job, keys, said):
     with pytest.raises(NodestageError, match=f"(?s){said}"):
         job.set(cluster={"nodes": "n1", **keys}).script("").train()
+
+
+def test_the_login_host_runs_the_job_s_python(job):
+    cluster = open_cluster(load_job(str(job.data({"f": b"1"}).file), training=False))
+    with contextlib.closing(cluster):
+        parent = ["sh", "-c", "cat /proc/$PPID/cmdline"]
+        helper = cluster._channel("login").call(remote_helper.run, parent, 30)["out"]
+    assert helper.startswith(stock_python())
 
 
 def test_doctor_tells_when_the_container_hides_the_gpus(job, lab, container):

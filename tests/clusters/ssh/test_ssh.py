@@ -1,12 +1,17 @@
+import subprocess
 import sys
+import tempfile
 import time
 
 import pytest
 
+from nodestage.clusters import open_cluster
+from nodestage.clusters.transport.channel import LoginRefused
 from nodestage.errors import NodestageError
 from nodestage.protocol.steps import Probe
+from nodestage.spec import load_job
 from support import wait_for
-from support.lab import QUICK, QUICK_TIMING, STEADY
+from support.lab import QUICK, QUICK_TIMING, STEADY, call
 from support.losses import Losses
 from support.scenarios import RemoteContract, Scenarios
 
@@ -91,6 +96,22 @@ def test_mistakes_are_named(job, lab, keys, said):
     job.set(cluster={"nodes": "n1", **keys, "ssh_options": options})
     with pytest.raises(NodestageError, match=f"(?s){said}"), job.agents() as agents:
         agents.ask("n1", Probe())
+
+
+def test_a_master_connection_serves_where_a_new_login_is_refused(job, lab):
+    """As at a site with a second factor, which only the login by hand can give."""
+    with tempfile.TemporaryDirectory() as short:  # a socket's path may have 108 bytes
+        options = [f"-oControlPath={short}/%C", "-oControlMaster=auto", *lab.ssh_options]
+        job.set(cluster={"nodes": "n1", "ssh_options": ["-oPubkeyAuthentication=no", *options]})
+        cluster = open_cluster(load_job(str(job.data({"f": b"1"}).file), training=False))
+        subprocess.run(["ssh", *options, "-oControlPersist=60", "n1", "true"], check=True)
+        try:
+            assert cluster.list() == []
+        finally:
+            cluster.close()
+            call("ssh", *options, "-O", "exit", "n1")
+        with pytest.raises(LoginRefused, match="ControlMaster"):
+            cluster.list()
 
 
 def test_in_apptainer_with_a_path_as_source_and_output(job, lab, container, api):
