@@ -11,7 +11,9 @@ pytestmark = [pytest.mark.services, pytest.mark.usefixtures("api")]
 def test_mpi_over_local_nodes_gives_each_its_own_paths_and_shared_memory(project):
     project.set(cluster={"nodes": "a:2,b:2"}).script(
         """
+        from multiprocessing.connection import Listener
         from mpi4py import MPI
+        Listener().close()  # as a DataLoader's workers do, however long the scratch path is
         assert sys.argv[1] == str(checkpoints) and f"/scratch/{node}/" in sys.argv[1]
         assert MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).allgather(node) == [node] * 2
         (checkpoints / "c").mkdir(exist_ok=True)

@@ -5,6 +5,7 @@ It starts its daemons through our `ssh`, so it needs no sshd and no help from a 
 
 from __future__ import annotations
 
+import os
 import shlex
 import subprocess
 from pathlib import Path
@@ -17,6 +18,8 @@ from nodestage.protocol import launch
 from nodestage.protocol.job import ResolvedJob
 
 _SCRIPT_VARIABLE = "NODESTAGE_RANK_SCRIPT"
+# A socket's path has at most 107 bytes, and multiprocessing, as in a DataLoader, adds to TMPDIR.
+_LONGEST_TMPDIR_BYTES = 107 - len("/pymp-12345678/listener-12345678")
 
 
 def default_env(context: Context, temporary: Path) -> dict[str, str]:
@@ -52,8 +55,10 @@ def write_rank_script(workspace: Workspace, argv: list[str]) -> dict[str, str]:
         'export LOCAL_RANK="${OMPI_COMM_WORLD_LOCAL_RANK:-$MPI_LOCALRANKID}"',
         'export LOCAL_WORLD_SIZE="${OMPI_COMM_WORLD_LOCAL_SIZE:-$MPI_LOCALNRANKS}"',
         "[ ! -t 1 ] || unset PYTHONUNBUFFERED",  # or mpirun tags every piece of a line
-        f"cd {shlex.quote(str(workspace.code))} && exec {shlex.join(argv)}",
     ]
+    if len(os.fsencode(workspace.temporary)) > _LONGEST_TMPDIR_BYTES:
+        lines.append(f'[ "$TMPDIR" != {shlex.quote(str(workspace.temporary))} ] || unset TMPDIR')
+    lines.append(f"cd {shlex.quote(str(workspace.code))} && exec {shlex.join(argv)}")
     script.write_text("\n".join(lines) + "\n", errors="surrogateescape")
     return {_SCRIPT_VARIABLE: str(script)}
 
