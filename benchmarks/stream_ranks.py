@@ -65,6 +65,7 @@ def loader_for(tool, url, cache, limit_bytes):
         return DataLoader(dataset, PER_SHARD, num_workers=2)
     import litdata
 
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     os.environ.update(NNODES=os.environ["WORLD_SIZE"], GLOBAL_RANK=os.environ["RANK"])
     keys = {"cache_dir": cache, "shuffle": True, "max_cache_size": limit_bytes or "100GB"}
     return litdata.StreamingDataLoader(

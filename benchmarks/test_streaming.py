@@ -29,6 +29,15 @@ RANKS = Path(__file__).with_name("stream_ranks.py")
 SHARDS, PER_SHARD, NODES = 720, 10, "abc"
 SLOW_LINK, FAST_LINK = 6.25e6, 25e6  # bytes a second: 50 and 200 Mbit/s
 PEERS = ("mosaic", "litdata")
+# MosaicML Streaming takes /dev/shm and the temporary folder to be its node's own.
+OWN_MEMORY = [
+    "unshare",
+    "-m",
+    "sh",
+    "-ec",
+    'mount -t tmpfs own /dev/shm; TMPDIR=/dev/shm exec "$@"',
+    "-",
+]
 FIRST_STEP = """
 import json, os, time
 from torch import nn
@@ -92,7 +101,7 @@ class Run:
         env = s3.env | dict.fromkeys(("AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"), self.gate.url)
         env |= {"SETTINGS": json.dumps(settings, default=str), "NOTES": str(project.notes)}
         env |= {"AWS_DEFAULT_REGION": s3.region}
-        train = {"command": [os.environ["STREAMING_PYTHON"], RANKS.name]}
+        train = {"command": [*OWN_MEMORY, os.environ["STREAMING_PYTHON"], RANKS.name]}
         if tool == "trainer":
             train = {
                 "model": "first:model",
@@ -110,7 +119,7 @@ class Run:
         assert not (settings["epochs"] and result.error), result.error.message
         self.lines = [json.loads(line) for log in project.notes.iterdir() for line in log.open()]
         self.steps = [line[1:] for line in self.lines if line[0] == "step"]
-        assert self.steps, result
+        assert self.steps, result.error.message
         self.first_step_s = min(step[0] for step in self.steps) - project.staging_began
         for epoch in range(settings["epochs"]):
             seen = [sample for _, its, batch in self.steps if its == epoch for sample in batch]

@@ -14,7 +14,6 @@ from nodestage.streaming.connection import Connection
 from nodestage.streaming.files import DatasetFiles
 from nodestage.trainer.data.index import SampleIndex
 from nodestage.trainer.order import Batch
-from nodestage.trainer.reader import READ_AHEAD
 
 _READY = 2  # batches whose files are held, beyond those that are being read
 _ANNOUNCED = 64  # batches, of which the agent brings in as many as its window allows
@@ -26,9 +25,9 @@ class HeldBatch(NamedTuple):
 
 
 class Arrivals(Iterator[Batch]):
-    """Makes batches in a thread, which waits for their files. After the last it gives empty ones.
+    """Makes batches in a thread, which waits for their files.
 
-    Those repeat the last batch's samples and count none of them, as DALI reads ahead.
+    DALI reads ahead, so after the last batch it gives `blank` for ever, which counts no sample.
     """
 
     def __init__(
@@ -37,6 +36,9 @@ class Arrivals(Iterator[Batch]):
         self._connection = files.connect()
         self._ready = queue.Queue[HeldBatch | Exception | None](_READY)
         self._being_read = collections.deque[HeldBatch]()
+        self._read: set[int] = set()  # the ids of those among them that have been
+        self._releasing = threading.Lock()
+        self.blank: Batch | None = None
         self._is_over = False
         threading.Thread(target=self._fill, args=(make,), daemon=True, name="arrivals").start()
 
@@ -52,17 +54,25 @@ class Arrivals(Iterator[Batch]):
                 self._ready.put(error)
 
     def __next__(self) -> Batch:
-        if len(self._being_read) >= READ_AHEAD and not self._is_over:
-            self._connection.release(self._being_read.popleft().files)
         held = None if self._is_over else self._ready.get()
         if isinstance(held, Exception):
             self._ready.put(held)  # for whoever asks next
             raise held
         if held is None:
-            self._is_over, last = True, self._being_read[-1].batch
-            return Batch(last.epoch, last.samples[:1], 0, 0)
+            assert self.blank
+            self._is_over = True
+            return self.blank
         self._being_read.append(held)
+        self.blank = Batch(held.batch.epoch, held.batch.samples[:1], 0, 0)
         return held.batch
+
+    def note_read(self, batch: Batch) -> None:
+        """Release files in the batches' order, as a shard's last batch holds it for the others."""
+        with self._releasing:
+            self._read.add(id(batch))
+            while self._being_read and (first := id(self._being_read[0].batch)) in self._read:
+                self._read.remove(first)
+                self._connection.release(self._being_read.popleft().files)
 
     def close(self) -> None:
         self._is_over = True

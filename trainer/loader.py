@@ -43,8 +43,8 @@ class Loader:
         `batches` must not end, because DALI reads ahead of what is taken.
         """
         self._index, self._gpu = index, tuning.gpu
-        arrivals = batches if isinstance(batches, Arrivals) else None
-        self._reader = reader = Reader(index, batches, converts=bool(arrivals))
+        self._reader = reader = Reader(index, batches)
+        arrivals = reader.arrivals
         whole = index if isinstance(index, SampleIndex) and not arrivals else None
         # Each batch that DALI is working on, with the inputs whose memory it borrows.
         self._in_flight = in_flight = collections.deque[tuple[EncodedBatch, list[Any]]]()

@@ -23,13 +23,14 @@ from dataclasses import dataclass
 
 from nodestage.errors import NodestageError, TransientError
 from nodestage.trainer import read_worker
+from nodestage.trainer.arrivals import Arrivals
 from nodestage.trainer.data import visible
 from nodestage.trainer.data.index import SampleIndex
 from nodestage.trainer.data.shard_set import ShardSet
 from nodestage.trainer.order import Batch
 
 _WORKERS = 2
-READ_AHEAD = _WORKERS + 1  # when a batch is drawn, the one so many before it has been read
+_BLANK_IMAGE = b"P6\n8 8\n255\n" + bytes(8 * 8 * 3)
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,10 @@ class EncodedBatch:
 class Reader:
     """Reads each batch into one buffer. Buffers are reused, as new memory faults on every page."""
 
-    def __init__(
-        self, index: SampleIndex | ShardSet, batches: Iterator[Batch], *, converts: bool = False
-    ) -> None:
-        """`batches` must not end. It `converts` images that were not looked at beforehand."""
-        self._index, self._batches, self._converts = index, batches, converts
+    def __init__(self, index: SampleIndex | ShardSet, batches: Iterator[Batch]) -> None:
+        """`batches` must not end."""
+        self._index, self._batches = index, batches
+        self.arrivals = batches if isinstance(batches, Arrivals) else None
         self._memory_fd = _shared_memory()
         self._spare: list[_BatchBuffer] = []
         self._pending: collections.deque[Future[EncodedBatch]] = collections.deque()
@@ -69,7 +69,7 @@ class Reader:
 
     def take(self) -> EncodedBatch:
         """Return the next batch, and start reading those after it."""
-        while len(self._pending) < READ_AHEAD:
+        while len(self._pending) <= _WORKERS:
             batch = next(self._batches)
             files, offsets, lengths = self._index.locate(batch.samples)
             buffer = self._buffer(sum(lengths))
@@ -98,6 +98,8 @@ class Reader:
     def _read(
         self, batch: Batch, buffer: _BatchBuffer, request: read_worker.ReadRequest
     ) -> EncodedBatch:
+        if self.arrivals and batch is self.arrivals.blank:  # its sample may have been evicted
+            return EncodedBatch(batch, [memoryview(bytearray(_BLANK_IMAGE))], buffer)
         worker = self._idle.get()
         try:
             worker.read(request)
@@ -106,7 +108,8 @@ class Reader:
         whole = memoryview(buffer.memory)
         bounds = itertools.pairwise(itertools.accumulate(request.lengths, initial=0))
         images = [whole[start:end] for start, end in bounds]
-        if self._converts:
+        if self.arrivals:  # whose images were not looked at beforehand
+            self.arrivals.note_read(batch)
             images = list(map(self._made_visible, images, batch.samples.tolist()))
         return EncodedBatch(batch, images, buffer)
 

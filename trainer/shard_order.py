@@ -15,7 +15,7 @@ import numpy as np
 from nodestage.streaming.dealing import MIXED, files_for
 from nodestage.trainer.order import Ints, uniforms
 
-_STEPS_HELD = 4  # whose batches are being read, and whose shards are in the window meanwhile
+_STEPS_HELD = 6  # whose batches are ready or being read, and whose shards are held meanwhile
 
 
 def shards_mixed(window_bytes: int | None, largest_bytes: int, per_step: float) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 from pathlib import Path
 
 import pytest
@@ -60,21 +61,47 @@ def test_a_resume_goes_on_with_the_file_that_was_in_hand(folder):
     whole, (done, state) = names(of(folder, 1, 2)), after(3, of(folder, 1, 2))
     (resumed := of(folder, 1, 2)).load_state_dict(state)
     assert len(resumed) == len(whole) - 3 and done + names(resumed) == whole
-    assert names(resumed) == whole
 
 
 def test_on_other_ranks_a_resume_says_what_is_not_exact(folder):
     done, states = zip(*(after(3, of(folder, rank, 2)) for rank in range(2)), strict=True)
-    resumed = [of(folder, rank, 3) for rank in range(3)]
-    for shards in resumed:
-        with pytest.warns(UserWarning, match="the files that are left come in a new order"):
-            shards.load_state_dict(states)
-    assert sorted(name for part in (*done, *map(names, resumed)) for name in part) == NAMES
-    with pytest.warns(UserWarning, match="some files of this epoch come again"):
-        resumed[0].load_state_dict(states[0])
+
+    def resumed(rank, state, warning):
+        (shards := of(folder, rank, 3)).load_state_dict(state)
+        with pytest.warns(UserWarning, match=warning):
+            return names(shards)
+
+    rest = [resumed(rank, states, "are left come in a new order") for rank in range(3)]
+    assert sorted(name for part in (*done, *rest) for name in part) == NAMES
+    resumed(0, states[0], "some files of this epoch come again")
     (folder / NAMES[0]).unlink()
-    with pytest.warns(UserWarning, match="starts from its top"):
-        of(folder, 0, 2).load_state_dict(states[0])
+    resumed(0, states[0], "files are not the same")
+
+
+class Resuming(Names):
+    """Each worker yields its names with its states, and then the warnings."""
+
+    def __iter__(self):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            found = [(path.name, self.shards.state_dict()) for path in self.shards]
+        return iter([(found, [str(warning.message) for warning in caught])])
+
+
+def test_workers_resume_by_their_own_states_and_warn_of_their_parent_s(folder):
+    def in_workers(state=None):
+        shards = of(folder, 0, 1)
+        if state:
+            shards.load_state_dict(state)
+        return list(DataLoader(Resuming(shards), None, num_workers=2, collate_fn=tuple))
+
+    whole = [found for found, _ in in_workers()]
+    assert in_workers([found[3][1] for found in whole])[1][1] == []
+    rest = [[name for name, _ in found] for found, _ in in_workers([f[3][1] for f in whole])]
+    assert rest == [[name for name, _ in found[3:]] for found in whole]
+    assert (
+        "saved outside the DataLoader's workers"
+        in in_workers(of(folder, 0, 1).state_dict())[0][1][0]
+    )
 
 
 @pytest.mark.filterwarnings("error")

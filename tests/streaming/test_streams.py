@@ -105,6 +105,9 @@ def test_data_larger_than_all_disks_passes_through_and_what_stays_is_read_once(
     assert web.sent_bytes <= 2 * len(files) * SIZE - kept + 6 * SIZE  # and the next epoch's
 
     before, _ = web.sent_bytes, order(project)
+    for path in sorted(project.scratch.glob("a/*/datasets/*/partial/*/*"))[::12]:
+        path.chmod(0o644)
+        path.write_bytes(bytes(SIZE))
     project.script(READ, env={"SCRATCH": str(project.scratch)}).set(output="again").attempt()
     assert_each_came_once(project, files)
     assert web.sent_bytes - before <= len(files) * SIZE - kept + 6 * SIZE
@@ -133,6 +136,14 @@ def test_a_source_that_fails_for_a_while_is_a_visible_wait(project, web, streame
     assert project.attempt(meanwhile).error is None
     assert_each_came_once(project, files)
     assert any("the ranks waited for data" in text for text in project.notices), project.notices
+
+
+@pytest.mark.slow
+def test_a_source_that_stays_away_ends_nodes_that_wait_for_each_other(project, web, streamed):
+    streamed(30, time_scale=0.1)
+    web.held = lambda path, at: path in web.files and web.sent_bytes > 6 * SIZE
+    result = project.attempt()
+    assert "Nothing has come from" in result.error.message
 
 
 def test_a_peer_s_damaged_files_are_read_from_the_source(project, web, streamed):
@@ -191,6 +202,7 @@ def test_the_language_model_example_learns_and_resumes_exactly(project):
         ".json"
     ).unlink()
     shutil.rmtree(last)
+    next(project.output.glob("records/*.result.json")).unlink()
     torch.testing.assert_close(final()["model"], unbroken["model"], atol=0, rtol=0)
     log = (project.output / "logs/0002/rank-0.log").read_text()
     assert "step 40" not in log

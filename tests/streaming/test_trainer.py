@@ -110,6 +110,14 @@ def test_shards_through_a_window_resume_in_mid_epoch_with_the_unbroken_weights(p
 
 
 @pytest.mark.slow
+def test_validation_gets_by_in_a_window_with_fewer_free_shards_than_ranks(project, web):
+    serve(project, web, shards("train", 24) | shards("val", 12))
+    project.set(cluster={"nodes": "a:4", "cache_limit": "270kB", "time_scale": 0.2})
+    _, summary = train(project.set(train={"num_classes": 3, "batch_size": 4, "lr": 0.001}))
+    assert summary["val_samples"] == 96
+
+
+@pytest.mark.slow
 def test_sorted_shards_that_cannot_be_mixed_are_warned_of(project, web):
     files = shards("train", 60, lambda shard, row: shard // 10, tfrecord, "tfrecord")
     serve(project, web, files).set(cluster={"cache_limit": "110kB"}, train={"epochs": 1})

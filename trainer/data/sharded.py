@@ -27,7 +27,7 @@ from nodestage.trainer.data.nodes import Collective
 from nodestage.trainer.data.samples import NONE, DataKeys, NoSamples, Unlabelled, whole_number
 from nodestage.trainer.data.shard_tables import Compressed, ShardTable, table_of
 from nodestage.trainer.data.splits import TRAIN, SplitLocation, sounds_held_out
-from nodestage.trainer.data.tree import Folder, Tree
+from nodestage.trainer.data.tree import Folder, Tree, is_shard_name
 
 _MOST_SAMPLED, _SHARDS_PER_SAMPLED = 4, 64
 _ACTIVITY = "reading shards"
@@ -204,6 +204,8 @@ def _locate(
 ) -> _Located | None:
     """Find the splits by their names alone. There are none unless all consist of shards."""
     if keys.train_labels or keys.val_labels or keys.val_rows not in (None, NONE):
+        return None
+    if not (keys.train_path or keys.val_path or any(map(is_shard_name, reader.files.names()))):
         return None
     waiting = functools.partial(collective.advanced, _ACTIVITY)
     with contextlib.closing(Listing(reader.files, waiting)) as listing:

@@ -383,6 +383,10 @@ class Folder:
         top.finish(tar.file)
 
 
+def is_shard_name(name: str) -> bool:
+    return not is_image(name) and bool(TAR_SUFFIX.search(name) or _RECORDS.search(name))
+
+
 def is_tar_name(name: str) -> bool:
     return not is_image(name) and bool(TAR_SUFFIX.search(name))
 

@@ -59,7 +59,7 @@ class RangesHead:
 class Fetching:
     """The node is getting the files. Ask again."""
 
-    progress_marker: int
+    received_bytes: int  # its own, or two nodes that wait for each other would seem to advance
     kind: Literal["fetching"] = "fetching"
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import os
+import re
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nodestage.errors import NodestageError
@@ -63,6 +64,13 @@ class DatasetFiles:
             for n, size in enumerate(sizes)
             if names[n].startswith(self._within)
         }
+
+    def names(self) -> Iterator[str]:
+        """Yield the files' names without their folders. Unlike `listing`, it costs little."""
+        if not self.stream:
+            return (name for _, _, names in os.walk(self.folder) for name in names)
+        paths = os.fsdecode(Path(self.stream, NAMES).read_bytes())
+        return (path[0].rpartition("/")[2] for path in re.finditer("[^\0]+", paths))
 
     def path_in_dataset(self, path: str) -> str:
         return self._within + path

@@ -46,6 +46,7 @@ def within_node(rank: Place) -> Place | None:
 
 
 def own_worker() -> Place:
+    """Outside a DataLoader's workers, it is one of none."""
     data = sys.modules.get("torch.utils.data")
     worker = data.get_worker_info() if data else None
-    return Place(worker.id, worker.num_workers) if worker else Place()
+    return Place(worker.id, worker.num_workers) if worker else Place(0, 0)

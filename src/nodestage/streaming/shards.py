@@ -79,7 +79,8 @@ class Shards:
         del files.listing  # it is large, and this object may be sent to workers
         self._files = files
         self._own = self._order(epoch)
-        self._skipped: set[int] = set()  # in the next pass, as a state says
+        self._skipped: set[int] = set()  # as the loaded states say
+        self._loaded: list[Mapping[str, Any]] | None = None  # those that are of these files
         self._done: list[int] = []
 
     def _order(self, epoch: int) -> list[int]:
@@ -88,7 +89,7 @@ class Shards:
 
     def _for_worker(self, files: list[int]) -> list[int]:
         worker, count = own_worker()
-        return files[worker::count]
+        return files[worker :: count or 1]
 
     def _left(self) -> list[int]:
         return [file for file in self._for_worker(self._own) if file not in self._skipped]
@@ -98,7 +99,9 @@ class Shards:
         return len(self._left())
 
     def __iter__(self) -> Iterator[Path]:
-        left, self._done, self._skipped = self._left(), sorted(self._skipped), set()
+        if self._loaded is not None and (why := self._why_not_exact(self._loaded)):
+            warnings.warn(f"The resume is not exact: {why}.", stacklevel=2)
+        left, self._done = self._left(), []
         with contextlib.closing(self._files.connect()) as connection:
             later = self._for_worker(self._order(self._epoch + 1)) if connection.is_needed else []
             numbers = [self._numbers[file] for file in left + later[:_OF_NEXT_EPOCH]]
@@ -124,9 +127,9 @@ class Shards:
         return {"epoch": self._epoch, "seed": self._seed, "files": self._digest}
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Have the next pass leave out what is finished, by this reader's state or by everyone's.
+        """From now on leave out what is finished, by this reader's state or by everyone's.
 
-        It warns of whatever is not exact.
+        A pass warns of whatever is not exact, as only then is it known which worker makes it.
         """
         states = [state] if isinstance(state, Mapping) else list(state)
         for each in states:
@@ -135,10 +138,8 @@ class Shards:
                 raise ValueError(
                     f"the state is of epoch {each['epoch']}, and these shards of {self._epoch}"
                 )
-        usable = [each for each in states if each["files"] == self._digest]
-        self._skipped = {file for each in usable for file in each["done"]}
-        if why := self._why_not_exact(usable):
-            warnings.warn(f"The resume is not exact: {why}.", stacklevel=2)
+        self._loaded = [each for each in states if each["files"] == self._digest]
+        self._skipped = {file for each in self._loaded for file in each["done"]}
 
     def _why_not_exact(self, states: list[Mapping[str, Any]]) -> str | None:
         if not states:
@@ -147,7 +148,12 @@ class Shards:
         if (*self._rank, *own_worker()) in readers:
             return None
         _, ranks, _, workers = states[0]["reader"]
-        if len({tuple(each["reader"]) for each in states}) == ranks * workers:
+        if own_worker().among and not workers and not self._skipped:
+            return (
+                "the state was saved outside the DataLoader's workers, which alone know what is "
+                "finished, so the epoch starts from its top. Save the state of each worker"
+            )
+        if len({tuple(each["reader"]) for each in states}) == ranks * (workers or 1):
             return (
                 "the ranks, workers or seed differ, so the files that are left come in a new order"
             )

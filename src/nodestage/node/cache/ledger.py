@@ -11,7 +11,7 @@ import json
 import os
 import struct
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
@@ -100,6 +100,9 @@ class Contents:
     digest: str  # the same for the same tree, whatever source and order it came from
 
 
+RangeCheck = Callable[[Path, Range], bool]
+
+
 class Ledger:
     grown = threading.Condition()  # notified when this process appends to any ledger
 
@@ -129,7 +132,7 @@ class Ledger:
     def parts(self) -> Iterator[Part]:
         return (Part.decode(line) for _, line in self.lines())
 
-    def keep_intact(self, tree: Path) -> list[Part]:
+    def keep_intact(self, tree: Path, check: RangeCheck) -> list[Part]:
         """Forget all that `tree` does not really hold. Parts are not synced as they are written.
 
         Returns what is left of the plain parts that were damaged.
@@ -138,7 +141,7 @@ class Ledger:
         aside.path.write_bytes(b"")
         remnants, broken = [], set()
         for part in self.parts():
-            intact = [range_ for range_ in part.ranges if is_intact(tree, range_)]
+            intact = [range_ for range_ in part.ranges if check(tree, range_)]
             if len(intact) < len(part.ranges):
                 broken.add(part.unit)  # an archive can only go on from one place
                 if part.start is None:
@@ -205,6 +208,14 @@ def _hash_sum(texts: Iterable[str]) -> int:
     """Add up the texts' hashes, so that their order does not matter."""
     hashes = [blake2b(t.encode("utf-8", "surrogateescape"), digest_size=8).digest() for t in texts]
     return sum(struct.unpack(f">{len(hashes)}Q", b"".join(hashes)))
+
+
+def is_long_enough(tree: Path, range_: Range) -> bool:
+    path, offset, length, _ = range_
+    try:
+        return os.stat(f"{tree}/{path}").st_size >= offset + length
+    except OSError:
+        return False
 
 
 def is_intact(tree: Path, range_: Range) -> bool:

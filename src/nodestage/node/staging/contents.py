@@ -116,20 +116,20 @@ class ContentCheck:
         if not (first := list(itertools.islice(self._plain_files(), _MOST_LOOKED_AT))):
             return
         self._look_at(root, first)
-        if self.has_checksums:
+        if self._has_checksums:
             files = self._plain_files()
             while batch := list(itertools.islice(files, _MOST_LOOKED_AT)):
                 in_parallel(lambda f: self._verify(root, f, stop_if_asked), batch, usable_cpus())
 
     @property
-    def has_checksums(self) -> bool:
+    def _has_checksums(self) -> bool:
         return bool(self._manifest.details.checksums or self._dataset.checksum)
 
     def check_file(self, root: Path, file: FileInfo) -> None:
         """Check one file of several, which is used before the others have come."""
         if self._origin.store.is_web:
             self._look_at(root, [file], warn=False)
-        if self.has_checksums:
+        if self._has_checksums:
             self._verify(root, file, lambda: None)
 
     def _verify(self, root: Path, file: FileInfo, stop_if_asked: Callable[[], None]) -> None:

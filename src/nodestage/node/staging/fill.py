@@ -10,7 +10,7 @@ from collections.abc import Callable
 from nodestage.errors import NodestageError
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.eviction import NOTHING, NoSpace, Space
-from nodestage.node.cache.ledger import NO_UNIT, Part, Range
+from nodestage.node.cache.ledger import NO_UNIT, Part, Range, RangeCheck
 from nodestage.node.cache.reservation import Reservation
 from nodestage.node.context import Context
 from nodestage.node.staging import reuse
@@ -56,15 +56,15 @@ class Filler:
         self._said_throttled = False
         self.tracker: PartTracker
 
-    def prepare(self, older: Entry | None, head_start: HeadStart | None) -> None:
-        """Keep what an earlier try, an older version or the listing has brought in."""
+    def prepare(self, older: Entry | None, head_start: HeadStart | None, check: RangeCheck) -> None:
+        """Keep what an earlier try has left and passes the `check`, and what comes at no cost."""
         entry, manifest = self._entry, self._manifest
-        remnants = entry.ledger.keep_intact(entry.partial)
+        remnants = entry.ledger.keep_intact(entry.partial, check)
         sizes = entry.ledger.sizes()
         tracker = self.tracker = PartTracker(manifest, entry.ledger)
-        if entry.loose.path.exists():
-            entry.loose.keep_intact(entry.partial)
-            remnants += (part for part in entry.loose.parts() if part.unit in tracker.missing)
+        loose = (part for part in entry.loose.parts() if part.unit in tracker.missing)
+        remnants += (part for part in loose if check(entry.partial, part.ranges[0]))
+        entry.loose.path.unlink(missing_ok=True)
         by_unit: dict[int, list[Range]] = {}
         for part in remnants:
             by_unit.setdefault(part.unit, []).extend(part.ranges)
@@ -117,10 +117,6 @@ class Filler:
             more = space - self._reservation.used
             self._reservation.expect(Space(max(more.bytes, 0), max(more.inodes, 0)))
         self._manifest.store_at(self._entry.manifest)
-
-    @property
-    def has_checksums(self) -> bool:
-        return self._check.has_checksums
 
     def check_file(self, file: FileInfo) -> None:
         self._check.check_file(self.tree.root, file)

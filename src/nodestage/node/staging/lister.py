@@ -45,6 +45,9 @@ class _Version(NamedTuple):
     sample: Sample | None
 
 
+_LEFT_FOR_A_STREAM = 0.1  # of the room, for each later one, by a stream that is to be whole
+
+
 class Lister:
     def __init__(
         self, context: Context, dataset: ResolvedDataset, source: Source, source_id: str
@@ -201,10 +204,15 @@ class Lister:
         if why := why_not_streamed(manifest):
             self._context.journal.notice(f"{url} cannot be streamed, as {why}. It is staged first")
             return plan
-        rooms = [0] * len(job.nodes)
+        streams = [dataset for dataset in job.datasets.values() if dataset.stream]
+        later = len(streams) - 1 - [each is self._dataset for each in streams].index(True)
+        most = max(1 - _LEFT_FOR_A_STREAM * later, 1 / (later + 1))
+        size_bytes, rooms, fits = manifest.space.bytes, [0] * len(job.nodes), True
         for node, held in holdings.items():
-            rooms[node] = int(manifest.space.bytes if held.has_version else held.available_bytes)
-        fits = all(rooms[node] >= manifest.space.bytes for node in holdings)
+            rooms[node] = int(
+                size_bytes if held.has_version else held.available_bytes / (later + 1)
+            )
+            fits &= held.has_version or size_bytes <= held.available_bytes * most
         if fits and not job.training:
             return plan
         able = [node for node, held in holdings.items() if held.sees_source or plan.seeds]

@@ -287,13 +287,11 @@ class PeerService:
         )
 
     def _room_for_stream(self) -> float:
-        """Return this stream's part of what is left once the datasets before it are staged."""
+        """Return what is left for streams once the datasets before it are staged."""
         context = self._context
         turn = Deadline(self._timing.stuck_s / 2)
         turn.wait_for(lambda: self._name in context.staging, stop=context.stop)
-        streams = [name for name, dataset in context.job.datasets.items() if dataset.stream]
-        left = len(streams) - streams.index(self._name)
-        return context.cache.available_bytes(_STREAM_DISK_FRACTION) / left
+        return context.cache.available_bytes(_STREAM_DISK_FRACTION)
 
     def _is_own_share(self, entry: Entry) -> bool:
         """Whether the entry is a share for this node's index, among nodes with these ranks."""

@@ -10,6 +10,7 @@ from nodestage.errors import NodestageError, NotTheData, SourceChanged, Stopped,
 from nodestage.node.cache.cache import Lease
 from nodestage.node.cache.entry import Entry
 from nodestage.node.cache.eviction import NoSpace
+from nodestage.node.cache.ledger import RangeCheck, is_intact, is_long_enough
 from nodestage.node.context import Context
 from nodestage.node.staging.fill import Filler
 from nodestage.node.staging.job_version import JobVersion
@@ -226,16 +227,17 @@ class Stager:
         if not entry.published:
             selection = Selection(self._dataset, self._source.basename)
             filler = Filler(context, entry, manifest, origin, selection)
-            self._prepare(filler, from_older=not plan.rooms)
+            # Its files are read through when they are first wanted, so that no rank waits for all.
+            self._prepare(filler, is_long_enough, from_older=not plan.rooms)
         self.streamed = StreamedDataset(
             context, self._name, plan, entry, manifest, origin, filler, filling
         )
         self.streamed.get_ready(stop_if_asked, for_ranks=bool(context.job.training))
 
-    def _prepare(self, filler: Filler, from_older: bool) -> None:
+    def _prepare(self, filler: Filler, check: RangeCheck, from_older: bool) -> None:
         older = self._cache.lease_newest(self.source_id) if from_older else None
         try:
-            filler.prepare(older.entry if older else None, self._lister.head_start)
+            filler.prepare(older.entry if older else None, self._lister.head_start, check)
         finally:
             self.peers.end_head_start()
             if older:
@@ -261,7 +263,7 @@ class Stager:
             if plan.weights and manifest.archives and store.ranges:
                 self._relay(origin, manifest, plan)
             filler = Filler(context, entry, manifest, origin, selection)
-            self._prepare(filler, from_older=True)
+            self._prepare(filler, is_intact, from_older=True)
         swarm = Swarm(context, self._name, entry.key, roles, excluded, self._meter)
         filler.fill(swarm, stop_if_asked, context.job.timing.stall_s)
 

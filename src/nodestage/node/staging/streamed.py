@@ -51,8 +51,8 @@ class StreamedDataset:
         if layout.room_bytes < (largest := max(table.costs)):
             raise NodestageError(
                 f"dataset {name} has a file of {format_size(largest)}, and this node has room for "
-                f"{format_size(layout.room_bytes)}. Raise `cluster.cache_limit`, or point "
-                "`cluster.scratch` at a larger disk."
+                f"{format_size(layout.room_bytes)}. Raise `cluster.cache_limit`, point "
+                "`cluster.scratch` at a larger disk, or wait for other runs that use the node."
             )
         if filler and layout.keeps_all:
             filler.begin(manifest.space)

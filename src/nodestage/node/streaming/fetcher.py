@@ -6,15 +6,18 @@ import collections
 import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import NamedTuple
 
 from nodestage.errors import SourceChanged, Stopped, TransientError
+from nodestage.node.cache.ledger import is_intact
 from nodestage.node.context import Context
 from nodestage.node.net import rpc
 from nodestage.node.streaming.files import FileTable
 from nodestage.node.transfer.manifest import UnitKind
 from nodestage.node.transfer.origin import OriginReader
+from nodestage.node.transfer.part_tracker import LACKING
 from nodestage.node.transfer.receive import BadPeer, Receiver
 from nodestage.node.transfer.spans import SpanCopier
 from nodestage.node.transfer.tree import TreeWriter
@@ -24,6 +27,7 @@ from nodestage.stores.workers import Gathering, Job, Workers
 from nodestage.system.deadline import Deadline
 
 _PEER_REQUESTS = 128  # most of them wait while the peer reads the source
+_IDLE_CONNECTIONS = 64
 _BATCH_BYTES, _BATCH_FILES = 1 << 20, 64
 _RETRY_PAUSE_S = 2.0
 _AVOIDED_S = 60.0
@@ -58,7 +62,8 @@ class Fetcher:
         self._receiver = Receiver(tree, "", origin.meter, self._timing)
         self._reading = Workers(origin.store.concurrency, origin.requests)
         self._receiving = Workers.fixed(_PEER_REQUESTS)
-        self._idle = collections.defaultdict[int, collections.deque[rpc.Client]](collections.deque)
+        self._idle = dict[rpc.Client, int]()  # with their peers; the longest unused is the first
+        self._pooling = threading.Lock()
         self._in_use: set[rpc.Client] = set()
         self._avoided: dict[int, Deadline] = {}
 
@@ -69,6 +74,23 @@ class Fetcher:
 
     def fetch(self, routes: Iterable[Route]) -> None:
         """Begin to get these files. Call it often, even with none."""
+        new, begun = list[Route](), list[Route]()
+        for route in routes:
+            (begun if self._table.is_begun(route.file) else new).append(route)
+        self._receiving.add([functools.partial(self._verify, batch) for batch in self._cut(begun)])
+        self._send_on(new)
+
+    def _verify(self, routes: list[Route]) -> None:
+        """Keep what is sound of files that an earlier run has left, and get the rest."""
+        table = self._table
+        for file, _ in routes:
+            for number in set(range(table.range_count(file))).difference(table.lacking(file)):
+                if not is_intact(self._tree.root, table.range_at(file, number)):
+                    table.note(file, number, LACKING)
+                self._origin.meter.note_progress()
+        self._send_on(routes)
+
+    def _send_on(self, routes: list[Route]) -> None:
         by_peer = collections.defaultdict[int, list[Route]](list)
         for file, peers in routes:
             peers = tuple(itertools.dropwhile(self._is_avoided, peers))
@@ -89,7 +111,7 @@ class Fetcher:
         for client in self._in_use.copy():
             client.interrupt()
         Deadline(self._timing.term_s).wait_for(lambda: not any(each.busy for each in pools))
-        for client in [each for clients in self._idle.copy().values() for each in clients.copy()]:
+        for client in self._idle.copy():
             client.close()
 
     # From the source
@@ -151,10 +173,9 @@ class Fetcher:
 
     @contextlib.contextmanager
     def _client(self, peer: int) -> Generator[rpc.Client]:
-        try:
-            client = self._idle[peer].pop()
-        except IndexError:
-            client = self._context.network.dial(peer)
+        with self._pooling:
+            idle = (client for client, its in reversed(self._idle.items()) if its == peer)
+            self._idle.pop(client := next(idle, None) or self._context.network.dial(peer), None)
         self._in_use.add(client)
         try:
             yield client
@@ -163,7 +184,11 @@ class Fetcher:
             raise
         finally:
             self._in_use.discard(client)
-        self._idle[peer].append(client)
+        with self._pooling:
+            self._idle[client] = peer
+            if len(self._idle) > _IDLE_CONNECTIONS:
+                del self._idle[oldest := next(iter(self._idle))]
+                oldest.close()
 
     def _receive(self, peer: int, routes: list[Route]) -> None:
         """Take the files from the peer, or else send them on along their routes."""
@@ -175,7 +200,7 @@ class Fetcher:
             has_come = False
             self._avoid(peer, error)
         if not has_come:
-            self.fetch(routes)
+            self._send_on(routes)
         for file in files if has_come else ():
             self._arrived(file)
 
@@ -212,7 +237,7 @@ class Fetcher:
                     return reply
                 case PeerRefusal():
                     return None
-                case Fetching(progress_marker=marker) if standstill.restart_on_progress(marker):
+                case Fetching(received_bytes=marker) if standstill.restart_on_progress(marker):
                     self._origin.meter.note_progress()
                 case None if out_of_reach.expired:
                     raise BadPeer("it cannot be reached")

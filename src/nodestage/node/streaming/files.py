@@ -106,6 +106,9 @@ class FileTable:
         own = self._checksums[first : self._first_ranges[file + 1]]
         return [number for number, checksum in enumerate(own) if checksum == LACKING]
 
+    def is_begun(self, file: int) -> bool:
+        return len(self.lacking(file)) < self.range_count(file)
+
     def note(self, file: int, number: int, checksum: int) -> None:
         self._checksums[self._first_ranges[file] + number] = checksum
 

@@ -111,7 +111,7 @@ class RankServer:
             tick.restart()
             if not period.expired:
                 continue
-            size_bytes, seconds = meter.origin_bytes + meter.peer_bytes, period.elapsed_s
+            size_bytes, seconds = meter.received_bytes, period.elapsed_s
             if (waited_s := self.waited_s - waited_before_s) > seconds / 2:
                 rate = f"it comes at {format_size((size_bytes - bytes_before) / seconds)}/s"
                 why = self._no_room() if self._short_of_room else stream.outage or rate

@@ -44,9 +44,6 @@ class Filling(Protocol):
     tree: TreeWriter
     tracker: PartTracker
 
-    @property
-    def has_checksums(self) -> bool: ...
-
     def check_file(self, file: FileInfo) -> None: ...
 
     def publish(self) -> None: ...
@@ -104,12 +101,8 @@ class Stream:
     def _take_stock(self) -> None:
         table, filling = self.table, self._filling
         table.note_earlier(self._entry.ledger.parts(), filling.tracker.kept if filling else {})
-        is_checked = not (filling and filling.has_checksums)
-        for file in range(len(table)):
-            if (lacking := len(table.lacking(file))) < table.range_count(file):
-                self._schedule.found(file, whole=is_checked and not lacking)
-                if filling and is_checked and file == table.files_in(table.groups[file])[0]:
-                    self._record(filling, file)
+        for file in filter(table.is_begun, range(len(table))):
+            self._schedule.found(file, whole=not filling)
 
     # For readers
 
@@ -169,7 +162,7 @@ class Stream:
             if not is_ready and self.lacks_room_for(files):
                 return PeerRefusal("it has no room")
             if not is_ready:
-                return Fetching(self.origin.meter.progress_marker)
+                return Fetching(self.origin.meter.received_bytes)
             ranges = [self.table.range_at(*at) for at in request.ranges]
             try:
                 executables = [f for f in files if self.view.mode_of(f) & stat.S_IXUSR]
@@ -218,9 +211,8 @@ class Stream:
     def _explain(self, error: Exception) -> NodestageError:
         if isinstance(error, SourceChanged):  # which is permanent here: the order rests on the list
             return NodestageError(
-                f"{str(error).partition(' while it was')[0]} while the job was training on it. Put "
-                "it back and run again, or go on with the source as it is now with "
-                "--accept-changes."
+                f"{str(error).partition(' while it was')[0]} while the job was training on it. Go "
+                "on with the source as it is now with --accept-changes, or start over with --fresh."
             )
         return explain(error, f"Cannot stream {self.origin.store.url}")
 
@@ -267,7 +259,7 @@ class Stream:
 
     def _bytes_per_s(self) -> float:
         now, meter, readings = time.monotonic(), self.origin.meter, self._readings
-        readings.append((now, meter.origin_bytes + meter.peer_bytes))
+        readings.append((now, meter.received_bytes))
         while now - readings[0][0] > 1:
             readings.popleft()
         return readings[-1][1] - readings[0][1]

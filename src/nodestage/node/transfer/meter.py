@@ -24,6 +24,10 @@ class Meter:
         self._event = Interval(_EVENT_EVERY_S)
         self._lock = threading.Lock()
 
+    @property
+    def received_bytes(self) -> int:
+        return self.origin_bytes + self.peer_bytes
+
     def expect(self, done_bytes: int, total_bytes: int) -> None:
         self._done, self._total = done_bytes, total_bytes
 
