@@ -1,6 +1,6 @@
 """The guide, from `doctor` to a deployment, on the images of deployments/kubernetes/Dockerfile.
 
-The pods see nothing of this machine's files. The first run builds the images, which takes long.
+The pods see nothing of this machine's files. `bin/test-lab kubernetes --images` builds and runs it.
 """
 
 import json
@@ -9,14 +9,15 @@ import os
 import pytest
 import yaml
 
-from support import ROOT, wait_for
+from support import wait_for
 from support.deployed import deploy, run_deployment
 from support.kubernetes_lab import DEPLOYMENTS
-from support.lab import call, setting
+from support.lab import setting
 
 pytestmark = [
     pytest.mark.lab,
     pytest.mark.slow,
+    pytest.mark.skipif("LAB_IMAGES" not in os.environ, reason="needs --images"),
     pytest.mark.usefixtures("api"),
     pytest.mark.timeout(3600),
 ]
@@ -27,8 +28,7 @@ PLAIN = {"runtimeClassName": "plain"}
 
 @pytest.fixture(scope="module")
 def images(lab):
-    folder = setting("LAB_TOOLS") / "images"
-    call(ROOT / "tests/labs/k8s-images.sh", folder)
+    folder = setting("LAB_IMAGES")
     for node, name in (("node1", "node"), ("node2", "node"), ("node3", "worker")):
         ctr = (node, "ctr", "-n", "k8s.io", "images")
         if name == "worker" or NODE_IMAGE not in lab.on(*ctr, "ls", "-q"):
