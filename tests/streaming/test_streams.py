@@ -182,7 +182,7 @@ def test_a_file_larger_than_the_room_is_refused(project, streamed):
 
 
 @pytest.mark.slow
-def test_the_language_model_example_learns_and_resumes_exactly(project):
+def test_the_language_model_example_learns_and_resumes_in_mid_file(project):
     example = ROOT / "examples/language-model"
     subprocess.run([sys.executable, example / "prepare.py", project.folder / "corpus"], check=True)
     job = yaml.safe_load((example / "job.yaml").read_text())
@@ -203,7 +203,10 @@ def test_the_language_model_example_learns_and_resumes_exactly(project):
     ).unlink()
     shutil.rmtree(last)
     next(project.output.glob("records/*.result.json")).unlink()
-    torch.testing.assert_close(final()["model"], unbroken["model"], atol=0, rtol=0)
+    resumed = final()
+    assert resumed["batches"] == unbroken["batches"]
+    # Plain DDP sums the gradients of its first step in another order than later ones.
+    torch.testing.assert_close(resumed["model"], unbroken["model"], atol=1e-5, rtol=0)
     log = (project.output / "logs/0002/rank-0.log").read_text()
     assert "step 40" not in log
     assert float(re.search(r"step 80: loss (.*)", log)[1]) < 3.5  # chance is 5.5
