@@ -1,13 +1,14 @@
-"""`nodestage bench` beside DLIO 2.0.0, on even hosts whose disks have a known speed.
+"""`nodestage bench` beside DLIO, on hosts of 5 and 4 ranks whose disks have a known speed.
 
 DLIO goes in a virtual environment of its own, at DLIO_VENV, which borrows this one's torch.
+It is installed from DLIO_SOURCE, which may be a local checkout.
 """
 
 import json
 import os
 import subprocess
 import sys
-import sysconfig
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -52,17 +53,19 @@ static long paced(int fd, long size) {
 ssize_t read(int f, void *b, size_t n) { return paced(f, REAL(read)(f, b, n)); }
 ssize_t pread(int f, void *b, size_t n, off_t o) { return paced(f, REAL(pread)(f, b, n, o)); }
 ssize_t pread64(int f, void *b, size_t n, off_t o) { return paced(f, REAL(pread64)(f, b, n, o)); }
+// Ranks that spin in MPI's barrier would take the cores from those that read.
+int sched_yield(void) { return usleep(1000); }
 """
 
-# Workload, ranks a host, step time, steps, and each host's speed as a share of what it needs.
-# The steps are longer than an H100's, so that two cores can keep up with DLIO's decoding.
-CASES = {
-    "cosmoflow_fed": ("cosmoflow", 2, 0.1, 200, (2.0, 2.0)),
-    "cosmoflow_starved": ("cosmoflow", 2, 0.1, 200, (0.75, 0.75)),
-    "cosmoflow_one_slow_host": ("cosmoflow", 2, 0.1, 200, (2.0, 0.5)),
-    "resnet50_starved": ("resnet50", 1, 0.5, 50, (0.6, 0.6)),
-    "unet3d_starved": ("unet3d", 1, 3.0, 10, (0.6, 0.6)),
-}
+# 2.0.0 hangs on uneven hosts, and the commit after this one trims resnet50's files to none.
+COMMIT = "8b280cb3562e2c3e250d406d1f4ce1680aa9b88d"
+SOURCE = f"git+https://github.com/argonne-lcf/dlio_benchmark@{COMMIT}"
+
+RANKS = {"a": 5, "b": 4}
+# Step time and steps. The steps are longer than an H100's, so that two cores keep up with DLIO.
+PACE = {"cosmoflow": (0.2, 100), "resnet50": (1.5, 25), "unet3d": (20.0, 4)}
+# How many ranks each host's disk can feed.
+DISKS = {"fed": (10, 10), "starved": (3, 3)}
 
 
 @pytest.fixture(scope="module")
@@ -70,64 +73,77 @@ def dlio():
     venv = Path(os.environ.get("DLIO_VENV", "/var/tmp/nodestage-dlio"))
     if not (venv / "bin/dlio_benchmark").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
-        (site,) = venv.glob("lib/*/site-packages")
-        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        (packages,) = venv.glob("lib/*/site-packages")
+        (packages / "borrowed.pth").write_text(str(Path(find_spec("torch").origin).parents[1]))
         install = [venv / "bin/pip", "install", "-q"]
-        needed = ["tensorflow-cpu", "h5py", "omegaconf", "pandas", "psutil", "hydra-core"]
+        needed = ["tensorflow-cpu", "h5py", "pandas", "psutil", "hydra-core", "pydftracer"]
         subprocess.run([*install, *needed], check=True)
-        subprocess.run(
-            [*install, "--no-deps", "dlio-benchmark==2.0.0", "pydftracer==1.0.5"], check=True
-        )
-    return venv / "bin/dlio_benchmark"
+        subprocess.run([*install, "--no-deps", os.environ.get("DLIO_SOURCE", SOURCE)], check=True)
+    return str(venv / "bin/dlio_benchmark")
 
 
-def dlio_utilisation(dlio, folder, case, slowed):
-    workload, ranks, step_s, steps, _ = case
-    shape = WORKLOADS[workload]
+def dlio_utilisation(dlio, project, workload, slowed):
+    """Run DLIO as a user would, under `launcher: mpi`. Each host's files are links to one."""
+    shape, folder, (step_s, steps) = WORKLOADS[workload], project.folder, PACE[workload]
 
-    def command(data, files, *settings):
-        settings += (f"dataset.data_folder={data}", f"dataset.num_files_train={files}")
-        settings += ("dataset.record_length_stdev=0", f"output.folder={folder}/results")
+    def command(files, *settings):
+        settings += (f"dataset.num_files_train={files}", "dataset.record_length_bytes_stdev=0")
+        settings += (f"output.folder={folder}/results", "workflow.checkpoint=False")
         return [dlio, f"workload={workload}_h100", *(f"++workload.{each}" for each in settings)]
 
-    make = command(folder / "one", 1, "workflow.generate_data=True", "workflow.train=False")
-    subprocess.run(make, cwd=folder, check=True)
+    make = ["dataset.data_folder=one", "workflow.generate_data=True", "workflow.train=False"]
+    subprocess.run(command(1, *make), cwd=folder, check=True)
     (one,) = (folder / "one/train").iterdir()
-    files = -(-2 * ranks * steps * shape.batch // shape.samples_per_file)
-    settings = ["train.epochs=1", f"train.computation_time={step_s}", "workflow.checkpoint=False"]
-    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    for host in "ab":
+    files = sum(RANKS.values()) * -(-steps * shape.batch // shape.samples_per_file)
+    for index, host in enumerate(RANKS):
         (train := folder / f"disks/{host}/dlio/train").mkdir(parents=True)
         train.with_name("valid").mkdir()
+        (folder / f"node-{index}").symlink_to(train.parent)
         for number in range(files):
             os.link(one, train / f"img_{number:04d}_of_{files}{one.suffix}")
-        rank = command(train.parent, files, *settings, "reader.read_threads=1")
-        mpirun += [*([":"] if host == "b" else []), "-np", str(ranks), *rank]
-    subprocess.run(mpirun, cwd=folder, env=slowed, check=True)
+    rank = command(
+        files, "train.epochs=1", f"train.computation_time={step_s}", "reader.read_threads=1"
+    )
+    on_its_disk = f'exec "$@" ++workload.dataset.data_folder={folder}/node-$NODE_RANK'
+    project.set(
+        train={
+            "launcher": "mpi",
+            "device": "cpu",
+            "command": ["sh", "-c", on_its_disk, "sh", *rank],
+            "env": {**slowed, "OMPI_MCA_mpi_yield_when_idle": "1"},
+            "restarts": 0,
+        },
+        output="out",
+    )
+    (run := project.start("run", "job.yaml")).communicate()  # it may outlast `finish`'s patience
+    code, result = project.finish(run)
+    assert code == 0, result
     summary = json.loads((folder / "results/summary.json").read_text())
+    assert (summary["num_hosts"], summary["num_accelerators"]) == (2, 9)
     return summary["metric"]["train_au_mean_percentage"] / 100
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_bench_beside_dlio(name, dlio, project, figures):
-    workload, ranks, step_s, steps, speeds = CASES[name]
-    shape, folder = WORKLOADS[workload], project.folder
+@pytest.mark.parametrize("disks", DISKS)
+@pytest.mark.parametrize("workload", PACE)
+def test_bench_beside_dlio(workload, disks, dlio, project, api, figures):
+    shape, folder, (step_s, steps) = WORKLOADS[workload], project.folder, PACE[workload]
     compile_ = ["gcc", "-shared", "-fPIC", "-O2", "-x", "c", "-", "-o", folder / "slow.so"]
     subprocess.run(compile_, input=SLOW_DISKS.encode(), check=True)
     (folder / "queues").write_bytes(bytes(4096))
-    needed = ranks * shape.batch * shape.sample_bytes / step_s
+    feeds = dict(zip(RANKS, DISKS[disks], strict=True))
+    rank_bytes_per_s = shape.batch * shape.sample_bytes / step_s
     slowed = {
-        **os.environ,
-        **{f"DISK_RATE_{h}": str(needed * share) for h, share in zip("ab", speeds, strict=True)},
+        **{f"DISK_RATE_{host}": str(feeds[host] * rank_bytes_per_s) for host in RANKS},
         "DISK_QUEUES": str(folder / "queues"),
         "LD_PRELOAD": str(folder / "slow.so"),
     }
-    expected = min(*speeds, 1)
-    project.set(cluster={"nodes": f"a:{ranks},b:{ranks}", "scratch": "disks"})
+    expected = min(1, *(feeds[host] / RANKS[host] for host in RANKS))
+    nodes = ",".join(f"{host}:{ranks}" for host, ranks in RANKS.items())
+    project.set(cluster={"nodes": nodes, "scratch": "disks"})
     flags = [f"--workload={workload}", f"--step-time={step_s}", "--read-threads=1", "--size=50MB"]
     flags += [f"--duration={steps * step_s / expected}", "--checkpoint-size=0"]
-    code, result = project.cli("bench", "job.yaml", *flags, env=slowed)
+    code, result = project.cli("bench", "job.yaml", *flags, env=os.environ | slowed)
     assert code == 0, result
     figures.note("arithmetic", expected)
     figures.note("nodestage", result["workloads"][0]["utilisation"])
-    figures.note("dlio", dlio_utilisation(dlio, folder, CASES[name], slowed))
+    figures.note("dlio", dlio_utilisation(dlio, project, workload, slowed))

@@ -1,12 +1,13 @@
-# DLIO reading a staged dataset under mpirun. The nodes need dlio-benchmark.
+# DLIO reading a staged dataset under mpirun. The nodes need dlio-benchmark, from
+# its repository: the package of 2.0.0 works only if all hosts have the same number of ranks.
 # First make the data, with the same workload settings:
 #   dlio_benchmark ++workload.workflow.generate_data=True ++workload.workflow.train=False \
 #     ++workload.dataset.data_folder=examples/dlio/runs/data ++workload.dataset.format=npz \
-#     ++workload.dataset.num_files_train=72 ++workload.dataset.num_files_eval=0 \
+#     ++workload.dataset.num_files_train=216 ++workload.dataset.num_files_eval=0 \
 #     ++workload.dataset.num_subfolders_train=0 ++workload.dataset.num_subfolders_eval=0
 name: dlio
 cluster:
-  nodes: a:2,b:2        # DLIO 2.0.0 hangs unless all hosts have the same number of ranks
+  nodes: a:5,b:4
 datasets:
   data:
     source: runs/data
@@ -19,7 +20,7 @@ train:
     - ++workload.workflow.evaluation=False
     - ++workload.dataset.data_folder={data}
     - ++workload.dataset.format=npz
-    - ++workload.dataset.num_files_train=72
+    - ++workload.dataset.num_files_train=216  # whole batches of 4 for every rank
     - ++workload.dataset.num_files_eval=0
     - ++workload.dataset.num_subfolders_train=0
     - ++workload.dataset.num_subfolders_eval=0
