@@ -9,10 +9,11 @@ from nodestage.clusters import open_cluster
 from nodestage.clusters.transport.channel import LoginRefused
 from nodestage.errors import NodestageError
 from nodestage.protocol.steps import Probe
+from nodestage.report.observer import observed_by
 from nodestage.spec import load_job
 from support import wait_for
 from support.lab import QUICK, QUICK_TIMING, STEADY, call
-from support.losses import Losses
+from support.losses import Losses, Stopwatch
 from support.scenarios import RemoteContract, Scenarios
 
 pytestmark = pytest.mark.lab
@@ -31,6 +32,25 @@ class TestLosses(Losses):
     @pytest.fixture
     def kind(self):
         return "ssh"
+
+    def test_a_node_that_is_lost_in_training(self, job, lab, kind, site, watch):
+        """By a crash. The next test cuts one off, and checks more."""
+        super().test_a_node_that_is_lost_in_training(job, lab, kind, site, watch, "crash", "boot")
+
+    def test_a_host_that_is_cut_off_is_named_and_ends_its_own_ranks(self, job, lab):
+        from nodestage.flows import sweep
+
+        with observed_by(watch := Stopwatch("n2")):
+            running = job.set(cluster=QUICK).script(STEADY).begin()
+        watch.start()
+        lab.control("cut", "n2")
+        try:
+            watch.check("ssh, cut", running.result)
+            assert str(running.exception()).startswith("n2: the node ")
+            wait_for(lambda: not any(" agent " in str(each) for each in lab.leftovers()), 90)
+        finally:
+            lab.control("heal")
+        assert len(sweep(str(job.file))["released"]) == 1
 
 
 class TestScenarios(Scenarios):
@@ -139,17 +159,3 @@ def test_training_outlasts_a_silent_loss_of_the_flow_s_own_network(job, lab, api
         lab.control("heal")
     job.go()
     assert running.result()["checkpoint"].endswith("0001-000001/final")
-
-
-def test_a_host_that_is_cut_off_is_named_and_ends_its_own_ranks(job, lab, api):
-    from nodestage.flows import sweep
-
-    running = job.set(cluster=QUICK).script(STEADY).begin()
-    lab.control("cut", "n2")
-    try:
-        with pytest.raises(NodestageError, match=r"^n2: the node "):
-            running.result()
-        wait_for(lambda: not any(" agent " in str(each) for each in lab.leftovers()), 90)
-    finally:
-        lab.control("heal")
-    assert len(sweep(str(job.file))["released"]) == 1
