@@ -67,6 +67,19 @@ def test_like_nodes_share_one_srun_and_each_finds_its_own_mailbox(project):
         assert (run / "nodes" / node / "exit").read_text() == "0\n"
 
 
+def test_a_warning_that_reaches_only_the_task_is_passed_to_the_agent(project):
+    agent = "#!/bin/sh\ntrap 'sleep 0.2; exit 7' TERM\nsleep 0.3; kill $PPID; sleep 1"
+    (python := write_tree(project.folder, {"python": agent}) / "python").chmod(0o755)
+    run, _ = run_script(project, plan_of(project, kind="slurm", nodes="a:1", python=str(python)))
+    assert (run / "nodes/a/exit").read_text() == "7\n"
+
+
+def test_a_floor_of_cpus_comes_with_no_count_of_tasks(project):
+    plan = plan_of(project, kind="slurm", nodes="a:5,b:4", gpus=False)
+    script = plan.cluster.render(plan.request)
+    assert "#SBATCH --mincpus=5" in script and "#SBATCH --ntasks" not in script
+
+
 def test_pyxis_options_go_on_srun(project):
     keys = {"container_runtime": "pyxis", "image": "nvcr.io#nvidia/pytorch:25.06-py3"}
     keys |= {"nodes": "a:2,b:2,c:2,d:1", "python": "echo", "mounts": ["/a:/b:ro"]}

@@ -69,6 +69,7 @@ class Agent:
         self._allocation_end = Deadline()
         self._grace_s = timing.notice_s
         self._leaving = self._configured = self._cancelled = self._exiting = False
+        self._signalled = False
         self._job_digest = context.job.digest  # from before the nodes are named for their hosts
 
     def run(self) -> None:
@@ -121,7 +122,9 @@ class Agent:
         return not lingers or self._linger.expired
 
     def _on_signal(self, *_: object) -> None:
-        self._leaving = True
+        if self._signalled:  # a second one could arrive while the first holds a lock
+            return
+        self._signalled = self._leaving = True
         # A spot machine, or `kubectl drain`, may cut a longer grace period short.
         left = TimeLeft(min(self._timing.notice_s, self._grace_s), self._grace_s)
         self._interrupt("the node was taken back, as in a preemption or an eviction", left)

@@ -115,7 +115,10 @@ def _options(spec: Cluster, handle: Handle, part: _Part, first: bool) -> list[st
     options = [f"--job-name={job_name(handle)}", f"--nodes={len(part.nodes)}"]
     if not isinstance(spec.nodes, int):
         options.append(f"--nodelist={','.join(node.name for node in part.nodes)}")
-    options += ["--ntasks-per-node=1", *part.options]
+    # One task a node is the default. If told so, Slurm 24.11 finds no node for --mincpus over 1.
+    floors = {option for option in part.options if option.startswith("--mincpus")}
+    options += [] if floors - {"--mincpus=1"} else ["--ntasks-per-node=1"]
+    options += part.options
     options += [f"--{key}={getattr(spec, key)}" for key in SBATCH_KEYS if getattr(spec, key)]
     if spec.time:
         hours, minutes = divmod(math.ceil(spec.time / 60), 60)
@@ -149,7 +152,8 @@ def _function(name: str, *body: str) -> list[str]:
 def _functions(spec: Cluster, request: AllocationRequest, handle: Handle) -> list[str]:
     """The lines that define `start`, which runs the agents of the nodes numbered in `group`."""
     with_pyxis = spec.image and spec.container_runtime == "pyxis"
-    agent = [shell.agent_command(spec)] if with_pyxis else shell.start_agent(spec, request)
+    in_image = [f"exec {shell.agent_command(spec)}"]
+    agent = in_image if with_pyxis else shell.start_agent(spec, request)
     plain = ['step "$@" bash -c "$(declare -f find_node on_node); on_node"', "ended $?"]
     return [
         *shell.preamble(spec, request),
@@ -176,11 +180,13 @@ def _node_functions(handle: Handle, agent: list[str]) -> list[str]:
         *_function(
             "on_node",
             f"unset {' '.join(_APART)}; find_node",
-            "trap : TERM INT",  # the agent gets these too, and needs time to save
             "(",
             *(f"  {line}" for line in agent),
-            ') >"$run/nodes/$node/agent.log" 2>&1',
-            'echo $? >"$run/nodes/$node/exit"; : >"$run/ended"',
+            ') >"$run/nodes/$node/agent.log" 2>&1 &',
+            # Where Slurm tracks processes by cgroup, it warns the task and not its children.
+            "trap 'kill $!' TERM INT",
+            "while wait $!; code=$?; kill -0 $! 2>/dev/null; do :; done",
+            'echo $code >"$run/nodes/$node/exit"; : >"$run/ended"',
         ),
     ]
 
