@@ -3,7 +3,7 @@
 # them to FOLDER/node.tar and FOLDER/worker.tar. For Debian 12, as root; it takes 20 GB.
 #
 # No registry is needed. The base stands in for python:3.11-slim, and is made by debootstrap: a
-# minimal Debian with Python 3.11 and pip in /usr/local, no compiler and no user but root.
+# minimal Debian with Python 3.11, its headers and pip, no compiler and no user but root.
 set -euo pipefail
 mkdir -p "${1:?name a folder}"
 out=$(realpath "$1")
@@ -18,7 +18,8 @@ base=lab.local/python:3.11-slim
 
 if ! buildah inspect $base &>/dev/null; then
     rm -rf "$out/base"
-    /usr/sbin/debootstrap --variant=minbase --include=python3-venv,ca-certificates bookworm "$out/base"
+    /usr/sbin/debootstrap --variant=minbase --include=python3-venv,libpython3-dev,ca-certificates \
+        bookworm "$out/base"
     chroot "$out/base" python3 -m venv /usr/local
     rm "$out"/base/var/cache/apt/archives/*.deb
     work=$(buildah from scratch)
