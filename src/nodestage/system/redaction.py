@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -75,8 +76,9 @@ def named_secrets(options: Any, secret: bool = False) -> Iterator[str]:
 
 
 def secrets_among(variables: Mapping[str, str]) -> list[str]:
-    """List the values of the variables that are named like secrets, unless they are paths."""
-    return [v for name, v in variables.items() if _SECRET_VARIABLE.search(name) and v[:1] != "/"]
+    """List the values of the variables that are named like secrets, unless they are paths here."""
+    named = (value for name, value in variables.items() if _SECRET_VARIABLE.search(name))
+    return [value for value in named if not (value[:1] == "/" and os.path.exists(value))]
 
 
 class Scrubber:

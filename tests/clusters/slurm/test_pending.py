@@ -4,7 +4,7 @@ import pytest
 
 from nodestage.clusters.slurm.pending import why_never
 from nodestage.clusters.slurm.queue import read_partitions, read_squeue, read_working_nodes
-from nodestage.clusters.slurm.settings import option_of
+from nodestage.clusters.slurm.settings import option_of, settings_for
 from nodestage.spec.cluster import Cluster
 
 PARTITIONS = read_partitions(
@@ -22,6 +22,7 @@ def verdict(reason, partitions="short", nodes=1, time="10:00", has_lasted=False)
     [
         *("None", "Priority", "Resources", "InvalidAccount", "InvalidQOS", "PartitionNodeLimit"),
         *("PartitionDown", "QOSMaxGRESPerUser", "QOSMaxJobsPerUserLimit", "AssocGrpGRESMinutes"),
+        "PartitionConfig",
         *("MaxGRESPerAccount", "JobHeldUser", "ReqNodeNotAvail, UnavailableNodes:n[1-2]"),
     ],
 )
@@ -41,7 +42,7 @@ def test_a_limit_on_one_job_is_final_unless_another_partition_may_take_it(reason
     assert verdict(reason, "short,long", has_lasted=True) is None
 
 
-@pytest.mark.parametrize("reason", ["PartitionConfig", "BadConstraints", "AccountNotAllowed"])
+@pytest.mark.parametrize("reason", ["PartitionTimeLimit", "BadConstraints", "AccountNotAllowed"])
 def test_a_reason_that_slurm_may_take_back_has_to_last(reason):
     assert (verdict(reason), verdict(reason, has_lasted=True)) == (None, reason)
 
@@ -77,3 +78,11 @@ def test_only_nodes_in_service_are_held_out_for():
 @pytest.mark.parametrize("words", ["--clusters=x", "--cluster x", "-M x", "--hold -Mx --mem=1"])
 def test_an_option_is_found_however_it_is_written(words):
     assert option_of(Cluster(sbatch_args=words), "clusters", "M") == "x"
+
+
+def test_upkeep_s_keys_beat_the_arguments_that_it_inherits():
+    upkeep = {"partition": "transfer", "time": "30:00"}
+    spec = Cluster(kind="slurm", nodes=1, sbatch_args="-p gpu --time=9:00:00 -A lab", upkeep=upkeep)
+    options = ("partition", "p"), ("time", "t"), ("account", "A")
+    found = [[option_of(settings_for(spec, up), *o) for o in options] for up in (False, True)]
+    assert found == [["gpu", "9:00:00", "lab"], ["transfer", "30", "lab"]]

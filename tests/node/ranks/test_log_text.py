@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from nodestage.node.ranks import log_text
 from nodestage.node.ranks.log_text import LogText
-from nodestage.system.redaction import Scrubber
+from nodestage.system.redaction import Scrubber, secrets_among
 from nodestage.system.terminal import inert
 
 SECRET, LONGER = "hunter-2é", "Key=hunter-2é;Signature=0123456789"
@@ -57,3 +57,8 @@ def test_terminal_controls_go_and_the_text_stays():
 @given(st.text("\x1b[]\\P0;m\x07\x9b\r\x7fa"))
 def test_no_control_is_left_of_any_text(text):
     assert inert(text).isprintable()
+
+
+def test_a_variable_s_secret_may_begin_like_a_path(tmp_path):
+    variables = {"AWS_SECRET_ACCESS_KEY": "/Jalr/K7MDENG", "API_TOKEN": str(tmp_path)}
+    assert secrets_among(variables) == ["/Jalr/K7MDENG"]

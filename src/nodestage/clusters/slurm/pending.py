@@ -22,7 +22,7 @@ _OF_PARTITION = re.compile(r"Partition(TimeLimit|NodeLimit|Config)")
 _FINAL = re.compile(r"(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+")
 # Final unless the scheduler's next passes put another in its place.
 _FINAL_IF_LASTING = re.compile(
-    r"Partition(TimeLimit|Config)|BadConstraints|MaxMemPerLimit|(Account|QOS)NotAllowed"
+    r"PartitionTimeLimit|BadConstraints|MaxMemPerLimit|(Account|QOS)NotAllowed"
 )
 
 

@@ -15,7 +15,7 @@ from nodestage.clusters.slurm.settings import UPKEEP_REMEDY, option_of, settings
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.answers import LaunchRecord, RunFolder
 from nodestage.clusters.transport.host_state import HostState
-from nodestage.errors import NodestageError
+from nodestage.errors import NodestageError, TransientError
 from nodestage.protocol.codec import encode
 from nodestage.spec.cluster import Cluster
 
@@ -56,19 +56,27 @@ class Submission:
         except SlurmRefused:
             job = self.find(launch)
             if job and job.state_word == "PENDING":
-                return self._replace(launch)
-        self._record(dataclasses.replace(launch, preferred=[]))
+                return self.replace(launch)
+        self._record(dataclasses.replace(launch, preferred=[], replacing=False))
 
-    def _replace(self, launch: LaunchRecord) -> None:
-        """Submit the job anew. Of several processes that follow it, only one does."""
+    def replace(self, launch: LaunchRecord) -> None:
+        """Submit the job anew. Of several processes that follow it, only one does.
+
+        It may be tried again until `sbatch` has been called, which may have worked with no answer.
+        """
         assert launch.job
-        if not self._channel.call(remote_helper.is_first, f"{self._folder}/replaced"):
+        if not self._channel.call(remote_helper.is_first, mark := f"{self._folder}/replaced"):
             return
-        with contextlib.suppress(SlurmRefused):
-            self._slurm.scancel(launch.job, launch.cluster, self._name, only_pending=True)
-        job = self.find(launch)
+        try:
+            self._record(dataclasses.replace(launch, replacing=True))
+            with contextlib.suppress(SlurmRefused):
+                self._slurm.scancel(launch.job, launch.cluster, self._name, only_pending=True)
+            job = self.find(launch)
+        except TransientError:
+            self._channel.call(remote_helper.remove, mark)
+            raise
         if job and job.state is not JobState.CANCELLED:  # it has started just now
-            return self._record(dataclasses.replace(launch, preferred=[]))
+            return self._record(dataclasses.replace(launch, preferred=[], replacing=False))
         self.submit(launch.upkeep, [])
 
     def _cluster(self, launch: LaunchRecord | None) -> str | None:

@@ -67,15 +67,26 @@ class SlurmWatch:
         run = self._inspect(fresh)
         if run:
             self._update_job(run, fresh)
-        job = self._job
+        job, launch = self._job, run.launch if run else None
+        if launch and launch.replacing and (not job or job.state is JobState.CANCELLED):
+            return self._while_replacing(launch)
         if job and job.state is JobState.QUEUED:
             self._since_queued.restart()
             if run and run.log is None and (why := self._tend_pending(run, job)):
                 return Status(dict.fromkeys(self._handle.nodes, why))
         if job and job.left_s is not None and self._since_answered:
             job = dataclasses.replace(job, left_s=job.left_s - self._since_answered.elapsed_s)
-        spec = settings_for(self._spec, bool(run and run.launch and run.launch.upkeep))
+        spec = settings_for(self._spec, bool(launch and launch.upkeep))
         return status_of(spec, self._timing, self._handle, run, job, self._since_queued.elapsed_s)
+
+    def _while_replacing(self, launch: LaunchRecord) -> Status:
+        """The cancel is our own, and the new job is not recorded yet."""
+        if self._same_reasons.expired:
+            why = "Slurm did not answer while the job was submitted for other nodes. Run it again."
+            return Status(dict.fromkeys(self._handle.nodes, why))
+        if self._relaxing.due():
+            self._submission.replace(launch)
+        return Status({}, dict.fromkeys(self._handle.nodes, "submitting the job for any nodes"))
 
     def _inspect(self, fresh: bool) -> RunFolder | None:
         """Read the run's folder. Its mailboxes are spared while no agent has ended."""

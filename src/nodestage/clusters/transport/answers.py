@@ -55,6 +55,7 @@ class LaunchRecord:
     cluster: str | None = None  # the job's, if `--clusters` chose one
     upkeep: bool = False  # the job does not train
     preferred: list[str] = field(default_factory=list)  # hosts that it holds out for
+    replacing: bool = False  # the job is being cancelled, to be submitted without those
 
 
 @dataclass(frozen=True)
