@@ -24,6 +24,7 @@ from nodestage.system.deadline import Deadline
 from nodestage.system.patterns import matcher
 from nodestage.system.units import format_seconds, format_size
 
+_RECORD_BYTES = 256  # about what a file takes in the manifest and the ledger
 _MOST_EVERYWHERE_FILES, _MOST_EVERYWHERE_BYTES = 256, 64 << 20
 _MOST_EVERYWHERE_FRACTION = 0.125  # of the window
 
@@ -45,8 +46,8 @@ class StreamedDataset:
         self._filler = filler
         table, ranks = FileTable(manifest), [node.ranks for node in context.job.nodes]
         # Folders are never evicted, and the ranks' view has them once more.
-        folders_bytes = 2 * (manifest.space.bytes - sum(table.costs))
-        rooms = [max(int(room - folders_bytes), 0) for room in plan.rooms]
+        fixed_bytes = 2 * (manifest.space.bytes - sum(table.costs)) + _RECORD_BYTES * len(table)
+        rooms = [max(int(room - fixed_bytes), 0) for room in plan.rooms]
         layout = StreamLayout(table, dataclasses.replace(plan, rooms=rooms), ranks, context.index)
         if layout.room_bytes < (largest := max(table.costs)):
             raise NodestageError(
@@ -58,7 +59,7 @@ class StreamedDataset:
             filler.begin(manifest.space)
         elif filler:
             part = min(1.25 * layout.room_bytes / manifest.space.bytes, 1)
-            filler.begin(Space(layout.room_bytes + folders_bytes, part * manifest.space.inodes))
+            filler.begin(Space(layout.room_bytes + fixed_bytes, part * manifest.space.inodes))
         asking = GetRanges(name, plan.fingerprint, [])
         self.stream = Stream(context, asking, entry, table, layout, origin, filler, filling)
         self._ranks = RankServer(context, name, self.stream)
