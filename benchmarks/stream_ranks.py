@@ -61,6 +61,7 @@ def loader_for(tool, url, cache, limit_bytes):
         from streaming import StreamingDataset
 
         keys = {"shuffle": True, "shuffle_algo": "py1s", "batch_size": PER_SHARD}
+        keys["num_canonical_nodes"] = dist.get_world_size()  # its default mixes 64 shards a node
         dataset = StreamingDataset(remote=url, local=cache, cache_limit=limit_bytes, **keys)
         return DataLoader(dataset, PER_SHARD, num_workers=2)
     import litdata
@@ -77,6 +78,8 @@ def train(tool, url, caches, limit_bytes, epochs, step_s, notes):
     """With no `epochs` it ends after the first step."""
     dist.init_process_group("gloo")
     rank = dist.get_rank()
+    if not epochs:  # by default litdata begins many chunks at once, which delays the first
+        os.environ["LITDATA_ASYNC_CHUNK_PREFETCH"] = "0"
     __import__({"mosaic": "streaming"}.get(tool, tool))
     dist.barrier()
     log = open(f"{notes}/rank-{rank}", "w", buffering=1)  # noqa: SIM115

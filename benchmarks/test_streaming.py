@@ -119,6 +119,7 @@ class Run:
         assert not (settings["epochs"] and result.error), result.error.message
         self.lines = [json.loads(line) for log in project.notes.iterdir() for line in log.open()]
         self.steps = [line[1:] for line in self.lines if line[0] == "step"]
+        self.loaded = max((line[1] for line in self.lines if line[0] == "loaded"), default=None)
         assert self.steps, result.error.message
         self.first_step_s = min(step[0] for step in self.steps) - project.staging_began
         for epoch in range(settings["epochs"]):
@@ -156,8 +157,8 @@ class Run:
 def test_stream_first_step(project, s3, stored, figures):
     def first_step(tool):
         run = Run(project, s3, tool, SLOW_LINK)
-        if loaded := [line[1] for line in run.lines if line[0] == "loaded"]:
-            figures.note(f"{tool} after imports", min(step[0] for step in run.steps) - max(loaded))
+        if run.loaded:
+            figures.note(f"{tool} after imports", min(step[0] for step in run.steps) - run.loaded)
         return run.first_step_s
 
     tools = ("nodestage", *PEERS, "trainer")
@@ -168,16 +169,22 @@ def test_stream_first_step(project, s3, stored, figures):
 
 @pytest.mark.parametrize("compute", [0.5, 1.0, 1.5])
 def test_stream_cold_epoch(project, s3, stored, figures, compute):
-    """The steps sleep for `compute` times what the link needs for one copy."""
+    """The steps sleep for `compute` times what the link needs for one copy.
+
+    The compute time is that of the same job on a whole copy.
+    """
     link_s = stored["nodestage"] / FAST_LINK
     step_s = compute * link_s / (SHARDS / len(NODES))
-    figures.note("bound", max(compute, 1) * link_s)
+    figures.note("link", link_s)
     for tool in ("nodestage", *PEERS):
         run = Run(project, s3, tool, FAST_LINK, epochs=1, step_s=step_s)
-        loaded = max(line[1] for line in run.lines if line[0] == "loaded")
-        figures.note(f"{tool} after imports", run.ended(0) + step_s - loaded)
+        figures.note(f"{tool} after imports", run.ended(0) + step_s - run.loaded)
         figures.note(tool, run.ended(0) + step_s - project.staging_began)
         figures.note(f"{tool} copies", run.gate.sent_bytes / stored[tool])
+        if tool == "nodestage":
+            whole = {"placement": "replicate", "epochs": 1, "step_s": step_s}
+            run = Run(project, s3, tool, None, **whole)
+            figures.note("compute", run.ended(0) + step_s - run.loaded)
 
 
 @pytest.mark.parametrize("tool", ["nodestage", *PEERS])
