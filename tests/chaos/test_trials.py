@@ -13,6 +13,7 @@ from support import write_tree
 
 # The seeds are ones whose faults are short.
 HANDFUL = {"kill rank": 2, "kill node": 1, "kill flow": 3, "cut output": 8, "fill scratch": 9}
+STREAMED = {"kill rank": "window"}
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,10 @@ def campaign(tmp_path_factory):
 
 @pytest.mark.services
 def test_a_handful_of_trials(campaign):
-    records = campaign.run([draw("local", seed, fault) for fault, seed in HANDFUL.items()], 5)
+    scenarios = [
+        draw("local", s, fault, stream=STREAMED.get(fault)) for fault, s in HANDFUL.items()
+    ]
+    records = campaign.run(scenarios, 5)
     assert [record for record in records if record["problems"]] == []
     assert sum(record["outcome"] != "missed" for record in records) >= len(HANDFUL) - 1
     assert list(campaign.leaks()) == []
