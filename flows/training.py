@@ -142,7 +142,7 @@ def _train(gang: Gang, staged: list[GangNode], attempts: Attempts) -> None:
 
 
 def _finish_streams(gang: Gang) -> None:
-    """Training is over, so a failure here costs no more than a part of the cache."""
+    """Let streams that fit become cached copies. Training is over, so a failure only warns."""
     if any(copy.stream for copies in gang.result.datasets.values() for copy in copies.values()):
         try:
             results_of(finish_streams.map(gang.reachable))

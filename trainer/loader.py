@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from nodestage.errors import NodestageError
-from nodestage.trainer.arrivals import Arrivals
 from nodestage.trainer.crops import random_crops
 from nodestage.trainer.data.check import diagnose
 from nodestage.trainer.data.index import SampleIndex
@@ -44,8 +43,7 @@ class Loader:
         """
         self._index, self._gpu = index, tuning.gpu
         self._reader = reader = Reader(index, batches)
-        arrivals = reader.arrivals
-        whole = index if isinstance(index, SampleIndex) and not arrivals else None
+        whole = index if isinstance(index, SampleIndex) and not reader.arrivals else None
         # Each batch that DALI is working on, with the inputs whose memory it borrows.
         self._in_flight = in_flight = collections.deque[tuple[EncodedBatch, list[Any]]]()
         headers = None if seed is None else HeaderParser(most_samples)
@@ -67,7 +65,7 @@ class Loader:
             tuning=tuning,
             size_hint=largest_size(whole) if whole and tuning.decodes_on_gpu else (0, 0),
         )
-        weakref.finalize(self, _stop, self._pipeline, reader, arrivals, in_flight)
+        weakref.finalize(self, _stop, self._pipeline, reader, in_flight)
 
     def take(self) -> DeviceBatch:
         """Return the next batch."""
@@ -115,7 +113,7 @@ def _raise_for_bad_image(
             ) from None
 
 
-def _stop(pipeline: Any, reader: Reader, arrivals: Arrivals | None, in_flight: object) -> None:
+def _stop(pipeline: Any, reader: Reader, in_flight: object) -> None:
     """Stop DALI's threads, and then the reader.
 
     Holding `in_flight` keeps its memory alive until they have stopped. The pipeline refers to the
@@ -123,5 +121,5 @@ def _stop(pipeline: Any, reader: Reader, arrivals: Arrivals | None, in_flight: o
     """
     getattr(pipeline, "_shutdown", lambda: None)()
     reader.close()
-    if arrivals:
-        arrivals.close()
+    if reader.arrivals:
+        reader.arrivals.close()

@@ -102,7 +102,7 @@ class ShardFeed:
                 yield HeldBatch(batch, files if part == self.parts - 1 else [])
 
     def _padded(self, epoch: int, own: Ints, spare: Ints, in_use: list[int]) -> Batch:
-        """A batch takes one of few sizes, as cuDNN and `torch.compile` prepare for each anew."""
+        """Pad a batch to one of few sizes, as cuDNN and `torch.compile` prepare for each anew."""
         grain = max(self._usual // _SHAPES, 1)
         size = max(-(-len(own) // grain) * grain, self.least)
         if size > self.most_samples:

@@ -14,7 +14,6 @@ import numpy as np
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import decode, encode
 from nodestage.protocol.data_summary import DatasetFindings, SplitFacts, SplitFault
-from nodestage.protocol.streaming import NOTES
 from nodestage.streaming.files import DatasetFiles
 from nodestage.system.text import decode_utf8
 from nodestage.trainer.data import parquet, visible
@@ -62,8 +61,7 @@ class LocalDataset:
             raise NodestageError(f"{source.path} is not a folder. Give the dataset's own folder.")
         self._source, self._keys, self._others = source, keys, others
         self._training = training
-        notes = Path(stream.stream, NOTES) if stream and stream.stream else None
-        self._derived = Derived(source.path, on_progress, notes)
+        self._derived = Derived(source.path, on_progress, stream.notes if stream else None)
         key = [FORMAT, dataclasses.asdict(keys), training, source.partitioned, [*map(str, others)]]
         self._folder = self._derived.product("index", key, "indexing", self._make)
         record = json.loads((self._folder / "findings.json").read_text())

@@ -1,4 +1,4 @@
-"""A split of streamed shards as an index of samples, which knows only the shards of late."""
+"""A split of streamed shards as an index of samples. It covers only the recently opened shards."""
 
 from __future__ import annotations
 

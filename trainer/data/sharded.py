@@ -10,13 +10,11 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import digest
 from nodestage.protocol.data_summary import DatasetFindings, SplitFacts, SplitFault
-from nodestage.protocol.streaming import NOTES
 from nodestage.streaming.connection import Connection
 from nodestage.streaming.files import DatasetFiles
 from nodestage.trainer.data.arriving import CannotStream, Listing, StreamFailed
@@ -44,9 +42,7 @@ class ShardReader:
 
     def __init__(self, files: DatasetFiles, keys: DataKeys) -> None:
         self.files, self._keys = files, keys
-        self.derived = Derived(
-            files.folder, folder=Path(files.stream, NOTES) if files.stream else None
-        )
+        self.derived = Derived(files.folder, folder=files.notes)
         self._notes = self.derived.folder
         if not files.stream:
             self._notes /= f"shards-{digest(files.path_in_dataset(''))}"

@@ -13,8 +13,9 @@ from pathlib import Path
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import decode
 from nodestage.protocol.launch import data_variable, placement_variable
-from nodestage.protocol.streaming import NAMES, SIZES, Placement
+from nodestage.protocol.streaming import NAMES, NOTES, SIZES, Placement
 from nodestage.streaming.connection import Connection
+from nodestage.system.files import walk
 
 _PREFIX = data_variable("")
 
@@ -51,11 +52,17 @@ class DatasetFiles:
         """Whether it has `placement: stream`, even if it was whole from the start."""
         return self.placement is not None and self.placement.everywhere is None
 
+    @property
+    def notes(self) -> Path | None:
+        """A stream's folder for what the ranks derive from its files."""
+        return Path(self.stream, NOTES) if self.stream else None
+
     @functools.cached_property
     def listing(self) -> dict[str, tuple[int, int]]:
         """Each file's number and size by its path, in the order of the paths' bytes."""
         if not self.stream:
-            found = sorted(_walk(os.fsencode(self.folder), b""))
+            files = ((path, entry) for path, entry in walk(self.folder) if entry.is_file())
+            found = sorted((os.fsencode(path), entry.stat().st_size) for path, entry in files)
             return {os.fsdecode(path): (n, size) for n, (path, size) in enumerate(found)}
         names = os.fsdecode(Path(self.stream, NAMES).read_bytes()).split("\0")
         sizes, start = array("q", Path(self.stream, SIZES).read_bytes()), len(self._within)
@@ -90,14 +97,3 @@ def job_datasets() -> dict[str, Path]:
         for name, path in sorted(os.environ.items())
         if name.startswith(_PREFIX)
     }
-
-
-def _walk(root: bytes, below: bytes) -> list[tuple[bytes, int]]:
-    found = []
-    with os.scandir(root + b"/" + below) as entries:
-        for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                found += _walk(root, below + entry.name + b"/")
-            elif entry.is_file():
-                found.append((below + entry.name, entry.stat().st_size))
-    return found

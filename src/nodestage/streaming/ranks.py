@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Place(NamedTuple):
-    """One of so many."""
+    """A rank's or a worker's number, and how many there are."""
 
     number: int = 0
     among: int = 1
@@ -25,7 +25,7 @@ def own_node() -> int:
 
 
 def own_rank() -> Place:
-    """A process that is told of no rank is the only one on its node."""
+    """Return this process's rank and the world size. With no rank set, each node counts as one."""
     env, dist, nodes = os.environ, sys.modules.get("torch.distributed"), ranks_by_node()
     if dist and dist.is_available() and dist.is_initialized():
         return Place(dist.get_rank(), dist.get_world_size())
@@ -46,7 +46,7 @@ def within_node(rank: Place) -> Place | None:
 
 
 def own_worker() -> Place:
-    """Outside a DataLoader's workers, it is one of none."""
+    """Return this DataLoader worker's number and the count of workers, or (0, 0) outside one."""
     data = sys.modules.get("torch.utils.data")
     worker = data.get_worker_info() if data else None
     return Place(worker.id, worker.num_workers) if worker else Place(0, 0)

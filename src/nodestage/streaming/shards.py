@@ -70,7 +70,8 @@ class Shards:
                     "share. Leave out `rank` and `world_size`, or use `placement: stream`."
                 )
             self._readers, on_all = local, matcher(everywhere).match
-            paths = [p for p in paths if not (own_node() and on_all(files.path_in_dataset(p)))]
+            if own_node():  # the first node alone reads the files that all nodes have
+                paths = [path for path in paths if not on_all(files.path_in_dataset(path))]
         self._paths = paths
         self._numbers = [files.listing[path][0] for path in paths]
         self._sizes = [files.listing[path][1] for path in paths]
@@ -118,13 +119,12 @@ class Shards:
         """Return, in plain values, which files are finished. The one in hand is not."""
         return {
             "version": FORMAT,
-            **self._identity(),
+            "epoch": self._epoch,
+            "seed": self._seed,
+            "files": self._digest,
             "reader": [*self._rank, *own_worker()],
             "done": sorted({*self._done, *self._skipped}),
         }
-
-    def _identity(self) -> dict[str, Any]:
-        return {"epoch": self._epoch, "seed": self._seed, "files": self._digest}
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """From now on leave out what is finished, by this reader's state or by everyone's.

@@ -80,7 +80,7 @@ class SlurmWatch:
         return status_of(spec, self._timing, self._handle, run, job, self._since_queued.elapsed_s)
 
     def _while_replacing(self, launch: LaunchRecord) -> Status:
-        """The cancel is our own, and the new job is not recorded yet."""
+        """Return the status between our own cancel of the job and the record of its replacement."""
         if self._same_reasons.expired:
             why = "Slurm did not answer while the job was submitted for other nodes. Run it again."
             return Status(dict.fromkeys(self._handle.nodes, why))

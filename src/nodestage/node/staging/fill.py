@@ -57,7 +57,7 @@ class Filler:
         self.tracker: PartTracker
 
     def prepare(self, older: Entry | None, head_start: HeadStart | None, check: RangeCheck) -> None:
-        """Keep what an earlier try has left and passes the `check`, and what comes at no cost."""
+        """Keep an earlier try's files that pass `check`, an older version's and the listing's."""
         entry, manifest = self._entry, self._manifest
         remnants = entry.ledger.keep_intact(entry.partial, check)
         sizes = entry.ledger.sizes()

@@ -42,7 +42,7 @@ class StreamedDataset:
         filling: contextlib.ExitStack,
     ) -> None:
         """`filler` has prepared the entry, unless that is published. `filling` holds its lock."""
-        self._context, self._name, self._entry, self._manifest = context, name, entry, manifest
+        self._context, self._name, self._manifest = context, name, manifest
         self._filler = filler
         table, ranks = FileTable(manifest), [node.ranks for node in context.job.nodes]
         # Folders are never evicted, and the ranks' view has them once more.

@@ -71,10 +71,6 @@ class Schedule:
         """Whether the last `moves` had to leave one of these held files out."""
         return any(file in self._awaited for file in files)
 
-    @property
-    def held_bytes(self) -> int:
-        return sum(self._costs[f] for f in set[int]().union(*(r.held for r in self._readers)))
-
     def join(self) -> Reader:
         self._readers.append(reader := Reader())
         return reader

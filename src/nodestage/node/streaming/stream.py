@@ -69,7 +69,7 @@ class Stream:
         self.view = View(context, entry, table)
         self.published = str(entry.data) if filling is None else None
         self.failure: NodestageError | None = None
-        self.waiting = 0  # how many readers are
+        self.waiting = 0  # the readers that wait for a file
         self.is_idle = False  # nothing is coming, and the background is done
         self._timing = context.job.timing
         self._fingerprint = asking.fingerprint
