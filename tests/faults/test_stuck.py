@@ -99,7 +99,7 @@ def test_a_failure_during_a_cancel_is_a_cancel_and_inherited_secrets_are_masked(
         other = agent_client.AgentClient(cluster, handle, "a", "cancel", Timing())
         other.tell(Stop(StopKind.CANCEL))
         assert agents.evidence_on(error).cancelled
-    assert read_tree(project.output)["logs/0001/rank-0.log"] == b"*** ***\n***\n***\n"
+    assert read_tree(project.output)["logs/0001/rank-0.log"] == b"*** ***\n"
 
 
 @pytest.mark.usefixtures("api")

@@ -82,14 +82,15 @@ def secrets_among(variables: Mapping[str, str]) -> list[str]:
 
 
 class Scrubber:
-    """Masks known secrets in text, and the lines of a key, since logs come a line at a time."""
+    """Masks known secrets in text, and the longer lines of a key, which may be printed apart."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self._secrets: list[str] = []
         self.add(secrets)
 
     def add(self, secrets: Iterable[str]) -> None:
-        long_enough = {secret for secret in secrets if len(secret) >= _SHORTEST_SECRET}
+        trimmed = (secret.strip("\r\n") for secret in secrets)  # as one read from a file needs
+        long_enough = {secret for secret in trimmed if len(secret) >= _SHORTEST_SECRET}
         # A log is searched once its control characters are gone.
         long_enough |= {s for s in map(inert, long_enough) if len(s) >= _SHORTEST_SECRET}
         lines = (line.strip() for secret in long_enough for line in secret.splitlines())
@@ -103,11 +104,30 @@ class Scrubber:
 
     def split(self, text: str) -> tuple[str, str]:
         """Cut text that has yet to end, where no secret is cut whatever follows."""
-        if not (secrets := self._secrets):
+        if not self._secrets:
             return text, ""
-        cut = max(len(text) - len(secrets[0]), 0)
-        for found in re.finditer("|".join(map(re.escape, secrets)), text):
+        return self._split_near(text, max(len(text) - len(self._secrets[0]), 0))
+
+    def split_lines(self, lines: str) -> tuple[str, str]:
+        """Split off the last of some whole lines, if they begin a secret of several lines."""
+        begun = [
+            len(lines) - end
+            for secret in self._secrets
+            for end in _line_ends(secret)
+            if lines.endswith(secret[:end])
+        ]
+        if not begun:
+            return lines, ""
+        return self._split_near(lines, lines.rfind("\n", 0, min(begun)) + 1)
+
+    def _split_near(self, text: str, cut: int) -> tuple[str, str]:
+        """Cut there, or at the end of the secret that lies across that place."""
+        for found in re.finditer("|".join(map(re.escape, self._secrets)), text):
             if found.start() < cut < found.end():
                 cut = found.end()
                 break
         return text[:cut], text[cut:]
+
+
+def _line_ends(text: str) -> Iterator[int]:
+    return (found.end() for found in re.finditer("\n", text))

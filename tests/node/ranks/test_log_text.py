@@ -8,10 +8,11 @@ from nodestage.system.redaction import Scrubber, secrets_among
 from nodestage.system.terminal import inert
 
 SECRET, LONGER = "hunter-2é", "Key=hunter-2é;Signature=0123456789"
+KEY = "{\n  pin 1\n  a-line-that-is-long-enough\n}"
 
 
 def logged(data, step):
-    text = LogText(Scrubber([SECRET, LONGER, "ring\athe-bell"]))
+    text = LogText(Scrubber([SECRET, LONGER, KEY, "ring\athe-bell"]))
     pieces = [data[at : at + step] for at in range(0, len(data), step)]
     printed = [text.take(piece) for piece in (*pieces, b"")]
     return "".join(p.text for p in printed), [line for p in printed for line in p.lines]
@@ -31,6 +32,24 @@ def test_a_long_line_is_masked_and_whole_wherever_it_is_cut(printed, kept):
         text, lines = logged(f"{printed * count}\nnext".encode(), step)
         is_whole = text == f"{kept * count}\nnext\n"
         assert is_whole and len(lines) == 2 and lines[0].startswith(kept * 100)
+
+
+PIECES = [KEY, KEY.replace("\n", "\r\n"), "{\n", "  pin 1\n", "}", "\n", "x ", SECRET]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.sampled_from(PIECES), max_size=8), st.integers(1, 60))
+def test_a_secret_of_several_lines_is_masked_however_it_arrives(pieces, step):
+    printed = "".join(pieces)
+    expected = printed.replace("\r", "").replace(KEY, "***").replace(SECRET, "***")
+    ending = "\n" if expected and not expected.endswith("\n") else ""
+    assert logged(printed.encode(), step)[0] == expected + ending
+
+
+def test_a_line_waits_only_while_it_may_begin_a_secret():
+    text = LogText(Scrubber([KEY, "from-a-file\n"]))
+    assert text.take(b"from-a-file\nconfig {\n").lines == ["***"]
+    assert text.take(b"  lr 1\n").lines == ["config {", "  lr 1"]
 
 
 def test_a_line_that_never_ends_is_not_held():

@@ -37,12 +37,16 @@ class LogText:
             text = text.removeprefix("\n") if was_after_return else text
         # Progress bars end their lines with a carriage return.
         text = self._raw + text.replace("\r\n", "\n").replace("\r", "\n")
-        if not data and (text or self._within_line or self._unmasked):
-            text += "\n"
         whole, newline, self._raw = text.rpartition("\n")
         ready = ""
-        if newline:
-            ready, self._unmasked = self._unmasked + inert(whole + newline), ""
+        if not data:
+            ready = self._unmasked + inert(text)
+            if not ready.endswith("\n") and (ready or self._within_line):
+                ready += "\n"
+            self._raw = self._unmasked = ""
+        elif newline:
+            lines = self._unmasked + inert(whole + newline)
+            ready, self._unmasked = self._scrubber.split_lines(lines)
         if len(self._raw) > _MOST_HELD:
             start, self._raw = split_before_escapes(self._raw)
             start, self._unmasked = self._scrubber.split(self._unmasked + inert(start))
