@@ -17,6 +17,9 @@ from support.project import Project
 # TEST_TIME_SCALE=1 runs those tests with the limits that users get.
 QUICK = {"time_scale": float(os.environ.get("TEST_TIME_SCALE", 0.25))}
 QUICK_TIMING = Timing().scaled(QUICK["time_scale"])
+# The least `start_timeout` that a sound node keeps. A kubelet that asks for a pod's claim before
+# the API server knows whose pod it is gets a refusal, and asks again only 10 to 15 s later.
+START_S = 30
 SAMPLE = ROOT / "src/nodestage/demo/fashion-mnist-sample.tar.xz"
 _PRELUDE = """\
 import json, os, socket, subprocess, sys, time, urllib.request

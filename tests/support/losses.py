@@ -13,7 +13,7 @@ from chaos.sites import SITES
 from nodestage.errors import NodestageError
 from nodestage.report.observer import Observer, observed_by
 from support import wait_for
-from support.lab import QUICK, STEADY
+from support.lab import QUICK, START_S, STEADY
 
 LIMIT_S = 60
 
@@ -72,7 +72,7 @@ class Losses:
             yield watch
 
     def test_a_node_that_never_starts(self, job, lab, kind, site, watch):
-        job.set(cluster={"start_timeout": 10})
+        job.set(cluster={"start_timeout": START_S})
         site.crash(lab.nodes[1])
         try:
             watch.start()

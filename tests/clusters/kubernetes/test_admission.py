@@ -13,7 +13,7 @@ from nodestage.errors import NodestageError, Stopped
 from nodestage.spec import load_job
 from support import wait_for
 from support.kubernetes_lab import NAMESPACE
-from support.lab import STEADY
+from support.lab import START_S, STEADY
 from support.release import unpack_release
 
 pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
@@ -29,7 +29,7 @@ def resumed(job):
 @pytest.fixture
 def queued(job, lab, kueue):
     kueue.admits = False
-    job.set(cluster={"nodes": "node1:2,node2:1,node3:1", "start_timeout": 8})
+    job.set(cluster={"nodes": "node1:2,node2:1,node3:1", "start_timeout": START_S})
     running = job.script(STEADY).in_background()
     wait_for(lambda: len(lab.pods()) == 3)
     return running
@@ -44,7 +44,7 @@ def test_kueue_holds_admits_and_preempts(job, lab, api, kueue, queued):
     assert len({str(pod["spec"]["affinity"]) for pod in pods}) == 2
     wait_for(lambda: "in the queue" in api.log(api.latest_run()))
     with pytest.raises(TimeoutError):
-        queued.result(timeout=7)  # past start_timeout
+        queued.result(timeout=START_S + 1)
     kueue.admits = True
     job.wait_until_ready(queued.done)
     kueue.preempt()

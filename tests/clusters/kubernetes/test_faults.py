@@ -11,7 +11,7 @@ from nodestage.protocol.timing import Timing
 from nodestage.spec import load_job
 from support import sharded, wait_for
 from support.kubernetes_lab import IMAGE, NAMESPACE, OPEN_NAMESPACE
-from support.lab import QUICK, STEADY
+from support.lab import QUICK, START_S, STEADY
 from support.losses import Losses
 
 pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("api")]
@@ -58,7 +58,7 @@ class TestLosses(Losses):
 
 @pytest.mark.parametrize(("keys", "said"), MISTAKES.values(), ids=MISTAKES)
 def test_a_pod_that_cannot_start_ends_in_its_cause(job, keys, said):
-    job.set(cluster={"nodes": "node1", "start_timeout": 5, **keys}).script("")
+    job.set(cluster={"nodes": "node1", "start_timeout": START_S, **keys}).script("")
     with pytest.raises(NodestageError, match=f"(?s){said}"):
         job.train()
 

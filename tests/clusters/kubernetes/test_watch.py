@@ -193,10 +193,17 @@ def test_the_start_timeout_begins_anew_when_a_long_pull_ends(state, ending):
     assert status_of(pod(state), 899, events).waiting and status_of(pod(state), 901, events).gone
 
 
-def test_a_new_node_s_storage_driver_is_waited_for():
-    said = "driver name ebs.csi.aws.com not found in the list of registered CSI drivers"
+@pytest.mark.parametrize(
+    "said",
+    [
+        "driver name ebs.csi.aws.com not found in the list of registered CSI drivers",
+        "failed to fetch PVC from API server: no relationship found between node 'a' and this",
+    ],
+)
+def test_a_mount_that_fails_for_now_is_waited_for(said):
     found = diagnose_pod(pod({"waiting": {}}), [event("FailedMount", said)])
     assert found.patience is Patience.USUAL
+    assert "start_timeout" in found.text and "folder" not in found.text
 
 
 def test_slow_relabelling_and_a_best_effort_eviction_name_their_remedies():

@@ -222,10 +222,13 @@ def _starting(waiting: Json, events: list[Json]) -> Diagnosis:
     }
     since = max(map(_first_time, first_pulls.values()), default=0.0)
     if (mount := _latest_message(events, "FailedMount")) and not pull:
-        text = f"a volume cannot be mounted: {mount}. Check that its folder exists on the node."
+        text = f"a volume cannot be mounted: {mount}."
         # On a new node, the storage driver is "not found in the list" until it has started.
-        missing = re.search("does not exist|not a directory|not found(?! in the list)", mount)
-        return Diagnosis(PodState.STARTING, text, Patience.SHORT if missing else Patience.USUAL)
+        if re.search("does not exist|not a directory|not found(?! in the list)", mount):
+            text += " Check that its folder exists on the node."
+            return Diagnosis(PodState.STARTING, text, Patience.SHORT)
+        text += " The node tries again. To wait longer, raise `cluster.start_timeout`."
+        return Diagnosis(PodState.STARTING, text)
     failure = _latest_message(events, "FailedCreatePodSandBox", "FailedAttachVolume", "Failed")
     text = f"the pod is starting{': ' if failure or said else ''}{failure or said}"
     if reason == "CreateContainerError" and re.search("deadline exceeded|is reserved", text):
