@@ -16,6 +16,7 @@ from nodestage.protocol.codec import Json, decode, require_version
 from nodestage.protocol.endings import Ending
 from nodestage.protocol.job import JOB_FORMAT, Node, ResolvedJob, Secrets
 from nodestage.protocol.mailbox import ExitRecord, Message
+from nodestage.protocol.relay import HeldEvents
 from nodestage.protocol.timing import Timing
 
 PLANNED = "xxxxxxxx"  # stands for the run id in a dry run
@@ -173,6 +174,10 @@ class Backend(ABC):
         With `wait`, it may wait a moment for one. It and `send` raise TransientError with no
         connection.
         """
+
+    def held(self, handle: Handle, node: str) -> HeldEvents | None:
+        """Return what the agent's journal holds back, if the first node is relaying that."""
+        return None
 
     @abstractmethod
     def release(self, handle: Handle) -> None:

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 from nodestage.clusters import Backend, Handle
 from nodestage.control import protocol_v1
+from nodestage.control.journal_reader import JournalReader
 from nodestage.errors import LeftAlone, NodeLost, NodestageError, Stopped, Unreachable
 from nodestage.protocol.codec import Malformed, decode
 from nodestage.protocol.events import Event, Heartbeat, Reply
 from nodestage.protocol.mailbox import QUIET_AFTER_S, ExitReason, Message
-from nodestage.protocol.steps import Probe, Renew, RunRanks, Step
+from nodestage.protocol.steps import KeepAlive, Probe, Renew, RunRanks, Step
 from nodestage.protocol.timing import Timing
 from nodestage.system.deadline import Deadline, Interval
 
@@ -35,11 +36,16 @@ class _Call:
     silence: Deadline  # since the last event, not counting the time with no connection
     unreachable: Deadline
     suspicion: Deadline  # since the last event
+    age: Deadline = field(default_factory=Deadline)
     sent: bool = False
     connection_error: NodestageError | None = None
     over: threading.Event = field(default_factory=threading.Event)
     # The end of the first node's call. Until then, this one's journal is read rarely.
     quiet_until: threading.Event | None = None
+
+    @property
+    def is_long(self) -> bool:
+        return self.sent and self.age.elapsed_s > QUIET_AFTER_S
 
     @property
     def is_quiet(self) -> bool:
@@ -71,12 +77,17 @@ class AgentClient:
         self._slot = slot
         self._caller = caller
         self._timing = timing
-        self._cursor = self._next_event = 0
+        self._journal = JournalReader(cluster, handle, slot)
         self._lock = threading.Lock()
 
     def tell(self, step: Step[None]) -> None:
         """Send a step that gets no reply."""
         self._send(step, step.message(self._caller))
+
+    def keep_alive(self, following: bool) -> None:
+        """Send a heartbeat, unless the first node passes its own on to this one."""
+        if not self._cluster.held(self._handle, self._slot):
+            self.tell(KeepAlive(following=following))
 
     def renew(self, step: Renew) -> None:
         """Send credentials, unless the agent has these, or is too old to take any."""
@@ -133,21 +144,20 @@ class AgentClient:
                 for event in events:
                     if isinstance(event, Reply) and event.id == call.message.id:
                         return event
-                if self._goes_quiet(call, began):
+                if self._goes_quiet(call):
                     break
             if loss:  # only now, after one more read for what it said last
                 raise loss
             if status_check.due():
                 loss = self._loss_known_to_cluster()
             loss = loss or self._loss_by_silence(call, began)
-            if not loss and self._goes_quiet(call, began) and call.quiet_until:
+            if not loss and self._goes_quiet(call) and call.quiet_until:
                 call.quiet_until.wait(self._timing.quiet_s)
         raise Stopped("no longer following this node.").on(self.name)
 
-    def _goes_quiet(self, call: _Call, began: float) -> bool:
+    def _goes_quiet(self, call: _Call) -> bool:
         """Whether to pause between reads. The nodes tend to end a long step with the first."""
-        is_long = call.sent and time.monotonic() - began > QUIET_AFTER_S
-        if self._timing.quiet_s and is_long and not call.quiet_until and self.first:
+        if self._timing.quiet_s and call.is_long and not call.quiet_until and self.first:
             first_call = self.first._call
             call.quiet_until = first_call.over if first_call else None
         return call.is_quiet
@@ -158,9 +168,9 @@ class AgentClient:
             if self._protocol and not call.sent:
                 self._send(call.step, call.message)
                 call.sent = True
-            records, self._cursor = self._cluster.read(
-                self._handle, self._slot, self._cursor, not call.is_quiet
-            )
+            is_relayed = self._timing.relayed_s and call.is_long
+            held = self._cluster.held(self._handle, self._slot) if is_relayed else None
+            batch = self._journal.read(held, quiet=call.is_quiet)
         except NodestageError as error:  # a lapsed login too: the agent is none the worse
             call.connection_error = error
             call.silence.restart()
@@ -168,10 +178,8 @@ class AgentClient:
         call.unreachable.restart()
         self.reached_at = time.monotonic()
         events: list[Event] = []
-        for record in records:
-            number = record.get("n", self._next_event - 1)
-            call.sent &= number <= self._next_event  # our reply may have been in the gap
-            self._next_event = number + 1
+        call.sent &= not batch.has_gap  # our reply may have been in it
+        for record in batch.records:
             events.append(event := self._decode(Event, record))
             if isinstance(event, Heartbeat):
                 self._protocol = event.protocol

@@ -28,7 +28,7 @@ from nodestage.protocol.codec import digest
 from nodestage.protocol.endings import Ending
 from nodestage.protocol.events import Event, PeerLost
 from nodestage.protocol.job import ResolvedJob
-from nodestage.protocol.steps import Configure, GetStatus, KeepAlive, Step, Stop
+from nodestage.protocol.steps import Configure, GetStatus, Step, Stop
 from nodestage.stores.retries import retrying
 from nodestage.system.deadline import Deadline
 from nodestage.system.parallel import in_parallel
@@ -209,7 +209,7 @@ class Allocation:
         off, timing = self._heartbeats_off, self.timing
         while not off.wait(max(timing.heartbeat_s, timing.quiet_s if agent.first else 0)):
             with contextlib.suppress(NodestageError):
-                agent.tell(KeepAlive(following=self.is_open))
+                agent.keep_alive(self.is_open)
                 if self.is_open and self.lender.latest:
                     agent.renew(self.lender.latest)
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from nodestage.clusters import Backend, Handle
 from nodestage.control.agent_client import AgentClient
+from nodestage.control.journal_reader import JournalReader
 from nodestage.errors import NodestageError
 from nodestage.protocol.codec import decode
 from nodestage.protocol.events import Event, RankOutput
@@ -64,7 +65,7 @@ class JobMonitor:
         self._handle = handle
         self._timing = timing
         self._status = cluster.status(handle)
-        self._cursors = dict.fromkeys(handle.nodes, 0)
+        self._journals = {slot: JournalReader(cluster, handle, slot) for slot in handle.nodes}
 
     @property
     def is_over(self) -> bool:
@@ -119,12 +120,13 @@ class JobMonitor:
 
     def _new_lines_of(self, slot: str, choose: Choice) -> list[LogLine]:
         lines: list[LogLine] = []
-        limit, before = Deadline(self._timing.monitor_s), None
-        while self._cursors[slot] != before and not limit.expired:
-            before = self._cursors[slot]
+        limit = Deadline(self._timing.monitor_s)
+        while not limit.expired:
             try:
-                records, self._cursors[slot] = self._cluster.read(self._handle, slot, before)
+                records = self._journals[slot].read(self._cluster.held(self._handle, slot)).records
             except NodestageError:
+                break
+            if not records:
                 break
             for event in (decode(Event, record) for record in records):
                 if isinstance(event, RankOutput):

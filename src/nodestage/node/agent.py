@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from nodestage.errors import Interrupted, NodestageError, Stopped, explain
 from nodestage.node.context import Context
 from nodestage.node.handlers import Handlers
+from nodestage.node.inbox import open_inbox
 from nodestage.node.ranks.census import offspring
 from nodestage.node.watchdog import Watchdog, Workload
 from nodestage.protocol import mailbox
@@ -60,6 +61,7 @@ class Agent:
         self._timing = timing = context.job.timing
         self._journal = context.journal
         self._handlers = Handlers(context)
+        self._inbox = open_inbox(context)
         self._work: dict[tuple[type[Step[Any]], object], Future[Any]] = {}
         self._followers: dict[str, Deadline] = {}  # by flow, until it counts as gone
         self._no_flow = Deadline(timing.idle_exit_s)
@@ -78,16 +80,15 @@ class Agent:
             signal.signal(number, self._on_signal)
         threading.Thread(target=self._watch, daemon=True, name="watchdog").start()
         heartbeat = Interval(self._timing.heartbeat_s)
-        inbox = Interval(0)
         while not self._may_exit():
-            inbox.period_s = self._journal.hold_s = self._quiet_s()
+            quiet_s = self._journal.hold_s = self._quiet_s()
             if self._time_limit.expired:
                 left_s = self._allocation_end.remaining_s
                 why = "the allocation is about to reach its time limit"
                 self._interrupt(why, TimeLeft(left_s, left_s))
             if heartbeat.due():
                 self._journal.emit(Heartbeat(PROTOCOL))
-            for message in self._take_messages() if inbox.due() else ():
+            for message in self._inbox.take(quiet_s):
                 self._handle(message)
             if self._is_idle() and not self._leaving:
                 _record_exit(self._context, _IDLE)
@@ -97,9 +98,8 @@ class Agent:
         self._handlers.clean(drop=self._context.job.training is not None)
 
     def _quiet_s(self) -> float:
-        """How long the mailbox may go unused. The first node hears a stop for all of them."""
         in_long_step = self._polling_fast.expired and self._is_busy() and not self._leaving
-        return self._timing.quiet_s if in_long_step and self._context.index else 0.0
+        return self._inbox.quiet_s if in_long_step else 0.0
 
     def _is_idle(self) -> bool:
         timing = self._timing
@@ -155,18 +155,6 @@ class Agent:
             leaving=self._leaving,
             abandoned=self._exiting or self._no_flow.expired,
         )
-
-    def _take_messages(self) -> list[Message]:
-        inbox = self._context.mailbox / mailbox.INBOX
-        try:
-            names = sorted(os.listdir(inbox))
-            paths = [inbox / name for name in names if name.endswith(".json") and name[0] != "."]
-            messages = [decode(Message, json.loads(path.read_text())) for path in paths]
-            for path in paths:
-                path.unlink()
-        except OSError:
-            return []  # training does not depend on the mailbox
-        return messages
 
     def _handle(self, message: Message) -> None:
         try:

@@ -10,13 +10,15 @@ from __future__ import annotations
 import collections
 import contextlib
 import json
+import math
 import os
 import shutil
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
-from nodestage.protocol.codec import encode
+from nodestage.protocol.codec import Json, encode
 from nodestage.protocol.events import (
     PROTOCOL,
     Event,
@@ -27,6 +29,7 @@ from nodestage.protocol.events import (
     RankOutput,
     Reply,
 )
+from nodestage.protocol.relay import HeldEvents
 from nodestage.system.redaction import Scrubber
 from nodestage.system.terminal import inert
 
@@ -47,10 +50,12 @@ class Journal:
         self._echo = echo
         self._changed = threading.Condition()
         self._waiting: collections.deque[bytes] = collections.deque(maxlen=_MOST_WAITING)
+        self._writing: list[bytes] = []
+        self._written_at = -math.inf
         self._count = self._handled = self._base = self._size_bytes = 0
         threading.Thread(target=self._write, daemon=True, name="journal").start()
 
-    def emit(self, event: Event) -> None:
+    def emit(self, event: Event | HeldEvents) -> None:
         """Queue the event for the file. An error that it carries has its secrets masked."""
         if isinstance(event, Reply) and (error := event.error):
             event = replace(event, error=error.scrubbed(self.scrubber))
@@ -81,24 +86,40 @@ class Journal:
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._handled == self._count, limit_s)
 
+    def held(self, since: int) -> tuple[int, list[Json]]:
+        """Return the number of the first event that is not written, and those from `since` on."""
+        with self._changed:
+            lines, written = [*self._writing, *self._waiting], self._handled
+            lines = lines[max(len(lines) - (self._count - since), 0) :]
+        return written, [json.loads(line) for line in lines]
+
+    @property
+    def unwritten_s(self) -> float:
+        """How long ago a write last succeeded."""
+        return time.monotonic() - self._written_at
+
     def _write(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(self._cannot_hold, self.hold_s)
+                began = time.monotonic()
+                # `hold_s` may be shortened meanwhile, which the next event brings to notice.
+                while (left_s := began + self.hold_s - time.monotonic()) > 0 and self._can_hold():
+                    self._changed.wait(left_s)
                 self._changed.wait_for(lambda: self._waiting)
                 self._is_awaited = False
-                lines, count = b"".join(self._waiting), self._count
+                self._writing, count = list(self._waiting), self._count
                 self._waiting.clear()
             with contextlib.suppress(OSError):
-                self._append(lines)
+                self._append(b"".join(self._writing))
+                self._written_at = time.monotonic()
                 if self._size_bytes > FILE_BYTES:
                     self._turn_over()
             with self._changed:
-                self._handled = count
+                self._handled, self._writing = count, []
                 self._changed.notify_all()
 
-    def _cannot_hold(self) -> bool:
-        return self._is_awaited or not self.hold_s or len(self._waiting) > _MOST_WAITING / 10
+    def _can_hold(self) -> bool:
+        return not self._is_awaited and len(self._waiting) <= _MOST_WAITING / 10
 
     def _append(self, lines: bytes) -> None:
         # Closed each time, which is what makes NFS show it to other hosts.

@@ -16,6 +16,7 @@ from nodestage.clusters.base import PLANNED, AllocationRequest, ClusterLayout, H
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.slurm import script
 from nodestage.clusters.slurm.commands import SlurmCommands, SlurmMissing
+from nodestage.clusters.slurm.relay import RelayReader
 from nodestage.clusters.slurm.settings import is_upkeep, option_of, settings_for
 from nodestage.clusters.slurm.submission import Submission
 from nodestage.clusters.slurm.warm_nodes import WarmNodes
@@ -26,8 +27,10 @@ from nodestage.clusters.transport.channel import BOOTSTRAP, Channel, Pipe, Proce
 from nodestage.clusters.transport.host_state import HostState
 from nodestage.clusters.transport.openssh import ssh_pipe
 from nodestage.errors import JobError, NodestageError, TransientError
-from nodestage.protocol.codec import encode
+from nodestage.protocol.codec import Json, encode
 from nodestage.protocol.job import Node, ResolvedJob
+from nodestage.protocol.mailbox import Message
+from nodestage.protocol.relay import HeldEvents
 from nodestage.spec import Job
 from nodestage.stores.variables import is_store_variable
 from nodestage.system.redaction import is_secret_name, named_secrets
@@ -64,6 +67,7 @@ class SlurmCluster(RemoteCluster):
         self._secret_variables = _secret_variables(job)
         self._watches: dict[str, SlurmWatch] = {}
         self._watching = threading.Lock()
+        self._relays: dict[str, RelayReader] = {}
         channel = self._channel(spec.login or "this host")
         self._slurm = SlurmCommands(spec, channel)
         inside = spec.use_allocation and not spec.login
@@ -108,6 +112,19 @@ class SlurmCluster(RemoteCluster):
 
     def _mailbox(self, handle: Handle, node: str) -> tuple[Channel, str]:
         return self._state.mailbox(handle, node)
+
+    def send(self, handle: Handle, node: str, message: Message) -> None:
+        self._state.post(handle, node, message)
+
+    def held(self, handle: Handle, node: str) -> HeldEvents | None:
+        if not (self._timing.relayed_s and (index := handle.nodes.index(node))):
+            return None
+
+        def read(cursor: int) -> tuple[builtins.list[Json], int]:
+            state = self._state
+            return state.channel.call(remote_helper.read, state.relay(handle), cursor, 0)
+
+        return self._relays.setdefault(handle.run, RelayReader(read, self._timing)).held(index)
 
     def _present_ranks(self) -> dict[str, int]:
         """Choose nodes and ranks in the present job: by default all its nodes, and a rank a GPU."""
@@ -190,6 +207,7 @@ class SlurmCluster(RemoteCluster):
         state.end_agents(handle, handle.nodes)
         run = state.inspect(handle, handle.nodes)
         self._watches.pop(handle.run, None)
+        self._relays.pop(handle.run, None)
         if run is None:
             return
         if run.launch and run.launch.borrowed:

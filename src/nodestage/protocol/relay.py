@@ -1,0 +1,45 @@
+"""The messages by which the first node spares a shared disk the other nodes' mailboxes.
+
+In a large job, a node in a long step uses its own mailbox only once in `relayed_s`. Meanwhile it
+sends the first node the events that its journal holds back, and learns whether to look in its
+inbox. The first node has one more mailbox for this, `RELAY`, within its own.
+
+Every event and message still passes through the node's own mailbox. So when the relay falls
+silent, each end goes back to that, and nothing is lost.
+"""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nodestage.protocol.codec import Json
+from nodestage.protocol.mailbox import Message
+from nodestage.protocol.requests import Request
+
+RELAY = "relay"
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A file in the relay's inbox, which says that a node has a message in its own."""
+
+    node: int
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+@dataclass(frozen=True)
+class RelayNews:
+    rung: bool
+    keep_alive: Message | None  # the last that a flow sent to the first node
+
+
+@dataclass(frozen=True)
+class HeldEvents(Request[RelayNews], name="held_events"):
+    """What a node sends to the first, which adds it to the relay's journal."""
+
+    node: int
+    written: int  # the events numbered below this are in the node's own journal
+    events: list[Json]  # later ones, with their numbers
+    kind: Literal["held"] = "held"
