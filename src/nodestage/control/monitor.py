@@ -123,7 +123,8 @@ class JobMonitor:
         limit = Deadline(self._timing.monitor_s)
         while not limit.expired:
             try:
-                records = self._journals[slot].read(self._cluster.held(self._handle, slot)).records
+                held = self._cluster.held(self._handle, slot)
+                records = self._journals[slot].read(held, quiet=not self.is_over).records
             except NodestageError:
                 break
             if not records:
