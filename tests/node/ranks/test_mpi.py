@@ -27,6 +27,16 @@ def test_mpi_over_local_nodes_gives_each_its_own_paths_and_shared_memory(project
     assert project.leftovers() == []
 
 
+def test_under_head_a_long_scratch_path_leaves_room_for_sockets(project):
+    mpirun = ["mpirun", "-H", "{hosts}", "-np", "2", "--bind-to", "none"]
+    project.set(cluster={"nodes": "a:1,b:1", "scratch": f"scratch/{'long' * 20}"}).script(
+        "from multiprocessing.connection import Listener; Listener(); (notes / node).touch()",
+        launcher="head",
+        command=[*mpirun, "python", "run.py"],
+    )
+    assert project.attempt().error is None and len(read_tree(project.notes)) == 2
+
+
 SAVES_ON_SIGTERM = """
     import signal
     from mpi4py import MPI

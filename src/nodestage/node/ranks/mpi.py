@@ -20,6 +20,10 @@ from nodestage.protocol.job import ResolvedJob
 _SCRIPT_VARIABLE = "NODESTAGE_RANK_SCRIPT"
 # A socket's path has at most 107 bytes, and multiprocessing, as in a DataLoader, adds to TMPDIR.
 _LONGEST_TMPDIR_BYTES = 107 - len("/pymp-12345678/listener-12345678")
+_FOLDER_SETTINGS = (
+    *("OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_btl_sm_backing_directory"),
+    *("OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"),
+)
 
 
 def default_env(context: Context, temporary: Path) -> dict[str, str]:
@@ -33,13 +37,13 @@ def default_env(context: Context, temporary: Path) -> dict[str, str]:
         **dict.fromkeys(("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"), interfaces),
         "PRTE_MCA_prte_if_include": interfaces,
         **dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"), "1"),
-        "TMPDIR": str(temporary),
     }
-    # Shared memory is named by host name and local rank, so nodes on one machine would overwrite
-    # each other's. The head keeps /dev/shm, as any folder of its own would be sent to all nodes.
+    if len(os.fsencode(temporary)) <= _LONGEST_TMPDIR_BYTES:
+        env["TMPDIR"] = str(temporary)
+    # Shared memory and session folders are named by the host, so nodes on one machine would
+    # overwrite each other's. The head keeps the usual places, as its own would be sent to all.
     if context.index and context.node.machine_ranks > context.node.ranks:
-        for transport in ("vader", "sm"):
-            env[f"OMPI_MCA_btl_{transport}_backing_directory"] = str(temporary)
+        env |= dict.fromkeys(_FOLDER_SETTINGS, str(temporary))
     return env
 
 
@@ -56,8 +60,6 @@ def write_rank_script(workspace: Workspace, argv: list[str]) -> dict[str, str]:
         'export LOCAL_WORLD_SIZE="${OMPI_COMM_WORLD_LOCAL_SIZE:-$MPI_LOCALNRANKS}"',
         "[ ! -t 1 ] || unset PYTHONUNBUFFERED",  # or mpirun tags every piece of a line
     ]
-    if len(os.fsencode(workspace.temporary)) > _LONGEST_TMPDIR_BYTES:
-        lines.append(f'[ "$TMPDIR" != {shlex.quote(str(workspace.temporary))} ] || unset TMPDIR')
     lines.append(f"cd {shlex.quote(str(workspace.code))} && exec {shlex.join(argv)}")
     script.write_text("\n".join(lines) + "\n", errors="surrogateescape")
     return {_SCRIPT_VARIABLE: str(script)}
