@@ -189,6 +189,10 @@ class Backend(ABC):
     def note_cached(self, job: ResolvedJob, hosts: Sequence[str]) -> None:  # noqa: B027
         """Note that these hosts now have the job's datasets, if they cannot be asked later."""
 
+    def missing_rights(self) -> list[str]:
+        """Name the rights that this account lacks, and that a run would need only after a fault."""
+        return []
+
     def candidates(self) -> list[str]:
         """List the hosts that a count of nodes could be chosen from, where those are known."""
         return []

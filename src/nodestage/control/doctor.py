@@ -26,7 +26,7 @@ def examine_nodes(allocation: Allocation, quick: bool = False) -> dict[str, list
     found = _Examination(allocation)
     found.checks[allocation.nodes[0]] += [
         Check.caution("credentials", text) for text in allocation.lender.warnings()
-    ]
+    ] + [Check.caution("rights", text) for text in allocation.plan.cluster.missing_rights()]
     if found.passed("agent"):
         found.test_network()
     trains = allocation.plan.request.job.training is not None

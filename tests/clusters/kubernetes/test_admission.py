@@ -59,10 +59,14 @@ def test_an_account_that_may_not_delete_workloads_removes_kueue_s_finalizer(job,
     rules = lab.request("GET", role)["rules"]
     fewer = [rule for rule in rules if rule["resources"] != ["workloads"]]
     patching = {"apiGroups": [""], "resources": ["pods"], "verbs": ["patch"]}
-    lab.request("PATCH", role, {"rules": [*fewer, patching]})
+    plan = plan_upkeep(load_job(str(job.file), training=False), "stage")
+    assert plan.cluster.missing_rights() == []
     try:
+        lab.request("PATCH", role, {"rules": fewer})
+        wait_for(plan.cluster.missing_rights)
+        lab.request("PATCH", role, {"rules": [*fewer, patching]})
+        wait_for(lambda: not plan.cluster.missing_rights())
         kueue.admits = False
-        plan = plan_upkeep(load_job(str(job.file), training=False), "stage")
         handle = plan.cluster.submit(plan.request)
         wait_for(kueue.workloads)
         plan.cluster.release(handle)

@@ -133,6 +133,14 @@ class Api:
         with contextlib.suppress(NotFound, Conflict):
             self._patiently(lambda: self._request("patch", path, body, {}))
 
+    def may(self, verb: str, resource: str, group: str = "") -> bool:
+        """Whether this account has the right in the namespace. Any account may ask that."""
+        asked = {"verb": verb, "resource": resource, "group": group, "namespace": self.namespace}
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        review = {"spec": {"resourceAttributes": asked}}
+        answer = self._patiently(lambda: self._request("post", path, review, {}))
+        return bool(answer["status"]["allowed"])
+
     def _path_of(self, item: Json) -> str:
         return f"{self.path(item['kind'], item['apiVersion'])}/{item['metadata']['name']}"
 

@@ -17,12 +17,12 @@ from nodestage.clusters.base import (
     known_handles,
 )
 from nodestage.clusters.kubernetes import pods
-from nodestage.clusters.kubernetes.api import Api, Conflict, Forbidden
+from nodestage.clusters.kubernetes.api import RIGHTS, Api, Conflict, Forbidden
 from nodestage.clusters.kubernetes.exec_pipe import ExecPipe
 from nodestage.clusters.kubernetes.listing import Listing, shared_listing
 from nodestage.clusters.kubernetes.objects import KUEUE_GROUPS, as_yaml, make_objects
 from nodestage.clusters.kubernetes.placement import Placement
-from nodestage.clusters.kubernetes.removal import CALLS_AT_ONCE, remove
+from nodestage.clusters.kubernetes.removal import CALLS_AT_ONCE, may_end_workloads, remove
 from nodestage.clusters.kubernetes.watch import KubernetesWatch
 from nodestage.clusters.remote import RemoteCluster
 from nodestage.clusters.transport import remote_helper
@@ -137,6 +137,14 @@ class KubernetesCluster(RemoteCluster):
                     f"The namespace {self._api.namespace} has no LocalQueue {queue}; it has "
                     f"{', '.join(names) or 'none'}. Correct `cluster.queue`."
                 )
+
+    def missing_rights(self) -> builtins.list[str]:
+        if self._spec.admission != "kueue" or may_end_workloads(self._api):
+            return []
+        return [
+            "this account may neither delete Kueue's Workloads nor patch pods, so a job cannot go "
+            f"on after a node dies. {RIGHTS}"
+        ]
 
     def _create(self, item: Json) -> None:
         try:

@@ -84,3 +84,8 @@ def _end_workload(api: Api, handle: Handle, pods: list[Json]) -> bool:
         in_parallel(lambda pod: api.remove_finalizer(pod, _KUEUE_FINALIZER), pods, CALLS_AT_ONCE)
         return True
     return False
+
+
+def may_end_workloads(api: Api) -> bool:
+    """Whether this account has one of the two rights that `_end_workload` tries."""
+    return api.may("delete", "workloads", "kueue.x-k8s.io") or api.may("patch", "pods")
