@@ -38,6 +38,8 @@ class TransientError(NodestageError):
 class SourceChanged(TransientError):
     """A file is no longer the one that was listed. Only a new listing helps."""
 
+    file = "A file of the source"  # its URL, in the process that found it
+
 
 class Throttled(TransientError):
     """The server wants no request for a while."""

@@ -1,5 +1,6 @@
 """`placement: stream` on real agents, read by scripts through `nodestage.shards`."""
 
+import itertools
 import json
 import re
 import shutil
@@ -13,7 +14,10 @@ import torch
 import yaml
 
 from nodestage import NodestageError
+from nodestage.node.cache.cache import Cache
+from nodestage.node.cache.scratch import Scratch
 from nodestage.streaming.dealing import files_for
+from nodestage.system.parallel import in_parallel
 from support import ROOT, read_tree, wait_for
 from support.data import random_files, tar_bytes
 
@@ -111,6 +115,22 @@ def test_data_larger_than_all_disks_passes_through_and_what_stays_is_read_once(
     project.script(READ, env={"SCRATCH": str(project.scratch)}).set(output="again").attempt()
     assert_each_came_once(project, files)
     assert web.sent_bytes - before <= len(files) * SIZE - kept + 6 * SIZE
+
+
+def test_runs_that_start_at_once_on_a_node_get_a_window_each(tmp_path):
+    caches = [Cache(Scratch(str(tmp_path), ["any"], 60), None) for _ in range(8)]
+    leases = in_parallel(lambda cache: cache.lease_unused("s", map(str, itertools.count())), caches)
+    assert sorted(lease.entry.fingerprint for lease in leases) == list("01234567")
+    leases[3].release()
+    assert caches[0].lease_unused("s", map(str, itertools.count())).entry.key == leases[3].entry.key
+
+
+def test_of_a_partitioned_dataset_each_file_comes_once(project, web, streamed):
+    files = streamed(30, 2000)
+    project.dataset(f"{web.url}/set/", placement="partition", everywhere=[min(files)])
+    assert project.attempt().error is None
+    assert_each_came_once(project, files)
+    assert all(reads(project))
 
 
 def paused(project, then):

@@ -119,10 +119,12 @@ class Source(ABC):
         """Return the store in which to read the files of a listing, which any node has made."""
 
     def changed(self, path: str) -> SourceChanged:
-        return SourceChanged(
-            f"{self.url_of(path)} changed while it was being copied. "
-            "Stage again when nothing is writing to it."
+        url = self.url_of(path)
+        error = SourceChanged(
+            f"{url} changed while it was being copied. Stage again when nothing is writing to it."
         )
+        error.file = url
+        return error
 
 
 class Store(Source):

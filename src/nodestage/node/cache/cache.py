@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from nodestage.node.cache import eviction
@@ -84,8 +84,16 @@ class Cache:
 
     def lease(self, source_id: str, fingerprint: str) -> Lease:
         with self.scratch.locked():
-            folder = private_folder(self.scratch.datasets / f"{source_id}-{fingerprint}")
-            return self._lease(Entry(folder))
+            return self._lease(self._entry(source_id, fingerprint))
+
+    def lease_unused(self, source_id: str, fingerprints: Iterable[str]) -> Lease:
+        """Lease the first of these entries that no other run has leased."""
+        with self.scratch.locked():
+            entries = (self._entry(source_id, fingerprint) for fingerprint in fingerprints)
+            return self._lease(next(entry for entry in entries if not entry.in_use))
+
+    def _entry(self, source_id: str, fingerprint: str) -> Entry:
+        return Entry(private_folder(self.scratch.datasets / f"{source_id}-{fingerprint}"))
 
     def _lease(self, entry: Entry) -> Lease:
         self._leased.add(entry.key)

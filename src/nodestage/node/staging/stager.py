@@ -168,7 +168,7 @@ class Stager:
         with self.peers.preparing():
             plan = self.peers.get_plan(self._outdated)
             share = plan.share([n.ranks for n in self._context.job.nodes], self._context.index)
-            lease = self._lease = self._cache.lease(self.source_id, self._version(plan, share))
+            lease = self._lease = self._lease_for(plan, share)
             self.peers.open(entry := lease.entry)
         with contextlib.ExitStack() as held:
             filling = held.enter_context(Lock(entry.filling))
@@ -202,15 +202,14 @@ class Stager:
             self.keep_copy(entry.kept_for(self._job_key).exists())  # and no other version
         self._cache.evict_superseded()
 
-    def _version(self, plan: StagingPlan, share: Share | None) -> str:
-        """Name the entry. A stream's window is one run's alone, and a later run takes it over."""
+    def _lease_for(self, plan: StagingPlan, share: Share | None) -> Lease:
+        """Lease the entry. A stream's window is one run's alone, and a later run takes it over."""
         if share:
-            return digest([plan.fingerprint, share.to_stored()])
+            return self._cache.lease(self.source_id, digest([plan.fingerprint, share.to_stored()]))
         if not plan.rooms or self._context.index in plan.seeds:
-            return plan.fingerprint
-        taken = {e.fingerprint for e in self._cache.entries() if e.in_use}
+            return self._cache.lease(self.source_id, plan.fingerprint)
         windows = (digest([plan.fingerprint, "window", n]) for n in itertools.count())
-        return next(name for name in windows if name not in taken)
+        return self._cache.lease_unused(self.source_id, windows)
 
     def _stream(
         self,

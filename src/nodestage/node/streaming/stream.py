@@ -211,8 +211,8 @@ class Stream:
     def _explain(self, error: Exception) -> NodestageError:
         if isinstance(error, SourceChanged):  # which is permanent here: the order rests on the list
             return NodestageError(
-                f"{str(error).partition(' while it was')[0]} while the job was training on it. Go "
-                "on with the source as it is now with --accept-changes, or start over with --fresh."
+                f"{error.file} changed while the job was training on it. Go on with the source as "
+                "it is now with --accept-changes, or start over with --fresh."
             )
         return explain(error, f"Cannot stream {self.origin.store.url}")
 
