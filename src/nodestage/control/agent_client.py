@@ -168,7 +168,7 @@ class AgentClient:
             if self._protocol and not call.sent:
                 self._send(call.step, call.message)
                 call.sent = True
-            is_relayed = self._timing.relayed_s and call.is_long
+            is_relayed = self._timing.resting_s and call.is_long
             held = self._cluster.held(self._handle, self._slot) if is_relayed else None
             batch = self._journal.read(held, quiet=call.is_quiet)
         except NodestageError as error:  # a lapsed login too: the agent is none the worse

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nodestage.clusters import Backend, Handle
 from nodestage.protocol.codec import Json
+from nodestage.protocol.events import Heartbeat
 from nodestage.protocol.relay import HeldEvents
 
 
@@ -21,6 +22,7 @@ class JournalReader:
         self._slot = slot
         self._cursor = self._next = 0
         self._relayed_below = 0  # the journal repeats these events when it is next written
+        self._heard_below = 0  # the heartbeats beyond a hole in the relay that were passed on
 
     def read(self, held: HeldEvents | None, *, quiet: bool = False) -> Batch:
         """Return the next events. `held` is what the relay has just now, if it was asked.
@@ -30,14 +32,23 @@ class JournalReader:
         is_spared = quiet and held and self._next >= held.written
         records = [] if is_spared else self._read_journal(wait=not quiet)
         if held and not records:
-            records = [event for event in held.events if event["n"] >= self._next]
-            self._relayed_below = records[-1]["n"] + 1 if records else self._relayed_below
+            ahead = [event for event in held.events if event["n"] >= self._next]
+            records = [event for at, event in enumerate(ahead, self._next) if event["n"] == at]
+            if not records:
+                return Batch(self._new_heartbeats(ahead), False)
+            self._relayed_below = records[-1]["n"] + 1
         has_gap = False
         for record in records:
             number = record.get("n", self._next - 1)
             has_gap |= number > self._next
             self._next = number + 1
         return Batch(records, has_gap)
+
+    def _new_heartbeats(self, events: list[Json]) -> list[Json]:
+        """Beyond a hole in the relay, all else waits for the journal, which has it in order."""
+        new = [e for e in events if e["n"] >= self._heard_below and e["kind"] == Heartbeat.kind]
+        self._heard_below = new[-1]["n"] + 1 if new else self._heard_below
+        return new
 
     def _read_journal(self, wait: bool) -> list[Json]:
         while True:

@@ -10,35 +10,19 @@ import json
 import os
 import threading
 import time
-from pathlib import Path
-from typing import TypeVar
 
 from nodestage.node.context import Context
 from nodestage.node.journal import Journal
 from nodestage.protocol.codec import decode
 from nodestage.protocol.mailbox import INBOX, JOURNAL, Message
-from nodestage.protocol.relay import RELAY, HeldEvents, RelayNews, Ring
+from nodestage.protocol.relay import RELAY, HeldEvents, RelayNews
 from nodestage.protocol.steps import KeepAlive
 from nodestage.system.deadline import Deadline, Interval
 from nodestage.system.parallel import in_background
 
-T = TypeVar("T")
-
-
-def _take_all(inbox: Path, kind: type[T]) -> list[T]:
-    try:
-        names = sorted(os.listdir(inbox))
-        paths = [inbox / name for name in names if name.endswith(".json") and name[0] != "."]
-        messages = [decode(kind, json.loads(path.read_text())) for path in paths]
-        for path in paths:
-            path.unlink()
-    except OSError:
-        return []  # training does not depend on the mailbox
-    return messages
-
 
 def open_inbox(context: Context) -> Inbox:
-    if not context.job.timing.relayed_s:
+    if not context.job.timing.resting_s:
         return Inbox(context)
     return RelayedInbox(context) if context.index else RelayingInbox(context)
 
@@ -57,7 +41,18 @@ class Inbox:
     def take(self, period_s: float) -> list[Message]:
         """Return the new messages. The folder is looked into once in `period_s`."""
         self._look.period_s = period_s
-        return _take_all(self._context.mailbox / INBOX, Message) if self._look.due() else []
+        if not self._look.due():
+            return []
+        inbox = self._context.mailbox / INBOX
+        try:
+            names = sorted(os.listdir(inbox))
+            paths = [inbox / name for name in names if name.endswith(".json") and name[0] != "."]
+            messages = [decode(Message, json.loads(path.read_text())) for path in paths]
+            for path in paths:
+                path.unlink()
+        except OSError:
+            return []  # training does not depend on the mailbox
+        return messages
 
 
 class RelayingInbox(Inbox):
@@ -66,29 +61,36 @@ class RelayingInbox(Inbox):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._folder = context.mailbox / RELAY
-        with contextlib.suppress(OSError):  # then nothing is written, and so no node relies on it
-            (self._folder / INBOX).mkdir(parents=True)
         self._journal = Journal(self._folder / JOURNAL, context.journal.scrubber)
         self._journal.hold_s = self._timing.heartbeat_s / 2
-        self._look_for_rings = Interval(self._timing.heartbeat_s / 2)
+        self._tended = Deadline(self._timing.quiet_s)
         self._keep_alive: Message | None = None
         self._rung: set[int] = set()
         self._lock = threading.Lock()
         context.network.serve(HeldEvents, self._answer)
+        in_background(self._take_rings, "rings")
 
     def take(self, period_s: float) -> list[Message]:
-        rings = _take_all(self._folder / INBOX, Ring) if self._look_for_rings.due() else []
-        with self._lock:
-            self._rung.update(ring.node for ring in rings)
+        self._tended.restart()
         for message in (messages := super().take(period_s)):
             if message.step == KeepAlive.name:
                 self._keep_alive = message
         return messages
 
+    def _take_rings(self) -> None:
+        rings = self._folder / INBOX
+        while True:
+            with contextlib.suppress(OSError):
+                for name in filter(str.isdecimal, os.listdir(rings)):
+                    (rings / name).unlink()
+                    with self._lock:
+                        self._rung.add(int(name))
+            time.sleep(self._timing.heartbeat_s / 2)
+
     def _answer(self, held: HeldEvents) -> RelayNews | None:
-        """A node gets no answer while its events are not reaching the disk."""
+        """A node gets no answer unless its events reach the disk, and this agent hears the flow."""
         self._journal.emit(held)
-        if self._journal.unwritten_s > self._timing.quiet_s:
+        if self._journal.unwritten_s > self._timing.quiet_s or self._tended.expired:
             return None
         with self._lock:
             rung = held.node in self._rung
@@ -109,7 +111,7 @@ class RelayedInbox(Inbox):
 
     @property
     def quiet_s(self) -> float:
-        return self._timing.quiet_s if self._answered.expired else self._timing.relayed_s
+        return self._timing.quiet_s if self._answered.expired else self._timing.resting_s
 
     def take(self, period_s: float) -> list[Message]:
         if self._rung.is_set():

@@ -1,8 +1,9 @@
 """The messages by which the first node spares a shared disk the other nodes' mailboxes.
 
-In a large job, a node in a long step uses its own mailbox only once in `relayed_s`. Meanwhile it
+In a large job, a node in a long step uses its own mailbox only once in `resting_s`. Meanwhile it
 sends the first node the events that its journal holds back, and learns whether to look in its
-inbox. The first node has one more mailbox for this, `RELAY`, within its own.
+inbox. The first node has one more mailbox for this, `RELAY`, within its own. A file in its
+inbox, named by a node's index, is a ring: that node has a message.
 
 Every event and message still passes through the node's own mailbox. So when the relay falls
 silent, each end goes back to that, and nothing is lost.
@@ -10,8 +11,7 @@ silent, each end goes back to that, and nothing is lost.
 
 from __future__ import annotations
 
-import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from nodestage.protocol.codec import Json
@@ -19,14 +19,6 @@ from nodestage.protocol.mailbox import Message
 from nodestage.protocol.requests import Request
 
 RELAY = "relay"
-
-
-@dataclass(frozen=True)
-class Ring:
-    """A file in the relay's inbox, which says that a node has a message in its own."""
-
-    node: int
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class Timing:
     elsewhere_s: float = 60.0  # a heartbeat in `output` this new: the job may live on another host
     outage_s: float = 600.0  # the scheduler, or every node at once, is out of the flow's reach
     quiet_s: float = 0.0  # between uses of a mailbox in a long step; see `sharing_a_disk`
-    relayed_s: float = 0.0  # the same while the first node relays for it. With 0, it never does
+    resting_s: float = 0.0  # the same while the first node relays for it. With 0, it never does
 
     # An agent's life
     idle_exit_s: float = 60.0  # with no work and no flow, it exits
@@ -126,10 +126,10 @@ class Timing:
         Where that period can grow no more, the first node relays for the others.
         """
         quiet_s = self.heartbeat_s * min(nodes, _MOST_UNRELAYED) / 8
-        relayed_s = 10 * quiet_s if nodes > _MOST_UNRELAYED else 0.0
+        resting_s = 10 * quiet_s if nodes > _MOST_UNRELAYED else 0.0
         longer = ("suspect_s", "presence_s", "finished_exit_s", "journal_stall_s")
         limits = {name: getattr(self, name) + 2 * quiet_s for name in longer}
-        return dataclasses.replace(self, quiet_s=quiet_s, relayed_s=relayed_s, **limits)
+        return dataclasses.replace(self, quiet_s=quiet_s, resting_s=resting_s, **limits)
 
 
 # A scale below 1 leaves these as they are. They wait for TCP, sshd, Slurm, Kubernetes, Prefect or

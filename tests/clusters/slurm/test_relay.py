@@ -31,7 +31,7 @@ def cluster(monkeypatch):
     usual = Timing.sharing_a_disk
 
     def as_a_large_job(timing, nodes):
-        return dataclasses.replace(usual(timing, 8), relayed_s=600)
+        return dataclasses.replace(usual(timing, 8), resting_s=600 if nodes > 2 else 0)
 
     monkeypatch.setattr(Timing, "sharing_a_disk", as_a_large_job)
     return {"kind": "slurm", "login": "login", "shared": "/mnt/shared", "nodes": "n1:1,n2:1,n3:1"}
@@ -51,8 +51,8 @@ def wait_for_a_relayed_line(lab, api):
 def test_lines_and_messages_pass_while_the_mailboxes_rest(job, lab, api):
     running = job.script(COUNTS).begin()
     wait_for_a_relayed_line(lab, api)
-    cluster = open_cluster(load_job(str(job.file), training=True))
-    timing = cluster.layout.adjust(Timing(monitor_s=60))
+    edited = load_job(str(job.file), ["cluster.nodes=1"], training=True)
+    cluster, timing = open_cluster(edited), dataclasses.replace(edited.cluster.timing, monitor_s=60)
     monitor = find_live(cluster, "", timing)
     before = api.log(api.latest_run()).count("of n3.")
     lines = [line.text for line in monitor.new_lines() if line.node == "n3"]

@@ -139,8 +139,11 @@ class KubernetesCluster(RemoteCluster):
                 )
 
     def missing_rights(self) -> builtins.list[str]:
-        if self._spec.admission != "kueue" or may_end_workloads(self._api):
-            return []
+        try:
+            if self._spec.admission != "kueue" or may_end_workloads(self._api):
+                return []
+        except NodestageError as error:
+            return [f"this account's rights under Kueue could not be checked: {error}"]
         return [
             "this account may neither delete Kueue's Workloads nor patch pods, so a job cannot go "
             f"on after a node dies. {RIGHTS}"

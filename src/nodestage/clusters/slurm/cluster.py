@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import json
 import os
 import re
@@ -18,16 +19,16 @@ from nodestage.clusters.slurm import script
 from nodestage.clusters.slurm.commands import SlurmCommands, SlurmMissing
 from nodestage.clusters.slurm.relay import RelayReader
 from nodestage.clusters.slurm.settings import is_upkeep, option_of, settings_for
+from nodestage.clusters.slurm.shared_state import SharedState
 from nodestage.clusters.slurm.submission import Submission
 from nodestage.clusters.slurm.warm_nodes import WarmNodes
 from nodestage.clusters.slurm.watch import SlurmWatch
 from nodestage.clusters.transport import remote_helper
 from nodestage.clusters.transport.answers import LaunchRecord
 from nodestage.clusters.transport.channel import BOOTSTRAP, Channel, Pipe, ProcessPipe
-from nodestage.clusters.transport.host_state import HostState
 from nodestage.clusters.transport.openssh import ssh_pipe
 from nodestage.errors import JobError, NodestageError, TransientError
-from nodestage.protocol.codec import Json, encode
+from nodestage.protocol.codec import encode
 from nodestage.protocol.job import Node, ResolvedJob
 from nodestage.protocol.mailbox import Message
 from nodestage.protocol.relay import HeldEvents
@@ -84,8 +85,7 @@ class SlurmCluster(RemoteCluster):
             renewable=not self._present_job,
             shared_mailboxes=True,
         )
-        self._timing = self.layout.adjust(self._timing)
-        self._state = HostState(channel, spec.shared, "slurm", self._timing)
+        self._state = SharedState(channel, spec.shared, "slurm", self._timing)
         self._warm = WarmNodes(self._state)
 
     @property
@@ -117,14 +117,11 @@ class SlurmCluster(RemoteCluster):
         self._state.post(handle, node, message)
 
     def held(self, handle: Handle, node: str) -> HeldEvents | None:
-        if not (self._timing.relayed_s and (index := handle.nodes.index(node))):
+        state = self._state
+        if not state.is_relayed(handle, node):
             return None
-
-        def read(cursor: int) -> tuple[builtins.list[Json], int]:
-            state = self._state
-            return state.channel.call(remote_helper.read, state.relay(handle), cursor, 0)
-
-        return self._relays.setdefault(handle.run, RelayReader(read, self._timing)).held(index)
+        new = RelayReader(functools.partial(state.read_relay, handle), state.timing(handle))
+        return self._relays.setdefault(handle.run, new).held(handle.nodes.index(node))
 
     def _present_ranks(self) -> dict[str, int]:
         """Choose nodes and ranks in the present job: by default all its nodes, and a rank a GPU."""
@@ -196,8 +193,9 @@ class SlurmCluster(RemoteCluster):
     def status(self, handle: Handle, *, fresh: bool = False) -> Status:
         with self._watching:
             if not (watch := self._watches.get(handle.run)):
+                timing = self._state.timing(handle)
                 watch = self._watches[handle.run] = SlurmWatch(
-                    self._spec, self._timing, handle, self._state, self._submission(handle)
+                    self._spec, timing, handle, self._state, self._submission(handle)
                 )
             return watch.status(fresh)
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import replace
 
 from nodestage.protocol.codec import Json, decode
 from nodestage.protocol.events import Heartbeat
 from nodestage.protocol.relay import HeldEvents
 from nodestage.protocol.timing import Timing
-from nodestage.system.deadline import Deadline
+from nodestage.system.deadline import Deadline, Interval
+from nodestage.system.parallel import in_background
 
 
 class RelayReader:
@@ -21,17 +23,20 @@ class RelayReader:
         self._timing = timing
         self._cursor = 0
         self._held: dict[int, tuple[HeldEvents, Deadline]] = {}  # and until when that counts
-        self._pause = Deadline(0)
+        self._look = Interval(timing.heartbeat_s / 2)
+        self._reading: Future[None] | None = None
+        self._patience = Deadline(timing.quiet_s)
         self._lock = threading.Lock()
 
     def held(self, node: int) -> HeldEvents | None:
+        """A read that fails or stalls only lets the copies go stale, and then there is none."""
         with self._lock:
-            if self._pause.expired:
-                try:
-                    self._catch_up()
-                finally:  # or with no connection, each node's thread would try in turn
-                    self._pause = Deadline(self._timing.heartbeat_s / 2)
-            held, fresh = self._held.get(node, (None, Deadline(0)))
+            if self._reading is None or (self._reading.done() and self._look.due()):
+                self._reading = in_background(self._catch_up, "relay")
+                self._patience.restart()
+            reading = self._reading
+        wait([reading], self._patience.remaining_s)
+        held, fresh = self._held.get(node, (None, Deadline(0)))
         return None if fresh.expired else held
 
     def _catch_up(self) -> None:

@@ -44,7 +44,7 @@ class SlurmWatch:
         self._status: Status | None = None
         self._status_kept = Deadline(0)
         self._run: RunFolder | None = None  # as of the last look into the mailboxes
-        self._run_kept = Deadline(_PERIODS_PER_INSPECTION * (timing.relayed_s or timing.quiet_s))
+        self._run_kept = Deadline(_PERIODS_PER_INSPECTION * (timing.resting_s or timing.quiet_s))
         self._job: SlurmJob | None = None  # the controller's last answer
         self._partitions: dict[str, Partition] | None = None  # read once, if they are in doubt
         self._same_reasons = Deadline(timing.pending_s)

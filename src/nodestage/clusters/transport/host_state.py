@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 from nodestage.clusters.base import AllocationRequest, Handle, known_handles
 from nodestage.clusters.bundle import Bundle
@@ -18,8 +17,7 @@ from nodestage.clusters.transport.answers import RunFolder
 from nodestage.clusters.transport.channel import Channel
 from nodestage.protocol.codec import decode, encode
 from nodestage.protocol.mailbox import CODE_FILE, Message
-from nodestage.protocol.relay import RELAY, Ring
-from nodestage.protocol.steps import KeepAlive, Leave
+from nodestage.protocol.steps import Leave
 from nodestage.protocol.timing import Timing
 from nodestage.system.deadline import Deadline
 
@@ -55,16 +53,11 @@ class HostState:
     def mailbox(self, handle: Handle, node: str) -> tuple[Channel, str]:
         return self.channel, f"{self.folder(handle)}/nodes/{node}"
 
-    def relay(self, handle: Handle) -> str:
-        """Return the path of the relay's mailbox, which only a large job has."""
-        return f"{self.mailbox(handle, handle.nodes[0])[1]}/{RELAY}"
+    def timing(self, handle: Handle) -> Timing:
+        return self._timing
 
     def post(self, handle: Handle, node: str, message: Message) -> None:
-        """Put a message in a node's inbox, and have the relay tell the node of it."""
         self.channel.call(remote_helper.post, self.mailbox(handle, node)[1], encode(message))
-        index = handle.nodes.index(node)
-        if self._timing.relayed_s and index and message.step != KeepAlive.name:
-            self.channel.call(remote_helper.post, self.relay(handle), encode(Ring(index)))
 
     def handles(self) -> list[Handle]:
         return known_handles(self.channel.call(remote_helper.records, parent=self._names))
@@ -99,26 +92,16 @@ class HostState:
     def inspect(self, handle: Handle, nodes: Sequence[str]) -> RunFolder | None:
         """Return what the run's folder shows of these nodes, or None if it is gone."""
         found = self.channel.call(remote_helper.inspect_run, self.folder(handle), list(nodes))
-        if found is None:
-            return None
-        run = decode(RunFolder, found)
-        first = run.agents.get(handle.nodes[0])
-        if not (self._timing.relayed_s and first and first.has_started):
-            return run
-        # While the first agent lives and relays, another's journal may rest.
-        agents = {
-            node: replace(agent, still_s=min(agent.still_s, first.still_s))
-            for node, agent in run.agents.items()
-        }
-        return replace(run, agents=agents)
+        return None if found is None else decode(RunFolder, found)
 
     def end_agents(self, handle: Handle, nodes: Sequence[str]) -> None:
         """Tell the agents to leave, and wait while they are alive to save and clean up."""
+        timing = self.timing(handle)
 
         def all_ended() -> bool:
             run = self.inspect(handle, nodes)
-            return not run or not any(agent.is_alive(self._timing) for agent in run.agents.values())
+            return not run or not any(agent.is_alive(timing) for agent in run.agents.values())
 
         for node in nodes:
             self.post(handle, node, Leave().message("release"))
-        Deadline(self._timing.exit_s).wait_for(all_ended, max(0.2, self._timing.quiet_s / 3))
+        Deadline(timing.exit_s).wait_for(all_ended, max(0.2, timing.quiet_s / 3))

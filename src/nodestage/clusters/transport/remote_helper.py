@@ -170,6 +170,18 @@ def make_mailboxes(boxes: List[str], job: Json, code: Optional[str]) -> None:
                 os.symlink(os.path.relpath(code, box), os.path.join(box, "code.tar"))
 
 
+def make_relay(box: str) -> None:
+    """Its journal is there from the start, since NFS would remember a failed open."""
+    os.makedirs(os.path.join(box, "inbox"), exist_ok=True)
+    put(os.path.join(box, "journal.jsonl"), b"")
+
+
+def ring(box: str, node: int) -> None:
+    """Note in the relay's inbox that a node has a message, unless the relay is gone."""
+    with contextlib.suppress(FileNotFoundError):
+        put(os.path.join(box, "inbox", str(node)), b"")
+
+
 def put_secrets(box: str, data: bytes) -> None:
     """Write the agent's secrets, only once: it removes the file as soon as it has read it."""
     with contextlib.suppress(FileExistsError, FileNotFoundError):
