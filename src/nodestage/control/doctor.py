@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 
 from nodestage.control.allocation import Allocation
 from nodestage.control.network import connect_nodes
@@ -112,9 +112,9 @@ class _Examination:
         with ThreadPoolExecutor(len(self._nodes)) as pool:
             replies = [pool.submit(allocation.ask, node, step) for node in self._nodes]
             try:
-                for reply in as_completed(replies):
-                    if figures := reply.result():
-                        return figures, allocation.ask_all(lambda _: steps.CheckTransport())
+                figures = next(filter(None, map(Future.result, as_completed(replies))), None)
             finally:
                 allocation.stop(StopKind.ABORT)
+        if figures:  # a node takes one step at a time, so this comes after the stop
+            return figures, allocation.ask_all(lambda _: steps.CheckTransport())
         raise NodestageError("its ranks ended without a result.")

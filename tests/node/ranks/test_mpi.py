@@ -67,8 +67,14 @@ def test_a_checkpoint_saved_on_sigterm_counts_under_a_launcher(project, launcher
     assert read_tree(result["checkpoint"]) == {"a": b"2", "b": b"2"}
 
 
+def test_under_mpirun_doctor_sums_and_waits_out_no_time_limit(project):
+    project.set(cluster={"nodes": "a:2,b:1", "time_scale": 100}).script("", launcher="mpi")
+    checks = project.cli("doctor", "job.yaml")[1]["nodes"][0]["checks"]
+    assert checks[-1]["detail"].startswith("3 rank(s) agree, over mpi")
+
+
 @pytest.mark.slow
-def test_under_mpirun_doctor_sums_and_failures_and_hangs_name_rank_and_node(project):
+def test_under_mpirun_failures_and_hangs_name_rank_and_node(project):
     project.set(cluster={"nodes": "a:2,b:1"}).script(
         """
         from mpi4py import MPI
@@ -81,8 +87,6 @@ def test_under_mpirun_doctor_sums_and_failures_and_hangs_name_rank_and_node(proj
         hang_timeout=15,
         command=["python", "-m", "mpi4py", "run.py"],
     )
-    checks = project.cli("doctor", "job.yaml")[1]["nodes"][0]["checks"]
-    assert checks[-1]["detail"].startswith("3 rank(s) agree, over mpi")
     with pytest.raises(NodestageError, match=r"Odd one out: rank 2 on b \(in <module>"):
         project.train()
     with pytest.raises(NodestageError, match=r"(?s)after rank 2 failed on b.*ZeroDivisionError"):
