@@ -5,6 +5,7 @@ Slurm's commands are stand-ins that count their calls. inotify counts the files 
 are opened, renamed or removed in `cluster.shared`.
 """
 
+import collections
 import ctypes
 import os
 import struct
@@ -18,7 +19,7 @@ from support.slurm_lab import SRUN
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(3600)]
 
-SETTLE_S, WINDOW_S = 20, 60
+SETTLE_S, WINDOW_S = 20, 120
 OPEN, CLOSE, MOVED_TO, DELETE, OVERFLOW = 0x20, 0x18, 0x80, 0x200, 0x4000
 NOTE = '#!/bin/bash\ntouch "$CALLS/${0##*/}-$$"\n'
 SLURM = {
@@ -34,25 +35,30 @@ SLURM = {
 
 
 def count_uses(folder, seconds):
+    """Return the count for each path."""
     libc = ctypes.CDLL(None)
-    watcher, uses = libc.inotify_init1(os.O_NONBLOCK), 0
+    watcher, watched, uses = libc.inotify_init1(os.O_NONBLOCK), {}, collections.Counter()
     for path in [folder, *filter(os.path.isdir, folder.rglob("*"))]:
         # Closes are watched only so that two opens in a row are not merged into one event.
-        assert libc.inotify_add_watch(watcher, bytes(path), OPEN | CLOSE | MOVED_TO | DELETE) > 0
+        watch = libc.inotify_add_watch(watcher, bytes(path), OPEN | CLOSE | MOVED_TO | DELETE)
+        assert watch > 0
+        watched[watch] = path
     end = time.monotonic() + seconds
     with open(watcher, "rb", buffering=0) as events:
         while time.monotonic() < end:
             time.sleep(0.2)
             data, at = events.read(1 << 22) or b"", 0
             while at < len(data):
-                _, mask, _, size = struct.unpack_from("iIII", data, at)
+                watch, mask, _, size = struct.unpack_from("iIII", data, at)
                 assert not mask & OVERFLOW
-                uses += bool(size and mask & ~CLOSE & 0xFFF)  # a folder's parent names it too
+                name = data[at + 16 : at + 16 + size].rstrip(b"\0").decode()
+                if name and mask & ~CLOSE & 0xFFF:  # a folder's parent names it too
+                    uses[watched[watch] / name] += 1
                 at += 16 + size
     return uses
 
 
-@pytest.mark.parametrize("nodes", [8, 64])
+@pytest.mark.parametrize("nodes", [8, 32, 64])
 def test_requests_in_training(project, figures, monkeypatch, nodes):
     tools, shared, calls = (project.folder / name for name in ("tools", "shared", "calls"))
     for tool in write_tree(tools, SLURM).iterdir():
@@ -74,7 +80,14 @@ def test_requests_in_training(project, figures, monkeypatch, nodes):
             time.sleep(SETTLE_S)
             before = len(os.listdir(calls))
             uses = count_uses(next(shared.glob("*/slurm")), WINDOW_S)
-            figures.note("uses of the home a second", uses / WINDOW_S)
+            figures.note("uses of the home a second", uses.total() / WINDOW_S)
+            first = next(shared.glob("*/slurm/*/*/nodes")) / agents.handle.nodes[0]
+            others = (
+                count
+                for path, count in uses.items()
+                if first.parent in path.parents and not path.is_relative_to(first)
+            )
+            figures.note("of those, in the other nodes' mailboxes", sum(others) / WINDOW_S)
             figures.note("commands a minute", (len(os.listdir(calls)) - before) * 60 / WINDOW_S)
         finally:
             go.touch()
