@@ -61,11 +61,11 @@ def is_suspended(pod):
 class Kueue:
     def __init__(self, lab):
         self.admits = True
-        self.endings = []  # of each Workload: "finished", "deleted" or "orphaned"
+        self.endings = {}  # by Workload: "finished", "deleted" or "orphaned"
+        self.trainings = []  # the Workloads that train, in order
         self._lab = lab
         self._holder = None  # the Workload that has the quota
         self._evicted = set()
-        self._ended = set()
 
     def workloads(self):
         return self._lab.request("GET", WORKLOADS)["items"]
@@ -122,6 +122,8 @@ class Kueue:
         metadata = {"name": name, "finalizers": [IN_USE], "ownerReferences": owners}
         head = {"apiVersion": f"{GROUP}/v1beta2", "kind": "Workload"}
         self._lab.request("POST", WORKLOADS, {**head, "metadata": metadata})
+        if owners[0]["name"].startswith("nodestage-train-"):
+            self.trainings.append(name)
 
     def _stop(self, pods, reason):
         target = {"type": "TerminationTarget", "status": "True", "reason": reason}
@@ -138,10 +140,9 @@ class Kueue:
                 self._patch(PODS, pod, {"metadata": {"finalizers": None}})
 
     def _end(self, workload, how):
-        if workload and (name := workload["metadata"]["name"]) not in self._ended:
+        if workload and (name := workload["metadata"]["name"]) not in self.endings:
             self._patch(WORKLOADS, workload, {"metadata": {"finalizers": None}})
-            self._ended.add(name)
-            self.endings.append(how)
+            self.endings[name] = how
             self._holder = None if self._holder == name else self._holder
 
     def _patch(self, path, item, change):

@@ -70,7 +70,7 @@ def test_an_account_that_may_not_delete_workloads_removes_kueue_s_finalizer(job,
         handle = plan.cluster.submit(plan.request)
         wait_for(kueue.workloads)
         plan.cluster.release(handle)
-        assert wait_for(lambda: kueue.endings) == ["orphaned"]
+        assert list(wait_for(lambda: kueue.endings).values()) == ["orphaned"]
     finally:
         lab.request("PATCH", role, {"rules": rules})
 

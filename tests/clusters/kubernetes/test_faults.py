@@ -109,7 +109,8 @@ def test_a_sharded_job_survives_a_lost_node_and_then_a_crash_with_no_flow(
         sharded.survive_a_lost_node_and_then_a_crash_with_no_flow(
             job, lab, lose_a_node, {"gpus": False, **QUICK}
         )
-    assert not kueue or kueue.endings[-2] == "deleted", "the dead node's pod held that Workload"
+    if kueue:
+        assert kueue.endings[kueue.trainings[0]] == "deleted", "the dead node's pod held it"
 
 
 def test_the_real_server_s_refusal_of_a_failed_login_is_not_blamed_on_rights(
