@@ -4,6 +4,7 @@ import json
 import random
 import sys
 import threading
+import time
 
 import pytest
 
@@ -13,10 +14,10 @@ from nodestage.errors import NodestageError, TransientError
 from nodestage.output.folder import Output, checkpoint_path
 from nodestage.output.restore import Restorer
 from nodestage.protocol.checkpoints import CommitFile, Restore
-from nodestage.protocol.job import Location
+from nodestage.protocol.job import Credential, Location
 from nodestage.protocol.timing import Timing
 from nodestage.spec import load_job
-from nodestage.stores import open_store, transfers
+from nodestage.stores import credentials, open_store, transfers
 from nodestage.system.checksums import crc32
 from support import read_tree, wait_for, write_tree
 from support.data import FILES, random_files, tar_bytes
@@ -281,6 +282,32 @@ def test_keys_that_lapse_are_renewed_while_the_flow_lives(project, minio, api, m
     run = api.latest_run()
     wait_for(lambda: "are renewed only while a flow follows the job" in api.log(run))
     assert not any(secret in api.log(run) for secret in keys.secrets)
+
+
+def test_keys_that_lapse_within_an_upload_are_worth_waiting_for(
+    gateway, minio, tmp_path, monkeypatch
+):
+    config = write_tree(tmp_path, {"config": "[profile lent]\ncredential_process = false"})
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(config / "config"))
+    keys = {"access_key_id": minio.KEY, "secret_access_key": minio.SECRET}
+    good, lapsed = Credential(keys, time.time() + 3600), Credential(keys, 1.0)
+    monkeypatch.setitem(credentials.lent, "aws:lent", good)
+    options = {"profile": "lent", "endpoint_url": gateway.url}
+    store = open_store(Location("s3://bucket/lapsing-within", options), Timing())
+
+    def lapse_once_it_has_begun(request):
+        if request.method == "POST":
+            credentials.lent["aws:lent"] = lapsed
+            time.sleep(0.3)  # the driver keeps keys for a tenth of a second
+
+    store.put("small", b"x")
+    gateway.answer = lapse_once_it_has_begun
+    for _ in ("within the upload", "before it"):
+        with pytest.raises(TransientError, match=r"/big: The credentials of .* expired.*job\.$"):
+            store.put("big", BIG)
+    gateway.answer, credentials.lent["aws:lent"] = lambda request: None, good
+    store.put("big", BIG)
+    assert "big" in minio.keys("lapsing-within")
 
 
 def test_keys_that_cannot_be_renewed_are_warned_of(project, minio, monkeypatch):

@@ -59,8 +59,6 @@ class Bucket:
         With `limit_s`, it tries each request again itself, and gives each that long in all. That
         is for calls of many requests, and for uploads, in which the server is silent throughout.
         """
-        if self.settings.credential:
-            self.settings.credential()  # from within the driver, its error would lose its type
         learnt = self._learnt
         try:
             return action(self._drivers.get(limit_s) or self._make(limit_s))

@@ -15,6 +15,9 @@ from nodestage.stores.base import status_error
 
 # Where AWS, Azure and Google give a machine its own credentials.
 _OWN_ROLE_PATHS = ("/latest/api/token", "/metadata/identity/", "/computeMetadata/")
+_FROM_OUR_PROVIDER = re.compile(
+    r"External \w+ credential provider: (?P<kind>\w+): (?P<text>.*)", re.S
+)
 _ARCHIVED = ("InvalidObjectState", "BlobArchived")
 _HOW_TO_LOG_IN = {
     "S3Store": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or `anon: true` in "
@@ -65,6 +68,9 @@ class DriverError:
 
     def explained(self, driver: str, doing: str) -> NodestageError | None:
         """Return the error for the user, if the cause is known."""
+        if ours := _FROM_OUR_PROVIDER.search(self.message):
+            kind = TransientError if ours["kind"] == TransientError.__name__ else NodestageError
+            return kind(f"{doing}: {ours['text']}")
         if self.fault is DriverFault.NO_CREDENTIALS:
             return NodestageError(f"{doing}: no credentials were found. {_HOW_TO_LOG_IN[driver]}")
         if self.code in _ARCHIVED:
