@@ -153,6 +153,7 @@ assert seen(second) == rest
 counts = [sum(len(labels) for _, labels in seen(first)), sum(len(l) for _, l in first.validation())]
 (notes / f"counts-{rank}").write_text(json.dumps(counts))
 dist.barrier()
+dist.destroy_process_group()
 """
 
 

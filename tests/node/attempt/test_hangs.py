@@ -58,6 +58,7 @@ def test_the_rank_that_skips_a_real_all_reduce_is_pointed_out_and_the_job_restar
         if rank == 1 and env["NODESTAGE_ATTEMPT"] == "1":
             load_batch()
         dist.all_reduce(torch.ones(1))
+        dist.destroy_process_group()  # or torch may abort as it exits
         """,
         hang_timeout=25,
         restarts=1,
