@@ -22,15 +22,15 @@ class JournalReader:
         self._slot = slot
         self._cursor = self._next = 0
         self._relayed_below = 0  # the journal repeats these events when it is next written
-        self._heard_below = 0  # the heartbeats beyond a hole in the relay that were passed on
+        self._heard_below = 0  # `_new_heartbeats` has returned those with a lower number
 
     def read(self, held: HeldEvents | None, *, quiet: bool = False) -> Batch:
         """Return the next events. `held` is what the relay has just now, if it was asked.
 
         With `quiet` it does not wait for one, and leaves the journal alone if the relay will do.
         """
-        is_spared = quiet and held and self._next >= held.written
-        records = [] if is_spared else self._read_journal(wait=not quiet)
+        skips_journal = quiet and held and self._next >= held.written
+        records = [] if skips_journal else self._read_journal(wait=not quiet)
         if held and not records:
             ahead = [event for event in held.events if event["n"] >= self._next]
             records = [event for at, event in enumerate(ahead, self._next) if event["n"] == at]
@@ -45,7 +45,10 @@ class JournalReader:
         return Batch(records, has_gap)
 
     def _new_heartbeats(self, events: list[Json]) -> list[Json]:
-        """Beyond a hole in the relay, all else waits for the journal, which has it in order."""
+        """Return the heartbeats among these events that have not been returned yet.
+
+        The events follow some that the relay lacks, so the others wait for the node's own journal.
+        """
         new = [e for e in events if e["n"] >= self._heard_below and e["kind"] == Heartbeat.kind]
         self._heard_below = new[-1]["n"] + 1 if new else self._heard_below
         return new

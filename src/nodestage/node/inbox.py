@@ -35,7 +35,10 @@ class Inbox:
 
     @property
     def quiet_s(self) -> float:
-        """How long the mailbox may go unused in a long step. The first hears a stop for all."""
+        """How long the mailbox may go unused in a long step.
+
+        The first node has no such pause, so a request to stop reaches the coordinator at once.
+        """
         return self._timing.quiet_s if self._context.index else 0.0
 
     def take(self, period_s: float) -> list[Message]:
@@ -56,57 +59,58 @@ class Inbox:
 
 
 class RelayingInbox(Inbox):
-    """The first node's, which also tends the relay's mailbox."""
+    """The first node's inbox. It also writes the others' events, and tells them of messages."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._folder = context.mailbox / RELAY
         self._journal = Journal(self._folder / JOURNAL, context.journal.scrubber)
         self._journal.hold_s = self._timing.heartbeat_s / 2
-        self._tended = Deadline(self._timing.quiet_s)
+        self._since_take = Deadline(self._timing.quiet_s)
         self._keep_alive: Message | None = None
-        self._rung: set[int] = set()
+        self._with_messages: set[int] = set()  # the nodes that have yet to be told
         self._lock = threading.Lock()
         context.network.serve(HeldEvents, self._answer)
-        in_background(self._take_rings, "rings")
+        in_background(self._take_notes, "relay")
 
     def take(self, period_s: float) -> list[Message]:
-        self._tended.restart()
+        self._since_take.restart()
         for message in (messages := super().take(period_s)):
             if message.step == KeepAlive.name:
                 self._keep_alive = message
         return messages
 
-    def _take_rings(self) -> None:
-        rings = self._folder / INBOX
+    def _take_notes(self) -> None:
+        """Keep reading the relay's inbox, for the nodes that have a message."""
+        inbox = self._folder / INBOX
         while True:
             with contextlib.suppress(OSError):
-                for name in filter(str.isdecimal, os.listdir(rings)):
-                    (rings / name).unlink()
+                for name in filter(str.isdecimal, os.listdir(inbox)):
+                    (inbox / name).unlink()
                     with self._lock:
-                        self._rung.add(int(name))
+                        self._with_messages.add(int(name))
             time.sleep(self._timing.heartbeat_s / 2)
 
     def _answer(self, held: HeldEvents) -> RelayNews | None:
-        """A node gets no answer unless its events reach the disk, and this agent hears the flow."""
+        """Queue a node's events and return its news, or None if the disk or this agent stalls."""
         self._journal.emit(held)
-        if self._journal.unwritten_s > self._timing.quiet_s or self._tended.expired:
+        if self._journal.unwritten_s > self._timing.quiet_s or self._since_take.expired:
             return None
         with self._lock:
-            rung = held.node in self._rung
-            self._rung.discard(held.node)
-        return RelayNews(rung, self._keep_alive)
+            has_message = held.node in self._with_messages
+            self._with_messages.discard(held.node)
+        return RelayNews(has_message, self._keep_alive)
 
 
 class RelayedInbox(Inbox):
-    """Another node's, which is rarely looked into for as long as the first node answers."""
+    """Any other node's inbox. It is rarely looked into for as long as the first node answers."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._answered = Deadline(0)
-        self._rung = threading.Event()
+        self._look_now = threading.Event()
         self._keep_alive: Message | None = None
-        self._kept_alive: Message | None = None  # the last that was taken
+        self._last_taken: Message | None = None
         in_background(self._report, "relay")
 
     @property
@@ -114,11 +118,13 @@ class RelayedInbox(Inbox):
         return self._timing.quiet_s if self._answered.expired else self._timing.resting_s
 
     def take(self, period_s: float) -> list[Message]:
-        if self._rung.is_set():
-            self._rung.clear()
+        if self._look_now.is_set():
+            self._look_now.clear()
             period_s = 0
-        before, self._kept_alive = self._kept_alive, (latest := self._keep_alive)
-        return ([latest] if latest and latest != before else []) + super().take(period_s)
+        latest = self._keep_alive
+        relayed = [latest] if latest and latest != self._last_taken else []
+        self._last_taken = latest
+        return relayed + super().take(period_s)
 
     def _report(self) -> None:
         context, sent = self._context, 0
@@ -129,7 +135,7 @@ class RelayedInbox(Inbox):
             if news := first.ask(HeldEvents(context.index, written, events)):
                 sent = events[-1]["n"] + 1 if events else sent
                 self._keep_alive = news.keep_alive
-                if news.rung or self._answered.expired:  # a lost answer may have had a ring in it
-                    self._rung.set()
+                if news.has_message or self._answered.expired:  # a lost answer may have said so
+                    self._look_now.set()
             self._answered = Deadline(self._timing.quiet_s if news else 0)
             time.sleep(self._timing.heartbeat_s)

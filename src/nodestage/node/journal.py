@@ -87,7 +87,7 @@ class Journal:
             self._changed.wait_for(lambda: self._handled == self._count, limit_s)
 
     def held(self, since: int) -> tuple[int, list[Json]]:
-        """Return the number of the first event that is not written, and those from `since` on."""
+        """Return the first unwritten event's number, and the unwritten events from `since` on."""
         with self._changed:
             lines, written = [*self._writing, *self._waiting], self._handled
             lines = lines[max(len(lines) - (self._count - since), 0) :]
@@ -102,7 +102,7 @@ class Journal:
         while True:
             with self._changed:
                 began = time.monotonic()
-                # `hold_s` may be shortened meanwhile, which the next event brings to notice.
+                # `hold_s` may be shortened meanwhile, so it is read again after each event.
                 while (left_s := began + self.hold_s - time.monotonic()) > 0 and self._can_hold():
                     self._changed.wait(left_s)
                 self._changed.wait_for(lambda: self._waiting)

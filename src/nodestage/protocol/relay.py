@@ -1,9 +1,9 @@
-"""The messages by which the first node spares a shared disk the other nodes' mailboxes.
+"""The relay: the first node passes on the others' events, so that they use a shared disk less.
 
 In a large job, a node in a long step uses its own mailbox only once in `resting_s`. Meanwhile it
 sends the first node the events that its journal holds back, and learns whether to look in its
 inbox. The first node has one more mailbox for this, `RELAY`, within its own. A file in its
-inbox, named by a node's index, is a ring: that node has a message.
+inbox, named by a node's index, says that the node has a message in its own.
 
 Every event and message still passes through the node's own mailbox. So when the relay falls
 silent, each end goes back to that, and nothing is lost.
@@ -23,7 +23,7 @@ RELAY = "relay"
 
 @dataclass(frozen=True)
 class RelayNews:
-    rung: bool
+    has_message: bool  # the node should look in its inbox now
     keep_alive: Message | None  # the last that a flow sent to the first node
 
 

@@ -109,7 +109,7 @@ class Scrubber:
         return self._split_near(text, max(len(text) - len(self._secrets[0]), 0))
 
     def split_lines(self, lines: str) -> tuple[str, str]:
-        """Split off the last of some whole lines, if they begin a secret of several lines."""
+        """Cut whole lines before any at their end that may be the start of a longer secret."""
         begun = [
             len(lines) - end
             for secret in self._secrets

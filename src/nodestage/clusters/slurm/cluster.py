@@ -120,8 +120,10 @@ class SlurmCluster(RemoteCluster):
         state = self._state
         if not state.is_relayed(handle, node):
             return None
-        new = RelayReader(functools.partial(state.read_relay, handle), state.timing(handle))
-        return self._relays.setdefault(handle.run, new).held(handle.nodes.index(node))
+        if not (relay := self._relays.get(handle.run)):
+            new = RelayReader(functools.partial(state.read_relay, handle), state.timing(handle))
+            relay = self._relays.setdefault(handle.run, new)  # another thread may have been first
+        return relay.held(handle.nodes.index(node))
 
     def _present_ranks(self) -> dict[str, int]:
         """Choose nodes and ranks in the present job: by default all its nodes, and a rank a GPU."""

@@ -25,17 +25,20 @@ class RelayReader:
         self._held: dict[int, tuple[HeldEvents, Deadline]] = {}  # and until when that counts
         self._look = Interval(timing.heartbeat_s / 2)
         self._reading: Future[None] | None = None
-        self._patience = Deadline(timing.quiet_s)
+        self._wait_limit = Deadline(timing.quiet_s)
         self._lock = threading.Lock()
 
     def held(self, node: int) -> HeldEvents | None:
-        """A read that fails or stalls only lets the copies go stale, and then there is none."""
+        """Return the node's held events, or None if none of its reports has been read of late.
+
+        It waits at most `quiet_s` for a read of the relay, and raises none of its errors.
+        """
         with self._lock:
             if self._reading is None or (self._reading.done() and self._look.due()):
                 self._reading = in_background(self._catch_up, "relay")
-                self._patience.restart()
+                self._wait_limit.restart()
             reading = self._reading
-        wait([reading], self._patience.remaining_s)
+        wait([reading], self._wait_limit.remaining_s)
         held, fresh = self._held.get(node, (None, Deadline(0)))
         return None if fresh.expired else held
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from nodestage.clusters.base import AllocationRequest, Handle
@@ -17,9 +18,13 @@ from nodestage.protocol.timing import Timing
 
 
 class SharedState(HostState):
+    @functools.cached_property
+    def _timing_for(self) -> Callable[[int], Timing]:
+        return functools.cache(self._timing.sharing_a_disk)
+
     def timing(self, handle: Handle) -> Timing:
-        """The pace is that of the allocation's nodes, which a job file may no longer give."""
-        return self._timing.sharing_a_disk(len(handle.nodes))
+        """Return the limits for the allocation's count of nodes, whatever the job file now says."""
+        return self._timing_for(len(handle.nodes))
 
     def is_relayed(self, handle: Handle, node: str) -> bool:
         return node != handle.nodes[0] and bool(self.timing(handle).resting_s)
@@ -38,13 +43,17 @@ class SharedState(HostState):
         return self.channel.call(remote_helper.read, self._relay(handle), cursor, 0)
 
     def post(self, handle: Handle, node: str, message: Message) -> None:
-        """Also have the relay tell the node to look."""
+        """Put a message in the node's inbox, and have the relay tell the node of it."""
         super().post(handle, node, message)
         if self.is_relayed(handle, node) and message.step != KeepAlive.name:
-            self.channel.call(remote_helper.ring, self._relay(handle), handle.nodes.index(node))
+            index = handle.nodes.index(node)
+            self.channel.call(remote_helper.note_message, self._relay(handle), index)
 
     def inspect(self, handle: Handle, nodes: Sequence[str]) -> RunFolder | None:
-        """While the first agent lives and relays, another's journal may rest for a time."""
+        """Return the run's folder, with a relayed node's journal as recent as the first node's.
+
+        That holds only until the node is overdue with its own write, which comes every `resting_s`.
+        """
         run, timing = super().inspect(handle, nodes), self.timing(handle)
         first = run.agents.get(handle.nodes[0]) if run else None
         if not (timing.resting_s and run and first and first.has_started):

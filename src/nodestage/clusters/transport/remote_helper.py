@@ -171,12 +171,12 @@ def make_mailboxes(boxes: List[str], job: Json, code: Optional[str]) -> None:
 
 
 def make_relay(box: str) -> None:
-    """Its journal is there from the start, since NFS would remember a failed open."""
+    """Create the relay's mailbox with an empty journal, since NFS would remember a failed open."""
     os.makedirs(os.path.join(box, "inbox"), exist_ok=True)
     put(os.path.join(box, "journal.jsonl"), b"")
 
 
-def ring(box: str, node: int) -> None:
+def note_message(box: str, node: int) -> None:
     """Note in the relay's inbox that a node has a message, unless the relay is gone."""
     with contextlib.suppress(FileNotFoundError):
         put(os.path.join(box, "inbox", str(node)), b"")
